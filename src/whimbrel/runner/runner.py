@@ -16,7 +16,7 @@ from whimbrel.runner.halves import Overlapped
 from whimbrel.runner.inputs import Inputs, padding_chunk, source_pages
 from whimbrel.runner.lockstep import Lockstep
 from whimbrel.runner.passes import PLAIN_DECODE, Passes
-from whimbrel.runner.scores import Scores, score
+from whimbrel.runner.scores import Scores, hand_out, most_wanted, score
 from whimbrel.runner.seats import Seats
 
 _SCORED_ROWS = 128  # at a time, which bounds the memory for prompt logits
@@ -89,11 +89,10 @@ class Runner:
         return _Outputs(logits, tokens, hidden[samples:], inputs.targets)
 
     def _score_samples(self, chunks: Sequence[Chunk], outputs: _Outputs) -> Scores:
-        tops = [chunk.request.params.logprobs for chunk in chunks if chunk.samples]
-        if all(top is None for top in tops):
+        if (top := most_wanted(chunks)) is None:
             return list
-        top = max(top or 0 for top in tops)
-        return score(self._ops, outputs.logits[: len(tops)], outputs.tokens[: len(tops)], top)
+        rows = sum(chunk.samples for chunk in chunks)  # the rest are padding
+        return score(self._ops, outputs.logits[:rows], outputs.tokens[:rows], top)
 
     def _score_prompts(self, chunks: Sequence[Chunk], outputs: _Outputs) -> dict[int, list[Scores]]:
         """The scores of each chunk that has targets, by its index."""
@@ -118,13 +117,10 @@ def _collect(
     logprobs: list[TokenLogprobs],
     scores: dict[int, list[Scores]],
 ) -> StepResult:
-    results = [ChunkResult() for _ in chunks]
-    sampled = (pair for pair in zip(chunks, results, strict=True) if pair[0].samples)
-    for row, (chunk, result) in enumerate(sampled):
-        result.tokens.append(tokens[row])
-        if (top := chunk.request.params.logprobs) is not None:
-            del logprobs[row].top[top:]  # the batch was scored for the request that wants most
-            result.logprobs.append(logprobs[row])
+    sampled = iter(tokens)
+    results = [ChunkResult([next(sampled)] if chunk.samples else []) for chunk in chunks]
+    if logprobs:
+        hand_out(logprobs, chunks, results)
     for index, blocks in scores.items():
         results[index].scores = [score for block in blocks for score in block()]
     return results

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.ops.trees import Tree, TreeShape
 from whimbrel.runner.inputs import Inputs, padding_chunk
 from whimbrel.runner.runner import Runner
-from whimbrel.runner.scores import score
+from whimbrel.runner.scores import hand_out, most_wanted, score
 from whimbrel.runner.speculation.drafter import Drafter, Lookup
 from whimbrel.runner.speculation.loading import Speculation
 from whimbrel.runner.speculation.neural import NeuralDrafter
@@ -156,15 +155,9 @@ class Speculator:
         results = [
             ChunkResult(row[kept].tolist()) for row, kept in zip(tokens, visited, strict=True)
         ]
-        tops = [chunk.request.params.logprobs for chunk in chunks]
-        if any(top is not None for top in tops):
+        if (top := most_wanted(chunks)) is not None:
             rows = ops.take_rows(logits, ops.upload(index[visited]))
-            most = max(top or 0 for top in tops)
-            scores = iter(score(ops, rows, ops.upload(tokens[visited]), most)())
-            for result, top in zip(results, tops, strict=True):
-                own = list(islice(scores, len(result.tokens)))
-                if top is not None:
-                    result.logprobs = [replace(each, top=each.top[:top]) for each in own]
+            hand_out(score(ops, rows, ops.upload(tokens[visited]), top)(), chunks, results)
         return results
 
 
