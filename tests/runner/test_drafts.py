@@ -7,7 +7,7 @@ import zipfile
 import pytest
 import torch
 
-from tests.support.drafts import RandomHead, first_guesses
+from tests.support.drafts import RandomHead, first_guesses, unloadable
 from tests.support.engine import open_engine, random_prompt, run
 from tests.support.tiny import edit_config, save, tiny_model
 from whimbrel import WhimbrelError
@@ -88,7 +88,7 @@ def test_a_head_that_does_not_fit(tmp_path, changes, message):
     )
     edit_config(tmp_path / "head", **changes)
     with pytest.raises(WhimbrelError, match=f"the draft .*head: .*{message}"):
-        open_engine(save(target, tmp_path), speculative=head, device="cpu")
+        open_engine(unloadable(target, tmp_path), speculative=head, device="cpu")
 
 
 def test_nothing_in_a_pickle_is_run(tmp_path):

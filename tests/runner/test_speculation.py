@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from tests.support.drafts import unloadable
 from tests.support.engine import assert_matches, open_engine, random_prompt, run
 from tests.support.tiny import oracle_logprobs, save, tiny_model
 from whimbrel import WhimbrelError
@@ -157,6 +159,17 @@ def test_guessing_resumes_when_it_becomes_worthwhile():
     assert simulate(0.9, 0.2, policy=policy)[0] > 1.8
 
 
+@pytest.fixture(scope="module")
+def drafts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafts")
+    for family in "llama", "deepseek_v4":
+        save(tiny_model(family), folder / family)
+    (folder / "whisper").mkdir()
+    (folder / "whisper/config.json").write_text('{"model_type": "whisper"}')
+    save_file({}, folder / "whisper/model.safetensors")
+    return folder
+
+
 @pytest.mark.parametrize(
     ("family", "flags", "message"),
     [
@@ -170,13 +183,24 @@ def test_guessing_resumes_when_it_becomes_worthwhile():
         ("llama", {"speculative": "mtp"}, "no MTP layer"),
         (
             "llama",
-            {"speculative": ".", "speculative_topk": 8, "speculative_steps": 6},
+            {"speculative": "llama", "speculative_topk": 8, "speculative_steps": 6},
             "at most 32",
         ),
-        ("deepseek_v4", {"speculative": ".", "speculative_topk": 2}, "compresses its cache"),
+        (
+            "llama",
+            {"speculative": "llama", "speculative_topk": 2, "speculative_tokens": 20},
+            "with 5 steps and a topk of 2, speculative_tokens must be from 2 to 19",
+        ),
+        ("llama", {"speculative": "ngram", "speculative_tokens": 1}, "must be 2"),
+        ("deepseek_v4", {"speculative": "llama", "speculative_topk": 2}, "compresses its cache"),
+        ("llama", {"speculative": "deepseek_v4", "speculative_topk": 2}, "compresses its cache"),
+        ("llama", {"speculative": "./absent"}, "no file or folder"),
+        ("llama", {"speculative": "whisper"}, "encoder cannot draft"),
+        ("deepseek_v3", {"speculative": "mtp"}, r"layers\.2\.enorm.weight is missing"),
     ],
 )
-def test_refusals(tmp_path, monkeypatch, family, flags, message):
-    monkeypatch.chdir(save(tiny_model(family), tmp_path))
+def test_refusals_come_before_the_models_weights(drafts, monkeypatch, family, flags, message):
+    monkeypatch.chdir(drafts)
+    folder = unloadable(tiny_model(family, num_nextn_predict_layers=1), drafts / "target")
     with pytest.raises(WhimbrelError, match=message):
-        open_engine(tmp_path, device="cpu", **flags)
+        open_engine(folder, device="cpu", **flags)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tests.support.tiny import edit_config, randomized
+from tests.support.tiny import edit_config, randomized, save
 
 
 class RandomHead(nn.Module):
@@ -123,6 +123,12 @@ class RandomHead(nn.Module):
             torch.save(tensors, folder / "pytorch_model.bin")
         (folder / "config.json").write_text(json.dumps(config))
         return str(folder)
+
+
+def unloadable(model, folder):
+    """Saves it without its weights, so that any other error shows that it came before them."""
+    save_file({"unused": torch.zeros(1)}, save(model, folder) / "model.safetensors")
+    return folder
 
 
 def first_guesses(engine):

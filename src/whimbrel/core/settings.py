@@ -23,15 +23,16 @@ _CHOICES = {
     "attention_backend": get_args(AttentionBackend),
     "load_format": get_args(LoadFormat),
 }
+_LARGEST_TREE = 32  # nodes, of which a mask's 31 bits can tell all but the last apart
 _LARGEST = {
     "max_model_len": 2**30,
     "max_total_tokens": 2**30,
     "max_num_batched_tokens": 2**18,
     "max_num_seqs": 2**13,
     "threads": 1024,
-    "speculative_steps": 31,
+    "speculative_steps": _LARGEST_TREE - 1,
     "speculative_topk": 8,
-    "speculative_tokens": 32,
+    "speculative_tokens": _LARGEST_TREE,
     "tp": 1024,
     "dp": 1024,
     "ep": 1024,
@@ -91,11 +92,16 @@ class EngineSettings:
             )
         self.check_combinations()
 
-    def check_combinations(self, *, has_experts: bool = True, has_encoder: bool = False) -> None:
+    def check_combinations(
+        self, *, has_experts: bool = True, has_encoder: bool = False, compresses_cache: bool = False
+    ) -> None:
         """Refuses flags that go badly together, or with a kind of model, before anything loads."""
         seats, budget = self.max_num_seqs, self.max_num_batched_tokens
         pool, context = self.max_total_tokens, self.max_model_len
         tree = self.speculative_steps, self.speculative_topk, self.speculative_tokens
+        steps, topk, nodes = (size or 0 for size in tree)
+        most = 1 + topk + (steps - 1) * topk**2  # the root, and every guess that is drafted
+        given = f"with {steps} steps and a topk of {topk},"
         refusals = {
             f"max_num_batched_tokens ({budget}) cannot give a token to each of max_num_seqs "
             f"({seats})": seats and budget and budget < seats,
@@ -106,8 +112,17 @@ class EngineSettings:
                 any(tree) and not self.speculative
             ),
             "speculative ngram drafts chains, so speculative_topk must be 1": (
-                self.speculative == "ngram" and (self.speculative_topk or 1) > 1
+                self.speculative == "ngram" and topk > 1
             ),
+            "the model or draft compresses its cache: speculative_topk must be 1": (
+                compresses_cache and topk > 1
+            ),
+            f"{given} speculative_tokens must be {most}": all(tree) and topk == 1 and nodes != most,
+            f"{given} speculative_tokens must be from 2 to {most}": (
+                all(tree) and not 2 <= nodes <= most
+            ),
+            f"{given} (speculative_steps − 1) × speculative_topk is {(steps - 1) * topk}, but may "
+            f"be at most {_LARGEST_TREE}": (steps - 1) * topk > _LARGEST_TREE,
             f"dp ({self.dp}) must divide tp ({self.tp}), the number of ranks": self.tp % self.dp,
             f"ep ({self.ep}) must divide tp ({self.tp}), the number of ranks": self.tp % self.ep,
             "two_batch_overlap hides the all-to-all of experts, so dp and ep must be above 1": (

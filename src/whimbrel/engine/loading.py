@@ -29,7 +29,11 @@ class Loaded(NamedTuple):
 def check_model(checkpoint: Checkpoint, settings: EngineSettings) -> None:
     """What can be refused from the config alone."""
     model = find_model(checkpoint.config)
-    settings.check_combinations(has_experts=model.has_experts, has_encoder=model.has_encoder)
+    settings.check_combinations(
+        has_experts=model.has_experts,
+        has_encoder=model.has_encoder,
+        compresses_cache=model.compresses_cache,
+    )
 
 
 def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks) -> Loaded:
@@ -48,11 +52,10 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         indexer_dtype=settings.indexer_dtype,
         ranks=ranks,
     )
-    check_fit(partial(model_class, config), scope)
-    model, speculation = model_class(config, scope), None
-    if settings.speculative:
-        speculation = load_speculation(settings, model, config, scope)
-        model = speculation.model
+    build = partial(model_class, config)
+    check_fit(build, scope)
+    speculation = load_speculation(settings, build, config, scope) if settings.speculative else None
+    model = speculation.model if speculation else build(scope)
     form = settings.quantization or ops.dtype.name
     if checkpoint.is_quantized:
         form = f"as stored, with floats in {form}"

@@ -51,6 +51,7 @@ class Model(ABC):
     Config: ClassVar[type[ModelConfig]]
     has_experts: ClassVar[bool] = False
     has_encoder: ClassVar[bool] = False
+    compresses_cache: ClassVar[bool] = False  # whether an entry may stand for several tokens
     source_bytes = 0  # of the input to its encoder, if it has one
 
     @abstractmethod

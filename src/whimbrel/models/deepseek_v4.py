@@ -191,6 +191,7 @@ class HyperConnection:
 class DeepseekV4(Model):
     Config = DeepseekV4Config
     has_experts = True
+    compresses_cache = True
 
     def __init__(self, config: DeepseekV4Config, scope: Scope) -> None:
         self._ops, self._streams = scope.ops, config.hc_mult

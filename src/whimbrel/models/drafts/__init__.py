@@ -8,34 +8,31 @@ from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.core.settings import LoadFormat
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.scope import Scope
-from whimbrel.models import Model, find_model
+from whimbrel.models import find_model
 from whimbrel.models.base import ModelConfig
-from whimbrel.models.deepseek import DeepseekV2, DeepseekV2Config
+from whimbrel.models.deepseek import DeepseekV2Config
 from whimbrel.models.drafts import eagle
 from whimbrel.models.drafts.base import Draft, SmallerModel
 from whimbrel.models.drafts.mtp import Mtp
-from whimbrel.models.llama import Llama, LlamaConfig
+from whimbrel.models.llama import LlamaConfig
 
 __all__ = ["Draft", "load_draft"]
 
 
-def load_draft(
-    name: str, load_format: LoadFormat, target: Model, config: ModelConfig, scope: Scope
-) -> Draft:
+def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: Scope) -> Draft:
     """`config` and `scope` are the target's."""
     if name == "mtp":
         if not (isinstance(config, DeepseekV2Config) and config.num_nextn_predict_layers):
             raise SettingsError("speculative is mtp, but this model has no MTP layer that we read")
-        assert isinstance(target, DeepseekV2)
-        return Mtp(target, config, scope)
+        return Mtp(config, scope)
     checkpoint = open_checkpoint(name, load_format, is_draft=True)
     try:
         # It is small, so every rank runs all of it.
         own = replace(scope, checkpoint=checkpoint, kv_cache_dtype="auto", ranks=Ranks())
         if head := eagle.recognize(checkpoint):
-            if not (isinstance(target, Llama) and isinstance(config, LlamaConfig)):
+            if not isinstance(config, LlamaConfig):
                 raise CheckpointError("this model's residual streams fit no EAGLE head")
-            return head(target, config, own)
+            return head(config, own)
         return _load_smaller(config, scope.checkpoint, own)
     except CheckpointError as error:
         raise CheckpointError(f"the draft {name}: {error}") from error
@@ -43,6 +40,8 @@ def load_draft(
 
 def _load_smaller(target: ModelConfig, theirs: Checkpoint, scope: Scope) -> Draft:
     model = find_model(scope.checkpoint.config)
+    if model.has_encoder:
+        raise CheckpointError("a model with an encoder cannot draft")
     config = model.Config.read(scope.checkpoint.config)
     texts = theirs.tokenizer_json(), scope.checkpoint.tokenizer_json()
     if config.vocab_size != target.vocab_size and not all(texts):  # else only padding differs

@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
-from whimbrel.core.errors import CheckpointError
 from whimbrel.models import Model
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Tensor
 
 
 class Draft(ABC):
+    target: Any  # the model, which is set later: a draft loads first, so that a bad one fails early
     width = 0  # of the feature that it takes with each token; 0 if it takes none
     taps: tuple[int, ...] = ()  # the model's layers whose inputs make it; none for the final state
     vocabulary: Tensor | None = None  # int32: the model's id for each of its own
@@ -34,8 +35,6 @@ class Draft(ABC):
 
 class SmallerModel(Draft):
     def __init__(self, model: Model, shared_ids: int) -> None:
-        if model.source_bytes:
-            raise CheckpointError("a model with an encoder cannot draft")
         self._model, self.last_id = model, shared_ids - 1
 
     def __call__(self, batch: Batch, features: Tensor | None) -> tuple[Tensor, Tensor]:

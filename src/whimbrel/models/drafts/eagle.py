@@ -4,8 +4,7 @@ A head is a Llama layer that predicts the token after next, from a token and the
 """
 
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -53,7 +52,7 @@ class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
 class Head(Draft):
     """It shares the model's embedding and output head, unless it stores its own."""
 
-    def __init__(self, target: Llama, theirs: LlamaConfig, scope: Scope) -> None:
+    def __init__(self, theirs: LlamaConfig, scope: Scope) -> None:
         self._ops, self._config = scope.ops, HeadConfig.of(scope.checkpoint.config)
         ops, config, self.width = scope.ops, self._config, self._config.hidden_size
         if config.vocab_size != theirs.vocab_size:
@@ -69,17 +68,13 @@ class Head(Draft):
         match scope.checkpoint.config.get("speculators_config"):
             case {"proposal_methods": [{"speculative_tokens": int(steps)}, *_]} if 0 < steps <= 8:
                 self.steps = steps
-        self._embed: Callable[[Tensor], Tensor] = target.embed
-        self._logits: Callable[[Tensor], Tensor] = target.logits
+        self._table = self._head = None
         if has_own:
-            table = pack_vocabulary(
-                scope, (scope / "embed_tokens").matrix(config.vocab_size, self.width)
-            )
-            self._embed = partial(ops.embed, table=table)
+            table = (scope / "embed_tokens").matrix(config.vocab_size, self.width)
+            self._table = pack_vocabulary(scope, table)
         size = config.draft_vocab_size or config.vocab_size
         if size != config.vocab_size or (scope / "lm_head").is_stored:
-            head = pack_vocabulary(scope, (scope / "lm_head").matrix(size, self.width))
-            self._logits = partial(ops.logits, weight=head)
+            self._head = pack_vocabulary(scope, (scope / "lm_head").matrix(size, self.width))
         if size != config.vocab_size or scope.checkpoint.shape_of("d2t"):
             ids = np.arange(size) + scope.checkpoint.ids("d2t", (size,))
             if ids.min() < 0 or ids.max() >= config.vocab_size:
@@ -87,7 +82,14 @@ class Head(Draft):
             self.vocabulary = ops.upload(ids.astype(np.int32))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._logits(hidden)
+        if self._head is None:
+            return self.target.logits(hidden)
+        return self._ops.logits(hidden, self._head)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self._table is None:
+            return self.target.embed(tokens)
+        return self._ops.embed(tokens, self._table)
 
     def _norm(self, scope: Scope, width: int | None = None) -> Norm:
         return scope.norm(width or self.width, self._config.norm)
@@ -101,8 +103,8 @@ class Head(Draft):
 
 
 class Eagle(Head):
-    def __init__(self, target: Llama, theirs: LlamaConfig, scope: Scope) -> None:
-        super().__init__(target, theirs, scope)
+    def __init__(self, theirs: LlamaConfig, scope: Scope) -> None:
+        super().__init__(theirs, scope)
         config, layers = self._config, scope / "layers"
         self._merge = Linear(scope / "fc", self.width, 2 * self.width)
         self._blocks = [
@@ -130,8 +132,8 @@ class Eagle(Head):
 
 
 class Eagle3(Head):
-    def __init__(self, target: Llama, theirs: LlamaConfig, scope: Scope) -> None:
-        super().__init__(target, theirs, scope)
+    def __init__(self, theirs: LlamaConfig, scope: Scope) -> None:
+        super().__init__(theirs, scope)
         config, layer, count = self._config, scope / "layers.0", theirs.num_hidden_layers
         self.taps = config.eagle_aux_hidden_state_layer_ids or (2, count // 2, count - 3)
         if not all(0 <= tap < count for tap in self.taps):

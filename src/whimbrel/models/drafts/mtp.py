@@ -11,23 +11,23 @@ from whimbrel.ops.tensor import Tensor
 class Mtp(Draft):
     spans_replicas = True
 
-    def __init__(self, target: DeepseekV2, config: DeepseekV2Config, scope: Scope) -> None:
-        self._ops, self._target, self.width = scope.ops, target, config.hidden_size
+    def __init__(self, config: DeepseekV2Config, scope: Scope) -> None:
+        self._ops, self.width = scope.ops, config.hidden_size
         layer = scope / "model.layers" / config.num_hidden_layers
         self._token_norm, self._feature_norm, self._norm = (
             (layer / name).norm(self.width, config.norm)
             for name in ("enorm", "hnorm", "shared_head.norm")
         )
         self._merge = Linear(layer / "eh_proj", self.width, 2 * self.width)
-        self._block = target.load_block(config, layer, config.num_hidden_layers)
+        self._block = DeepseekV2.load_block(config, layer, config.num_hidden_layers)
 
     def __call__(self, batch: Batch, features: Tensor | None) -> tuple[Tensor, Tensor]:
         ops = self._ops
-        token = ops.rms_norm(self._target.embed(batch.tokens), self._token_norm)
+        token = ops.rms_norm(self.target.embed(batch.tokens), self._token_norm)
         merged = self._merge(ops.join([token, ops.rms_norm(features, self._feature_norm)]))
         x, residual = self._block(None, merged, batch.fresh(), batch.output_rows)
         hidden = ops.add_rms_norm(x, residual, self._norm)
         return hidden, hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._target.logits(hidden)
+        return self.target.logits(hidden)

@@ -1,15 +1,15 @@
 """From the flags to a drafter and the shape of its trees."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from whimbrel.core.cache import CacheSpec
-from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.layers.scope import Cache, Scope
 from whimbrel.models import Model
 from whimbrel.models.base import ModelConfig
 from whimbrel.models.drafts import Draft, load_draft
-from whimbrel.ops.trees import LARGEST_TREE, TreeShape
+from whimbrel.ops.trees import TreeShape
 from whimbrel.runner.speculation.neural import FeatureKeeper
 
 _LOOKUP, _CHAIN, _TREE = TreeShape(7, 1, 8), TreeShape(4, 1, 5), TreeShape(5, 4, 8)
@@ -17,7 +17,7 @@ _LOOKUP, _CHAIN, _TREE = TreeShape(7, 1, 8), TreeShape(4, 1, 5), TreeShape(5, 4,
 
 @dataclass(frozen=True)
 class Speculation:
-    model: Model  # to run in place of the one that was given
+    model: Model  # as the runner should call it
     shape: TreeShape
     caches: list[Cache]  # that verification writes
     draft: Draft | None = None
@@ -25,16 +25,27 @@ class Speculation:
 
 
 def load_speculation(
-    settings: EngineSettings, model: Model, config: ModelConfig, scope: Scope
+    settings: EngineSettings, build: Callable[[Scope], Model], config: ModelConfig, scope: Scope
 ) -> Speculation:
+    """`build` loads the model. That comes last, so that no refusal waits for its weights."""
     assert settings.speculative
-    caches, draft = list(scope.caches), None
+    draft = None
     if settings.speculative != "ngram":
         own = replace(scope, frees_windows=False)  # since a draft may catch up from far back
-        draft = load_draft(settings.speculative, settings.load_format, model, config, own)
+        draft = load_draft(settings.speculative, settings.load_format, config, own)
     shape = _shape(settings, _usual_shape(settings, draft, scope))
-    if shape.topk > 1 and any(cache.spec.tokens_per_entry > 1 for cache in scope.caches):
-        raise SettingsError("the model or draft compresses its cache: speculative_topk must be 1")
+    replace(
+        settings,
+        speculative_steps=shape.steps,
+        speculative_topk=shape.topk,
+        speculative_tokens=shape.nodes,
+    ).check_combinations(compresses_cache=any(c.spec.tokens_per_entry > 1 for c in scope.caches))
+
+    first = len(scope.caches)
+    model = build(scope)
+    caches = scope.caches[first:]
+    if draft:
+        draft.target = model
     if not (draft and draft.width):
         return Speculation(model, shape, caches, draft)
     features = scope.declare_cache(CacheSpec((draft.width,), scope.ops.activation_dtype.name))
@@ -52,18 +63,10 @@ def _usual_shape(settings: EngineSettings, draft: Draft | None, scope: Scope) ->
 
 
 def _shape(settings: EngineSettings, usual: TreeShape) -> TreeShape:
+    """The flags' own, with what they leave open filled in."""
     topk, nodes = settings.speculative_topk or usual.topk, settings.speculative_tokens
-    steps = settings.speculative_steps or (nodes - 1 if nodes and topk == 1 else usual.steps)
-    shape = TreeShape(max(steps, 1), topk, 2)
-    most = min(1 + shape.guesses, LARGEST_TREE)
-    shape = shape._replace(nodes=nodes or (most if topk == 1 else min(_TREE.nodes, most)))
-    if not (most if topk == 1 else 2) <= shape.nodes <= most:
-        wanted = most if topk == 1 else f"from 2 to {most}"
-        raise SettingsError(
-            f"with {shape.steps} steps and a topk of {topk}, speculative_tokens must be {wanted}"
-        )
-    if shape.tail > LARGEST_TREE:
-        raise SettingsError(
-            f"(speculative_steps − 1) × speculative_topk may be at most {LARGEST_TREE}"
-        )
-    return shape
+    steps = settings.speculative_steps or (
+        max(nodes - 1, 1) if nodes and topk == 1 else usual.steps
+    )
+    every = 1 + TreeShape(steps, topk, 0).guesses
+    return TreeShape(steps, topk, nodes or (every if topk == 1 else min(_TREE.nodes, every)))
