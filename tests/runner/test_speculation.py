@@ -159,6 +159,32 @@ def test_guessing_resumes_when_it_becomes_worthwhile():
     assert simulate(0.9, 0.2, policy=policy)[0] > 1.8
 
 
+@pytest.mark.parametrize("depth", [1, 4])
+def test_a_depth_that_was_timed_on_a_busy_machine_is_tried_again(depth):
+    _, policy = simulate(0, 0.2)
+    for _ in range(5):
+        policy.note(depth, [1], 4.0)
+    speeds = [simulate(0.9, 0.05, policy=policy)[0] for _ in range(3)]
+    assert speeds[-1] > 0.92 * simulate(0.9, 0.05)[0]
+
+
+def test_the_time_to_record_a_first_cycle_does_not_put_off_trials():
+    policy = Policy([TreeShape(depth, 1, depth + 1) for depth in range(1, 8)], 4)
+    for depth in range(8):
+        policy.note(depth, [1], 1000.0)
+    simulate(0, 0.2, policy=policy)
+    assert simulate(0.9, 0.2, policy=policy)[0] > 1.8
+
+
+def test_a_tree_that_a_step_cannot_hold_gives_way_to_a_shallower_one(tmp_path, monkeypatch):
+    _, flags = with_draft(tmp_path, noise=0)
+    monkeypatch.setattr(Policy, "_costs", lambda *_: [1.0] * 5)  # so the deepest is the best
+    flags |= {"speculative_adaptive": True, "max_num_batched_tokens": 6}
+    engine = open_engine(tmp_path, device="cpu", **flags)
+    run(engine, [[1, 2], [3, 4]], max_tokens=31, temperature=0)
+    assert engine.load().accept_length == 3
+
+
 @pytest.fixture(scope="module")
 def drafts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafts")

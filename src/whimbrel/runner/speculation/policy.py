@@ -11,6 +11,7 @@ _FIRST_HOPE, _HOPE_WEIGHT = 0.65, 2.0  # the acceptance that is assumed, and as 
 _MARGIN = 1.03  # the gain that is worth leaving plain decoding for
 _TRIAL_SHARE = 0.015  # of the time, which may go on trying whether guesses have become better
 _REFRESH = 64  # cycles, after which a plain step is timed again
+_STALE = 512  # steps, after which a depth that has not run since is worth timing again
 _DRAFT_COST = 0.1  # of a step of the model: what a level is assumed to cost until it is timed
 # A cycle costs at least this much more than a plain step. If it seems not to, the machine was
 # busier when the plain steps were timed.
@@ -24,14 +25,15 @@ class Policy:
         self._trials, self._hits = [0.0] * len(shapes), [0.0] * len(shapes)
         self._times: dict[int, dict[int, deque[float]]] = defaultdict(dict)  # by size and depth
         self._credit = 0.0  # seconds that may be lost
-        self._streak = 0
+        self._timed_at: dict[tuple[int, int], int] = {}  # the step, by size and depth
+        self._steps = self._streak = 0
 
-    def depth(self, requests: int) -> int:
+    def depth(self, requests: int, deepest: int | None = None) -> int:
         """0 for a plain step."""
-        costs = self._costs(requests)
+        costs = self._costs(requests)[: None if deepest is None else deepest + 1]
         if not costs or self._streak >= _REFRESH:
             return 0
-        gains = [tokens / cost for tokens, cost in zip(self._yields(), costs, strict=True)]
+        gains = [tokens / cost for tokens, cost in zip(self._yields(), costs, strict=False)]
         if max(gains) > _MARGIN:
             return gains.index(max(gains))
         could_pay = any((1 + depth) / cost > _MARGIN for depth, cost in enumerate(costs))
@@ -39,11 +41,13 @@ class Policy:
 
     def note(self, depth: int, lens: Sequence[int], seconds: float, setup: float = 0.0) -> None:
         """A step gave each request `lens` tokens, after `setup` seconds that will not recur."""
-        times = self._times[_size_class(len(lens))]
+        size = _size_class(len(lens))
+        times = self._times[size]
         if depth in times:
             times[depth].append(seconds)
         else:
-            times[depth] = deque(maxlen=5)  # the first step is recorded, and so slow
+            times[depth], seconds = deque(maxlen=5), 0.0  # the first is recorded, and so slow
+        self._timed_at[size, depth] = self._steps = self._steps + 1
         self._streak = self._streak + 1 if depth else 0
         plain = statistics.median(times.get(0) or [seconds])
         spent = max(seconds + setup, plain * (1 + _LEAST_COST))
@@ -53,6 +57,14 @@ class Policy:
             tried = [length > level + 1 for length in lens if length > level and level < depth]
             self._trials[level] = self._trials[level] * _MEMORY + len(tried)
             self._hits[level] = self._hits[level] * _MEMORY + sum(tried)
+        if self._credit > 0:
+            self._forget_stale(size)
+
+    def _forget_stale(self, size: int) -> None:
+        """A depth that once seemed dear, on a busy machine say, would never be chosen again."""
+        for depth, times in self._times[size].items():
+            if depth and self._steps - self._timed_at[size, depth] > _STALE:
+                times.clear()
 
     def _yields(self) -> list[float]:
         """The tokens to expect at each depth. A seldom tried level is like the one above."""

@@ -49,12 +49,10 @@ class Speculator:
         if self._pause or not requests:
             self._pause = max(self._pause - 1, 0)
             return None
-        depth = len(self._shapes)
+        depth, deepest = len(self._shapes), sum(self._fits(requests, each) for each in self._shapes)
         if self._policy:  # which goes by a clock, so the replica's first rank decides
-            (depth,), *_ = self._runner.replica.exchange([self._policy.depth(requests)])
-        if not depth or self._ops.recorded_size(requests * self._shapes[depth - 1].nodes) is None:
-            return None
-        return self._shapes[depth - 1]
+            (depth,), *_ = self._runner.replica.exchange([self._policy.depth(requests, deepest)])
+        return self._shapes[depth - 1] if 0 < depth <= deepest else None
 
     def note_miss(self) -> None:
         """A tree was chosen for a step that ran plain. Its wait for the host was then wasted."""
@@ -95,6 +93,10 @@ class Speculator:
             lens = [len(result.tokens) for result in results]
             self._policy.note(shape.steps, lens, time.perf_counter() - prepared, prepared - started)
         return results
+
+    def _fits(self, requests: int, shape: TreeShape) -> bool:
+        in_budget = requests * (1 + shape.tail) <= self._passes.capacity.step_tokens
+        return in_budget and self._ops.recorded_size(requests * shape.nodes) is not None
 
     def _verify(self, tree: Tree, inputs: Inputs) -> Tensor:
         batch, logits = self._score(tree, inputs)
