@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support import toy
 from tests.support.serving import PATIENCE, children, is_alive, serving, until, whimbrel
@@ -77,7 +79,7 @@ def test_python_gets_an_error_and_keeps_its_cores(folder):
         odd |= {"stop_token_ids": range(1), "seed": np.uint8(1)}
         assert len(llm.generate(np.arange(3), SamplingParams(**odd))[0].outputs[0].token_ids) == 3
         with pytest.raises(WhimbrelError, match="cannot be sent to the other ranks"):
-            llm.generate([1], SamplingParams(top_k=10**30))
+            llm.generate([[1]] * 4, SamplingParams(top_k=10**30))
         stream = llm.stream([1], SamplingParams(max_tokens=2000, ignore_eos=True))
         next(stream)
         assert os.sched_getaffinity(0) == cores
@@ -87,6 +89,14 @@ def test_python_gets_an_error_and_keeps_its_cores(folder):
             with pytest.raises(WhimbrelError, match="another rank has ended"):
                 attempt()
     assert not is_alive(follower)
+
+
+def test_a_failed_start_gives_pytorch_its_threads_back(folder, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    with pytest.raises(WhimbrelError, match="no MTP layer"):
+        LLM(folder, device="cpu", tp=2, speculative="mtp")
+    assert torch.get_num_threads() == 2
 
 
 def on_two_nodes(*commands):

@@ -64,15 +64,16 @@ class Driver:
             self._news.notify_all()
 
     def _catch_up(self) -> None:
-        # Taken first, so that each of these has been added by the time it is cancelled.
-        unwanted = [self._unwanted.popleft() for _ in range(len(self._unwanted))]
-        while self._wanted:
-            answer = self._wanted.popleft()
-            self.engine.add(answer.request)
-            self._open[answer.request.id] = answer
+        # Taken first, so that each of these is in the engine or among the wanted by now.
+        unwanted = {self._unwanted.popleft() for _ in range(len(self._unwanted))}
         for request_id in unwanted:
             self._open.pop(request_id, None)
             self.engine.cancel(request_id)
+        while self._wanted:
+            answer = self._wanted.popleft()
+            if answer.request.id not in unwanted:
+                self.engine.add(answer.request)
+                self._open[answer.request.id] = answer
         while self.engine.busy and not self._open:  # a step in flight still holds their pages
             self.engine.step()
 

@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import astuple, replace
 from numbers import Integral, Real
 from typing import Any
@@ -36,12 +37,13 @@ class Leader:
         """Without a `meeting`, it starts the other ranks itself."""
         self._crew = crew = Crew(meeting or Meeting.open(settings.tp), on_loss)
         self.dismiss = weakref.finalize(self, crew.dismiss)
-        self._torch_threads = torch.get_num_threads()
-        with crew.together():
+        with ExitStack() as undo, crew.together():
+            undo.callback(torch.set_num_threads, torch.get_num_threads())  # which a rank sets
             if not meeting:
                 crew.spawn(Start(model, settings, logging.WARNING))
             crew.gather()
             self._rank = Rank(crew.meeting, checkpoint, settings, crew.links.append)
+            self._undo = undo.pop_all()
         engine = self._rank.engine
         self.ops, self.limits, self.capacity = engine.ops, engine.limits, engine.capacity
         self._router = Router(settings.dp, self.capacity, prefix_cache=settings.prefix_cache)
@@ -89,7 +91,7 @@ class Leader:
     def close(self) -> None:
         self._rank.engine.close()
         self.dismiss()
-        torch.set_num_threads(self._torch_threads)
+        self._undo.close()
 
     def _forget(self, request_id: int) -> None:
         self._router.release(request_id)
