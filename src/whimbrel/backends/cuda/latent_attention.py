@@ -52,7 +52,7 @@ def absorbed(
 
         card.launch(
             hopper_attend, (tiles, 1, splits), plain, rotary, _as_argument(first), parts, lse,
-            heads, strides, splits, float(scale), row, pagings[0], num_warps=8,
+            heads, strides, splits, float(scale), row, pagings[0], num_warps=4, maxnreg=168,
         )  # fmt: skip
     else:
         card.launch(

@@ -111,7 +111,7 @@ def _softmax(low, high, peak, total, visible, scale, MASKED: gl.constexpr):
 
 
 @gluon.jit
-def _as_operand(weights, mixed, dtype: gl.constexpr):
+def as_operand(weights, mixed, dtype: gl.constexpr):
     """Spelled out in PTX, since a plain cast leaves a shuffle of every pair in the loop."""
     cast: gl.constexpr = (
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
@@ -122,7 +122,7 @@ def _as_operand(weights, mixed, dtype: gl.constexpr):
 
 
 @gluon.jit
-def _per_row(numbers, mixed):
+def per_row(numbers, mixed):
     return gl.convert_layout(numbers, gl.SliceLayout(1, mixed.type.layout))[:, None]
 
 
@@ -141,9 +141,9 @@ def _fold(queries, state, rings, count, visible, scale, MASKED: gl.constexpr):
     _await_span(rings[2], count - 1)
     mixed, _, _ = warpgroup_mma_wait(0, [pending, before_low, before_high])
     _free_span(rings[2], count - 1)
-    mixed *= _per_row(decay, mixed)
+    mixed *= per_row(decay, mixed)
     dtype: gl.constexpr = queries.dtype
-    return mixed, _as_operand(low, mixed, dtype), _as_operand(high, mixed, dtype), peak, total
+    return mixed, as_operand(low, mixed, dtype), as_operand(high, mixed, dtype), peak, total
 
 
 @gluon.jit
@@ -182,8 +182,8 @@ def _compute(out, scale, batch, rings, HEADS: gl.constexpr, HALF: gl.constexpr):
             mixed = gl.zeros([PAGE, DIM], gl.float32, MIXED)
             state = (
                 mixed,
-                _as_operand(low, mixed, dtype),
-                _as_operand(high, mixed, dtype),
+                as_operand(low, mixed, dtype),
+                as_operand(high, mixed, dtype),
                 peak,
                 total,
             )
@@ -206,7 +206,7 @@ def _compute(out, scale, batch, rings, HEADS: gl.constexpr, HALF: gl.constexpr):
             mixed, last_low, last_high = warpgroup_mma_wait(0, [pending, last_low, last_high])
             _free_span(rings[2], count - 1)
 
-            result = gl.convert_layout((mixed * _per_row(1 / total, mixed)).to(dtype), ROWS)
+            result = gl.convert_layout((mixed * per_row(1 / total, mixed)).to(dtype), ROWS)
             row = HALF * PAGE + gl.arange(0, PAGE, gl.SliceLayout(1, ROWS))[:, None]
             place = row * (HEADS * DIM) + gl.arange(0, DIM, gl.SliceLayout(0, ROWS))[None, :]
             gl.store(out + (token.to(gl.int64) * HEADS + head) * DIM + place, result, row < left)
