@@ -115,11 +115,13 @@ def fp8_fp4_paged_mqa_logits(
         call.require(
             lambda: (
                 ((table >= 0) & (table < pages))[:, None]
-                | (call.count_to(table.shape[1]) * size >= lens[..., None])
+                | (call.multiples(table.shape[1], size) >= lens[..., None])
             ),
             f"block_table names a page outside the cache's {pages}",
         )
-        tables = call.count_to(requests * each) // max(each, 1) * table.shape[1]
+        tables = call.multiples(requests, max(table.shape[1], 1))
+        if each != 1:  # on a GPU every step here is a kernel, and a twentieth of a short call
+            tables = tables[call.multiples(requests * each, 1) // max(each, 1)]
         sight = Sight(lens.reshape(-1), limit, None, tables, table.reshape(-1), run=each)
         return call.logits(
             keys, sight, call.candidates(blocks, block_size) or Columns(int(max_context_len))
@@ -223,11 +225,11 @@ class _Call(Place):
         out = self.ops.latent.index_logits(self.q, self.weights, keys, self.format, sight, columns)
         return self.give(out, self._like)
 
-    def count_to(self, count: int) -> Tensor:
+    def multiples(self, count: int, step: int) -> Tensor:
         if self.on_gpu:
             torch = sys.modules["torch"]
-            return torch.arange(count, dtype=torch.int32, device=self.device)
-        return np.arange(count, dtype=np.int32)
+            return torch.arange(0, count * step, step, dtype=torch.int32, device=self.device)
+        return np.arange(0, count * step, step, dtype=np.int32)
 
     def _bytes(self, tensor: Tensor) -> Tensor:
         flat = self.take(tensor, type_of(tensor)).reshape(-1)

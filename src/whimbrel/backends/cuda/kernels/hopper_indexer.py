@@ -19,13 +19,17 @@ from whimbrel.backends.cuda.kernels.indexer import from_mxfp4, next_turn
 from whimbrel.backends.cuda.kernels.sight import locate, span
 
 KEYS = gl.constexpr(64)
-_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
+_SM = gl.constexpr(90)
+_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def _fetch(keys, ring, count, place, wanted):
+def _fetch(source, ring, count, place, wanted, PAGING: gl.constexpr):
+    keys, scales, scale_stride = source
     buffers, full = ring
-    stage = count % buffers.shape[0]
+    if PAGING.entries > 0:  # few tokens read these keys, so their scales are not in L2 yet
+        chain.touch(scales + place[0] * scale_stride + place[1] + gl.arange(0, KEYS, _LANES), _SM)
+    stage = (count % buffers.shape[0]).to(gl.int32)
     mbarrier.expect(full.index(stage), keys.block_type.nbytes, pred=wanted)
     corner = [place[0].to(gl.int32), place[1], 0]
     tma.async_copy_global_to_shared(
@@ -34,21 +38,31 @@ def _fetch(keys, ring, count, place, wanted):
 
 
 @gluon.jit
+def _owner(column, BLOCK_T: gl.constexpr):
+    """The token and head of a column of products.
+
+    A thread holds two of every eight columns. Those go to one token where they can, so that few of
+    its sums need another thread.
+    """
+    NEIGHBOURS: gl.constexpr = 8 // BLOCK_T
+    return column % 8 // NEIGHBOURS, column // 8 * NEIGHBOURS + column % NEIGHBOURS
+
+
+@gluon.jit
+def _sum_heads(terms, BLOCK_T: gl.constexpr):
+    """`[keys, columns]` → `[keys, tokens]`"""
+    return gl.sum(gl.sum(terms.reshape(KEYS, terms.shape[1] // 8, BLOCK_T, 8 // BLOCK_T), 1), 2)
+
+
+@gluon.jit
 def _load_queries(
-    q,
-    first,
-    tokens,
-    heads,
-    PART: gl.constexpr,
-    WIDTH: gl.constexpr,
-    BLOCK_T: gl.constexpr,
-    BLOCK_H: gl.constexpr,
-):
-    column = gl.arange(0, BLOCK_T * BLOCK_H, gl.SliceLayout(1, _ROWS))[:, None]
-    place = gl.minimum(first + column // BLOCK_H, tokens - 1) * heads + gl.minimum(
-        column % BLOCK_H, heads - 1
-    )
-    codes = gl.load(q + place * WIDTH + gl.arange(0, PART, gl.SliceLayout(0, _ROWS))[None, :])
+    q, first, tokens, heads,
+    PART: gl.constexpr, WIDTH: gl.constexpr, BLOCK_T: gl.constexpr, BLOCK_H: gl.constexpr,
+):  # fmt: skip
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
+    own, head = _owner(gl.arange(0, BLOCK_T * BLOCK_H, gl.SliceLayout(1, ROWS)), BLOCK_T)
+    place = (gl.minimum(first + own, tokens - 1) * heads + gl.minimum(head, heads - 1))[:, None]
+    codes = gl.load(q + place * WIDTH + gl.arange(0, PART, gl.SliceLayout(0, ROWS))[None, :])
     layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=PART, element_bitwidth=8, rank=2)
     return gl.allocate_shared_memory(
         gl.float8e4nv, codes.shape, layout, codes.to(gl.float8e4nv, bitcast=True)
@@ -73,23 +87,24 @@ def hopper_index_logits(
         mbarrier.init(full.index(each), count=1)
     chain.follow(SM)
     first = (gl.cdiv(tokens, BLOCK_T) - 1 - gl.program_id(0)).to(gl.int64) * BLOCK_T
-    queries = _load_queries(q, first, tokens, heads, PART, WIDTH, BLOCK_T, BLOCK_H)
-    if FP4:
-        odd_queries = _load_queries(q + PART, first, tokens, heads, PART, WIDTH, BLOCK_T, BLOCK_H)
-    column = gl.arange(0, COLUMNS, gl.SliceLayout(0, PRODUCTS))
-    place = gl.minimum(first + column // BLOCK_H, tokens - 1) * heads + column % BLOCK_H
-    weight = gl.load(weights + place, column % BLOCK_H < heads, 0.0)[None, :]
+    column, head = _owner(gl.arange(0, COLUMNS, gl.SliceLayout(0, PRODUCTS)), BLOCK_T)
+    place = gl.minimum(first + column, tokens - 1) * heads + head
+    weight = gl.load(weights + place, head < heads, 0.0)[None, :] / 2
 
     zero = gl.zeros([KEYS, COLUMNS], gl.float32, PRODUCTS)
-    SUMS: gl.constexpr = gl.sum(zero.reshape(KEYS, BLOCK_T, BLOCK_H), 2).type.layout
+    SUMS: gl.constexpr = _sum_heads(zero, BLOCK_T).type.layout
     token = gl.minimum(first + gl.arange(0, BLOCK_T, gl.SliceLayout(0, SUMS)), tokens - 1)
     key = gl.arange(0, KEYS, gl.SliceLayout(1, SUMS))
     starts, ends = span(sight, token)
     out += (token * out_stride - (starts if RELATIVE else 0))[None, :] + key[:, None]
+    queries = _load_queries(q, first, tokens, heads, PART, WIDTH, BLOCK_T, BLOCK_H)
+    if FP4:
+        odd_queries = _load_queries(q + PART, first, tokens, heads, PART, WIDTH, BLOCK_T, BLOCK_H)
     fence_async_shared()
     gl.thread_barrier()
 
-    lead, count = first, 0
+    source, ring = (keys, scales, scale_strides[0]), (buffers, full)
+    lead, count = first, gl.to_tensor(0).to(gl.uint32)
     while lead < gl.minimum(first + BLOCK_T, tokens):
         following, lows, highs = next_turn(sight, token, starts, ends, lead, first + BLOCK_T)
         begin, high = gl.min(lows, 0) // KEYS * KEYS, gl.max(highs, 0)
@@ -100,22 +115,21 @@ def hopper_index_logits(
             last = (end - 1) // KEYS * KEYS
             for ahead in gl.static_range(STAGES):
                 start = begin + ahead * KEYS
-                _fetch(
-                    keys,
-                    (buffers, full),
-                    count + ahead,
-                    locate(sight, lead, gl.minimum(start, last), PAGING),
-                    start < end,
-                )
+                early = locate(sight, lead, gl.minimum(start, last), PAGING)
+                _fetch(source, ring, count + ahead, early, start < end, PAGING)
             page, row = locate(sight, lead, begin, PAGING)
-            for start in range(begin, end, KEYS):
+            start, targets = begin, out + begin
+            distance = ((begin + key)[:, None] - lows[None, :]).to(gl.uint32)  # wraps if before
+            seen = gl.maximum(highs - lows, 0).to(gl.uint32)[None, :]
+            while start < end:
                 scale_at = scales + page * scale_strides[0] + row
                 page, row = locate(sight, lead, gl.minimum(start + KEYS, last), PAGING)
                 later = locate(sight, lead, gl.minimum(start + STAGES * KEYS, last), PAGING)
                 own = gl.arange(0, KEYS, gl.SliceLayout(1, OPERAND)) if FP4 else key
-                scale = gl.load(scale_at + own, start + own < end, 0)
-                mbarrier.wait(full.index(count % STAGES), count // STAGES & 1)
-                tile = buffers.index(count % STAGES).reshape([KEYS, PART])
+                scale = gl.load(scale_at + own, own < end - start, 0)
+                stage = (count % STAGES).to(gl.int32)
+                mbarrier.wait(full.index(stage), (count // STAGES & 1).to(gl.int32))
+                tile = buffers.index(stage).reshape([KEYS, PART])
                 if FP4:
                     byte = gl.arange(0, PART, gl.SliceLayout(0, OPERAND))
                     even, odd, scale = from_mxfp4(
@@ -137,13 +151,10 @@ def hopper_index_logits(
                         scale.to(gl.float32, bitcast=True),
                     )
                 gl.thread_barrier()  # every warp has read the tile
-                _fetch(keys, (buffers, full), count, later, start + STAGES * KEYS < end)
+                _fetch(source, ring, count, later, start + STAGES * KEYS < end, PAGING)
                 count += 1
-                terms = (gl.maximum(products, 0.0) * weight).reshape(KEYS, BLOCK_T, BLOCK_H)
-                j = (start + key)[:, None]
-                gl.store(
-                    out + start,
-                    gl.sum(terms, 2) * scale[:, None],
-                    (j >= lows[None, :]) & (j < highs[None, :]),
-                )
+                # Twice the ReLU: additions run at twice the rate of comparisons.
+                sums = _sum_heads((products + gl.abs(products)) * weight, BLOCK_T)
+                gl.store(targets, sums * scale[:, None], distance < seen)
+                targets, distance, start = targets + KEYS, distance + KEYS, start + KEYS
         lead = following
