@@ -65,6 +65,19 @@ def test_real_sizes(half, name, tokens):
     check_products(half, gate_and_up(name, 1024, 4096), tokens)
 
 
+@needs_gpu
+def test_a_matrix_large_enough_to_be_prefetched(half):
+    check_products(half, gate_and_up("dense", 4100, 2048), 1)
+
+
+@needs_gpu
+@pytest.mark.parametrize("columns", [256, 4864])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", [name for name in FORMATS if "int4" in name])
+def test_one_token_by_int4_in_one_step_and_in_several(name, dtype, columns):
+    check_products(open_gpu(dtype), gate_and_up(name, 36, columns, bias=True), 1)
+
+
 @pytest.mark.parametrize("tokens", [1, 5, 300])
 def test_another_activation(half, tokens):
     parts = gate_and_up("dense", 24, 64, bias=True)

@@ -6,13 +6,27 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from whimbrel.backends.cuda import attention, tuning
-from whimbrel.backends.cuda.card import Card, blocks
+from whimbrel.backends.cuda.card import Card, blocks, power_of_two
+from whimbrel.backends.cuda.kernels.curves import Finish
 from whimbrel.backends.cuda.kernels.hopper_attention import PAGE, SPAN, hopper_prefill
 from whimbrel.backends.cuda.kernels.hopper_indexer import KEYS, hopper_index_logits
+from whimbrel.backends.cuda.kernels.hopper_int4 import PIECES, ROWS, hopper_int4_product
+from whimbrel.backends.cuda.packing import Matrix
 from whimbrel.backends.cuda.sight import as_argument, paging
 from whimbrel.ops.latent import Columns, Sight
 
 _LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+
+
+def int4_product(card: Card, x: Tensor, weight: Matrix, out: Tensor, finish: Finish) -> None:
+    piece = min(weight.group, 64)
+    warps = blocks(weight.width, PIECES.value * piece)  # that would take a row in one step
+    card.launch(
+        hopper_int4_product, (blocks(weight.rows, ROWS.value),),
+        x, weight.values, weight.scales, weight.bias, out,
+        weight.rows, weight.columns, weight.width, weight.group, piece, finish, warps <= 8,
+        num_warps=min(power_of_two(warps), 8), maxnreg=80 if warps <= 8 else 128,
+    )  # fmt: skip
 
 
 def prefill(card: Card, work: attention.Attention) -> None:
@@ -62,7 +76,7 @@ def index_logits(
         values.view(torch.float8_e4m3fn), [1, KEYS.value, size], layout
     )
     tiles = blocks(tokens, tile.tokens)
-    splits = max(min(tile.splits * card.processors // tiles, columns.count // 512), 1)
+    splits = max(min(tuning.hopper_index_splits(card, tiles, run), columns.count // 512), 1)
     card.launch(
         hopper_index_logits, (tiles, splits), queries, weights, keys, scales, as_argument(sight),
         out, tokens, heads, scales.stride()[:1], out.stride(0), splits,

@@ -116,6 +116,10 @@ def round_inputs(card: Card, x: Tensor) -> tuple[Tensor, Tensor]:
 def _multiply(card: Card, x: Tensor, weight: Matrix, out: Tensor, finish: Finish) -> Tensor:
     if len(x) == 1 and weight.format == "dense":
         _by_vector(card, x, weight, out, finish)
+    elif len(x) == 1 and card.sm == 90 and weight.is_paired:
+        from whimbrel.backends.cuda import hopper
+
+        hopper.int4_product(card, x, weight, out, finish)
     elif len(x):
         tile = tuning.product_tile(card, weight, len(x), x.itemsize, routed=False)
         _by_tile(card, x, weight, out, tile, finish)
@@ -132,11 +136,12 @@ def _by_vector(
     share: int = 1,
 ) -> None:
     tile = tuning.vector_tile(weight)
+    early = tuning.early_blocks(card, weight) if finish.activation and experts is None else 0
     card.launch(
         products.vector_product, (blocks(weight.rows, tile.rows), len(out)),
         x, weight.values, weight.bias, out, experts,
         weight.rows, weight.columns, x.stride(0),
-        share, finish, tile.rows, tile.columns, num_warps=tile.warps, num_stages=1,
+        share, finish, tile.rows, tile.columns, early, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
 
 

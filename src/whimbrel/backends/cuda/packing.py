@@ -55,6 +55,10 @@ class Matrix:
         parts = self.values, self.scales, self.offsets
         return sum(part.nbytes for part in parts if part is not None)
 
+    @property
+    def is_paired(self) -> bool:
+        return self.scales is not None and self.scales.dtype == torch.int32
+
     def one(self, index: int) -> "Matrix":
         """A matrix of the stack, with nothing copied."""
         parts = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}

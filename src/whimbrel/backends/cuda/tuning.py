@@ -31,7 +31,14 @@ def vector_tile(weight: Matrix) -> Tile:
     """Small blocks: each has most of its weights before its input exists."""
     if weight.columns < 2048:
         return Tile(1, 8, 256)
-    return Tile(1, 2 if weight.columns <= 4096 else 4, 2048)
+    if weight.columns > 4096:
+        return Tile(1, 8, 2048)
+    return Tile(1, 2, 1024 if weight.nbytes <= 2**25 else 2048)
+
+
+def early_blocks(card: Card, weight: Matrix) -> int:
+    """Those of a gated matrix that prefetch 32 KiB each. Only matrices of middling size gain."""
+    return 2 * card.processors if 2**25 <= weight.nbytes <= 2**27 else 0
 
 
 def product_tile(card: Card, weight: Matrix, tokens: int, size: int, *, routed: bool) -> Tile:
@@ -104,10 +111,16 @@ def index_tile(card: Card, heads: int, run: int, *, exact: bool) -> Tile:
 
 
 def hopper_index_tile(heads: int, run: int) -> Tile:
-    """As `index_tile`."""
+    """As `index_tile`, but for the splits."""
     heads = max(power_of_two(heads), 16)
     tokens = max(min(power_of_two(run), 128 // heads), 1)
-    return Tile(tokens, 64, tokens * heads, 4, 3 if run > 8 else 4, splits=16 if run > 8 else 4)
+    return Tile(tokens, 64, tokens * heads, stages=4)
+
+
+def hopper_index_splits(card: Card, tiles: int, run: int) -> int:
+    """Decodes fill the card once, unless their unequal lengths would then leave it idle."""
+    most = 16 * card.processors // tiles
+    return most if run > 8 else min(max(4 * card.processors // tiles, 8), most)
 
 
 def selection_warps(listed: int) -> int:

@@ -264,6 +264,8 @@ def decode(
     split, tile = tl.program_id(1), tl.program_id(2)
     batch = query_starts, key_lengths, masks
     begin, count, length, start, run, runs = _runs(batch, request, splits, shortest, LAYER, QUERIES)
+    if split >= runs:
+        return  # at once, to make room for the next kernels: the first run waits for all
     start += split * run
     end = tl.minimum(start + run, length)
     cache += kv_head * LAYER.page * LAYER.dim
@@ -276,7 +278,7 @@ def decode(
         size = tl.minimum(end - start, LAYER.page) * KEY_BYTES
         chain.prefetch(ahead, tl.where(lane < 2, size, 0), SM)
     chain.wait(SM)
-    if split >= runs or tile * BLOCK_M >= count * LAYER.group:
+    if tile * BLOCK_M >= count * LAYER.group:
         return
 
     row, d = tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]

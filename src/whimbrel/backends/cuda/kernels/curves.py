@@ -18,6 +18,18 @@ class Finish:
 
 
 @triton.jit
+def finish(y, FINISH: tl.constexpr):
+    """For sums `[tokens, rows]`, in which a gated matrix's gate and up rows take turns."""
+    if FINISH.activation is not None:
+        gate, up = y.reshape(y.shape[0], y.shape[1] // 2, 2).split()
+        y = activate(gate, up, FINISH)
+    y *= FINISH.scale
+    if FINISH.soft_cap is not None:
+        y = soft_cap(y, FINISH.soft_cap)
+    return y
+
+
+@triton.jit
 def activate(gate, up, FINISH: tl.constexpr):
     """As `Activation` states it. Terms that change nothing are not compiled."""
     LIMIT: tl.constexpr = FINISH.activation.limit

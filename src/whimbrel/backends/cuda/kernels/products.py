@@ -12,7 +12,7 @@ from whimbrel.backends.cuda.kernels.weights import columns_per_element, load_wei
 
 
 @triton.jit
-def _weight_rows(i, rows, FINISH: tl.constexpr):
+def weight_rows(i, rows, FINISH: tl.constexpr):
     """The rows at places `i`. Those past the end repeat the last, and are never stored."""
     if FINISH.activation is not None:
         i = i // 2 + i % 2 * (rows // 2)
@@ -22,13 +22,9 @@ def _weight_rows(i, rows, FINISH: tl.constexpr):
 @triton.jit
 def _store(y, out, m, live, block, rows, FINISH: tl.constexpr):
     """`y` is `[tokens, rows]` of one block."""
+    y = curves.finish(y, FINISH)
     if FINISH.activation is not None:
-        gate, up = y.reshape(y.shape[0], y.shape[1] // 2, 2).split()
-        y = curves.activate(gate, up, FINISH)
         rows //= 2
-    y *= FINISH.scale
-    if FINISH.soft_cap is not None:
-        y = curves.soft_cap(y, FINISH.soft_cap)
     n = block * y.shape[1] + tl.arange(0, y.shape[1])
     pointers = out + m[:, None].to(tl.int64) * rows + n[None, :]
     tl.store(pointers, y, live[:, None] & (n < rows)[None, :])
@@ -38,21 +34,26 @@ def _store(y, out, m, live, block, rows, FINISH: tl.constexpr):
 def vector_product(
     x, values, bias, out, experts, rows, columns, x_stride,
     SHARE: tl.constexpr, FINISH: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SM: tl.constexpr,
+    EARLY: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Dense weights, a token at a time: output `m` is `x[m // SHARE]` times `experts[m]`.
 
-    No block waits for another, and each has its first weights before its input exists.
+    No block waits for another, and each has its first weights before its input exists. The first
+    `EARLY` blocks also ask L2 for some of the rest, so that memory is busy while attention runs.
     """
     chain.release(SM)
     block, m = tl.program_id(0), tl.program_id(1)
-    n = _weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, FINISH).to(tl.int64)
+    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, FINISH).to(tl.int64)
     if experts is not None:
         chain.wait(SM)
         expert = tl.load(experts + m)
         if expert < 0:
             return
         n += expert * rows
+    if EARLY > 0 and block < EARLY:
+        # Spread evenly: hits in a row would leave memory idle again.
+        lane, gap = tl.arange(0, 128), rows.to(tl.int64) * columns // (8 * EARLY) // 8 * 8
+        chain.prefetch(values + (lane * EARLY + block) * gap, tl.where(lane < 8, 4096, 0), SM)
     k = tl.arange(0, BLOCK_K)[None, :]
     values += n[:, None] * columns + k
     weights = tl.load(values, k < columns, 0.0, eviction_policy="evict_first")
@@ -84,12 +85,12 @@ def _fetch_ahead(
     place, start, end = span
     PER_WORD: tl.constexpr = columns_per_element(FORMAT)
     lane = tl.arange(0, 256)
-    row = _weight_rows(place + lane, rows, FINISH).to(tl.int64)
+    row = weight_rows(place + lane, rows, FINISH).to(tl.int64)
     size = (end - start) // PER_WORD * (values.dtype.element_ty.primitive_bitwidth // 8)
     size = tl.where(lane < BLOCK_N, tl.minimum(size, 128), 0)
     chain.prefetch(values + (row * width + start) // PER_WORD, size, SM)
     if FORMAT != "dense":
-        row = _weight_rows(place + lane % 16 * (BLOCK_N // 16) + lane % 2, rows, FINISH)
+        row = weight_rows(place + lane % 16 * (BLOCK_N // 16) + lane % 2, rows, FINISH)
         group = tl.minimum(start // GROUP + lane // 16, end // GROUP - 1)
         chain.touch(scales + group * rows + row, SM)
 
@@ -141,7 +142,7 @@ def tile_product(
             bias += expert * rows
 
     dtype: tl.constexpr = x.dtype.element_ty
-    n = _weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, FINISH)
+    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, FINISH)
     k = tl.arange(0, BLOCK_K)[None, :]
     x += (m // SHARE)[:, None].to(tl.int64) * x_stride + k
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
