@@ -223,6 +223,8 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
   }
   second.submit(gates, {terms.get(), term_stride}, {},
                 {nullptr, expert_of, segments.get(), tasks + 1});
+  // A lone token's terms lie in the caches of all threads, and one would be slow to gather them.
+  const int panels = divide_up(width, kPanel);
   const CombineArgs sum{{terms.get(), term_stride},
                         factors,
                         row_of,
@@ -230,8 +232,9 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
                         rows_of(out),
                         top_k,
                         width,
-                        cpu.split(tokens, int64_t{top_k} * width)};
-  cpu.submit(cpu.kernels.combine, sum, sum.rows.parts);
+                        cpu.split(tokens, int64_t{top_k} * width),
+                        tokens == 1 ? cpu.split(panels, top_k * kPanel) : Split{panels, 1}};
+  cpu.submit(cpu.kernels.combine, sum, sum.rows.parts * sum.panels.parts);
   return out;
 }
 

@@ -59,7 +59,7 @@ struct CombineArgs {
   Rows<const float> shared;  // may be null
   Rows<float> out;
   int top_k, width;
-  Split rows;
+  Split rows, panels;  // task = part of the rows * panels.parts + part of the panels
 };
 
 }  // namespace whimbrel

@@ -9,9 +9,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kSpin = 300us;   // longer than any gap within a step
-constexpr auto kLinger = 2ms;   // longer than Python's work between two steps
-constexpr int kNeighbours = 4;  // that a worker steals from; only the caller looks at everyone
+constexpr auto kSpin = 300us;    // longer than any gap within a step
+constexpr auto kLinger = 2ms;    // longer than Python's work between two steps
+constexpr int kNeighbours = 15;  // that a worker steals from; only the caller looks at everyone
 
 void relax() {
 #if defined(__x86_64__)

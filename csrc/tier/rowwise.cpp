@@ -61,15 +61,16 @@ void map(const MapArgs& args, int task, std::byte*) {
 }
 
 void combine(const CombineArgs& args, int task, std::byte*) {
-  const Span tokens = args.rows[task];
-  const int width = args.width;
+  const Span tokens = args.rows[task / args.panels.parts];
+  const Span panels = args.panels[task % args.panels.parts];
+  const int first = panels.begin * kPanel, width = min(panels.end * kPanel, args.width) - first;
   for (int token = tokens.begin; token < tokens.end; ++token) {
-    float* out = args.out[token];
+    float* out = args.out[token] + first;
     const auto add = [&](const float* term, float weight) {
       for (int i = 0; i < width; i += kLanes) {
         const int left = width - i;
         const Floats sum =
-            fma(load_first(term + i, left), splat(weight), load_first(out + i, left));
+            fma(load_first(term + first + i, left), splat(weight), load_first(out + i, left));
         store_first(out + i, left, sum);
       }
     };

@@ -17,8 +17,10 @@ from triton.backends.compiler import GPUTarget
 
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
 from tests.support.gpu import CardlessBackend, normal, paged_batch
+from whimbrel.backends.cpu import CpuBackend
 from whimbrel.backends.cuda import kernels, latent_attention, linear
 from whimbrel.backends.cuda.card import Card
+from whimbrel.backends.cuda.host_experts import HostExperts
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.entries import IndexFormat, LatentFormat
 from whimbrel.ops.latent import IndexVectors, Latents, Mixing, Turn, UpProjection
@@ -69,6 +71,15 @@ def experts(ops, formats):
         for tokens in (1, 512):
             weights, ids = ops.route(ops.zeros((tokens, 4), np.float32), Routing(2, True))
             ops.experts(normal(ops, tokens, 256)[0], gate_up, down, weights, ids, SILU)
+
+
+def host_experts(ops):
+    host = HostExperts(ops, CpuBackend("bfloat16", 1))
+    gate_up = host.pack_experts(2, [gate_and_up("dense", 64, 64)] * 2, gated=True)
+    down = host.pack_experts(2, [[random_weight("dense", 64, 64)]] * 2)
+    x, routes = normal(ops, 1, 64)[0], (ops.zeros((1, 2), kind) for kind in ("f4", "i4"))
+    ops.in_turn = lambda _: None  # nothing is sent, so the host would read garbage
+    host.experts(x, gate_up, down, *routes, SILU, x)
 
 
 def attention(ops, dims):
@@ -182,6 +193,7 @@ def main(name):
     products(ops, BASIC, [1, 16, 32, 256])
     products(ops, ["int6", "int8-asymmetric"], [256])  # the most scales
     experts(ops, ["dense", "int4"])
+    host_experts(ops)
     attention(ops, [64, 128, 256])
     every_variant_at_once(ops)
     the_rest(ops)
@@ -195,7 +207,7 @@ def main(name):
     attention(exact, [128])
 
 
-HOPPER_ONLY = {"hopper_prefill", "hopper_attend", "hopper_index_logits"}
+HOPPER_ONLY = {"hopper_prefill", "hopper_attend", "hopper_index_logits", "hopper_int4_product"}
 
 if __name__ == "__main__":
     main(sys.argv[1])

@@ -5,11 +5,15 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from whimbrel.backends.cuda.card import blocks
+from whimbrel.backends.cuda.kernels import staging
 from whimbrel.backends.cuda.memory import DeviceBackend
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.backend import Backend, RoutedOps
 from whimbrel.ops.params import Activation
 from whimbrel.ops.weights import Packed, Weight
+
+_BLOCK = 512
 
 
 class HostExperts(RoutedOps):
@@ -37,22 +41,28 @@ class HostExperts(RoutedOps):
         activation: Activation,
         shared: Tensor | None = None,
     ) -> Tensor:
-        if not len(x):
-            return torch.empty_like(x)
-        parts = x.float(), weights, ids.view(torch.float32)
-        widths = [part.shape[1] for part in parts]
-        there, back = self._stage(len(x), sum(widths), widths[0])
-        there.copy_(torch.cat(parts, dim=1), non_blocking=True)  # one copy, as each takes 4 µs
-        rows, factors, chosen = (part.numpy() for part in there.split(widths, dim=1))
-        arguments, out = (rows, gate_up, down, factors, chosen.view("int32")), back.numpy()
+        card, (tokens, width), top_k = self._device.card, x.shape, ids.shape[1]
+        out = card.empty(tokens, width, dtype=x.dtype)
+        if not tokens:
+            return out
+        rows, sums, factors, chosen = self._stage(tokens, width, width, top_k, top_k)
+        chosen, grid = chosen.view(torch.int32), (tokens, blocks(max(width, top_k), _BLOCK))
+        card.launch(
+            staging.send, grid, x, weights.contiguous(), ids.contiguous(), rows, factors, chosen,
+            x.stride(0), width, top_k, _BLOCK,
+        )  # fmt: skip
+        arguments = rows.numpy(), gate_up, down, factors.numpy(), chosen.numpy(), activation
+        host, results = self.host, sums.numpy()
+        replay = host.record(lambda: host.put_rows(host.experts(*arguments), results))
 
         def compute() -> None:
             self._device.synchronize()
-            out[...] = self.host.experts(*arguments, activation)
+            replay()
 
         self._device.in_turn(compute)
-        total = back.to(x.device, non_blocking=True, copy=True)
-        return (total if shared is None else total.add_(shared)).to(x.dtype)
+        stride = 0 if shared is None else shared.stride(0)
+        card.launch(staging.receive, grid, sums, shared, out, stride, width, _BLOCK)
+        return out
 
     def _stage(self, rows: int, *widths: int) -> list[Tensor]:
         """Pinned memory. Every layer uses the same, since the host waits for each."""
@@ -60,5 +70,5 @@ class HostExperts(RoutedOps):
         if not self._staging or len(self._staging[-1]) < size:
             pinned = self._device.card.device.type == "cuda"
             self._staging.append(torch.empty(1 << size.bit_length(), pin_memory=pinned))
-        blocks = self._staging[-1][:size].split([rows * width for width in widths])
-        return [block.view(rows, -1) for block in blocks]
+        parts = self._staging[-1][:size].split([rows * width for width in widths])
+        return [part.view(rows, -1) for part in parts]
