@@ -121,8 +121,10 @@ def cpu_experts(bandwidth: float) -> Iterator[Figure]:
         host, title = llm._engine.ops.routed.host, f"{name} int4, CPU experts"
         size = host.packer.nbytes * config["num_experts_per_tok"] / config["num_experts"]
         rate(llm, 1, 1, 8)
-        value = statistics.median(rate(llm, 1, 1, 128) for _ in range(3))
-        limit = (reads := host_bandwidth(host)) / size
+        # The host is shared and its bandwidth drifts, so each run has a probe of its own.
+        runs = [(host_bandwidth(host), rate(llm, 1, 1, 128)) for _ in range(3)]
+        reads, value = sorted(runs, key=lambda run: run[1] / run[0])[1]
+        limit = reads / size
         beside = f"{value:.1f} of {limit:.1f} tokens/s; {host.description}, {reads / 1e9:.0f} GB/s"
         yield Figure(f"{title}, one stream", value / limit, "× limit", 0.6, beside)
 

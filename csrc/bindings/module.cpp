@@ -42,18 +42,19 @@ Recording cut_recording(Cpu& cpu) {
   return std::exchange(*cpu.recording, Recording{{}, cpu.recorded});
 }
 
-void probe_memory(Cpu& cpu, const Array<const uint8_t, 1>& data) {
-  const int tasks = cpu.pool.threads();
+void probe_memory(Cpu& cpu, const Array<const uint8_t, 1>& data, int streams) {
+  const int tasks = 8 * cpu.pool.threads();  // so that a slow thread's share goes to the others
   require(data.stride(0) == 1 && data.size() / tasks >= 1 << 16, "data is too small to time");
+  require(streams == 1 || streams == 4 || streams == 16, "streams must be 1, 4 or 16");
   const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
-  cpu.submit(cpu.kernels.probe, {bytes, data.size() / tasks, {}, 0}, tasks, kLine);
+  cpu.submit(cpu.kernels.probe, {bytes, data.size() / tasks, streams, {}, 0}, tasks, kLine);
 }
 
 void probe_arithmetic(Cpu& cpu, Arithmetic arithmetic, int64_t operations) {
   require(arithmetic != Arithmetic::kBFloat16 || cpu.kernels.multiplies_bfloats,
           "this machine has no BF16 products");
   const int tasks = cpu.pool.threads();
-  cpu.submit(cpu.kernels.probe, {nullptr, 0, arithmetic, operations / tasks}, tasks, 16 * kLine);
+  cpu.submit(cpu.kernels.probe, {nullptr, 0, 0, arithmetic, operations / tasks}, tasks, 16 * kLine);
 }
 
 void bind(nb::module_& module) {

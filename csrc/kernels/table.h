@@ -16,6 +16,7 @@ namespace whimbrel {
 struct ProbeArgs {
   const std::byte* data;
   size_t bytes_each;
+  int streams;  // read side by side
   Arithmetic arithmetic;
   int64_t operations;
 };

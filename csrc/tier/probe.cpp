@@ -9,18 +9,18 @@
 namespace whimbrel::WHIMBREL_TIER {
 namespace {
 
-constexpr int kChains = 12;   // independent sums, enough to hide any latency
-constexpr int kStreams = 16;  // through memory, which is where bandwidth stops rising
+constexpr int kChains = 12;  // independent sums, enough to hide any latency
 
 // Makes the compiler forget what it knows about memory.
 WHIMBREL_INLINE void forget(const void* data) { asm volatile("" : : "r"(data) : "memory"); }
 
+template <int Streams>
 void read(const std::byte* data, size_t bytes, std::byte* sink) {
-  const size_t stream = (bytes / kStreams / kLine - 1) * kLine;
+  const size_t stream = (bytes / Streams / kLine - 1) * kLine;
   Words sum{};
   for (size_t at = 0; at < stream; at += kLine) {
     WHIMBREL_UNROLL
-    for (int i = 0; i < kStreams; ++i) {
+    for (int i = 0; i < Streams; ++i) {
       prefetch_stream(data, i * stream + at + kStreamAhead);
       sum ^= load<Words>(data + i * stream + at);
     }
@@ -81,7 +81,11 @@ void multiply_tiles(int64_t operations, bool bytes) {
 }  // namespace
 
 void probe(const ProbeArgs& args, int task, std::byte* scratch) {
-  if (args.data) return read(args.data + task * args.bytes_each, args.bytes_each, scratch);
+  if (args.data) {
+    return with_one_of<1, 4, 16>(args.streams, [&](auto streams) {
+      read<streams>(args.data + task * args.bytes_each, args.bytes_each, scratch);
+    });
+  }
   std::memset(scratch, 0, 16 * kLine);
 #ifdef WHIMBREL_AMX
   if (args.arithmetic != Arithmetic::kFloat32) {

@@ -15,7 +15,8 @@ from whimbrel.engine import Engine
 from whimbrel.llm import LLM
 from whimbrel.ops.host import HostBackend
 
-_PROBE_BYTES = 1 << 30  # far more than any cache
+_PROBE_BYTES = 1 << 30  # for every four threads: far more than their caches
+_PROBE_STREAMS = 1, 4, 16  # that a thread reads side by side; processors differ in which is best
 _PROBE_OPERATIONS = 2 * 10**10  # for each thread
 
 
@@ -70,8 +71,9 @@ def _cpu_limits(llm: LLM, ops: CpuBackend) -> SpeedLimits:
 
 def host_bandwidth(ops: CpuBackend) -> float:
     """The bytes that its threads read from memory in a second."""
-    data = np.ones(min(_PROBE_BYTES, ops.free_memory() // 2), np.uint8)
-    return len(data) / _fastest(partial(ops.native.probe_memory, data))
+    data = np.ones(min(_PROBE_BYTES * -(-ops.threads // 4), ops.free_memory() // 2), np.uint8)
+    probes = (partial(ops.native.probe_memory, data, streams) for streams in _PROBE_STREAMS)
+    return len(data) / min(map(_fastest, probes))
 
 
 def _gpu_limits(llm: LLM) -> SpeedLimits:
