@@ -43,6 +43,25 @@ def test_when_the_engine_dies_everything_fails(babbler_folder):
         assert "Traceback" not in server.log
 
 
+FAILING_STEP = """
+from whimbrel.core.errors import SettingsError
+from whimbrel.engine import Engine
+
+def step(_):
+    raise SettingsError("the card is full")
+
+Engine.step = step
+"""
+
+
+def test_the_log_says_why_a_step_ended_the_engine(babbler_folder, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAILING_STEP)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with serving(babbler_folder) as server:
+        assert server.call("/v1/completions", {"prompt": "a"}).status == 503
+        assert "the card is full" in server.log
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=str)
 def test_a_signal_ends_every_process(babbler_folder, number):
     with serving(babbler_folder) as server, closing(server.send("/v1/completions", LONG)) as busy:

@@ -153,12 +153,17 @@ def main() -> None:
     start: Start = inbox.get()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("whimbrel").setLevel(start.log_level)
+    worker = None
     try:
-        Worker(start, server, inbox).run()
+        worker = Worker(start, server, inbox)
+        worker.run()
     except WhimbrelError as error:
         if isinstance(error, RankLost):
             time.sleep(1)  # `_mourn` is about to report it
-        server.sendall(pack(Failed(None, str(error))))
+        if worker:
+            logger.error("%s", error)
+        else:
+            server.sendall(pack(Failed(None, str(error))))
     except ConnectionError:
         pass
     except BaseException:
