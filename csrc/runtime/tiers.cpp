@@ -23,19 +23,23 @@ namespace amx { extern const KernelTable kTable; }
 
 namespace {
 
+#if defined(WHIMBREL_EMULATED) || defined(__x86_64__)
+
 // For the AVX-512 cores that also have dot products of BF16, such as Zen 4.
-[[maybe_unused]] const KernelTable* with_bfloats(const KernelTable& plain) {
-  static KernelTable table = plain;
+const KernelTable* avx512_with_bfloats() {
+  static KernelTable table = avx512_vnni::kTable;
   table.multiplies_bfloats = true;
   return &table;
 }
+
+#endif
 
 #if defined(WHIMBREL_EMULATED)
 
 void add_vector_tiers(std::vector<Tier>& tiers) {
   tiers.push_back({"avx2", &avx2::kTable});
   tiers.push_back({"avx_vnni", &avx_vnni::kTable});
-  tiers.push_back({"avx512_vnni", with_bfloats(avx512_vnni::kTable)});
+  tiers.push_back({"avx512_vnni", avx512_with_bfloats()});
   tiers.push_back({"amx", &amx::kTable});
 }
 
@@ -83,8 +87,8 @@ void add_vector_tiers(std::vector<Tier>& tiers) {
   if (has_avx2) tiers.push_back({"avx2", &avx2::kTable});
   if (has_avx2 && has_all(more.a, kAvxVnni)) tiers.push_back({"avx_vnni", &avx_vnni::kTable});
   if (has_avx512) {
-    const KernelTable& table = avx512_vnni::kTable;
-    tiers.push_back({"avx512_vnni", has_all(more.a, kAvx512Bf16) ? with_bfloats(table) : &table});
+    const bool has_bfloats = has_all(more.a, kAvx512Bf16);
+    tiers.push_back({"avx512_vnni", has_bfloats ? avx512_with_bfloats() : &avx512_vnni::kTable});
   }
   if (has_amx) tiers.push_back({"amx", &amx::kTable});
 }

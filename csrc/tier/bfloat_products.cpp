@@ -73,11 +73,8 @@ void multiply_bfloats(const Strip& strip) {
   }
   const int largest = kChunkBytes / (strip.panels * strip.matrix.block_bytes);
   for_chunks(strip.matrix.blocks, largest, [&](Span blocks) {
-    Fetcher fetcher(strip, blocks, divide_up(strip.rows, kTileRows));
-    for_row_tiles<kTileRows>(strip.rows, [&](int row, auto rows) {
-      fetcher.fetch_share(row, rows);
-      tile<rows>(strip, blocks, 0, row);
-    });
+    for_fetching_tiles<kTileRows>(strip, blocks,
+                                  [&](int row, auto rows) { tile<rows>(strip, blocks, 0, row); });
   });
 }
 

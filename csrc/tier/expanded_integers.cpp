@@ -122,9 +122,7 @@ class Multiplier {
   explicit Multiplier(const Strip& strip) : strip_(strip) {}
 
   void run(Span blocks) const {
-    Fetcher fetcher(strip_, blocks, divide_up(strip_.rows, kTileRows));
-    for_row_tiles<kTileRows>(strip_.rows, [&](int row, auto rows) {
-      fetcher.fetch_share(row, rows);
+    for_fetching_tiles<kTileRows>(strip_, blocks, [&](int row, auto rows) {
       for (int first = 0; first < strip_.panels * kPanelVectors; first += kTileVectors) {
         tile<rows>(strip_, blocks, row, first);
       }

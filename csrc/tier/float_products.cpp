@@ -95,9 +95,7 @@ void multiply_expanded_floats(const Strip& strip) {
     x.values = x.at(0, blocks.begin * m.block * sizeof(float));
     const Strip chunk{wide,       strip.expanded,    strip.panels, x,  strip.rows,
                       strip.sums, strip.sums_stride, nullptr,      {}, 0};
-    Fetcher fetcher(strip, blocks, divide_up(strip.rows, kTileRows));
-    for_row_tiles<kTileRows>(strip.rows, [&](int row, auto rows) {
-      fetcher.fetch_share(row, rows);
+    for_fetching_tiles<kTileRows>(strip, blocks, [&](int row, auto rows) {
       tile<Codes::kFloat32, rows>(chunk, {0, 1}, 0, row);
     });
   });

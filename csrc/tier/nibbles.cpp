@@ -209,11 +209,9 @@ void multiply_expanded_integers(const Strip& strip) {
   const int pairs = strip.panels * kPanelVectors / width_of(m.codes);
   for_chunks(m.blocks, kChunkBytes / (pairs * Pair::bytes(m.block)), [&](Span blocks) {
     with_integer_codes(m.codes, [&](auto codes) { expand<codes>(strip, blocks); });
-    Fetcher fetcher(strip, blocks, divide_up(strip.rows, kTileRows));
     with_one_of<2, 1>(width_of(m.codes), [&](auto width) {
       with_one_of<false, true>(m.block > kLine, [&](auto two_runs) {
-        for_row_tiles<kTileRows>(strip.rows, [&](int row, auto rows) {
-          fetcher.fetch_share(row, rows);
+        for_fetching_tiles<kTileRows>(strip, blocks, [&](int row, auto rows) {
           expanded_tile<decltype(width)::value, decltype(two_runs)::value, rows>(strip, blocks,
                                                                                  row);
         });

@@ -71,6 +71,16 @@ class Fetcher {
   int lines_, out_bytes_;
 };
 
+// Runs `tile(first row, row count)` over all the rows of one chunk, with a fetcher beside it.
+template <int MaxRows, class Tile>
+WHIMBREL_INLINE void for_fetching_tiles(const Strip& strip, Span blocks, Tile tile) {
+  Fetcher fetcher(strip, blocks, divide_up(strip.rows, MaxRows));
+  for_row_tiles<MaxRows>(strip.rows, [&](int row, auto rows) {
+    fetcher.fetch_share(row, rows);
+    tile(row, rows);
+  });
+}
+
 template <class Body>
 WHIMBREL_INLINE void for_chunks(int blocks, int largest, Body body) {
   const Split chunks{blocks, divide_up(blocks, max(largest, 1))};

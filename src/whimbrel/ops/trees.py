@@ -7,9 +7,6 @@ from typing import NamedTuple
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Tensor
 
-LARGEST_TREE = 32
-"""Nodes, of which a mask's 31 bits can tell all but the last apart."""
-
 
 class TreeShape(NamedTuple):
     steps: int  # the depth
