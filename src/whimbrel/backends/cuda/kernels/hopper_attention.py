@@ -7,6 +7,7 @@ span of keys while the matrix unit multiplies the values of the span before. A s
 Each buffer has two barriers: `full` flips when a copy has landed, `free` when both groups are done.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -153,7 +154,7 @@ def _clear_unwritten(page, written, layout: gl.constexpr):
         row = gl.arange(0, PAGE, gl.SliceLayout(1, layout))[:, None]
         page.store(gl.where(row < written, page.load(layout), 0.0))
         fence_async_shared()
-        gl.thread_barrier()
+        tl.debug_barrier()
 
 
 @gluon.jit

@@ -4,6 +4,7 @@ A block is one group of warps that multiplies and then sums. It needs so few reg
 blocks share a processor, and one's sums overlap the others' products.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -101,7 +102,7 @@ def hopper_index_logits(
     if FP4:
         odd_queries = _load_queries(q + PART, first, tokens, heads, PART, WIDTH, BLOCK_T, BLOCK_H)
     fence_async_shared()
-    gl.thread_barrier()
+    tl.debug_barrier()
 
     source, ring = (keys, scales, scale_strides[0]), (buffers, full)
     lead, count = first, gl.to_tensor(0).to(gl.uint32)
@@ -150,7 +151,7 @@ def hopper_index_logits(
                         warpgroup_mma_wait(0, [products]),
                         scale.to(gl.float32, bitcast=True),
                     )
-                gl.thread_barrier()  # every warp has read the tile
+                tl.debug_barrier()  # every warp has read the tile
                 _fetch(source, ring, count, later, start + STAGES * KEYS < end, PAGING)
                 count += 1
                 # Twice the ReLU: additions run at twice the rate of comparisons.

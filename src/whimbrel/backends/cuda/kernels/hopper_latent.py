@@ -8,6 +8,7 @@ Each of the two tiles has two barriers: `full` flips when it has landed, and `fr
 are mixed. `handed` flips when there are new weights, and once more for their totals.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -65,7 +66,7 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 @gluon.jit
 def _arrive(barrier):
     """One thread arrives for its whole group."""
-    gl.thread_barrier()
+    tl.debug_barrier()
     mbarrier.arrive(barrier)
 
 
@@ -155,7 +156,7 @@ def _score(q, queries, span, tiles, ring, handover, target, lse, scale):
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
-    gl.thread_barrier()
+    tl.debug_barrier()
 
     mixed = gl.zeros([TILE, HALF], gl.float32, _MIXED)
     peak = gl.full([TILE], NO_SCORE, gl.float32, gl.SliceLayout(1, _SCORES))
