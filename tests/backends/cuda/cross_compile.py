@@ -56,11 +56,11 @@ def open_compiler(name, dtype="bfloat16"):
     return CardlessBackend(dtype, card=card), compiled
 
 
-def products(ops, formats, token_counts):
+def products(ops, formats, token_counts, columns=2048):
     for name in formats:
-        weight = ops.pack(gate_and_up(name, 128, 2048), gated=True)
+        weight = ops.pack(gate_and_up(name, 128, columns), gated=True)
         for tokens in token_counts:
-            ops.gated_linear(normal(ops, tokens, 2048)[0], weight, SILU)
+            ops.gated_linear(normal(ops, tokens, columns)[0], weight, SILU)
         ops.embed(ops.zeros((3,), np.int32), weight)
 
 
@@ -192,6 +192,7 @@ def main(name):
     ops, compiled = open_compiler(name)
     products(ops, BASIC, [1, 16, 32, 256])
     products(ops, ["int6", "int8-asymmetric"], [256])  # the most scales
+    products(ops, ["int4"], [1], columns=8192)  # more than Hopper's kernel takes in one step
     experts(ops, ["dense", "int4"])
     host_experts(ops)
     attention(ops, [64, 128, 256])

@@ -59,6 +59,7 @@ class Card:
         if 0 not in grid:
             if self.sm >= 90:
                 options["launch_pdl"] = True
+            options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns if nothing is said
             self._run(kernel, grid, *arguments, SM=self.sm, **options)
 
     def _run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:

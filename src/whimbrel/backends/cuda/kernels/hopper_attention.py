@@ -13,13 +13,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from whimbrel.backends.cuda.kernels import chain
 from whimbrel.backends.cuda.kernels.attention import LOG2_E, find_request
+from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
 
 PAGE = gl.constexpr(64)
 SPAN = gl.constexpr(128)  # keys at a time, and queries in a tile
@@ -47,10 +47,8 @@ def _copy_span(cache, ring, count, low, high):
     stage = count % _STAGES
     mbarrier.wait(free.index(stage), count // _STAGES & 1 ^ 1)
     mbarrier.expect(full.index(stage), 2 * cache.block_type.nbytes)
-    tma.async_copy_global_to_shared(cache, [low, 0], full.index(stage), buffers.index(2 * stage))
-    tma.async_copy_global_to_shared(
-        cache, [high, 0], full.index(stage), buffers.index(2 * stage + 1)
-    )
+    copy_block(cache, [low, 0], full.index(stage), buffers.index(2 * stage))
+    copy_block(cache, [high, 0], full.index(stage), buffers.index(2 * stage + 1))
 
 
 @gluon.jit
@@ -65,7 +63,7 @@ def _copy(q, cache, pages, batch, rings, HEADS: gl.constexpr, KV_HEADS: gl.const
             mbarrier.expect(q_full.index(0), 2 * q.block_type.nbytes)
             for half in gl.static_range(2):
                 corner = [token + half * PAGE, head * q.block_shape[1]]
-                tma.async_copy_global_to_shared(q, corner, q_full.index(0), q_buffers.index(half))
+                copy_block(q, corner, q_full.index(0), q_buffers.index(half))
             kv_head = head // (HEADS // KV_HEADS)
             for span in range(spans):
                 second = gl.minimum(2 * span + 1, (length - 1) // PAGE)

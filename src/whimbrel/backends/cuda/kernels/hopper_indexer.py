@@ -10,12 +10,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from whimbrel.backends.cuda.kernels import chain
+from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
 from whimbrel.backends.cuda.kernels.indexer import from_mxfp4, next_turn
 from whimbrel.backends.cuda.kernels.sight import locate, span
 
@@ -33,9 +33,7 @@ def _fetch(source, ring, count, place, wanted, PAGING: gl.constexpr):
     stage = (count % buffers.shape[0]).to(gl.int32)
     mbarrier.expect(full.index(stage), keys.block_type.nbytes, pred=wanted)
     corner = [place[0].to(gl.int32), place[1], 0]
-    tma.async_copy_global_to_shared(
-        keys, corner, full.index(stage), buffers.index(stage), pred=wanted
-    )
+    copy_block(keys, corner, full.index(stage), buffers.index(stage), pred=wanted)
 
 
 @gluon.jit

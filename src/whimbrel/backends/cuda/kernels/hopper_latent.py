@@ -23,6 +23,7 @@ from whimbrel.backends.cuda.kernels import chain
 from whimbrel.backends.cuda.kernels.attention import LOG2_E, NO_SCORE, fold
 from whimbrel.backends.cuda.kernels.entries import GROUP
 from whimbrel.backends.cuda.kernels.hopper_attention import as_operand, per_row
+from whimbrel.backends.cuda.kernels.hopper_copies import copy_elements
 from whimbrel.backends.cuda.kernels.latent import row_offsets, share
 
 TILE = gl.constexpr(64)  # heads, and keys
@@ -77,7 +78,7 @@ def _copy(plain, rotary, buffers, stage):
         target = buffers[part].index(stage)
         source = (rotary if part == 2 else plain + part * HALF) + _columns(target.shape[1])
         if source.dtype.element_ty == target.dtype:
-            async_copy.async_copy_global_to_shared(target, source)
+            copy_elements(target, source)
         else:
             target.store(gl.load(source).to(gl.float32).to(target.dtype))
 
