@@ -1,6 +1,6 @@
 """The indexer beside DeepGEMM, and latent attention beside FlashInfer, at DeepSeek-V3.2's sizes.
 
-pip install sgl-deep-gemm flashinfer-python
+pip install sgl-deep-gemm==0.1.3 flashinfer-python==0.6.3 apache-tvm-ffi==0.1.9  # for PyTorch 2.11
 """
 
 import itertools
@@ -80,7 +80,7 @@ def dense_logits(bandwidth: float) -> Iterator[Figure]:
         narrow = partial(kernels.fp8_fp4_mqa_logits, *dense_inputs(*shape, fp4=True))
         works = ours, theirs, top, lambda work=cleaned: work().topk(TOP, sorted=False), narrow
         rows.append(seconds(*works))
-    yield summary("dense FP8 logits", [row[:2] for row in rows], "× DeepGEMM", 1.0)
+    yield summary("dense FP8 logits", [row[:2] for row in rows], "× DeepGEMM", 1.15)
     yield summary("logits and top-2048", [row[2:4] for row in rows], "× + topk", 1.5)
     yield Figure("the largest scratch for that", scratch / 2**30, "GiB")
     yield summary("dense MXFP4 logits", [(row[4], row[0]) for row in rows], "× our FP8", 0.6)

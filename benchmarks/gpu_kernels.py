@@ -48,7 +48,7 @@ def prefill_attention(bandwidth: float) -> Iterator[Figure]:
             times = seconds(ours, peer, repeats=4)
         rate, theirs = (2 * length**2 * HEADS * DIM / time / 1e12 for time in times)
         beside = f"{rate:.0f} and {theirs:.0f} TFLOP/s"
-        yield Figure(f"prefill attention, {length}", rate / theirs, "× cuDNN", 0.9, beside)
+        yield Figure(f"prefill attention, {length}", rate / theirs, "× cuDNN", 1.0, beside)
 
 
 def decode_attention(bandwidth: float) -> Iterator[Figure]:

@@ -92,7 +92,7 @@ def one_stream(llm: LLM, name: str, form: str, target: float, bandwidth: float) 
 
 def llama_8b(bandwidth: float) -> Iterator[Figure]:
     with load("Llama-3.1-8B") as llm:
-        yield one_stream(llm, "Llama-3.1-8B", "BF16", 166, bandwidth)
+        yield one_stream(llm, "Llama-3.1-8B", "BF16", 185, bandwidth)
         # The first run compiles and records what each size of batch needs.
         first, value = (rate(llm, 256, 1024, 256) for _ in range(2))
         beside = f"{first:.0f} the time before"
@@ -101,12 +101,12 @@ def llama_8b(bandwidth: float) -> Iterator[Figure]:
 
 def llama_8b_int4(bandwidth: float) -> Iterator[Figure]:
     with load("Llama-3.1-8B", "int4") as llm:
-        yield one_stream(llm, "Llama-3.1-8B", "int4", 340, bandwidth)
+        yield one_stream(llm, "Llama-3.1-8B", "int4", 450, bandwidth)
 
 
 def llama_1b(bandwidth: float) -> Iterator[Figure]:
     with load("Llama-3.2-1B") as llm:
-        yield one_stream(llm, "Llama-3.2-1B", "BF16", 800, bandwidth)
+        yield one_stream(llm, "Llama-3.2-1B", "BF16", 1050, bandwidth)
 
 
 def qwen_30b(bandwidth: float) -> Iterator[Figure]:
