@@ -168,6 +168,13 @@ def test_a_depth_that_was_timed_on_a_busy_machine_is_tried_again(depth):
     assert speeds[-1] > 0.92 * simulate(0.9, 0.05)[0]
 
 
+@pytest.mark.parametrize("stall", [{"seconds": 1e4}, {"seconds": 1.2, "setup": 1e4}])
+def test_one_stall_does_not_end_guessing(stall):
+    _, policy = simulate(0, 0.2)
+    policy.note(1, [1], **stall)
+    assert [simulate(0.9, 0.2, policy=policy)[0] for _ in range(6)][-1] > 1.8
+
+
 def test_the_time_to_record_a_first_cycle_does_not_put_off_trials():
     policy = Policy([TreeShape(depth, 1, depth + 1) for depth in range(1, 8)], 4)
     for depth in range(8):

@@ -10,6 +10,7 @@ _MEMORY = 0.97  # of a cycle's evidence, at each later one
 _FIRST_HOPE, _HOPE_WEIGHT = 0.65, 2.0  # the acceptance that is assumed, and as how many trials
 _MARGIN = 1.03  # the gain that is worth leaving plain decoding for
 _TRIAL_SHARE = 0.015  # of the time, which may go on trying whether guesses have become better
+_LARGEST_DEBT = 60  # plain steps; a stall that costs more puts off the next trial no further
 _REFRESH = 64  # cycles, after which a plain step is timed again
 _STALE = 512  # steps, after which a depth that has not run since is worth timing again
 _DRAFT_COST = 0.1  # of a step of the model: what a level is assumed to cost until it is timed
@@ -52,7 +53,8 @@ class Policy:
         plain = statistics.median(times.get(0) or [seconds])
         spent = max(seconds + setup, plain * (1 + _LEAST_COST))
         saved = plain * statistics.fmean(lens) - spent if depth else 0
-        self._credit = min(self._credit + _TRIAL_SHARE * plain + saved, plain)
+        credit = self._credit + _TRIAL_SHARE * plain + saved
+        self._credit = min(max(credit, -_LARGEST_DEBT * plain), plain)
         for level in range(len(self._trials) if depth else 0):
             tried = [length > level + 1 for length in lens if length > level and level < depth]
             self._trials[level] = self._trials[level] * _MEMORY + len(tried)
