@@ -69,11 +69,15 @@ class Driver:
         for request_id in unwanted:
             self._open.pop(request_id, None)
             self.engine.cancel(request_id)
-        while self._wanted:
-            answer = self._wanted.popleft()
-            if answer.request.id not in unwanted:
-                self.engine.add(answer.request)
-                self._open[answer.request.id] = answer
+        try:
+            while self._wanted:
+                answer = self._wanted.popleft()
+                if answer.request.id not in unwanted:
+                    self.engine.add(answer.request)
+                    self._open[answer.request.id] = answer
+        except BaseException:
+            self._unwanted += unwanted  # some may still be among the wanted
+            raise
         while self.engine.busy and not self._open:  # a step in flight still holds their pages
             self.engine.step()
 
