@@ -15,7 +15,7 @@ from whimbrel.engine import Engine
 from whimbrel.llm import LLM
 from whimbrel.ops.host import HostBackend
 
-_PROBE_BYTES = 1 << 30  # for every four threads: far more than their caches
+_PROBE_BYTES = 1 << 30  # for every four threads up to 32: far more than their caches
 _PROBE_STREAMS = 1, 4, 16  # that a thread reads side by side; processors differ in which is best
 _PROBE_OPERATIONS = 2 * 10**10  # for each thread
 
@@ -71,7 +71,8 @@ def _cpu_limits(llm: LLM, ops: CpuBackend) -> SpeedLimits:
 
 def host_bandwidth(ops: CpuBackend) -> float:
     """The bytes that its threads read from memory in a second."""
-    data = np.ones(min(_PROBE_BYTES * -(-ops.threads // 4), ops.free_memory() // 2), np.uint8)
+    size = _PROBE_BYTES * -(-min(ops.threads, 32) // 4)
+    data = np.ones(min(size, ops.free_memory() // 2), np.uint8)
     probes = (partial(ops.native.probe_memory, data, streams) for streams in _PROBE_STREAMS)
     return len(data) / min(map(_fastest, probes))
 
