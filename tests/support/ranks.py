@@ -1,10 +1,12 @@
 """Compares a layout of ranks with a single one."""
 
 from contextlib import closing
+from unittest.mock import patch
 
 from tests.support.engine import Answer, assert_same_answers, open_engine, random_prompt
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.distributed.overlap import Turns
 
 OVERLAP = {"two_batch_overlap": True}
 
@@ -36,7 +38,12 @@ def check_layout(folder, flags, layout):
     crowd = 24 if "speculative" in flags or "two_batch_overlap" not in layout else 150
     flags = flags | {"max_num_seqs": 80}  # enough for decoding to be split too
     alone = open_engine(folder, **flags)
-    with closing(open_engine(folder, **flags, **layout)) as engine:
+    with (
+        patch.object(Turns, "run", autospec=True, side_effect=Turns.run) as split,
+        closing(open_engine(folder, **flags, **layout)) as engine,
+    ):
+        split.reset_mock()
         assert_same_answers(busy_day(engine, crowd), busy_day(alone, crowd))
+        assert split.called == ("two_batch_overlap" in layout)
         assert engine.load().pages_in_use == 0
         return alone.load(), engine.load()

@@ -2,12 +2,13 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 
 from tests.support.drafts import RandomHead
 from tests.support.engine import assert_same_answers, open_engine, random_prompt, run
-from tests.support.gpu import HAS_GPU, needs_gpu, on_gpu
+from tests.support.gpu import HALF, HAS_GPU, needs_gpu, on_gpu
 from tests.support.quantized import SCHEMES, quantized_checkpoint
 from tests.support.ranks import OVERLAP, busy_day, check_layout
 from tests.support.tiny import save, tiny_model
@@ -48,7 +49,8 @@ def test_two_ranks(tmp_path, family, layout):
 @needs_gpu
 def test_two_ranks_that_speculate(tmp_path):
     RandomHead(target := tiny_model("deepseek_v3"), "mtp").save_into(save(target, tmp_path))
-    flags = FLAGS | {"speculative": "mtp", "speculative_adaptive": False, "speculative_steps": 2}
+    flags = FLAGS | {"speculative": "mtp", "speculative_adaptive": False, "speculative_steps": 3}
+    flags |= {"speculative_topk": 3, "speculative_tokens": 16}  # enough to split a verification
     assert check_layout(tmp_path, flags, EVERYTHING)[1].verified
 
 
@@ -88,6 +90,17 @@ def test_cpu_experts_match_the_gpus(tmp_path, kind):
     engine = open_engine(tmp_path, **FLAGS, cpu_experts=True)
     assert engine.ops.routed.host.packer.nbytes > 0
     assert_same_answers(answers(engine), answers(open_engine(tmp_path, **FLAGS)))
+
+
+def test_cpu_experts_in_16_bits(tmp_path):
+    save(tiny_model("granitemoeshared", num_hidden_layers=1), tmp_path)
+
+    def scores(**flags):
+        engine = open_engine(tmp_path, **FLAGS | {"dtype": HALF}, **flags)
+        (answer,) = run(engine, [random_prompt(8)], max_tokens=1, prompt_logprobs=0)
+        return np.array([row.logprob for row in answer.prompt_logprobs])
+
+    np.testing.assert_allclose(scores(cpu_experts=True), scores(), rtol=0, atol=0.1)
 
 
 @needs_gpu

@@ -2,7 +2,7 @@
 
 A step for one token is hundreds of kernels of a few microseconds each. So every kernel lets the
 next one start at once. That one may read what no kernel writes, such as weights and page tables,
-and must `wait` before it touches anything else, and before it returns.
+and must `wait` before it touches anything else. One block at least must do so before it returns.
 """
 
 import triton
