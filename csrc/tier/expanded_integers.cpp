@@ -58,63 +58,96 @@ void expand(const Strip& strip, Span blocks) {
 
 #ifndef WHIMBREL_AMX
 
-constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 
+// Twelve integer sums keep the multipliers busy, and let one block's scaling overlap the next one's
+// products. That is worth more than the loads that 24 would save, unless blocks are long.
+constexpr int tile_rows(int block) { return block > kLine ? 6 : 12 / kTileVectors; }
+
 template <int Height>
-[[gnu::noinline]] void tile(const Strip& shared, Span blocks, int row, int first) {
-  const Strip strip = shared;  // a copy, which the stores below cannot alias
-  const int size = strip.matrix.block;
-  const bool has_offsets = strip.matrix.has_offsets;
-  const std::byte* at = strip.expanded;
-  for (int index = blocks.begin; index < blocks.end; ++index, at += Expanded::bytes(size)) {
-    const BlockStats* stats = strip.x.stats_at(row, index);
-    Ints sums[Height][kTileVectors];
+WHIMBREL_INLINE void for_cells(auto body) {
+  WHIMBREL_UNROLL
+  for (int r = 0; r < Height; ++r) {
     WHIMBREL_UNROLL
-    for (int r = 0; r < Height; ++r) {
-      WHIMBREL_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) sums[r][v] = Ints(splat(stats[r].starts[0]));
-    }
+    for (int v = 0; v < kTileVectors; ++v) body(r, v);
+  }
+}
+
+// A tile's float sums. They stay in registers from block to block, if there are enough.
+template <int Height>
+class TileSums {
+  static constexpr bool kHeld = 2 * Height * kTileVectors + 8 <= kRegisters;
+
+ public:
+  WHIMBREL_INLINE TileSums(const Strip& strip, int row, int first) {
+    WHIMBREL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) places_[v] = strip.sums_at(first + v, row);
+    if (kHeld) for_cells<Height>([&](int r, int v) { held_[r][v] = load(place(r, v)); });
+  }
+  WHIMBREL_INLINE ~TileSums() {
+    if (kHeld) for_cells<Height>([&](int r, int v) { store(place(r, v), held_[r][v]); });
+  }
+
+  // Replaces each with `next(sum, row, vector)`.
+  WHIMBREL_INLINE void update(auto next) {
+    for_cells<Height>([&](int r, int v) {
+      if (kHeld) return void(held_[r][v] = next(held_[r][v], r, v));
+      store(place(r, v), next(load(place(r, v)), r, v));
+    });
+  }
+
+ private:
+  WHIMBREL_INLINE float* place(int r, int v) const { return places_[v] + r * kPanel; }
+
+  float* places_[kTileVectors];
+  Floats held_[Height][kTileVectors];
+};
+
+template <int Size, int Height>
+WHIMBREL_INLINE void tile(const Strip& strip, Span blocks, bool has_offsets, int row, int first) {
+  constexpr int kRun = Size < kLine ? Size : kLine;  // inputs that lie together
+  TileSums<Height> sums(strip, row, first);
+  const std::byte* at = strip.expanded;
+  for (int index = blocks.begin; index < blocks.end; ++index, at += Expanded::bytes(Size)) {
+    const BlockStats* stats = strip.x.stats_at(row, index);
+    prefetch(stats, Height * sizeof(BlockStats));  // the next tile's
+    Ints totals[Height][kTileVectors];
+    for_cells<Height>([&](int r, int v) { totals[r][v] = Ints(splat(stats[r].starts[0])); });
 
     const std::byte* codes = at + sizeof(Expanded) + first * sizeof(Words);
-    prefetch(stats, Height * sizeof(BlockStats));  // the next tile's
-    prefetch(stats, Height * sizeof(BlockStats) + kLine);
-    size_t input = index * size;
-    WHIMBREL_UNROLL
-    for (int r = 0; r < Height; ++r) prefetch(strip.x.at(row, input), (Height + r) * kLine);
-    do {
-      const std::byte* x = strip.x.at(row, input);
+    for (int run = 0; run < Size; run += kRun) {
+      const std::byte* x = strip.x.at(row, size_t{1} * index * Size + run);
       WHIMBREL_UNROLL
-      for (int step = 0; step < 4; ++step, codes += kStripPanels * kLine) {
-        Words weights[kTileVectors];
-        WHIMBREL_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) weights[v] = load<Words>(codes + v * sizeof(Words));
-        WHIMBREL_UNROLL
-        for (int r = 0; r < Height; ++r) {
-          const Words inputs = splat(load<uint32_t>(x + r * kLine + step * 4));
-          WHIMBREL_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) {
-            sums[r][v] = dot_bytes(sums[r][v], weights[v], inputs);
-          }
-        }
+      for (int r = 0; r < Height; ++r) prefetch(x, (Height + r) * kLine);
+#pragma GCC unroll 4
+      for (int input = 0; input < kRun; input += 4, codes += kStripPanels * kLine) {
+        for_cells<Height>([&](int r, int v) {
+          totals[r][v] = dot_bytes(totals[r][v], load<Words>(codes + v * sizeof(Words)),
+                                   splat(load<uint32_t>(x + r * kLine + input)));
+        });
       }
-      input += 16;
-    } while (input & (size - 1));
+    }
 
     const auto& factors = *reinterpret_cast<const Expanded*>(at);
-    WHIMBREL_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      const Floats scales = load(factors.scales + (first + v) * kLanes);
-      float* out = strip.sums_at(first + v, row);
-      WHIMBREL_UNROLL
-      for (int r = 0; r < Height; ++r) {
-        store(out + r * kPanel, add_scaled(load(out + r * kPanel), sums[r][v], scales, stats[r]));
-      }
-    }
-    for (int v = first; has_offsets && v < first + kTileVectors; ++v) {
-      add_offsets(strip.sums_at(v, row), load(factors.offsets + v * kLanes), stats, Height);
-    }
+    sums.update([&](Floats sum, int r, int v) {
+      return add_scaled(sum, totals[r][v], load(factors.scales + (first + v) * kLanes), stats[r]);
+    });
+    if (!has_offsets) continue;
+    sums.update([&](Floats sum, int r, int v) {
+      return add_offset(sum, load(factors.offsets + (first + v) * kLanes), stats[r]);
+    });
   }
+}
+
+template <int Size>
+[[gnu::noinline, gnu::flatten]] void multiply_chunk(const Strip& shared, Span blocks) {
+  const Strip strip = shared;  // copies, which the tiles' stores cannot alias
+  const bool has_offsets = strip.matrix.has_offsets;
+  for_fetching_tiles<tile_rows(Size)>(strip, blocks, [&](int row, auto rows) {
+    for (int first = 0; first < strip.panels * kPanelVectors; first += kTileVectors) {
+      tile<Size, rows>(strip, blocks, has_offsets, row, first);
+    }
+  });
 }
 
 class Multiplier {
@@ -122,11 +155,8 @@ class Multiplier {
   explicit Multiplier(const Strip& strip) : strip_(strip) {}
 
   void run(Span blocks) const {
-    for_fetching_tiles<kTileRows>(strip_, blocks, [&](int row, auto rows) {
-      for (int first = 0; first < strip_.panels * kPanelVectors; first += kTileVectors) {
-        tile<rows>(strip_, blocks, row, first);
-      }
-    });
+    with_one_of<64, 128, 32, 16>(strip_.matrix.block,
+                                 [&](auto size) { multiply_chunk<size>(strip_, blocks); });
   }
 
  private:

@@ -62,9 +62,13 @@ WHIMBREL_INLINE Floats add_scaled(Floats sums, Ints total, Floats scales, const 
   return fma(to_floats(total), scales * stats.scale, sums);
 }
 
+WHIMBREL_INLINE Floats add_offset(Floats sums, Floats offsets, const BlockStats& stats) {
+  return fma(offsets, splat(stats.scale * -stats.minus_sum), sums);
+}
+
 WHIMBREL_INLINE void add_offsets(float* sums, Floats offsets, const BlockStats* stats, int rows) {
   for (int row = 0; row < rows; ++row, sums += kPanel) {
-    store(sums, fma(offsets, splat(stats[row].scale * -stats[row].minus_sum), load(sums)));
+    store(sums, add_offset(load(sums), offsets, stats[row]));
   }
 }
 
