@@ -62,9 +62,9 @@ class Product {
     const PrepareArgs first{x,        prepared,       cpu_.split(rows_, inputs), m_.columns,
                             m_.block, m_.input_order, sorting.sources,           sorting.experts};
     cpu_.submit(cpu_.kernels.prepare, first, first.rows.parts, inputs * sizeof(float));
-    const MultiplyArgs second{m_,     prepared,         out,       sorting.expert_shift,
-                              finish, sorting.segments, segments_, strips_,
-                              grain_};
+    const MultiplyArgs second{
+        m_,        prepared, out,    sorting.expert_shift,           finish, sorting.segments,
+        segments_, strips_,  grain_, cpu_.kernels.prefers_one_stream};
     const Tasks tasks = sorting.tasks ? Tasks(sorting.tasks) : Tasks(segments_.parts * strips());
     cpu_.submit(cpu_.kernels.multiply, second, tasks, kProductScratch);
   }

@@ -72,6 +72,7 @@ struct MultiplyArgs {
   Split rows;
   Split strips;  // of `grain` panels; task = segment * strips.parts + strip
   int grain;
+  bool prefers_one_stream;  // as in the kernel table
 };
 
 struct EmbedArgs {

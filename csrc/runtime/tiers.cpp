@@ -25,11 +25,12 @@ namespace {
 
 #if defined(WHIMBREL_EMULATED) || defined(__x86_64__)
 
-// For the AVX-512 cores that also have dot products of BF16, such as Zen 4.
-const KernelTable* avx512_with_bfloats() {
-  static KernelTable table = avx512_vnni::kTable;
-  table.multiplies_bfloats = true;
-  return &table;
+// AVX-512 cores differ in more than the tier's instructions.
+KernelTable avx512_table(bool multiplies_bfloats, bool prefers_one_stream) {
+  KernelTable table = avx512_vnni::kTable;
+  table.multiplies_bfloats = multiplies_bfloats;
+  table.prefers_one_stream = prefers_one_stream;
+  return table;
 }
 
 #endif
@@ -39,7 +40,8 @@ const KernelTable* avx512_with_bfloats() {
 void add_vector_tiers(std::vector<Tier>& tiers) {
   tiers.push_back({"avx2", &avx2::kTable});
   tiers.push_back({"avx_vnni", &avx_vnni::kTable});
-  tiers.push_back({"avx512_vnni", avx512_with_bfloats()});
+  static const KernelTable avx512 = avx512_table(true, true);
+  tiers.push_back({"avx512_vnni", &avx512});
   tiers.push_back({"amx", &amx::kTable});
 }
 
@@ -58,6 +60,12 @@ uint64_t saved_state() {
   uint32_t low, high;
   asm("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
   return low;
+}
+
+// Zen 5 gets a fifth more from memory with one stream than with eight. Only AMD's families are
+// numbered this high.
+bool is_zen5_or_later(const Cpuid& basic) {
+  return (basic.a >> 8 & 0xf) + (basic.a >> 20 & 0xff) >= 0x1a;
 }
 
 // Linux hands out the tile registers only to a process that asks.
@@ -87,8 +95,9 @@ void add_vector_tiers(std::vector<Tier>& tiers) {
   if (has_avx2) tiers.push_back({"avx2", &avx2::kTable});
   if (has_avx2 && has_all(more.a, kAvxVnni)) tiers.push_back({"avx_vnni", &avx_vnni::kTable});
   if (has_avx512) {
-    const bool has_bfloats = has_all(more.a, kAvx512Bf16);
-    tiers.push_back({"avx512_vnni", has_bfloats ? avx512_with_bfloats() : &avx512_vnni::kTable});
+    static const KernelTable avx512 =
+        avx512_table(has_all(more.a, kAvx512Bf16), is_zen5_or_later(basic));
+    tiers.push_back({"avx512_vnni", &avx512});
   }
   if (has_amx) tiers.push_back({"amx", &amx::kTable});
 }

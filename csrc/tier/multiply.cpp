@@ -5,6 +5,14 @@
 namespace whimbrel::WHIMBREL_TIER {
 namespace {
 
+constexpr int kOneTile = 12;  // rows; more than that pass over a chunk several times
+// Up to here, unpacking the codes for each tile costs less than expanding them once.
+[[maybe_unused]] constexpr int kPackedRows = kHasTiles ? 4 : kLanes == 16 ? 2 * kFewRows : kFewRows;
+
+bool reads_one_stream(const MultiplyArgs& args, int rows) {
+  return args.prefers_one_stream && rows <= kOneTile;
+}
+
 struct Routine {
   void (*run)(const Strip&);
   int panels;  // at a time
@@ -12,7 +20,8 @@ struct Routine {
 
 Routine choose(const MultiplyArgs& args, int rows) {
   const Matrix& m = args.matrix;
-  const int panels = rows <= kFewRows ? kSweepPanels : kStripPanels;
+  const int together = reads_one_stream(args, rows) ? 2 : kSweepPanels;
+  const int panels = rows <= kFewRows ? together : kStripPanels;
 #ifdef WHIMBREL_AVX512
   if (args.prepared.arithmetic == Arithmetic::kBFloat16) return {multiply_bfloats, panels};
 #endif
@@ -23,7 +32,7 @@ Routine choose(const MultiplyArgs& args, int rows) {
   }
 #ifdef WHIMBREL_VNNI
   const bool fits_a_byte = m.codes != Codes::kInt8 || (!m.has_zeros && m.zero == 128);
-  if (fits_a_byte && rows > (kHasTiles ? 4 : kFewRows)) {
+  if (fits_a_byte && rows > kPackedRows) {
     return {multiply_expanded_integers, kStripPanels};
   }
 #elif defined(WHIMBREL_AVX2)
@@ -84,7 +93,8 @@ void multiply(const MultiplyArgs& args, int task, std::byte* scratch) {
     if (width <= 0) return;
     const Rows<float> out{results + first * channels, args.out.stride};
     const Strip strip{
-        m, m.panel(segment.expert, first), panels, x, rows, sums, stride, scratch, out, width};
+        m,     m.panel(segment.expert, first), panels, x, rows, sums, stride, scratch, out,
+        width, reads_one_stream(args, rows)};
     std::memset(sums, 0, panels * stride * sizeof(float));
     routine.run(strip);
     write_out(strip, args.finish);

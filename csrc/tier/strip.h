@@ -13,6 +13,8 @@ namespace whimbrel::WHIMBREL_TIER {
 constexpr int kChunkBytes = 20 << 10;
 constexpr int kExpandedBytes = 40 << 10;  // the room for a chunk in a wider format
 
+constexpr int kLoneStreamAhead = 72 * kLine;  // as much in flight as several streams have
+
 struct Strip {
   const Matrix& matrix;
   const std::byte* weights;  // the first panel
@@ -22,8 +24,9 @@ struct Strip {
   float* sums;  // [panel][row][16], zero to begin with
   ptrdiff_t sums_stride;
   std::byte* expanded;
-  Rows<float> out;  // where the results will go
-  int width;        // of a row of them
+  Rows<float> out;          // where the results will go
+  int width;                // of a row of them
+  bool one_stream = false;  // whether to read as few panels at a time as the tile allows
 
   const std::byte* panel(int index) const { return weights + index * matrix.panel_bytes; }
 
@@ -88,11 +91,12 @@ WHIMBREL_INLINE void for_chunks(int blocks, int largest, Body body) {
 }
 
 // Runs `tile(blocks, blocks ahead to prefetch, first row, row count)` straight on packed weights.
-// With one tile of rows, all panels advance together: a core gets a quarter more from memory with
-// eight streams than with one.
+// With one tile of rows, all panels advance together: most cores get a quarter more from memory
+// with eight streams than with one.
 template <int MaxRows, class Tile>
 WHIMBREL_INLINE void sweep(const Strip& strip, Tile tile) {
-  const int block_bytes = strip.matrix.block_bytes, near = divide_up(kStreamAhead, block_bytes);
+  const int block_bytes = strip.matrix.block_bytes;
+  const int near = divide_up(strip.one_stream ? kLoneStreamAhead : kStreamAhead, block_bytes);
   if (strip.rows <= MaxRows) {
     const Span all{0, strip.matrix.blocks};
     return with_count<MaxRows>(strip.rows, [&](auto rows) { tile(all, near, 0, rows); });

@@ -5,6 +5,7 @@ namespace whimbrel::WHIMBREL_TIER {
 extern const KernelTable kTable;
 const KernelTable kTable{
     .multiplies_bfloats = kHasTiles,
+    .prefers_one_stream = false,
     .prepare = prepare,
     .multiply = multiply,
     .embed = embed,
