@@ -66,8 +66,9 @@ def test_real_sizes(half, name, tokens):
 
 
 @needs_gpu
-def test_a_matrix_large_enough_to_be_prefetched(half):
-    check_products(half, gate_and_up("dense", 4100, 2048), 1)
+@pytest.mark.parametrize(("name", "columns"), [("dense", 2048), ("int4", 8192)])
+def test_a_matrix_large_enough_to_be_prefetched(half, name, columns):
+    check_products(half, gate_and_up(name, 4100, columns), 1)
 
 
 @needs_gpu

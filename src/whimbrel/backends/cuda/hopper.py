@@ -25,6 +25,7 @@ def int4_product(card: Card, x: Tensor, weight: Matrix, out: Tensor, finish: Fin
         hopper_int4_product, (blocks(weight.rows, ROWS.value),),
         x, weight.values, weight.scales, weight.bias, out,
         weight.rows, weight.columns, weight.width, weight.group, piece, finish, warps <= 8,
+        tuning.early_blocks(card, weight, finish),
         num_warps=min(power_of_two(warps), 8), maxnreg=80 if warps <= 8 else 128,
     )  # fmt: skip
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from whimbrel.backends.cuda import rowwise, tuning
 from whimbrel.backends.cuda.card import Card, blocks
 from whimbrel.backends.cuda.kernels import products, routing, weights
+from whimbrel.backends.cuda.kernels.chain import Early
 from whimbrel.backends.cuda.kernels.curves import Finish
 from whimbrel.backends.cuda.packing import PANEL, Matrix
 from whimbrel.ops.params import Activation
@@ -136,7 +137,7 @@ def _by_vector(
     share: int = 1,
 ) -> None:
     tile = tuning.vector_tile(weight)
-    early = tuning.early_blocks(card, weight) if finish.activation and experts is None else 0
+    early = tuning.early_blocks(card, weight, finish) if experts is None else Early()
     card.launch(
         products.vector_product, (blocks(weight.rows, tile.rows), len(out)),
         x, weight.values, weight.bias, out, experts,

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from whimbrel.backends.cuda.card import Card, blocks, power_of_two
+from whimbrel.backends.cuda.kernels.chain import Early
+from whimbrel.backends.cuda.kernels.curves import Finish
 from whimbrel.backends.cuda.packing import PANEL, Matrix
 
 
@@ -36,9 +38,11 @@ def vector_tile(weight: Matrix) -> Tile:
     return Tile(1, 2, 1024 if weight.nbytes <= 2**25 else 2048)
 
 
-def early_blocks(card: Card, weight: Matrix) -> int:
-    """Those of a gated matrix that prefetch 32 KiB each. Only matrices of middling size gain."""
-    return 2 * card.processors if 2**25 <= weight.nbytes <= 2**27 else 0
+def early_blocks(card: Card, weight: Matrix, finish: Finish) -> Early:
+    """Only gated matrices of middling size gain."""
+    if not (finish.activation and 2**25 <= weight.nbytes <= 2**27):
+        return Early()
+    return Early(2 * card.processors, 8) if weight.format == "dense" else Early(card.processors, 32)
 
 
 def product_tile(card: Card, weight: Matrix, tokens: int, size: int, *, routed: bool) -> Tile:

@@ -5,9 +5,18 @@ next one start at once. That one may read what no kernel writes, such as weights
 and must `wait` before it touches anything else. One block at least must do so before it returns.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Early(NamedTuple):
+    """A product's first blocks, which fetch weights for the rest while attention runs."""
+
+    blocks: int = 0
+    pieces: int = 0  # for each
 
 
 @triton.jit
@@ -46,6 +55,17 @@ def prefetch(pointers, size, SM: tl.constexpr):
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def prefetch_spread(values, count, block, lane, EARLY: tl.constexpr, SM: tl.constexpr):
+    """Ask L2 for this block's pieces of 4 KiB among `count` values. `lane` numbers its threads.
+
+    They are spread evenly: hits in a row would leave memory idle again.
+    """
+    gap = count // (EARLY.blocks * EARLY.pieces) // 8 * 8
+    size = 4096 * (lane < EARLY.pieces).to(tl.int32)
+    prefetch(values + (lane * EARLY.blocks + block) * gap, size, SM)
 
 
 @triton.jit

@@ -103,7 +103,7 @@ def _multiply_pieces(x, start, columns, words, pairs):
 def hopper_int4_product(
     x, values, scales, bias, out, rows, columns, width,
     GROUP: gl.constexpr, PIECE: gl.constexpr, FINISH: gl.constexpr, ONCE: gl.constexpr,
-    SM: gl.constexpr,
+    EARLY: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
     """A block has its first weights before its input exists: all of them, if `ONCE`."""
     chain.release(SM)
@@ -112,6 +112,10 @@ def hopper_int4_product(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     matrix = values, scales, rows, width
     words, pairs = _load_pieces(matrix, 0, GROUP, PIECE, FINISH, SUMS)
+    if EARLY.blocks > 0 and gl.program_id(0) < EARLY.blocks:
+        lane = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+        count = rows.to(gl.int64) * (width // 8)
+        chain.prefetch_spread(values, count, gl.program_id(0), lane, EARLY, SM)
     chain.wait(SM)
     if ONCE:
         sums = _multiply_pieces(x, 0, columns, words, pairs)

@@ -38,8 +38,7 @@ def vector_product(
 ):  # fmt: skip
     """Dense weights, a token at a time: output `m` is `x[m // SHARE]` times `experts[m]`.
 
-    No block waits for another, and each has its first weights before its input exists. The first
-    `EARLY` blocks also ask L2 for some of the rest, so that memory is busy while attention runs.
+    No block waits for another, and each has its first weights before its input exists.
     """
     chain.release(SM)
     block, m = tl.program_id(0), tl.program_id(1)
@@ -50,10 +49,9 @@ def vector_product(
         if expert < 0:
             return
         n += expert * rows
-    if EARLY > 0 and block < EARLY:
-        # Spread evenly: hits in a row would leave memory idle again.
-        lane, gap = tl.arange(0, 128), rows.to(tl.int64) * columns // (8 * EARLY) // 8 * 8
-        chain.prefetch(values + (lane * EARLY + block) * gap, tl.where(lane < 8, 4096, 0), SM)
+    if EARLY.blocks > 0 and block < EARLY.blocks:
+        count = rows.to(tl.int64) * columns
+        chain.prefetch_spread(values, count, block, tl.arange(0, 128), EARLY, SM)
     k = tl.arange(0, BLOCK_K)[None, :]
     values += n[:, None] * columns + k
     weights = tl.load(values, k < columns, 0.0, eviction_policy="evict_first")
