@@ -66,10 +66,15 @@ void store_token(const RopeArgs& args, int token, int head, float* scratch) {
 void rope_store(const RopeArgs& args, int task, std::byte* scratch) {
   const Span items = args.items[task];
   with_cache_element(args.cache.element, [&]<class T>(T) {
-    for (int item = items.begin; item < items.end; ++item) {
-      const int head = item % args.cache.kv_heads, first = item / args.cache.kv_heads * args.tile;
-      for (int token = first; token < min(first + args.tile, args.tokens); ++token) {
-        store_token<T>(args, token, head, reinterpret_cast<float*>(scratch));
+    // Token by token, since a token's heads lie together.
+    const int heads = args.cache.kv_heads;
+    for (int tile = items.begin / heads; tile * heads < items.end; ++tile) {
+      const Span own{max(items.begin - tile * heads, 0), min(items.end - tile * heads, heads)};
+      for (int token = tile * args.tile; token < min((tile + 1) * args.tile, args.tokens);
+           ++token) {
+        for (int head = own.begin; head < own.end; ++head) {
+          store_token<T>(args, token, head, reinterpret_cast<float*>(scratch));
+        }
       }
     }
   });
