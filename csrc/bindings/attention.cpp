@@ -85,6 +85,7 @@ Result<float> attention(Cpu& cpu, const Heads& q, const OwnedCache& owned, nb::h
 
   const size_t streams = size_t{1} * requests * cache.kv_heads;
   args.tile = std::max(1, kItemRows / args.group);
+  args.prefers_one_stream = cpu.kernels.prefers_one_stream;
   args.few_heads = streams < 8u * cpu.pool.threads();
   const size_t blocks = divide_up(field<int>(batch, "max_keys"), kKeyBlock);
   args.max_partials = std::min<size_t>(kMaxPartials, blocks * tokens * cache.kv_heads);

@@ -77,8 +77,9 @@ struct AttentionArgs {
   int tokens, requests, group;
   const int32_t *query_starts, *key_lengths, *page_starts, *pages;
   int page_table_size;
-  int tile;        // tokens in an item
-  bool few_heads;  // too few to keep every thread busy without splitting keys
+  int tile;                 // tokens in an item
+  bool prefers_one_stream;  // as in the kernel table
+  bool few_heads;           // too few to keep every thread busy without splitting keys
   int max_partials;
   AttentionPlan* plan;
   AttentionItem *items, *merges;

@@ -23,7 +23,7 @@ struct ProbeArgs {
 
 struct KernelTable {
   bool multiplies_bfloats;  // without widening them first
-  bool prefers_one_stream;  // of weights from memory, to several side by side
+  bool prefers_one_stream;  // from memory, to several side by side
   Kernel<PrepareArgs> prepare;
   Kernel<MultiplyArgs> multiply;
   Kernel<EmbedArgs> embed;

@@ -9,11 +9,13 @@ namespace {
 constexpr int kTileRows = kRegisters == 32 ? kMaxTileRows : 5;
 constexpr int kBlockPages = kKeyBlock / kPageSize;
 
-// Fetches the next block, a line at a time from the keys and the values of each page in turn.
+// Fetches the next block. The keys and the values of each page are a stream, and the streams take
+// turns line by line, unless the core prefers to finish one first.
 class Lookahead {
  public:
   template <class T>
-  void aim(const Cache& cache, const AttentionItem& item, int block) {
+  void aim(const AttentionArgs& args, const AttentionItem& item, int block) {
+    const Cache& cache = args.cache;
     const int keys = item.keys - block * kKeyBlock;
     if (keys <= 0) return;
     const int pages = min(divide_up(keys, kPageSize), kBlockPages);
@@ -22,9 +24,14 @@ class Lookahead {
       streams_[2 * i] = cache.keys<T>(page, item.head);
       streams_[2 * i + 1] = cache.values<T>(page, item.head);
     }
-    shift_ = pages > 2 ? 3 : pages;
+    const int lines = divide_up(cache.head_dim * kRun * sizeof(T), kLine);
+    const int shift = pages > 2 ? 3 : pages;  // log2 of the streams in use
     next_ = 0;
-    end_ = divide_up(cache.head_dim * kRun * sizeof(T), kLine) << shift_;
+    if (args.prefers_one_stream && (lines & (lines - 1)) == 0) {
+      stream_ = {__builtin_ctz(lines), ~0u}, line_ = {0, lines - 1u}, end_ = 2 * pages * lines;
+    } else {
+      stream_ = {0, (1u << shift) - 1}, line_ = {shift, ~0u}, end_ = lines << shift;
+    }
   }
 
   // Hands out the next `count` lines, as indices for `fetch`.
@@ -32,17 +39,23 @@ class Lookahead {
     const int begin = next_;
     return {begin, next_ = min(end_, begin + count)};
   }
-  WHIMBREL_INLINE void fetch(unsigned line) const {
-    prefetch_stream(streams_[line & ((1 << shift_) - 1)], (line >> shift_) * kLine);
+  WHIMBREL_INLINE void fetch(unsigned index) const {
+    prefetch_stream(streams_[stream_.of(index)], line_.of(index) * kLine);
   }
   void finish() {
     for (; next_ < end_; ++next_) fetch(next_);
   }
 
  private:
+  struct Bits {
+    int shift;
+    unsigned mask;
+    WHIMBREL_INLINE unsigned of(unsigned index) const { return index >> shift & mask; }
+  };
+
   static_assert(kBlockPages == 4);
   const void* streams_[2 * kBlockPages];
-  int shift_ = 0;  // log2 of the streams in use
+  Bits stream_{}, line_{};  // within an index
   int next_ = 0, end_ = 0;
 };
 
@@ -152,9 +165,9 @@ class Attender {
     for (int row = 0; row < rows_; ++row) states_[row * stride_ + padded_] = -kInfinity;
     for (int block = item_.blocks.begin; block < item_.blocks.end; ++block) {
       if (block + 1 < item_.blocks.end) {
-        lookahead_.aim<T>(args_.cache, item_, block + 1);
+        lookahead_.aim<T>(args_, item_, block + 1);
       } else if (next) {
-        lookahead_.aim<T>(args_.cache, *next, next->blocks.begin);
+        lookahead_.aim<T>(args_, *next, next->blocks.begin);
       }
       for_row_tiles<kTileRows>(rows_, [&](int row, auto height) { tile<height>(block, row); });
       lookahead_.finish();
