@@ -49,9 +49,12 @@ class Angles {
 
 // Returns the room after the copy and its zeros.
 float* copy_padded(const float* x, int width, float* out) {
-  const int padded = round_up(width, kLanes) + kLanes;
-  for (int i = 0; i < padded; i += kLanes) store(out + i, load_first(x + min(i, width), width - i));
-  return out + padded;
+  for (int i = 0; i < width; i += kLanes, out += kLanes) {
+    prefetch(x + i, kStreamAhead);
+    store(out, load_first(x + i, width - i));
+  }
+  store(out, Floats{});
+  return out + kLanes;
 }
 
 void round_to_bfloats(float* x, int count) {
