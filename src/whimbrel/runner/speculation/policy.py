@@ -53,8 +53,9 @@ class Policy:
         plain = statistics.median(times.get(0) or [seconds])
         spent = max(seconds + setup, plain * (1 + _LEAST_COST))
         saved = plain * statistics.fmean(lens) - spent if depth else 0
-        credit = self._credit + _TRIAL_SHARE * plain + saved
-        self._credit = min(max(credit, -_LARGEST_DEBT * plain), plain)
+        self._credit = min(self._credit + _TRIAL_SHARE * plain + saved, plain)
+        if plain:
+            self._credit = max(self._credit, -_LARGEST_DEBT * plain)
         for level in range(len(self._trials) if depth else 0):
             tried = [length > level + 1 for length in lens if length > level and level < depth]
             self._trials[level] = self._trials[level] * _MEMORY + len(tried)
