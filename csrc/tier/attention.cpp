@@ -10,7 +10,8 @@ constexpr int kTileRows = kRegisters == 32 ? kMaxTileRows : 5;
 constexpr int kBlockPages = kKeyBlock / kPageSize;
 
 // Fetches the next block. The keys and the values of each page are a stream, and the streams take
-// turns line by line, unless the core prefers to finish one first.
+// turns line by line, unless the core prefers to finish one first and a power of two of lines
+// allows.
 class Lookahead {
  public:
   template <class T>

@@ -5,7 +5,7 @@
 namespace whimbrel::WHIMBREL_TIER {
 namespace {
 
-constexpr int kTileRows = kRegisters == 32 ? 12 : 4;
+constexpr int kTileRows = kLanes == 16 ? 12 : kRegisters == 32 ? 8 : 4;
 constexpr int kLoneRows = 4;  // with more, a tile of one vector spends too long loading inputs
 
 // `Width` is in vectors.

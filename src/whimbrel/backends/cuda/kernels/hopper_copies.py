@@ -3,5 +3,5 @@
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-copy_block = getattr(tma, "async_load", tma.async_copy_global_to_shared)
-copy_elements = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+copy_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+copy_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
