@@ -64,6 +64,7 @@ FORMATS = {
     "int4-256": _grouped(4, 256),
     "int4-row": _grouped(4),
     "int4-offsets": _grouped(4, 32, zero=0, offsets=True),
+    "int4-128-offsets": _grouped(4, 128, zero=0, offsets=True),
     "int6-32": _grouped(6, 32, zero=16),
     "int8-64-symmetric": _grouped(8, 64, zero=128),
     "int8-128": _grouped(8, 128),

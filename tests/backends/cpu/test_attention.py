@@ -66,6 +66,7 @@ class Layer:
         ("float32", 6, 2, 64, False),
         ("float32", 2, 2, 18, True),
         ("float32", 14, 1, 16, False),
+        ("float32", 7, 7, 16, False),
         ("bfloat16", 3, 1, 80, True),
         ("float16", 4, 2, 32, False),
     ],

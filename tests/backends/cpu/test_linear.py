@@ -37,7 +37,7 @@ def test_bits_depend_on_neither_tile_nor_segment_nor_threads(tier, rng, name):
     part, x = random_weight(name, rng, 290, 192), activations(rng, 259, 192)
     alone, crowd = CpuBackend("bfloat16", 1, tier), CpuBackend("bfloat16", 3, tier)
     whole, weight = alone.linear(x, alone.pack([part])), crowd.pack([part])
-    for rows in (*range(1, 19), 259):
+    for rows in (*range(1, 19), 25, 32, 33, 34, 259):
         assert_same_bits(crowd.linear(x[-rows:], weight), whole[-rows:])
 
 
@@ -50,14 +50,14 @@ def test_integer_sums_are_exact_even_at_the_extremes(tier, rng, bits, symmetric)
     codes[0], codes[1] = top, 0
     if not symmetric:
         zeros[0], zeros[1] = 0, top
-    x = rng.integers(-127, 128, (20, 256))
+    x = rng.integers(-127, 128, (40, 256))
     x[:, ::128], x[0], x[1] = 127, 127, -127  # every block's scale is 1
     stored = pack_nibbles(codes) if bits == 4 else codes
     stored_zeros = top // 2 + 1 if symmetric else zeros.astype(np.uint8)
     cpu = CpuBackend("bfloat16", 2, tier)
     weight = cpu.pack([GroupedInt(stored, bits, 128, np.ones((40, 2), np.float16), stored_zeros)])
     expected = x @ (codes - np.repeat(zeros, 128, axis=1)).T
-    for rows in (2, 20):
+    for rows in (2, 20, 40):
         np.testing.assert_array_equal(
             cpu.linear(x[:rows].astype(np.float32), weight), expected[:rows]
         )
@@ -76,7 +76,7 @@ def test_worked_example(tier):
 
 
 @pytest.mark.parametrize("name", ["int4-64", "bfloat16"])
-@pytest.mark.parametrize("rows", [2, 21])
+@pytest.mark.parametrize("rows", [2, 21, 35])
 def test_gated(tier, rng, name, rows):
     cpu, reference = backends(tier)
     parts = [random_weight(name, rng, 70, 128, bias=True) for _ in range(2)]

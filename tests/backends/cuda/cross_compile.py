@@ -9,6 +9,7 @@ import pkgutil
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,9 +19,10 @@ from triton.backends.compiler import GPUTarget
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
 from tests.support.gpu import CardlessBackend, normal, paged_batch
 from whimbrel.backends.cpu import CpuBackend
-from whimbrel.backends.cuda import kernels, latent_attention, linear
+from whimbrel.backends.cuda import kernels, latent_attention, linear, tuning
 from whimbrel.backends.cuda.card import Card
 from whimbrel.backends.cuda.host_experts import HostExperts
+from whimbrel.backends.cuda.kernels.chain import Early
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.entries import IndexFormat, LatentFormat
 from whimbrel.ops.latent import IndexVectors, Latents, Mixing, Turn, UpProjection
@@ -193,6 +195,8 @@ def main(name):
     products(ops, BASIC, [1, 16, 32, 256])
     products(ops, ["int6", "int8-asymmetric"], [256])  # the most scales
     products(ops, ["int4"], [1], columns=8192)  # more than Hopper's kernel takes in one step
+    with patch.object(tuning, "early_blocks", return_value=Early(132, 32)):  # as if it were large
+        products(ops, ["dense", "int4"], [1])
     experts(ops, ["dense", "int4"])
     host_experts(ops)
     attention(ops, [64, 128, 256])

@@ -66,9 +66,11 @@ def test_real_sizes(half, name, tokens):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("name", "columns"), [("dense", 2048), ("int4", 8192)])
-def test_a_matrix_large_enough_to_be_prefetched(half, name, columns):
-    check_products(half, gate_and_up(name, 4100, columns), 1)
+@pytest.mark.parametrize(
+    ("name", "rows", "columns"), [("dense", 4100, 2048), ("int4", 8200, 4096), ("int4", 4100, 8192)]
+)
+def test_a_matrix_large_enough_to_be_prefetched(half, name, rows, columns):
+    check_products(half, gate_and_up(name, rows, columns), 1)
 
 
 @needs_gpu
