@@ -11,11 +11,21 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
+class TimestampRules:
+    """The token ids that Whisper's timestamp rules need."""
+
+    end_of_text: int  # every text token has a lower id
+    first: int  # the timestamp of 0 s; every higher id is a later timestamp
+    latest_start: int  # the latest timestamp that an answer may begin with
+
+
+@dataclass(frozen=True, slots=True)
 class Choices:
     """The tokens that may come next: only these, or all but these."""
 
     tokens: list[int]
     only: bool
+    timestamps: TimestampRules | None = None  # narrows them further; for a script's last entry
 
 
 @dataclass(frozen=True, slots=True)

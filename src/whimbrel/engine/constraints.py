@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from whimbrel.core.request import Choices
+from whimbrel.core.request import Choices, TimestampRules
 from whimbrel.ops.tensor import Array
 
 
@@ -20,20 +20,59 @@ class Constraint(Protocol):
 
 def token_mask(choices: Choices, vocab_size: int) -> Array:
     """As `Constraint.allowed` gives it."""
-    bits = np.full(vocab_size + -vocab_size % 32, not choices.only)
-    bits[[token for token in choices.tokens if 0 <= token < vocab_size]] = choices.only
-    return np.packbits(bits, bitorder="little").view(np.int32)
+    return _pack(_flags(choices, vocab_size))
 
 
 class Script:
     """Follows `Request.script`."""
 
     def __init__(self, script: Sequence[Choices], vocab_size: int) -> None:
-        self._masks = [token_mask(choices, vocab_size) for choices in reversed(script)]
+        *opening, last = script
+        self._masks = [token_mask(choices, vocab_size) for choices in reversed(opening)]
+        self._flags, self._rules = _flags(last, vocab_size), last.timestamps
+        self._tokens: list[int] = []  # chosen under the last entry
 
     def allowed(self) -> Array:
-        return self._masks[-1]
+        if self._masks:
+            return self._masks[-1]
+        if self._rules:
+            return _pack(_apply_timestamp_rules(self._flags, self._rules, self._tokens))
+        return _pack(self._flags)
 
     def accept(self, token: int) -> None:
-        if len(self._masks) > 1:
+        if self._masks:
             self._masks.pop()
+        else:
+            self._tokens.append(token)
+
+
+def _apply_timestamp_rules(flags: Array, rules: TimestampRules, tokens: list[int]) -> Array:
+    """What may follow `tokens`, so that each segment is a timestamp, text and a later timestamp.
+
+    Whisper has one more rule, which needs the logits: see `runner.timestamps`.
+    """
+    flags = flags.copy()
+    if not tokens:
+        flags[: rules.first] = False
+        flags[rules.latest_start + 1 :] = False
+        return flags
+    latest = max(tokens)
+    if tokens[-1] < rules.first:  # inside a segment, which must not be empty
+        flags[rules.first : latest + 1] = False
+    elif len(tokens) == 1 or tokens[-2] >= rules.first:  # a segment has just begun
+        flags[rules.first :] = False
+    else:  # a segment has just ended
+        flags[: rules.end_of_text] = False
+        flags[rules.first : latest] = False
+    return flags
+
+
+def _flags(choices: Choices, vocab_size: int) -> Array:
+    """Bool, one for each token, padded to whole words of a mask."""
+    flags = np.full(vocab_size + -vocab_size % 32, not choices.only)
+    flags[[token for token in choices.tokens if 0 <= token < vocab_size]] = choices.only
+    return flags
+
+
+def _pack(flags: Array) -> Array:
+    return np.packbits(flags, bitorder="little").view(np.int32)
