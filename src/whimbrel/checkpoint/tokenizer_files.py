@@ -1,0 +1,137 @@
+"""A folder's tokenizer and chat templates, merged from their files as transformers merges them."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from whimbrel.checkpoint.base import Json
+from whimbrel.checkpoint.json_file import read_json, read_text
+from whimbrel.core.errors import CheckpointError
+
+_STANDARD_NAMES = [f"{it}_token" for it in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_FLAGS = ("special", "lstrip", "rstrip", "normalized", "single_word")
+
+
+class _Outline(msgspec.Struct):
+    """The small parts of tokenizer.json. The vocabulary is skipped, since it is slow to build."""
+
+    added_tokens: list[Json] = []
+    padding: Any = None
+    truncation: Any = None
+
+
+def read_tokenizer_config(folder: Path) -> Json:
+    """tokenizer_config.json, with the special tokens and templates that other files hold."""
+    config = _read_settings(folder)
+    config |= read_json(folder / "chat_template.json", optional=True)
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        paths = {"default": default} | paths
+    if list(paths) == ["default"]:
+        config["chat_template"] = read_text(paths["default"])
+    elif paths:
+        config["chat_template"] = [
+            {"name": name, "template": read_text(path)} for name, path in paths.items()
+        ]
+    return config
+
+
+def read_tokenizer_json(folder: Path) -> str | None:
+    """tokenizer.json, with the tokens that other files add, and without padding or truncation."""
+    if not (path := folder / "tokenizer.json").exists():
+        return None
+    text = read_text(path)
+    try:
+        outline = msgspec.json.decode(text, type=_Outline)
+        missing = _missing_tokens(folder, outline.added_tokens)
+        if not (missing or outline.padding or outline.truncation):
+            return text
+        return _rebuild(text, missing)
+    except CheckpointError:
+        raise
+    except Exception as error:  # the tokenizers package raises nothing narrower
+        raise CheckpointError(f"the tokenizer in {folder} cannot be read: {error}") from error
+
+
+def named_tokens(config: Json) -> dict[str, str]:
+    """The text of `bos_token` and its like, which templates use by name."""
+    return {name: token["content"] for name, token in _named_entries(config).items()}
+
+
+def _read_settings(folder: Path) -> Json:
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    if "added_tokens_decoder" in config:  # a newer file, which replaces the map
+        return config
+    tokens = read_json(folder / "special_tokens_map.json", optional=True)
+    key = "extra_special_tokens"
+    match config.get(key), tokens.get(key):
+        case dict(first), dict(second):
+            tokens[key] = first | second
+        case list(first), list(second):
+            tokens[key] = first + second
+    return config | tokens
+
+
+def _named_entries(config: Json) -> dict[str, Json]:
+    names = [*_STANDARD_NAMES, *(name for name in config if name.endswith("_token"))]
+    given = {name: config.get(name) for name in names}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        given |= extra
+    return {name: entry for name, value in given.items() if (entry := _special_entry(value))}
+
+
+def _special_entry(value: object) -> Json | None:
+    """A special token is stored as its text, or as an object with flags."""
+    match value:
+        case str(text) if text:
+            return {"content": text, "special": True}
+        case {"content": str(text), **flags} if text:
+            return {"content": text, **flags, "special": True}
+    return None
+
+
+def _missing_tokens(folder: Path, present: list[Json]) -> list[Json]:
+    """The added tokens that tokenizer.json lacks, or has with other flags, in order of adding."""
+    config = _read_settings(folder)
+    named = _named_entries(config).values()
+    unnamed = config.get("extra_special_tokens")
+    if not unnamed or not isinstance(unnamed, list):
+        unnamed = config.get("additional_special_tokens") or []
+    specials = [*named, *filter(None, map(_special_entry, unnamed))]
+
+    if "added_tokens_decoder" in config:
+        listed = {int(id): token for id, token in config["added_tokens_decoder"].items()}
+    else:
+        special_texts = {token["content"] for token in specials}
+        listed = {
+            id: {"content": text, "special": text in special_texts}
+            for text, id in read_json(folder / "added_tokens.json", optional=True).items()
+        }
+        listed |= {token["id"]: token for token in present}
+
+    known = {token["content"]: token for token in present}
+    named_texts = {token["content"] for token in named}
+    missing = []
+    for _, token in sorted(listed.items()):
+        old = known.get(token["content"])
+        if old is None or _flags(old) != _flags(token):
+            is_named = token["content"] in named_texts
+            missing.append(token | {"special": True} if is_named else token)
+            known[token["content"]] = token
+    return missing + [token for token in specials if token["content"] not in known]
+
+
+def _flags(token: Json) -> dict[str, bool]:
+    defaults = {"normalized": not token.get("special")}
+    return {name: bool(token.get(name, defaults.get(name))) for name in _FLAGS}
+
+
+def _rebuild(text: str, missing: list[Json]) -> str:
+    from tokenizers import AddedToken, Tokenizer
+
+    tokenizer = Tokenizer.from_str(text)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.add_tokens([AddedToken(token["content"], **_flags(token)) for token in missing])
+    return str(tokenizer.to_str())
