@@ -18,6 +18,7 @@ from whimbrel.runner.lockstep import Lockstep
 from whimbrel.runner.passes import PLAIN_DECODE, Passes
 from whimbrel.runner.scores import Scores, hand_out, most_wanted, score
 from whimbrel.runner.seats import Seats
+from whimbrel.runner.timestamps import timestamp_masks
 
 _SCORED_ROWS = 128  # at a time, which bounds the memory for prompt logits
 _LEAST_SPLIT = 64  # tokens; each half reads the weights again, which fewer cannot make up for
@@ -28,6 +29,8 @@ class _Outputs(NamedTuple):
     tokens: Tensor  # [samples]
     scored: Tensor  # [targets, hidden]
     targets: Tensor  # [targets]
+    seats: Tensor  # [samples]
+    positions: Tensor  # [samples]
 
 
 class Runner:
@@ -51,6 +54,11 @@ class Runner:
         self.seats.allow(plan.chunks, masks)
 
         outputs = self._run(plan.chunks)
+        if narrower := timestamp_masks(self._ops, plan.chunks, masks, outputs.logits):
+            # A draw depends only on its seed and position, so the other rows keep their tokens.
+            self.seats.allow(plan.chunks, narrower)
+            again = self.sample(outputs.logits, outputs.seats, outputs.positions)
+            outputs = outputs._replace(tokens=again)
         tokens = self._ops.read(outputs.tokens)
         logprobs = self._score_samples(plan.chunks, outputs)
         scores = self._score_prompts(plan.chunks, outputs)
@@ -85,8 +93,9 @@ class Runner:
         ops.fill_pending(inputs.batch.tokens, inputs.decode_seats, state)
         hidden = self.model(inputs.batch)
         logits = self.model.logits(hidden[:samples])
-        tokens = self.sample(logits, inputs.sample_seats, inputs.sample_positions)
-        return _Outputs(logits, tokens, hidden[samples:], inputs.targets)
+        seats, positions = inputs.sample_seats, inputs.sample_positions
+        tokens = self.sample(logits, seats, positions)
+        return _Outputs(logits, tokens, hidden[samples:], inputs.targets, seats, positions)
 
     def _score_samples(self, chunks: Sequence[Chunk], outputs: _Outputs) -> Scores:
         if (top := most_wanted(chunks)) is None:
