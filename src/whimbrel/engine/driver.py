@@ -3,9 +3,10 @@
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from whimbrel.engine.constraints import Constraint
 from whimbrel.engine.starting import AnyEngine
 from whimbrel.text.answer import Answer
 
@@ -17,16 +18,18 @@ class Driver:
         self.engine = engine
         self._open: dict[int, Answer] = {}
         # Any thread may post to these two, and the one that steps sees to them.
-        self._wanted: deque[Answer] = deque()
+        self._wanted: deque[tuple[Answer, Constraint | None]] = deque()
         self._unwanted: deque[int] = deque()
         self._stepping = threading.Lock()
         self._news = threading.Condition()  # held while an answer is fed or looked at
 
     @contextmanager
-    def running(self, answers: Sequence[Answer]) -> Iterator[None]:
+    def running(
+        self, answers: Sequence[Answer], constraints: Mapping[Answer, Constraint] | None = None
+    ) -> Iterator[None]:
         """The requests of `answers` are in the engine within this block, and never after it."""
         try:
-            self._wanted += answers
+            self._wanted += [(answer, (constraints or {}).get(answer)) for answer in answers]
             yield
         finally:
             # The garbage collector may close a stream in the middle of a step, so this cannot
@@ -71,9 +74,9 @@ class Driver:
             self.engine.cancel(request_id)
         try:
             while self._wanted:
-                answer = self._wanted.popleft()
+                answer, constraint = self._wanted.popleft()
                 if answer.request.id not in unwanted:
-                    self.engine.add(answer.request)
+                    self.engine.add(answer.request, constraint)
                     self._open[answer.request.id] = answer
         except BaseException:
             self._unwanted += unwanted  # some may still be among the wanted

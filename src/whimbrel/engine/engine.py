@@ -12,6 +12,7 @@ from whimbrel.core.step import StepPlan, StepResult
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.engine.constraints import Constraint, Script
 from whimbrel.engine.loading import load
+from whimbrel.engine.suppression import Suppression
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.trees import TreeShape
@@ -33,6 +34,8 @@ class Engine:
         self.ops, self._is_alone = ops, ranks.world.place.size == 1
         self._runner, self._speculator, self.limits = load(checkpoint, settings, ops, ranks)
         self.capacity = self._runner.passes.capacity
+        self._suppression = Suppression(checkpoint, self.limits)
+        self._runner.seats.suppressed = self._suppression.tokens
         self._scheduler = Scheduler(
             self.capacity, checkpoint.end_tokens, prefix_cache=settings.prefix_cache
         )
@@ -55,6 +58,7 @@ class Engine:
             raise ValueError(f"request id {request.id} is in use")
         if request.script:
             constraint = Script(request.script, self.limits.vocab_size)
+        constraint = self._suppression.constrain(request.prompt, constraint)
         if constraint is not None:
             self._constraints[request.id] = constraint
         self._scheduler.add(request, waits_for_host=constraint is not None)

@@ -11,11 +11,13 @@ from whimbrel.ops.sampler import Real, SamplerState, Uses, Whole
 from whimbrel.ops.tensor import Array
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow, and changes nothing
+_SUPPRESSED = -1e9  # finite, so that a grammar which allows nothing else still gets its token
 
 
 class Seats:
     def __init__(self, ops: Backend, seats: int, vocab_size: int) -> None:
         self._ops, self._vocab_size = ops, vocab_size
+        self.suppressed: list[int] = []  # tokens that no request draws
         rows = seats + 1  # the last is for padding, and stays greedy
         self.state = SamplerState(
             reals=ops.zeros((rows, len(Real)), np.float32),
@@ -29,10 +31,12 @@ class Seats:
     def assign(self, arrival: Arrival, *, constrained: bool) -> None:
         params, seat, state = arrival.request.params, arrival.seat, self.state
         uses = Uses.ALLOWED if constrained else Uses(0)
-        if params.logit_bias:
+        if params.logit_bias or self.suppressed:
             uses |= Uses.BIAS
             bias = np.zeros(self._vocab_size, np.float32)
-            bias[list(params.logit_bias)] = list(params.logit_bias.values())
+            if params.logit_bias:
+                bias[list(params.logit_bias)] = list(params.logit_bias.values())
+            bias[self.suppressed] = _SUPPRESSED
             self._ops.write(state.bias[seat], bias)
         if params.penalizes:
             uses |= Uses.COUNTS
