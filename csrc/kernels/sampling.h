@@ -14,6 +14,9 @@ struct SeatWholes {
   uint32_t top_k, seed_low, seed_high, uses;
 };
 
+// `whimbrel.core.step.NOT_FINITE`.
+constexpr int32_t kNotFinite = -2;
+
 // One task for each row.
 struct SampleArgs {
   Rows<const float> logits;

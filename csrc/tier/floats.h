@@ -43,8 +43,10 @@ WHIMBREL_INLINE Floats dot_bfloats(Floats sums, Words a, Words b) {
 #endif
 
 WHIMBREL_INLINE Floats narrow(Floats x, float) { return x; }
+// What float16 cannot hold becomes NaN, which reaches the logits and fails the request. A key that
+// were infinite could drop out of a softmax unnoticed.
 WHIMBREL_INLINE Halves narrow(Floats x, Half) {
-  return narrow_to_halves(clamp(x, -kLargestHalf, kLargestHalf));
+  return narrow_to_halves(abs(x) <= kLargestHalf ? x : splat(__builtin_nanf("")));
 }
 WHIMBREL_INLINE Halves narrow(Floats x, BFloat) {
   const auto bits = cast_bits<Words>(x);

@@ -172,8 +172,10 @@ void sample(const SampleArgs& args, int task, std::byte* scratch) {
   int32_t* counts = args.counts[seat];
 
   Row row(scratch, vocab);
+  Floats largest{};
   row.fill(vocab, [&](int i) {
     Floats logits = load_first(source + i, vocab - i);
+    largest = larger(largest, abs(logits));
     if (wholes.uses & SeatWholes::kBias) logits += load_first(bias + i, vocab - i);
     if (wholes.uses & SeatWholes::kCounts) {
       logits = penalize(logits, load_first(counts + i, vocab - i), reals);
@@ -193,16 +195,22 @@ void sample(const SampleArgs& args, int task, std::byte* scratch) {
   } else {
     token = row.first_peak();
   }
-  args.tokens[task] = args.last_tokens[seat] = token;
+  args.last_tokens[seat] = token;
+  args.tokens[task] = __builtin_isfinite(reduce(largest, larger)[0]) ? token : kNotFinite;
   if (wholes.uses & SeatWholes::kCounts) counts[token] += 2;
 }
 
 void logprobs(const LogprobArgs& args, int task, std::byte* scratch) {
-  const int token = args.tokens[task], vocab = args.vocab;
+  const int token = args.tokens[task] == kNotFinite ? 0 : args.tokens[task], vocab = args.vocab;
   check_index("token id", token, vocab);
   const float* source = args.logits[task];
   Row row(scratch, vocab);
-  row.fill(vocab, [&](int i) { return load_first(source + i, vocab - i); });
+  Floats largest{};
+  row.fill(vocab, [&](int i) {
+    const Floats logits = load_first(source + i, vocab - i);
+    largest = larger(largest, abs(logits));
+    return logits;
+  });
 
   // The sum is taken in parts, since one float loses small terms beside a large one.
   double total = 0;
@@ -215,7 +223,8 @@ void logprobs(const LogprobArgs& args, int task, std::byte* scratch) {
     }
     total += sum_lanes(part)[0];
   }
-  const float log_total = __builtin_log(total);
+  const float magnitude = reduce(largest, larger)[0];
+  const float log_total = __builtin_isnan(magnitude) ? magnitude : __builtin_log(total);
   const auto report = [&](int column, Candidate candidate) {
     args.ids[task][column] = candidate.token;
     args.logprobs[task][column] = candidate.logit - row.peak() - log_total;

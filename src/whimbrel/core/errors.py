@@ -21,5 +21,9 @@ class RequestError(WhimbrelError, ValueError):
         self.field = field
 
 
+class GenerationError(WhimbrelError):
+    """A valid request failed while it ran. Other requests go on."""
+
+
 class RankLost(WhimbrelError):
     """Another rank has ended, so this one cannot go on."""

@@ -7,7 +7,7 @@ from typing import Literal
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +60,7 @@ class Update:
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one per token, if asked for
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # from the second token
     finish_reason: FinishReason | None = None
+    error: str | None = None  # why the request failed; `finish_reason` is then "error"
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,9 @@ from whimbrel.core.request import Request, TokenLogprobs
 PENDING = -1
 """Stands for the token that a step still in flight is sampling. Only the device knows it."""
 
+NOT_FINITE = -2
+"""Is sampled in place of a token from logits that hold a NaN or an infinity."""
+
 
 @dataclass(slots=True)
 class Chunk:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from whimbrel.core.errors import RequestError, WhimbrelError
+from whimbrel.core.errors import GenerationError, RequestError, WhimbrelError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.messages import (
     Add,
@@ -156,7 +156,9 @@ class EngineProcess(asyncio.Protocol):
                 continue  # cancelled while this was on its way
             answer, job = entry
             self.generated_tokens += len(update.tokens)
-            if answer.feed(update):
+            if update.error:
+                self.cancel(job, GenerationError(update.error))
+            elif answer.feed(update):
                 del self._open[update.request_id]
                 if not update.finish_reason:
                     stopped_by_text.append(update.request_id)

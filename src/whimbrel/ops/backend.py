@@ -274,7 +274,8 @@ class Backend(RoutedOps):
         """Choose a token for each row of `[rows, vocab]`, leaving `logits` as they are.
 
         The draw depends only on the seat's seed and the row's position. The token is also noted in
-        the seat's `last_tokens` and, where they are used, its `counts`.
+        the seat's `last_tokens` and, where they are used, its `counts`. A row that is not all
+        finite gives `NOT_FINITE`, and notes some valid token, which a step in flight may still run.
         """
 
     @abstractmethod
@@ -282,5 +283,6 @@ class Backend(RoutedOps):
         """Score `tokens` `[rows]` and find each row's `top` likeliest, the lower id first on a tie.
 
         Returns int32 ids and float32 logprobs `[rows, 1 + top]`, column 0 being `tokens`, and
-        their int32 ranks `[rows]`: 1 + the number of strictly likelier tokens.
+        their int32 ranks `[rows]`: 1 + the number of strictly likelier tokens. A NaN or +∞ makes
+        all of its row's logprobs NaN. `NOT_FINITE` is scored as token 0.
         """

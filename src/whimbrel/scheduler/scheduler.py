@@ -1,12 +1,26 @@
 """Continuous batching under a token budget."""
 
+import math
 from collections import deque
 
 from whimbrel.core.request import FinishReason, Load, Request, Update
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import PENDING, Arrival, Chunk, ChunkResult, StepPlan, StepResult
+from whimbrel.core.step import (
+    NOT_FINITE,
+    PENDING,
+    Arrival,
+    Chunk,
+    ChunkResult,
+    StepPlan,
+    StepResult,
+)
 from whimbrel.scheduler.pages import PagePool
 from whimbrel.scheduler.sequence import Sequence
+
+_NOT_FINITE_ERROR = (
+    "the model's logits are NaN or infinite: its weights are damaged or, in float16, its values "
+    "pass 65,504 and need --dtype bfloat16"
+)
 
 
 class Scheduler:
@@ -188,6 +202,9 @@ class Scheduler:
         sequence.computed = chunk.start + len(chunk.tokens)
         if len(result.tokens) > 1:
             _keep_guesses(sequence, result)
+        if not _is_finite(result):
+            self._end(sequence)
+            return Update(chunk.request.id, [], 0, finish_reason="error", error=_NOT_FINITE_ERROR)
         self._pool.publish(sequence)
         # After preemption, some rows are scored for the second time.
         sequence.scores += result.scores[len(sequence.scores) - chunk.start :]
@@ -234,6 +251,12 @@ def _keep_guesses(sequence: Sequence, result: ChunkResult) -> None:
     del result.tokens[count:], result.logprobs[count:]
     sequence.tokens += result.tokens[:-1]
     sequence.planned = sequence.computed = len(sequence.tokens)
+
+
+def _is_finite(result: ChunkResult) -> bool:
+    if NOT_FINITE in result.tokens:
+        return False
+    return not result.scores or all(math.isfinite(score.logprob) for score in result.scores)
 
 
 def _finish_reason(sequence: Sequence, new: list[int]) -> FinishReason | None:

@@ -2,7 +2,7 @@
 
 import logging
 
-from whimbrel.core.errors import RequestError, WhimbrelError
+from whimbrel.core.errors import GenerationError, RequestError, WhimbrelError
 from whimbrel.engine.process import EngineStopped
 from whimbrel.text.chat import Json
 
@@ -31,6 +31,8 @@ class ApiError(Exception):
             return error
         if isinstance(error, EngineStopped):
             return cls(503, str(error))
+        if isinstance(error, GenerationError):
+            return cls(500, str(error))
         if not isinstance(error, WhimbrelError):
             logger.error("a request failed", exc_info=error)
             return cls(500, "the server failed on this request; its log has the cause")

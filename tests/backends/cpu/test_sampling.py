@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.kernels import activations, assert_close, backends
-from whimbrel.core.step import PENDING
+from whimbrel.core.step import NOT_FINITE, PENDING
 from whimbrel.ops.sampler import Real, SamplerState, Uses, Whole
 
 VOCAB = 1003
@@ -76,11 +76,17 @@ def test_frequencies_follow_the_filtered_softmax(tier, rng, varying):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_broken_logits_still_give_a_token_in_range(tier, rng, value):
-    logits, seats = np.full((2, VOCAB), value, np.float32), np.arange(2, dtype=np.int32)
-    logits[1, ::2] = 1
-    tokens = backends(tier)[0].sample(logits, seats, seats, make_state(rng, 2, top_p=0.5, top_k=3))
-    assert all(0 <= token < VOCAB for token in tokens)
+def test_a_row_that_is_not_finite_is_marked(tier, rng, value):
+    logits, seats = np.ones((4, VOCAB), np.float32), np.arange(4, dtype=np.int32)
+    logits[0] = logits[1, 5] = logits[2, -1] = value
+    for ops in backends(tier):
+        state = make_state(rng, 4, top_p=0.5, top_k=3)
+        tokens = ops.sample(logits, seats, seats, state)
+        assert (tokens == NOT_FINITE).tolist() == [True, True, True, False]
+        assert all(0 <= token < VOCAB for token in state.last_tokens[:4])
+        with np.errstate(invalid="ignore"):
+            logprobs = ops.logprobs(logits, tokens, 2)[1]
+        assert np.isnan(logprobs[1:, 0]).tolist() == [value != -np.inf] * 2 + [False]
 
 
 @pytest.mark.parametrize("top", [0, 1, 20, VOCAB])

@@ -7,7 +7,7 @@ from tests.support.gpu import HAS_GPU, on_gpu
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.core.step import PENDING, Arrival
+from whimbrel.core.step import NOT_FINITE, PENDING, Arrival
 from whimbrel.runner.seats import Seats
 
 reference = ReferenceBackend()
@@ -59,11 +59,21 @@ def test_draws_equal_the_reference(half, vocab):
     assert half.read(waiting)().tolist() == [tokens[0], 7, tokens[2], PENDING]
 
 
-def test_nan_and_no_rows(half):
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_row_that_is_not_finite_is_marked(half, value):
+    state, values = seated(half, 2500, np.zeros(79, np.int32)), np.ones((5, 2500), np.float32)
+    values[:2] = values[2, 5] = values[3, -1] = value
+    logits, seats = half.upload(values), half.upload(np.array([0, 6, 1, 2, 4], np.int32))
+    tokens = half.sample(logits, seats, seats, state)
+    assert (half.read(tokens)() == NOT_FINITE).tolist() == [True] * 4 + [False]
+    assert all(0 <= token < 2500 for token in half.read(state.last_tokens)())
+    logprobs = half.read(half.logprobs(logits, tokens, 2)[1])()
+    assert np.isnan(logprobs[2:, 0]).tolist() == [value != -np.inf] * 2 + [False]
+
+
+def test_no_rows(half):
     state = seated(half, 203, np.zeros(7, np.int32))
-    seats = half.upload(np.array([0, 1, 6], np.int32))
-    logits = half.upload(np.full((3, 203), np.nan, np.float32))
-    assert all(0 <= token < 203 for token in half.read(half.sample(logits, seats, seats, state))())
+    logits, seats = half.zeros((1, 203), np.float32), half.zeros((1,), np.int32)
     assert half.sample(logits[:0], seats[:0], seats[:0], state).shape == (0,)
     assert half.logprobs(logits[:0], seats[:0], 2)[0].shape == (0, 3)
 

@@ -26,8 +26,9 @@ def sample(
     peaks = card.empty(rows, chunks * _CHUNK // sampling.STRETCH.value)
     tallies, winners = (card.empty(rows, width, dtype=torch.int64) for width in (2, chunks))
     cutoffs, tokens = (card.empty(rows, dtype=torch.int32) for _ in range(2))
+    finite = card.empty(rows, chunks, dtype=torch.int32)
     card.launch(
-        sampling.adjust, grid, logits, scores, peaks, tallies, seats, *settings,
+        sampling.adjust, grid, logits, scores, peaks, tallies, finite, seats, *settings,
         state.bias, state.counts, state.allowed, logits.stride(0), vocab, _CHUNK,
     )  # fmt: skip
     card.launch(
@@ -43,7 +44,7 @@ def sample(
         _CHUNK, padded, num_warps=8,
     )  # fmt: skip
     card.launch(
-        sampling.choose, (rows,), winners, tokens, seats, state.wholes, state.counts,
+        sampling.choose, (rows,), winners, finite, tokens, seats, state.wholes, state.counts,
         state.last_tokens, chunks, vocab, padded, num_warps=1,
     )  # fmt: skip
     return tokens

@@ -14,7 +14,7 @@ from whimbrel.backends.reference.routing import route
 from whimbrel.backends.reference.sampling import sample_row
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.settings import Quantization
-from whimbrel.core.step import PENDING
+from whimbrel.core.step import NOT_FINITE, PENDING
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.host import HostBackend
 from whimbrel.ops.params import (
@@ -225,15 +225,15 @@ class ReferenceBackend(HostBackend):
 
     def sample(self, logits: Array, seats: Array, positions: Array, state: SamplerState) -> Array:
         for row, seat, position in zip(logits, seats, positions, strict=True):
-            token = state.last_tokens[seat] = sample_row(row, state, seat, int(position))
+            token = sample_row(row, state, seat, int(position)) if np.isfinite(row).all() else 0
+            state.last_tokens[seat] = token
             if state.wholes[seat, Whole.USES] & Uses.COUNTS:
                 state.counts[seat, token] += 2
-        tokens: Array = state.last_tokens[seats]
-        return tokens
+        return np.where(np.isfinite(logits).all(axis=1), state.last_tokens[seats], NOT_FINITE)
 
     def logprobs(self, logits: Array, tokens: Array, top: int) -> tuple[Array, Array, Array]:
         best = np.argsort(-logits, axis=1, kind="stable")[:, :top] if top else logits[:, :0]
-        ids = np.concatenate([tokens[:, None], best.astype(np.int32)], axis=1)
+        ids = np.concatenate([np.maximum(tokens, 0)[:, None], best.astype(np.int32)], axis=1)
         chosen = np.take_along_axis(logits, ids, axis=1)
         peak = logits.max(axis=1, keepdims=True)
         total = np.exp(logits - peak).sum(axis=1, keepdims=True)

@@ -26,7 +26,8 @@ def survey(
     tl.store(bests + place, best)
     mass = tl.where(x == -float("inf"), 0.0, tl.exp(x - ranking.value_of(best)))
     tl.store(masses + place, tl.sum(mass))
-    tl.store(above + place, tl.sum((x > tl.load(logits + tl.load(tokens + row))).to(tl.int32)))
+    token = tl.maximum(tl.load(tokens + row), 0)
+    tl.store(above + place, tl.sum((x > tl.load(logits + token)).to(tl.int32)))
 
 
 @triton.jit(do_not_specialize=["top"], do_not_specialize_on_alignment=["tokens"])
@@ -46,7 +47,7 @@ def list_best(
     mass = tl.load(masses + place, inside, 0.0) * tl.exp(ranking.value_of(heads) - peak)
     log_total = tl.log(tl.sum(tl.where(inside, mass, 0.0)))
 
-    token = tl.load(tokens + row)
+    token = tl.maximum(tl.load(tokens + row), 0)
     tl.store(ids, token)
     tl.store(logprobs, tl.load(logits + token) - peak - log_total)
     tl.store(ranks + row, 1 + tl.sum(tl.load(above + place, inside, 0)))

@@ -12,7 +12,7 @@ from whimbrel.backends.cuda.kernels import chain, ranking
 from whimbrel.core import step
 from whimbrel.ops.sampler import Real, Uses, Whole
 
-_PENDING = tl.constexpr(step.PENDING)
+_PENDING, _NOT_FINITE = tl.constexpr(step.PENDING), tl.constexpr(step.NOT_FINITE)
 _REALS, _WHOLES = tl.constexpr(len(Real)), tl.constexpr(len(Whole))
 _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _FREQUENCY, _PRESENCE = (
     tl.constexpr(int(column)) for column in Real
@@ -37,9 +37,10 @@ def fill_pending(tokens, seats, last_tokens, count, BLOCK: tl.constexpr, SM: tl.
 
 @triton.jit
 def adjust(
-    logits, scores, peaks, tallies, seats, reals, wholes, bias, counts, allowed, stride, vocab,
-    CHUNK: tl.constexpr, SM: tl.constexpr,
+    logits, scores, peaks, tallies, finite, seats, reals, wholes, bias, counts, allowed,
+    stride, vocab, CHUNK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
+    """`finite` `[rows, chunks]` counts the logits of each chunk that are finite."""
     chain.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     seat = tl.load(seats + row).to(tl.int64)
@@ -48,6 +49,8 @@ def adjust(
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     inside = token < vocab
     x = tl.load(logits + row * stride + token, inside, -float("inf"))
+    is_finite = tl.abs(x) < float("inf")
+    tl.store(finite + row * tl.num_programs(1) + chunk, tl.sum(is_finite.to(tl.int32)))
     if uses & _BIAS:
         x += tl.load(bias + seat * vocab + token, inside, 0.0)
     if uses & _COUNTS:
@@ -208,7 +211,7 @@ def draw(
 
 @triton.jit
 def choose(
-    winners, tokens, seats, wholes, counts, last_tokens, chunks, vocab,
+    winners, finite, tokens, seats, wholes, counts, last_tokens, chunks, vocab,
     CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     chain.follow(SM)
@@ -216,7 +219,8 @@ def choose(
     seat = tl.load(seats + row).to(tl.int64)
     keys = tl.load(winners + row * chunks + chunk, chunk < chunks, ranking.LOWEST)
     token = ranking.index_of(tl.max(keys))
-    tl.store(tokens + row, token)
+    is_finite = tl.sum(tl.load(finite + row * chunks + chunk, chunk < chunks, 0)) == vocab
+    tl.store(tokens + row, tl.where(is_finite, token, _NOT_FINITE))
     tl.store(last_tokens + seat, token)
     if tl.load(wholes + seat * _WHOLES + _USES) & _COUNTS:
         tl.atomic_add(counts + seat * vocab + token, 2, sem="relaxed")
