@@ -34,7 +34,8 @@ class CardlessBackend(CudaBackend):
     """The same ops over host memory, without streams or graphs."""
 
     def write(self, tensor, array):
-        as_array(tensor)[...] = array
+        if not tensor.is_meta:
+            as_array(tensor)[...] = array
 
     def read(self, tensor):
         copy = as_array(tensor.clone())

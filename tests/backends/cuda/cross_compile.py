@@ -1,7 +1,7 @@
 """Compiles every kernel for a card that is not here: `python -m ...cross_compile sm_89`.
 
 It runs the ops on a card whose launches only compile. That needs a process of its own, since
-Triton cannot both interpret and compile.
+Triton cannot both interpret and compile. For Hopper, it also searches the machine code for races.
 """
 
 import importlib
@@ -16,6 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.backends.cuda import cases
+from tests.backends.cuda.hazards import find_hazards
+from tests.backends.cuda.sweep import border_sizes
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
 from tests.support.gpu import CardlessBackend, normal, paged_batch
 from whimbrel.backends.cpu import CpuBackend
@@ -64,6 +67,14 @@ def products(ops, formats, token_counts, columns=2048):
         for tokens in token_counts:
             ops.gated_linear(normal(ops, tokens, columns)[0], weight, SILU)
         ops.embed(ops.zeros((3,), np.int32), weight)
+
+
+def every_tile(ops, formats):
+    for name in formats:
+        for case in cases.product(name, 512, 2048, "gated"), cases.experts(name, 256, 256, 4, 2):
+            trial = case(ops)
+            for size in border_sizes(case, 600, ops.card):
+                trial(size).run()
 
 
 def experts(ops, formats):
@@ -204,6 +215,11 @@ def main(name):
     the_rest(ops)
     deepseek(ops)
     speculation(ops)
+    if name == "sm_90":
+        every_tile(ops, BASIC)
+        binaries = {binary.hash: binary for binary in compiled}.values()
+        hazards = [found[0] for found in map(find_hazards, binaries) if found]
+        assert not hazards, "\n".join(hazards)
     missed = (launchable() | HOPPER_ONLY) - {binary.name for binary in compiled}
     assert missed == (set() if name == "sm_90" else HOPPER_ONLY), f"never compiled: {missed}"
 

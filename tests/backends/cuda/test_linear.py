@@ -6,7 +6,7 @@ import torch
 
 from tests.backends.cuda.weights import BASIC, FORMATS, gate_and_up, random_weight
 from tests.support.gpu import HAS_GPU, assert_close, needs_gpu, normal, on_gpu, open_gpu, strided
-from whimbrel.backends.cuda import linear, packing, tuning
+from whimbrel.backends.cuda import linear, packing
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.rounding import to_float8
 from whimbrel.ops.params import SILU, Activation
@@ -25,8 +25,7 @@ def as_fp8(x):
 def check_products(ops, parts, tokens, activation=SILU):
     packed, plain = ops.pack(parts, gated=True), reference.pack(parts)
     x, host = strided(ops, tokens, parts[0].shape[1])
-    many = tokens > tuning.own_kernel_limit(packed)
-    if many and linear.multiplies_in_fp8(ops.card, x.dtype, packed):
+    if linear.rounds_inputs(ops.card, x, packed):
         host = as_fp8(host)
     assert_close(ops, ops.linear(x, packed), reference.linear(host, plain))
     expected = reference.gated_linear(host, plain, activation)

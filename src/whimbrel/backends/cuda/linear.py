@@ -22,7 +22,7 @@ def linear(card: Card, x: Tensor, weight: Matrix, activation: Activation | None 
         out = card.empty(len(x), weight.rows // (2 if activation else 1), dtype=x.dtype)
         return _multiply(card, x, weight, out, Finish(activation))
     bias = None if weight.bias is None else weight.bias[0].to(x.dtype)
-    if multiplies_in_fp8(card, x.dtype, weight):
+    if rounds_inputs(card, x, weight):
         y = _by_fp8_units(card, x, weight)
         y = y if bias is None else y.add_(bias)
     else:
@@ -92,6 +92,11 @@ def multiplies_in_fp8(card: Card, dtype: torch.dtype, weight: Matrix) -> bool:
     """cuBLAS takes a scale for every 128 columns on Hopper alone."""
     fits = weight.group == PANEL and weight.rows % 16 == 0 and dtype.itemsize == 2
     return weight.format == "fp8" and card.sm == 90 and fits
+
+
+def rounds_inputs(card: Card, x: Tensor, weight: Matrix) -> bool:
+    """Whether `linear` rounds this `x` to FP8."""
+    return len(x) > tuning.own_kernel_limit(weight) and multiplies_in_fp8(card, x.dtype, weight)
 
 
 def _by_fp8_units(card: Card, x: Tensor, weight: Matrix) -> Tensor:

@@ -93,6 +93,19 @@ def _fetch_ahead(
         chain.touch(scales + group * rows + row, SM)
 
 
+@triton.jit
+def _await_product(sums, SM: tl.constexpr):
+    """Returns `sums` unchanged, once the product that makes them has ended.
+
+    Hopper's matrix unit reads widened weights from registers, some time after it is started.
+    Triton leaves a loop's product running into the next step, whose weights are widened into those
+    same registers. A use of the sums within the step makes it wait, and costs no instruction.
+    """
+    if SM == 90:
+        sums = tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, is_pure=False, pack=1)
+    return sums
+
+
 @triton.jit(do_not_specialize=["tokens", "splits"])
 def tile_product(
     x, values, scales, offsets, bias, out, partials, counters, tiles, order,
@@ -152,6 +165,8 @@ def tile_product(
         inside = live[:, None] if EVEN else live[:, None] & (k < columns - start)
         inputs = tl.load(x + start, inside, 0.0)
         sums = tl.dot(weights, inputs.T, sums, input_precision="ieee")
+        if FORMAT != "dense":
+            sums = _await_product(sums, SM)
 
     y = sums.T
     if tiles is None and splits > 1:

@@ -1,0 +1,238 @@
+"""Cases for `sweep`: GPU ops on random inputs, beside plain PyTorch in float32."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+from torch.nn.functional import pad, silu
+
+from tests.backends.cuda.sweep import Trial
+from tests.backends.cuda.weights import gate_and_up, random_weight
+from tests.support.gpu import paged_batch
+from whimbrel.backends.cuda import linear
+from whimbrel.backends.cuda.memory import torch_type
+from whimbrel.core.cache import CacheSpec
+from whimbrel.ops.entries import IndexFormat, LatentFormat
+from whimbrel.ops.latent import Columns, IndexVectors, Latents, Sight
+from whimbrel.ops.params import PLAIN, SILU
+
+FLOAT8 = torch.float8_e4m3fn
+
+
+def normal(ops, *shape, dtype=None):
+    if ops.card.device.type == "meta":  # only shapes matter there, and this is much quicker
+        return ops.card.empty(*shape, dtype=dtype or torch_type(ops.dtype))
+    return torch.randn(shape, device=ops.card.device).to(dtype or torch_type(ops.dtype))
+
+
+def as_floats(ops, parts):
+    """Float32 weights `[rows, columns]` and bias `[rows]`."""
+    weights = torch.cat([ops.upload(part.dequantize()) for part in parts])
+    biases = [np.zeros(p.shape[0], np.float32) if p.bias is None else p.bias for p in parts]
+    return weights, ops.upload(np.concatenate(biases))
+
+
+def through_fp8(x):
+    """Rounded as the FP8 units take it: with a scale for every 128 columns."""
+    groups = pad(x, (0, -x.shape[1] % 128)).unflatten(1, (-1, 128))
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-10) * (1 / 448)
+    return ((groups * (1 / scales)).to(FLOAT8).float() * scales).flatten(1)[:, : x.shape[1]]
+
+
+def swiglu(y):
+    gate, up = y.chunk(2, dim=-1)
+    return silu(gate) * up
+
+
+def product(name, rows, columns, kind="linear"):
+    """The size is the number of tokens. `kind` is linear, gated or logits."""
+    if kind == "gated":
+        parts = gate_and_up(name, rows // 2, columns)
+    else:
+        parts = [random_weight(name, rows, columns, bias=kind == "linear")]
+
+    def case(ops):
+        packed = ops.pack(parts, gated=kind == "gated")
+        floats = cache(lambda: as_floats(ops, parts))
+
+        def trial(tokens):
+            x = normal(ops, tokens, columns)
+
+            def expected():
+                in_fp8 = kind != "logits" and linear.rounds_inputs(ops.card, x, packed)
+                y = torch.nn.functional.linear(
+                    through_fp8(x.float()) if in_fp8 else x.float(), *floats()
+                )
+                return swiglu(y) if kind == "gated" else y
+
+            if kind == "gated":
+                return Trial(lambda: ops.gated_linear(x, packed, SILU), expected, slack=1.5)
+            return Trial(lambda: getattr(ops, kind)(x, packed), expected)
+
+        return trial
+
+    return case
+
+
+def experts(name, hidden, inner, count, top_k):
+    """The size is the number of tokens. A few experts get most of them."""
+    distinct = 3  # experts repeat these weights, which take long to make
+    gate_ups = [gate_and_up(name, inner, hidden, seed, bias=True) for seed in range(distinct)]
+    downs = [[random_weight(name, hidden, inner, seed)] for seed in range(distinct)]
+
+    def case(ops):
+        device, index = ops.card.device, torch.arange(count, device=ops.card.device) % distinct
+        stacks = []
+        for parts in gate_ups, downs:
+            few = ops.pack_experts(distinct, parts, gated=parts is gate_ups)
+            tensors = {k: v[index] for k, v in vars(few).items() if isinstance(v, torch.Tensor)}
+            stacks.append(replace(few, **tensors))
+        floats = cache(lambda: [[as_floats(ops, p) for p in each] for each in (gate_ups, downs)])
+
+        def trial(tokens):
+            x, weights = (
+                normal(ops, tokens, hidden),
+                normal(ops, tokens, top_k, dtype=torch.float32),
+            )
+            ids = ops.card.empty(tokens, top_k, dtype=torch.int32)
+            if device.type != "meta":
+                ids.copy_(torch.rand(tokens, top_k, device=device).square() * (count + 1) - 1.5)
+
+            def expected():
+                total = 0
+                for which, (first, second) in enumerate(zip(*floats(), strict=True)):
+                    y = swiglu(torch.nn.functional.linear(x.float(), *first)) @ second[0].T
+                    chosen = (ids >= 0) & (ids % distinct == which)
+                    total += y * (weights * chosen).sum(1, keepdim=True)
+                return total
+
+            return Trial(lambda: ops.experts(x, *stacks, weights, ids, SILU), expected, slack=3)
+
+        return trial
+
+    return case
+
+
+def decodes(count):
+    """(cached, new) tokens of so many requests of mixed lengths, the first of them long."""
+    return [(4200, 1), *((37 * i % 300, 1) for i in range(1, count))]
+
+
+def prompts(count):
+    """Two decodes, and then two requests of `count` new tokens."""
+    return [(70, 1), (0, 1), (0, count), (190, count)]
+
+
+def attention(requests_of, heads, kv_heads, dim, variant=PLAIN, *, fp8=False):
+    """`requests_of` is `decodes` or `prompts`. Slots that hold no key hold NaN."""
+
+    def case(ops):
+        spec = CacheSpec((2, kv_heads, dim), "float8_e4m3fn" if fp8 else ops.dtype.name)
+
+        def trial(size):
+            requests = requests_of(size)
+            batch = replace(paged_batch(ops, requests), max_keys=100_000)  # as a recording has it
+            slots = paged_batch(ops, [(0, sum(pair)) for pair in requests]).slots
+            q = normal(ops, len(batch.tokens), heads, dim)
+            entries = normal(ops, len(slots), *spec.entry_shape, dtype=FLOAT8 if fp8 else None)
+            pages = ops.allocate_cache(spec, 1 + len(batch.pages))
+            if ops.card.device.type != "meta":
+                pages.view(torch.uint8).fill_(255)
+                pages[slots // 64, :, :, slots % 64] = entries.view(pages.dtype)
+            scale = 1.5 * dim**-0.5  # sharp enough that one wrong key shows
+
+            def expected():
+                queries = q.float().split([new for _, new in requests])
+                seen = entries.float().repeat_interleave(heads // kv_heads, 2)
+                pairs = zip(queries, seen.split([sum(pair) for pair in requests]), strict=True)
+                return torch.cat(
+                    [_attend(a, *b.unbind(1), scale, variant.window) for a, b in pairs]
+                )
+
+            return Trial(lambda: ops.attention(q, pages, batch, scale, variant), expected)
+
+        return trial
+
+    return case
+
+
+def _attend(q, keys, values, scale, window=None):
+    """Causal, for the last tokens of one request. All are `[tokens, heads, dim]`."""
+    place = torch.arange(len(keys), device=q.device)
+    back = place[-len(q) :, None] - place
+    scores = torch.einsum("qhd,khd->hqk", q, keys) * scale
+    scores = scores.masked_fill((back < 0) | (back >= (window or len(keys))), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+
+
+def latent_attention(heads, *, fp8=False, chosen=None):
+    """The size is the number of tokens, each of which sees 640 keys or some `chosen` of them."""
+    length = 640
+
+    def case(ops):
+        format = LatentFormat(512, 64, "float8_e4m3fn" if fp8 else ops.dtype.name)
+        plain, rotary = (
+            normal(ops, length, 512, dtype=FLOAT8 if fp8 else None),
+            normal(ops, length, 64),
+        )
+        scales = 1 + normal(ops, length, 4, dtype=torch.float32).abs() * fp8
+        keys = torch.cat([plain.float() * scales.repeat_interleave(128, 1), rotary.float()], 1)
+        stored = (
+            [part.view(torch.uint8) for part in (plain, scales, rotary)] if fp8 else [plain, rotary]
+        )
+        pages = torch.cat(stored, 1).unflatten(0, (-1, 64)).flip(0)
+        table = ops.upload(np.arange(len(pages), dtype=np.int32)[::-1])
+
+        def trial(tokens):
+            q, starts = normal(ops, tokens, heads, 576), ops.zeros((tokens,), np.int32)
+            picks = np.random.default_rng(0).random((tokens, length)).argsort()[:, :chosen]
+            picks = ops.upload(np.sort(picks).astype(np.int32))
+            sight = Sight(starts + length, length, None, starts, table)
+            latents = [Latents(pages, sight, picks if chosen else None)]
+
+            def expected():
+                seen = keys[picks]
+                return (q.float() @ seen.mT * 0.05).softmax(-1) @ seen[..., :512]
+
+            parts = q[..., :512], q[..., 512:]
+            return Trial(lambda: ops.latent.attend(*parts, latents, format, 0.05), expected)
+
+        return trial
+
+    return case
+
+
+def index_logits(heads, *, paged):
+    """The size is the number of tokens, which all see the same 1,280 FP8 keys."""
+    length = 1280
+
+    def case(ops):
+        values = normal(ops, length, 128, dtype=FLOAT8)
+        scales = normal(ops, length, 1, dtype=torch.float32).abs()
+        stored = [part.view(torch.uint8)[None] for part in (values, scales)]
+        if paged:
+            stored = [part[0].unflatten(0, (-1, 64)).flip(0) for part in stored]
+        table = ops.upload(np.arange(length // 64, dtype=np.int32)[::-1])
+
+        def trial(tokens):
+            q, starts = (
+                normal(ops, tokens, heads, 128, dtype=FLOAT8),
+                ops.zeros((tokens,), np.int32),
+            )
+            weights = normal(ops, tokens, heads, dtype=torch.float32)
+            paging = {"tables": starts, "pages": table, "run": tokens} if paged else {}
+            arguments = (
+                IndexVectors(q.view(torch.uint8), None), weights, IndexVectors(*stored),
+                IndexFormat(128, "fp8"), Sight(starts + length, length, **paging), Columns(length),
+            )  # fmt: skip
+
+            def expected():
+                scores = (q.float() @ (values.float() * scales).T).relu()
+                return torch.einsum("th,thk->tk", weights, scores)
+
+            return Trial(lambda: ops.latent.index_logits(*arguments), expected)
+
+        return trial
+
+    return case

@@ -1,0 +1,150 @@
+"""Every product, attention and sampling kernel, at real models' sizes and at every border."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.backends.cuda import cases
+from tests.backends.cuda.hazards import find_hazards
+from tests.backends.cuda.sweep import Trial, border_sizes, sweep
+from tests.backends.cuda.test_sampling import SETTINGS, reference, seated
+from tests.backends.cuda.weights import BASIC, FORMATS
+from tests.support.gpu import needs_gpu, open_gpu
+from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda.card import Card
+from whimbrel.ops.params import PLAIN, Variant
+
+# Rows and columns from SmolLM2-135M and 360M, gpt-oss and Llama-3.1-8B.
+MATRICES = [(960, 576, "linear"), (5120, 960, "gated"), (5120, 2880, "linear")]
+LARGE_MATRICES = [(4096, 14336, "linear"), (28672, 4096, "gated"), (49152, 576, "logits")]
+HEADS = {
+    "SmolLM2-135M": (9, 3, 64, PLAIN),
+    "SmolLM2-360M": (15, 5, 64, PLAIN),
+    "Llama-3.1-8B": (32, 8, 128, PLAIN),
+    "gpt-oss": (64, 8, 64, Variant(window=128)),
+    "Gemma-3-4B": (8, 4, 256, PLAIN),
+}
+_searched = set()
+
+
+@pytest.fixture(autouse=True)
+def no_hazards(monkeypatch):
+    """A race may not show in any number of launches, so the machine code is searched too."""
+    binaries = {}
+
+    def run(_, kernel, grid, *arguments, **options):
+        binary = kernel.run(*arguments, grid=grid, warmup=False, **options)
+        binaries[binary.hash] = binary
+
+    monkeypatch.setattr(Card, "_run", run)
+    torch.manual_seed(0)
+    yield
+    for name in binaries.keys() - _searched:
+        assert find_hazards(binaries[name]) == []
+        _searched.add(name)
+
+
+def test_a_new_tile_makes_new_borders(monkeypatch):
+    case, choose = cases.product("int8", 960, 576), tuning.product_tile
+    before = border_sizes(case, 300)
+    assert {1, 16, 17, 32, 33, 300} <= set(before)
+
+    def with_new_tile(card, weight, tokens, *others, **options):
+        tile = choose(card, weight, tokens, *others, **options)
+        return tile._replace(stages=9) if 5 <= tokens < 9 else tile
+
+    monkeypatch.setattr(tuning, "product_tile", with_new_tile)
+    assert set(border_sizes(case, 300)) - set(before) == {4, 5, 8, 9}
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "columns", "kind"), MATRICES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_products(half, name, rows, columns, kind):
+    if name in ("int4-two-level", "int4-16", "int6"):  # GGUF's K-quants come in blocks of 256
+        columns += -columns % 256
+    sweep(half, cases.product(name, rows, columns, kind), 2100)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "columns", "kind"), LARGE_MATRICES)
+@pytest.mark.parametrize("name", BASIC)
+def test_large_products(half, name, rows, columns, kind):
+    sweep(half, cases.product(name, rows, columns, kind), 600)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("name", BASIC)
+def test_products_in_other_types(name, dtype):
+    sweep(open_gpu(dtype), cases.product(name, 5120, 2880), 600)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "sizes", [(2048, 768, 128, 8), (2880, 2880, 32, 4)], ids=["Qwen3-30B-A3B", "gpt-oss-20b"]
+)
+@pytest.mark.parametrize("name", [*BASIC, "int4-shuffled"])
+def test_experts(half, name, sizes):
+    sweep(half, cases.experts(name, *sizes), 2100)
+
+
+@needs_gpu
+@pytest.mark.parametrize("fp8", [False, True], ids=["16-bit cache", "FP8 cache"])
+@pytest.mark.parametrize("requests_of", [cases.decodes, cases.prompts])
+@pytest.mark.parametrize("model", HEADS)
+def test_attention(half, model, requests_of, fp8):
+    sweep(half, cases.attention(requests_of, *HEADS[model], fp8=fp8), 300)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("fp8", "chosen"), [(False, None), (True, 300)])
+@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_latent_attention(dtype, heads, fp8, chosen):
+    if fp8 and dtype == "float32":
+        fp8 = False  # whose rotary part would be BF16
+    sweep(open_gpu(dtype), cases.latent_attention(heads, fp8=fp8, chosen=chosen), 300)
+
+
+@needs_gpu
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("heads", [32, 64])
+def test_index_logits(half, heads, paged):
+    sweep(half, cases.index_logits(heads, paged=paged), 300)
+
+
+def sampling(ops):
+    """The size is that of the vocabulary. There is a row for each kind of settings."""
+
+    def trial(vocab):
+        vocab += 200  # the settings name tokens, and counts of tokens, below that
+        rows = np.arange(len(SETTINGS), dtype=np.int32)
+        seats, logits = (
+            ops.upload(rows),
+            3 * cases.normal(ops, len(rows), vocab, dtype=torch.float32),
+        )
+        mask = np.full(-(-vocab // 32), 0x5A5A5A5A, np.int32)
+        state = seated(ops, vocab, mask)
+        counts = state.counts.clone()
+
+        def run():
+            state.counts.copy_(counts)
+            tokens = ops.sample(logits, seats, seats, state)
+            ids, _, ranks = ops.logprobs(logits, tokens, 5)
+            return torch.cat([ids, ranks[:, None]], 1)
+
+        def expected():
+            values = ops.read(logits)()
+            tokens = reference.sample(values, rows, rows, seated(reference, vocab, mask))
+            ids, _, ranks = reference.logprobs(values, tokens, 5)
+            return ops.upload(np.concatenate([ids, ranks[:, None]], 1))
+
+        return Trial(run, expected)
+
+    return trial
+
+
+@needs_gpu
+def test_sampling(half):
+    sweep(half, sampling, 262_144)
