@@ -9,6 +9,7 @@ import typer
 from whimbrel.cli.batch import batch
 from whimbrel.cli.bench import bench
 from whimbrel.cli.chat import chat
+from whimbrel.cli.check import check
 from whimbrel.cli.generate import generate
 from whimbrel.cli.info import info
 from whimbrel.cli.perplexity import perplexity
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, serve, batch, bench, perplexity, quantize, transcribe, info):
+for command in generate, chat, serve, batch, bench, check, perplexity, quantize, transcribe, info:
     app.command()(command)
 
 

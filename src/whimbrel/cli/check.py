@@ -1,0 +1,49 @@
+"""`whimbrel check`."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from whimbrel.cli import options
+from whimbrel.cli.terminal import note
+from whimbrel.core.settings import EngineSettings
+
+_MEAN_SHARE = 0.1  # of the tolerance; a fault that is small but everywhere shows in the mean
+
+
+@options.with_engine_flags
+def check(
+    model: options.Model,
+    *,
+    tolerance: Annotated[
+        float,
+        typer.Option(min=0, help="The largest difference of a logprob. A mean may be a tenth."),
+    ] = 2.0,
+    flags: options.Flags,
+) -> None:
+    """Compare logprobs, at several batch sizes and lengths, with the exact float32 path."""
+    from whimbrel.bench.accuracy import compare, score_passages
+    from whimbrel.checkpoint import open_checkpoint
+    from whimbrel.engine import start_engine
+    from whimbrel.models import find_model
+
+    settings = EngineSettings(**flags)
+    # The engine under test comes first, so that its flags are refused without a wait.
+    checkpoint = open_checkpoint(model, settings.load_format, find_model)
+    with closing(start_engine(model, checkpoint, settings)) as engine:
+        note("scoring the passages in float32 on the CPU")
+        passages = score_passages(model, open_checkpoint(model, settings.load_format), settings)
+        print(f"{'streams':>7}  {'prompt tokens':>13}  {'worst':>7}  {'mean':>7}")
+        failures = 0
+        for row in compare(engine, passages):
+            is_close = row.worst <= tolerance and row.mean <= _MEAN_SHARE * tolerance
+            failures += not is_close
+            lengths = f"{row.shortest} to {row.longest}" if row.streams > 1 else row.longest
+            figures = f"{row.streams:7}  {lengths:>13}  {row.worst:7.4f}  {row.mean:7.4f}"
+            print(figures if is_close else f"{figures}  too large", flush=True)
+    limits = f"{tolerance:g} at worst and {_MEAN_SHARE * tolerance:g} on average"
+    if failures:
+        print(f"failed: in {failures} of these, logprobs differ by more than {limits}")
+        raise typer.Exit(1)
+    print(f"passed: logprobs differ by no more than {limits}")
