@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import resource
 import signal
 import socket
@@ -19,6 +20,8 @@ from whimbrel.core.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
+_KEY_VARIABLES = ("WHIMBREL_API_KEY", "VLLM_API_KEY")
+
 
 @options.with_engine_flags
 def serve(
@@ -26,7 +29,9 @@ def serve(
     *,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    api_key: options.ApiKey = None,
+    api_key: Annotated[
+        str | None, typer.Option(help=f"The API key. Default: {', or else '.join(_KEY_VARIABLES)}.")
+    ] = None,
     served_model_name: options.ServedName = None,
     allowed_origins: Annotated[
         list[str] | None,
@@ -37,8 +42,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     started = time.perf_counter()
-    if api_key is not None and not api_key.strip():
-        raise SettingsError("--api-key is empty; leave it out to serve without a key")
+    api_key = _find_key(api_key)
     settings, template = EngineSettings(**flags), options.read_template(chat_template)
     origins = [origin for given in allowed_origins or () for origin in _origins(given)]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -57,6 +61,18 @@ def serve(
             with _explaining(host, port):  # another server may have taken it meanwhile
                 listener.listen()
             http.serve(build_app(service, api_key, origins), service.engine, listener, announce)
+
+
+def _find_key(flag: str | None) -> str | None:
+    """The first key that is given. An empty one is usually an unset shell variable, so it fails."""
+    sources = {"--api-key": flag} | {name: os.environ.get(name) for name in _KEY_VARIABLES}
+    for source, key in sources.items():
+        if key is None:
+            continue
+        if not key.strip():
+            raise SettingsError(f"{source} is empty; leave it out to serve without a key")
+        return key.strip()  # as HTTP strips a header's value
+    return None
 
 
 def _bind(host: str, port: int) -> socket.socket:

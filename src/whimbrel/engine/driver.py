@@ -5,10 +5,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from whimbrel.engine.constraints import Constraint
 from whimbrel.engine.starting import AnyEngine
 from whimbrel.text.answer import Answer
+
+
+@dataclass
+class _Submission:
+    """One caller's requests, on their way to the thread that steps."""
+
+    answers: Sequence[Answer]
+    constraints: Mapping[Answer, Constraint]
+    done: bool = False
+    error: Exception | None = None  # why the engine refused one of them
 
 
 class Driver:
@@ -18,7 +29,7 @@ class Driver:
         self.engine = engine
         self._open: dict[int, Answer] = {}
         # Any thread may post to these two, and the one that steps sees to them.
-        self._wanted: deque[tuple[Answer, Constraint | None]] = deque()
+        self._wanted: deque[_Submission] = deque()
         self._unwanted: deque[int] = deque()
         self._stepping = threading.Lock()
         self._news = threading.Condition()  # held while an answer is fed or looked at
@@ -27,9 +38,16 @@ class Driver:
     def running(
         self, answers: Sequence[Answer], constraints: Mapping[Answer, Constraint] | None = None
     ) -> Iterator[None]:
-        """The requests of `answers` are in the engine within this block, and never after it."""
+        """The requests of `answers` are in the engine within this block, and never after it.
+
+        If the engine refuses one, that is raised here, whichever thread is stepping.
+        """
+        submission = _Submission(answers, constraints or {})
         try:
-            self._wanted += [(answer, (constraints or {}).get(answer)) for answer in answers]
+            self._wanted.append(submission)
+            self.step_until(lambda: submission.done)
+            if submission.error:
+                raise submission.error
             yield
         finally:
             # The garbage collector may close a stream in the middle of a step, so this cannot
@@ -40,7 +58,10 @@ class Driver:
     def step_until(self, ready: Callable[[], object]) -> None:
         def step(interrupts: list[object]) -> None:
             while not (interrupts or ready()):
-                self._step()
+                if self._wanted or self._unwanted:
+                    self._catch_up()
+                else:
+                    self._step()
 
         while True:
             with self._news:
@@ -54,8 +75,6 @@ class Driver:
             return answer.read()
 
     def _step(self) -> None:
-        if self._wanted or self._unwanted:
-            self._catch_up()
         if not self.engine.busy:
             raise RuntimeError("the request was lost in a step that failed")
         updates = self.engine.step()
@@ -72,17 +91,23 @@ class Driver:
         for request_id in unwanted:
             self._open.pop(request_id, None)
             self.engine.cancel(request_id)
-        try:
-            while self._wanted:
-                answer, constraint = self._wanted.popleft()
-                if answer.request.id not in unwanted:
-                    self.engine.add(answer.request, constraint)
-                    self._open[answer.request.id] = answer
-        except BaseException:
-            self._unwanted += unwanted  # some may still be among the wanted
-            raise
+        while self._wanted:
+            self._admit(self._wanted.popleft(), unwanted)
         while self.engine.busy and not self._open:  # a step in flight still holds their pages
             self.engine.step()
+
+    def _admit(self, submission: _Submission, unwanted: set[int]) -> None:
+        try:
+            for answer in submission.answers:
+                if answer.request.id not in unwanted:
+                    self.engine.add(answer.request, submission.constraints.get(answer))
+                    self._open[answer.request.id] = answer
+        except Exception as error:
+            submission.error = error
+        finally:
+            with self._news:
+                submission.done = True
+                self._news.notify_all()
 
     def _take_turn(self, work: Callable[[list[object]], None]) -> None:
         """Do `work`, unless another thread is stepping."""

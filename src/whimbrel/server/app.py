@@ -20,7 +20,7 @@ from whimbrel.server.api import ADAPTERS, tokens
 from whimbrel.server.api.transcriptions import transcribe
 from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import Generating, error_response, json_response, with_body
-from whimbrel.server.guard import KeyGuard
+from whimbrel.server.guard import KeyGuard, OriginGuard
 from whimbrel.server.service import Service
 from whimbrel.text.chat import Json
 
@@ -69,8 +69,7 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
     ]
     errors = (ApiError, WhimbrelError, HTTPException)
     app: ASGIApp = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refuse))
-    if api_key is not None:
-        app = KeyGuard(app, api_key)
+    app = OriginGuard(app, origins) if api_key is None else KeyGuard(app, api_key)
     if origins:  # outermost, since a browser's preflight carries no key
         app = CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     return app
