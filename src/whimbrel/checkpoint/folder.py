@@ -9,9 +9,10 @@ import numpy as np
 from whimbrel.checkpoint import formats
 from whimbrel.checkpoint.base import Checkpoint, Json
 from whimbrel.checkpoint.formats.stored import StoredModule
-from whimbrel.checkpoint.json_file import read_json, read_text
+from whimbrel.checkpoint.json_file import read_json
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.checkpoint.tensor_files import TensorFiles
+from whimbrel.checkpoint.tokenizer_files import read_tokenizer_config, read_tokenizer_json
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Weight
@@ -41,16 +42,10 @@ class FolderCheckpoint(Checkpoint):
         return formats.open_format(self.config.get("quantization_config"))
 
     def tokenizer_json(self) -> str | None:
-        path = self.folder / "tokenizer.json"
-        return read_text(path) if path.exists() else None
+        return read_tokenizer_json(self.folder)
 
     def tokenizer_config(self) -> Json:
-        config = read_json(self.folder / "special_tokens_map.json", optional=True)
-        config |= read_json(self.folder / "tokenizer_config.json", optional=True)
-        config |= read_json(self.folder / "chat_template.json", optional=True)
-        if (template := self.folder / "chat_template.jinja").exists():
-            config["chat_template"] = read_text(template)
-        return config
+        return read_tokenizer_config(self.folder)
 
     def has(self, module: str) -> bool:
         return any(module + ending in self.tensors for ending in formats.MATRIX_ENDINGS)
