@@ -2,11 +2,13 @@
 
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from whimbrel.core.errors import GenerationError
 from whimbrel.engine.constraints import Constraint
 from whimbrel.engine.starting import AnyEngine
 from whimbrel.text.answer import Answer
@@ -14,12 +16,12 @@ from whimbrel.text.answer import Answer
 
 @dataclass
 class _Submission:
-    """One caller's requests, on their way to the thread that steps."""
+    """One caller's requests, which the thread that steps sees to."""
 
     answers: Sequence[Answer]
     constraints: Mapping[Answer, Constraint]
-    done: bool = False
-    error: Exception | None = None  # why the engine refused one of them
+    admitted: bool = False
+    error: Exception | None = None  # why the engine refused or failed one of them
 
 
 class Driver:
@@ -27,7 +29,7 @@ class Driver:
 
     def __init__(self, engine: AnyEngine) -> None:
         self.engine = engine
-        self._open: dict[int, Answer] = {}
+        self._open: dict[int, tuple[Answer, _Submission]] = {}
         # Any thread may post to these two, and the one that steps sees to them.
         self._wanted: deque[_Submission] = deque()
         self._unwanted: deque[int] = deque()
@@ -40,15 +42,18 @@ class Driver:
     ) -> Iterator[None]:
         """The requests of `answers` are in the engine within this block, and never after it.
 
-        If the engine refuses one, that is raised here, whichever thread is stepping.
+        An error comes to this caller, whichever thread is stepping: a refusal as the block begins,
+        and a later failure, which ends all of `answers`, as the block ends.
         """
         submission = _Submission(answers, constraints or {})
         try:
             self._wanted.append(submission)
-            self.step_until(lambda: submission.done)
+            self.step_until(lambda: submission.admitted)
             if submission.error:
                 raise submission.error
             yield
+            if submission.error:
+                raise submission.error
         finally:
             # The garbage collector may close a stream in the middle of a step, so this cannot
             # wait for the lock. If it is taken, the next step does the cancelling.
@@ -80,10 +85,22 @@ class Driver:
         updates = self.engine.step()
         with self._news:
             for update in updates:
-                if self._open[update.request_id].feed(update):
+                if update.request_id not in self._open:
+                    continue  # another of its caller's requests has just failed
+                answer, submission = self._open[update.request_id]
+                if update.error:
+                    self._fail(submission, GenerationError(update.error))
+                elif answer.feed(update):
                     del self._open[update.request_id]
                     self.engine.cancel(update.request_id)
             self._news.notify_all()
+
+    def _fail(self, submission: _Submission, error: Exception) -> None:
+        submission.error = error
+        for answer in submission.answers:
+            if self._open.pop(answer.request.id, None):
+                self.engine.cancel(answer.request.id)
+                answer.finished_time = time.perf_counter()  # which its caller is waiting for
 
     def _catch_up(self) -> None:
         # Taken first, so that each of these is in the engine or among the wanted by now.
@@ -101,12 +118,12 @@ class Driver:
             for answer in submission.answers:
                 if answer.request.id not in unwanted:
                     self.engine.add(answer.request, submission.constraints.get(answer))
-                    self._open[answer.request.id] = answer
+                    self._open[answer.request.id] = answer, submission
         except Exception as error:
             submission.error = error
         finally:
             with self._news:
-                submission.done = True
+                submission.admitted = True
                 self._news.notify_all()
 
     def _take_turn(self, work: Callable[[list[object]], None]) -> None:

@@ -52,6 +52,7 @@ class Model(ABC):
     has_experts: ClassVar[bool] = False
     has_encoder: ClassVar[bool] = False
     compresses_cache: ClassVar[bool] = False  # whether an entry may stand for several tokens
+    overflows_float16: ClassVar[bool] = False  # whether trained activations pass 65,504
     source_bytes = 0  # of the input to its encoder, if it has one
 
     @abstractmethod

@@ -115,3 +115,4 @@ class Gemma2(Llama):
 
 class Gemma3(Gemma2):
     Config = Gemma3Config
+    overflows_float16 = True
