@@ -120,7 +120,7 @@ class LLM:
         prompt: str | None = None,
         temperature: float = 0.0,
     ) -> Transcript:
-        """What is said in a WAV, FLAC, MP3 or OGG file, or in its bytes. For Whisper models."""
+        """What is said in a sound or video file, or in its bytes. For Whisper models."""
         try:
             data = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
         except OSError as error:

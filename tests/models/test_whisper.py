@@ -1,25 +1,37 @@
-"""Real Whisper weights against transformers, and the way from a file to them."""
+"""Real Whisper weights against transformers."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from tests.support.speech import BIRDS, TRAINS, WHISPER, needs_speech, sound_file, speech
-from whimbrel import LLM, WhimbrelError
-from whimbrel.audio import sound
+from tests.support.speech import (
+    BIRDS,
+    PARK,
+    SPANISH,
+    TRAINS,
+    WHISPER,
+    needs_speech,
+    silence,
+    sound_file,
+    speech,
+)
+from whimbrel import LLM, SamplingParams, WhimbrelError
 from whimbrel.audio.spectrogram import log_mel
+from whimbrel.audio.windows import Recording
+from whimbrel.core.request import Choices, Request, TimestampRules
+from whimbrel.engine.constraints import Script
+from whimbrel.runner.timestamps import timestamp_masks
 
 pytestmark = needs_speech
 
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM(WHISPER, device="cpu", dtype="float32") as llm:
+    with LLM(WHISPER, device="cpu", dtype="float32", threads=1) as llm:
         yield llm
 
 
@@ -33,21 +45,65 @@ def test_the_spectrogram(bins):
 @pytest.mark.parametrize(
     "name", [WHISPER, pytest.param("openai/whisper-base", marks=pytest.mark.slow)]
 )
-def test_greedy_tokens_equal_transformers(name):
+def test_greedy_tokens_and_timestamps_equal_transformers(name):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
-    spoken = {"en": speech(BIRDS), "de": speech("Guten Morgen, wie geht es Ihnen heute?", "de")}
-    with LLM(name, device="cpu", dtype="float32") as llm, ThreadPoolExecutor() as pool:
-        transcripts = pool.map(llm.transcribe, map(sound_file, spoken.values()))
-        for (language, samples), transcript in zip(spoken.items(), list(transcripts), strict=True):
-            features = transformers.WhisperFeatureExtractor()(
-                samples, sampling_rate=16_000, return_tensors="pt"
-            )
-            expected = (
-                model.generate(**features, return_dict_in_generate=True).sequences[0].tolist()
-            )
-            assert transcript.segments[0].tokens == expected[1:]
-            assert model.generation_config.lang_to_id[f"<|{transcript.language}|>"] == expected[1]
-            assert (transcript.language == "en") == (language == "en")
+    config = model.generation_config
+    first_timestamp = config.no_timestamps_token_id + 1
+    spoken = [
+        np.concatenate([speech(BIRDS), silence(1), speech(TRAINS), silence(0.3), speech(PARK)]),
+        np.concatenate([speech(SPANISH, "es"), speech("Muchas gracias a todos.", "es")]),
+    ]
+    with LLM(name, device="cpu", dtype="float32", threads=1) as llm, ThreadPoolExecutor() as pool:
+        transcripts = list(pool.map(llm.transcribe, map(sound_file, spoken)))
+    assert [each.language for each in transcripts] == ["en", "es"]
+    for samples, transcript in zip(spoken, transcripts, strict=True):
+        heard = Recording(samples, 1500).sound(range(1500))
+        features = transformers.WhisperFeatureExtractor()(
+            heard, sampling_rate=16_000, return_tensors="pt"
+        )
+        result = model.generate(**features, return_timestamps=True, return_segments=True)
+        expected = result["segments"][0]
+        assert len(expected) > 1
+        for ours, theirs in zip(transcript.segments, expected, strict=True):
+            words = [token for token in theirs["tokens"].tolist() if token < config.eos_token_id]
+            times = [(token - first_timestamp) / 50 for token in (ours.tokens[0], ours.tokens[-1])]
+            assert ours.tokens[1:-1] == words
+            assert times == pytest.approx([float(theirs["start"]), float(theirs["end"])])
+            assert (ours.start, ours.end) == (times[0], min(times[1], transcript.duration))
+
+        start = torch.tensor([[config.decoder_start_token_id]])
+        with torch.no_grad():
+            odds = model(**features, decoder_input_ids=start).logits[0, 0].softmax(-1)
+        no_speech = odds[config.no_timestamps_token_id - 1].item()
+        assert transcript.segments[0].no_speech_prob == pytest.approx(no_speech, abs=1e-3)
+
+
+def test_the_timestamp_rules_equal_transformers():
+    """On random logits, which go where a trained model would not."""
+    end, first, size = 20, 24, 60
+    config = transformers.GenerationConfig(
+        eos_token_id=end, no_timestamps_token_id=first - 1, max_initial_timestamp_index=5
+    )
+    theirs = transformers.WhisperTimeStampLogitsProcessor(config, begin_index=0)
+    choices = Choices([first - 1], only=False, timestamps=TimestampRules(end, first, first + 5))
+    request = Request(0, [1], SamplingParams(), script=(choices,))
+    chunk = SimpleNamespace(request=request, samples=True)
+    ops, rng = SimpleNamespace(read=lambda array: lambda: array), np.random.default_rng(0)
+    forced = 0
+    for _ in range(30):
+        script, tokens = Script(request.script, size), []
+        for _ in range(12):
+            logits = rng.normal(0, 2, (1, size)).astype(np.float32)
+            masks = {0: script.allowed()}
+            narrower = timestamp_masks(ops, [chunk], masks, logits)
+            forced += len(narrower)
+            flags = np.unpackbits((masks | narrower)[0].view(np.uint8), bitorder="little")[:size]
+            expected = theirs(torch.tensor([tokens], dtype=torch.long), torch.tensor(logits))
+            assert flags.tolist() == expected[0].isfinite().tolist()
+            allowed = np.flatnonzero(flags)
+            tokens.append(int(rng.choice(allowed[(allowed <= end) | (allowed >= first)])))
+            script.accept(tokens[-1])
+    assert forced > 10
 
 
 def test_recordings_share_no_keys(llm):
@@ -56,53 +112,11 @@ def test_recordings_share_no_keys(llm):
     first, second, again = (
         llm.transcribe(sound_file(speech(t)), **options) for t in (BIRDS, TRAINS, BIRDS)
     )
-    with LLM(WHISPER, device="cpu", dtype="float32", prefix_cache=False) as fresh:
+    with LLM(WHISPER, device="cpu", dtype="float32", threads=1, prefix_cache=False) as fresh:
         assert second == fresh.transcribe(sound_file(speech(TRAINS)), **options)
     assert first == again != second
-
-
-@pytest.mark.parametrize(
-    ("kind", "rate", "channels"),
-    [("WAV", 8000, 1), ("FLAC", 96_000, 2), ("MP3", 44_100, 2), ("OGG", 22_050, 1)],
-)
-def test_formats_and_rates(llm, kind, rate, channels):
-    assert "winter" in llm.transcribe(sound_file(speech(BIRDS), kind, rate, channels)).text
-
-
-def test_a_long_recording_is_cut_at_a_pause():
-    pause = np.zeros(8000, np.float32)
-    samples = np.concatenate([speech(BIRDS), pause, speech(TRAINS), pause] * 4)
-    with LLM(WHISPER, device="cpu", quantization="int8", kv_cache_dtype="fp8") as llm:
-        transcript = llm.transcribe(sound_file(samples))
-    first, second = transcript.segments
-    assert (first.start, first.end, second.end) == (0, second.start, transcript.duration)
-    assert np.abs(samples[int(first.end * 16_000) :][:400]).max() < 0.01
-    assert all("London" in segment.text for segment in transcript.segments)
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"", "is empty"),
-        (b"RIFF and then nothing", "is damaged"),
-        (sound_file(np.zeros(0)), "no sound"),
-        (sound_file(np.full(999, np.nan)), "not finite"),
-        (sound_file(np.zeros(61 * 16_000), "FLAC"), "longer than 1 minutes"),
-    ],
-    ids=range(5),
-)
-def test_bad_audio(llm, monkeypatch, data, message):
-    monkeypatch.setattr(sound, "MAX_SECONDS", 60)
-    with pytest.raises(WhimbrelError, match=message):
-        llm.transcribe(data)
 
 
 def test_it_takes_no_text(llm):
     with pytest.raises(WhimbrelError, match="only transcribes"):
         llm.generate("Hello")
-
-
-def test_the_command(tmp_path):
-    (path := tmp_path / "birds.flac").write_bytes(sound_file(speech(BIRDS), "FLAC"))
-    command = [sys.executable, "-m", "whimbrel", "transcribe", WHISPER, path, "--device", "cpu"]
-    assert "winter" in subprocess.check_output(command, text=True)

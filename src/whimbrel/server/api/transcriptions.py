@@ -3,34 +3,33 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from typing import Literal
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 
-from whimbrel.audio import Transcript
 from whimbrel.audio.transcriber import Groups
+from whimbrel.audio.transcript import ResponseFormat
 from whimbrel.core.errors import RequestError
 from whimbrel.server.body import Body
-from whimbrel.server.exchange import cancel_on_disconnect, json_response, read_body
+from whimbrel.server.exchange import cancel_on_disconnect, read_body
 from whimbrel.server.generation import Run
 from whimbrel.server.service import Service
-from whimbrel.text.chat import Json
 
 _MAX_FIELDS = 32
 _LONG_SECONDS = 120
+_GRANULARITIES = ("timestamp_granularities[]", "timestamp_granularities")
 
 
 class TranscriptionBody(Body, kw_only=True):
     """A form's values are all strings."""
 
-    neutral = {"stream": "false", "timestamp_granularities[]": "segment"}  # noqa: RUF012
+    neutral = {"stream": "false"}  # noqa: RUF012
 
     language: str | None = None
     prompt: str | None = None
-    response_format: Literal["json", "text", "verbose_json"] = "json"
+    response_format: ResponseFormat = "json"
     temperature: str = "0"
 
 
@@ -54,10 +53,8 @@ async def transcribe(service: Service, request: Request) -> Response:
         if transcript.duration > _LONG_SECONDS:  # it keeps its turn while its samples fill memory
             await _run(service, request, groups, arrival)
     await _run(service, request, groups, arrival)
-    if body.response_format == "text":
-        return PlainTextResponse(transcript.text + "\n")
-    extra = _details(transcript) if body.response_format == "verbose_json" else {}
-    return json_response({"text": transcript.text, **extra})
+    media_type = "application/json" if body.response_format.endswith("json") else "text/plain"
+    return Response(transcript.render(body.response_format), media_type=media_type)
 
 
 async def _run(service: Service, request: Request, groups: Groups, arrival: float) -> None:
@@ -80,16 +77,15 @@ async def _read_form(request: Request) -> tuple[bytes, TranscriptionBody]:
 
     try:
         parser = MultiPartParser(request.headers, pieces(), max_files=1, max_fields=_MAX_FIELDS)
-        fields = dict(await parser.parse())
+        form = await parser.parse()
     except (MultiPartException, ValueError, LookupError) as error:
         raise RequestError(f"the form cannot be read: {error!s:.200}") from None
+    fields = {name: value for name, value in form.items() if name not in _GRANULARITIES}
     if not isinstance(file := fields.pop("file", None), UploadFile):
         raise RequestError("file is required, as an upload", "file")
     data = await file.read()
     await file.close()
+    if any(value != "segment" for name in _GRANULARITIES for value in form.getlist(name)):
+        message = "timestamp_granularities takes only segment: word timestamps are not supported"
+        raise RequestError(message, "timestamp_granularities")
     return data, TranscriptionBody.read(fields)
-
-
-def _details(transcript: Transcript) -> Json:
-    segments = [{"id": i, **segment._asdict()} for i, segment in enumerate(transcript.segments)]
-    return {"language": transcript.language, "duration": transcript.duration, "segments": segments}
