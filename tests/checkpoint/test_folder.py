@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.engine import assert_engine_matches, open_engine
 from tests.support.quantized import edit_tensors
@@ -62,13 +63,24 @@ def test_tied_embeddings_are_packed_once_however_they_are_stored(tmp_path, names
     assert vocabulary.table is vocabulary.head
 
 
+def test_attn_factor_multiplies_yarns_amplitude(tmp_path):
+    """As in DeepSeek-R1-0528-Qwen3-8B, where it cancels YaRN's own 1 + 0.1 ln 4."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    model = tiny_model("llama", rope_parameters=yarn | {"attention_factor": 1.0})
+    harmless = {"finetuned": True, "extrapolation_factor": 1.0}
+    scaling = yarn | harmless | {"attn_factor": 0.8782488562869419}
+    edit_config(save(model, tmp_path), ["rope_parameters"], rope_scaling=scaling)
+    check(model, tmp_path)
+
+
+def test_gpt_oss_has_yarn_unless_it_says_otherwise(tmp_path):
+    model = tiny_model("gpt_oss")
+    edit_config(save(model, tmp_path), ["rope_parameters"])
+    check(model, tmp_path)
+
+
 def test_a_stored_head_that_differs_wins_over_the_config(folder):
     edit_config(folder, tie_word_embeddings=True)
-    check(tiny_model("llama"), folder)
-
-
-def test_tensors_that_no_layer_needs_are_ignored(folder):
-    edit_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": lambda _: torch.ones(8)})
     check(tiny_model("llama"), folder)
 
 
@@ -123,12 +135,13 @@ def test_two_models_in_one_folder_are_not_mixed(folder):
     assert_refused(folder, "is in both first.safetensors and second.safetensors")
 
 
-def test_a_file_that_vanishes_while_loading_is_named(folder):
-    checkpoint = open_checkpoint(str(folder))
-    assert checkpoint.has("lm_head")
-    (folder / "model.safetensors").unlink()
-    with pytest.raises(CheckpointError, match=r"cannot read .*model\.safetensors"):
-        checkpoint.vector(NORM, 64)
+def test_the_index_decides_between_two_copies_of_a_tensor(tmp_path):
+    model = tiny_model("llama")
+    last = sorted(save(model, tmp_path, max_shard_size="40KB").glob("model-*"))[-1]
+    tensors = load_file(last)
+    assert UP not in tensors
+    save_file({name: t.clone() for name, t in tensors.items()} | {UP: torch.zeros(128, 64)}, last)
+    check(model, tmp_path)
 
 
 def test_dummy_weights_say_that_they_are_not_quantised(folder, caplog):
@@ -152,6 +165,9 @@ def test_dummy_weights_say_that_they_are_not_quantised(folder, caplog):
         ({"max_position_embeddings": 0}, "max_position_embeddings"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"divisors": [1, 2]}}, "divisors"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "future_gain": 2}}, "future_gain"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"is_causal": False}, "is_causal"),
         ({"quantization_config": "awq"}, "quantization_config"),
     ],
     ids=str,

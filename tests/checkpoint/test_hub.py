@@ -1,11 +1,17 @@
-"""Finding a model by name, with a cache of the test's own and a stand-in for downloads."""
+"""Finding a model by name, with a cache of the test's own and a hub on loopback."""
 
+import hashlib
+import json
 import shutil
-import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
+from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils import _http
 
 from tests.support.tiny import edit_config, save, tiny_model
 from whimbrel.checkpoint import open_checkpoint
@@ -13,40 +19,72 @@ from whimbrel.checkpoint.hub import locate
 from whimbrel.core.errors import CheckpointError
 from whimbrel.models import find_model
 
-NAME = "someone/tiny"
+NAME, COMMIT = "someone/tiny", "0" * 40
+TEMPLATE = "additional_chat_templates/tool_use.jinja"
+UNWANTED = {
+    "checkpoint-500/config.json",
+    "checkpoint-500/model.safetensors",
+    "consolidated.safetensors",
+    "model.fp32.safetensors",
+    "modeling.py",
+    "pytorch_model.bin",
+}
 
 
-class Hub:
-    """Serves `repository` into the cache as `snapshot_download` would."""
+class Hub(ThreadingHTTPServer):
+    """Serves `repository`. `trouble` holds the statuses that the next requests get."""
 
     def __init__(self, root):
-        self.repository = save(tiny_model("llama"), root / "repository", max_shard_size="100KB")
-        (self.repository / "checkpoint-500").mkdir()
-        for name in (
-            "checkpoint-500/model.safetensors",
-            "tokenizer.json",
-            "modeling.py",
-            "pytorch_model.bin",
-            "consolidated.safetensors",
-        ):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.repository = save(tiny_model("llama"), root / "repository", max_shard_size="200KB")
+        for name in (*UNWANTED, TEMPLATE, "tokenizer.json", "tokenizer_config.json"):
+            (self.repository / name).parent.mkdir(exist_ok=True)
             (self.repository / name).write_text("{}")
         self.cache = root / "cache"
-        self.snapshot = self.cache / "models--someone--tiny/snapshots" / ("0" * 40)
-        self.calls = 0
+        self.snapshot = self.cache / "models--someone--tiny/snapshots" / COMMIT
+        self.wanted = files_in(self.repository) - UNWANTED
+        self.calls, self.trouble = 0, []
 
-    def download(self, name, allow_patterns, ignore_patterns):
-        self.calls += 1
-        self.snapshot.mkdir(parents=True, exist_ok=True)
-        (self.snapshot.parents[1] / "refs").mkdir(exist_ok=True)
-        (self.snapshot.parents[1] / "refs/main").write_text(self.snapshot.name)
-        for file in filter_repo_objects(
-            files_in(self.repository),
-            allow_patterns=allow_patterns,
-            ignore_patterns=ignore_patterns,
-        ):
-            (self.snapshot / file).parent.mkdir(exist_ok=True)
-            shutil.copy(self.repository / file, self.snapshot / file)
-        return str(self.snapshot)
+    def fetch(self, names):
+        """As transformers would, one by one."""
+        for name in names:
+            hf_hub_download(NAME, name)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        held = {name: (hub.repository / name).read_bytes() for name in files_in(hub.repository)}
+        tags = {name: hashlib.sha1(name.encode() + held[name]).hexdigest() for name in held}
+        hub.calls += 1
+        if hub.trouble:
+            self.reply(hub.trouble.pop(0), b"", {"Retry-After": "7"})
+        elif path.startswith(f"/api/models/{NAME}/tree/"):
+            tree = [{"type": "file", "path": n, "size": len(held[n]), "oid": tags[n]} for n in held]
+            self.reply(200, json.dumps(tree).encode())
+        elif path == f"/api/models/{NAME}":
+            facts = {"sha": COMMIT, "siblings": [{"rfilename": name} for name in held]}
+            self.reply(200, json.dumps(facts).encode())
+        elif path.startswith("/api/"):
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif (name := path.split("/", 5)[5]) in held:
+            self.reply(200, held[name], {"ETag": f'"{tags[name]}"'})
+        else:
+            self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, data, headers=None):
+        self.send_response(status)
+        usual = {"Content-Length": str(len(data)), "X-Repo-Commit": COMMIT}
+        for name, value in (usual | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(data if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
 
 
 def files_in(folder):
@@ -55,32 +93,69 @@ def files_in(folder):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    hub = Hub(tmp_path)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.download)
-    monkeypatch.setattr(socket, "socket", lambda *_, **__: pytest.fail("a socket was opened"))
-    return hub
+    with Hub(tmp_path) as hub:
+        url = f"http://127.0.0.1:{hub.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        yield hub
+        hub.shutdown()
 
 
-def test_only_data_is_fetched_and_only_once(hub):
+def test_only_what_is_used_is_fetched_and_only_once(hub):
     assert locate(NAME) == hub.snapshot
-    assert files_in(hub.repository) - files_in(hub.snapshot) == {
-        "checkpoint-500/model.safetensors",
-        "consolidated.safetensors",
-        "modeling.py",
-        "pytorch_model.bin",
-    }
+    assert files_in(hub.snapshot) == hub.wanted
     calls = hub.calls
     assert open_checkpoint(NAME).has("lm_head")
     assert hub.calls == calls
 
 
-@pytest.mark.parametrize("pattern", ["model-00002*", "tokenizer.json", "config.json"])
-def test_an_incomplete_copy_is_completed(hub, pattern):
+@pytest.mark.parametrize(
+    "pattern", ["model-00002*", "*.index.json", "tokenizer.json", "config.json", TEMPLATE]
+)
+def test_a_file_that_was_removed_is_fetched_again(hub, pattern):
     (missing,) = locate(NAME).glob(pattern)
     missing.unlink()
     locate(NAME)
     assert missing.exists()
+
+
+@pytest.mark.parametrize("lacking", ["generation_config.json", TEMPLATE, "index.json"])
+def test_a_cache_that_another_program_partly_filled(hub, lacking):
+    hub.fetch(name for name in hub.wanted if not name.endswith(lacking))
+    assert files_in(locate(NAME)) == hub.wanted
+
+
+def test_offline_a_partial_copy_is_refused_and_a_whole_one_used(hub, monkeypatch):
+    hub.fetch(hub.wanted - {"generation_config.json"})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"cached copy lacks generation_config\.json$"):
+        locate(NAME)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    (hub.repository / "generation_config.json").unlink()
+    with pytest.raises(EntryNotFoundError):
+        hub.fetch(["generation_config.json"])  # which the cache remembers
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(NAME) == hub.snapshot
+
+
+def test_a_busy_hub_is_asked_again_when_it_says(hub, monkeypatch):
+    monkeypatch.setattr(_http, "time", clock := Mock())
+    hub.trouble = [429, 429]
+    assert files_in(locate(NAME)) == hub.wanted
+    assert [call.args[0] >= 7 for call in clock.sleep.call_args_list] == [True, True]
+
+
+def test_a_draft_may_be_a_pytorch_file(hub):
+    for path in hub.repository.glob("model*.safetensors*"):
+        path.unlink()
+    assert (locate(NAME, is_draft=True) / "pytorch_model.bin").exists()
 
 
 def test_dummy_weights_download_none(hub):
@@ -89,13 +164,12 @@ def test_dummy_weights_download_none(hub):
     assert open_checkpoint(NAME).has("lm_head")
 
 
-def test_a_failed_download_is_one_line(hub, monkeypatch):
-    def fail(*_, **__):
-        raise OSError("no route to host\nand a page of advice")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
-    with pytest.raises(CheckpointError, match=r"download 'someone/tiny': no route to host$"):
+def test_a_failed_download_is_one_line(hub):
+    hub.trouble = [500]
+    with pytest.raises(CheckpointError, match=r"^could not download 'someone/tiny': .*500.*$"):
         locate(NAME)
+    with pytest.raises(CheckpointError, match="neither a folder nor a model"):
+        locate("someone/else")
 
 
 @pytest.mark.parametrize("path", ["./missing", "/no/such/folder", "a/b/c", "model.gguf", ""])

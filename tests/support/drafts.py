@@ -100,8 +100,8 @@ class RandomHead(nn.Module):
                 None,
                 f"{prefix}hidden_norm",
                 "norm",
-                *(f"fc_norm.{i}" for i in range(3)),
-                "input_norm",
+                *(self.flags.get("fc_norm") and f"fc_norm.{i}" for i in range(3)),
+                self.flags.get("norm_before_fc") and "input_norm",
             )
             tensors = self._tensors(prefix, "fc", norms) | {
                 "lm_head.weight": self.lm_head.weight.data
@@ -110,11 +110,17 @@ class RandomHead(nn.Module):
                 self.ids - torch.arange(len(self.ids)),
                 len(self.ids),
             )
+            tensors["t2d"] = torch.isin(torch.arange(layer["vocab_size"]), self.ids)
             key = "eagle_aux_hidden_state_layer_ids"
             config |= {key: [0, 2, 1]} if speculators else {"eagle_config": {key: [-1, 1, 0]}}
         else:
             names = ("transformer.", "fusion_fc") if speculators else ("layers.0.", "fc")
-            tensors = self._tensors(*names, ("embedding_layernorm", None, "pre_lm_head_layernorm"))
+            if self.flags.get("layernorms"):
+                norms = "embedding_layernorm", None, "pre_lm_head_layernorm"
+                tensors = self._tensors(*names, norms)
+            else:
+                tensors = self._tensors(*names, ())
+                del tensors[f"{names[0]}input_layernorm.weight"]
         if speculators:
             config |= {"speculators_model_type": self.kind, "transformer_layer_config": layer}
             save_file(tensors, folder / "model.safetensors")

@@ -37,6 +37,10 @@ _FACTORS = {
 
 def make_blocks(values, kind, random):
     """`values` in type `kind`, or random blocks of the same spread."""
+    if kind == "NVFP4":
+        blocks = random.integers(256, size=(values.size // 64, 36), dtype=np.uint8)
+        blocks[:, :4] = random.integers(4, 24, size=(len(blocks), 4))  # e4m3, from 0.008 to 0.12
+        return blocks.reshape(*values.shape[:-1], -1)
     if kind not in _FACTORS:
         return gguf.quantize(values, Type[kind])
     count, size = gguf.GGML_QUANT_SIZES[Type[kind]]

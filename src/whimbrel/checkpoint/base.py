@@ -2,9 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
@@ -49,6 +51,47 @@ class Checkpoint(ABC):
     def border(self) -> int:
         """Columns are best shared among ranks at multiples of this."""
         return 128 if self.is_quantized else 32
+
+    @property
+    @abstractmethod
+    def weight_files(self) -> list[CheckpointFile]: ...
+
+    @abstractmethod
+    def fingerprint(self) -> bytes:
+        """A digest of the stored settings and a sample of the weights, wherever they are kept.
+
+        Batch outputs record it, so changing what it covers needs a new version of their rows.
+        """
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Refuse files that were replaced, cut or written to since they were opened."""
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """Check the files after this block, also if it fails: a change may be why it did."""
+        try:
+            yield
+        except Exception:
+            self.check_unchanged()
+            raise
+        self.check_unchanged()
+
+    @abstractmethod
+    def skip(self, module: str) -> None:
+        """Say that `module` may be stored but is not run here. This lapses if it is read."""
+
+    @abstractmethod
+    def unused_tensors(self) -> list[str]:
+        """The stored names of those that were not read, and are neither skipped nor harmless."""
+
+    def check_all_used(self) -> None:
+        if unused := self.unused_tensors():
+            others = f" (nor are {len(unused) - 1} more)" if len(unused) > 1 else ""
+            raise CheckpointError(
+                f"tensor {min(unused):.200} is not used by the model that the config describes"
+                f"{others}: these weights are of another architecture or format"
+            )
 
     @abstractmethod
     def tokenizer_json(self) -> str | None:

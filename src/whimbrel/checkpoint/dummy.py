@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.ops.tensor import BFLOAT16, Array
@@ -30,6 +31,13 @@ class DummyCheckpoint(FolderCheckpoint):
     @property
     def nbytes(self) -> float:
         return np.inf
+
+    @property
+    def weight_files(self) -> list[CheckpointFile]:
+        return []
+
+    def unused_tensors(self) -> list[str]:
+        return []
 
     def has(self, module: str) -> bool:
         return module != "lm_head" or not self.config.get("tie_word_embeddings")

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint folder."""
 
+import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -8,14 +9,27 @@ import numpy as np
 
 from whimbrel.checkpoint import formats
 from whimbrel.checkpoint.base import Checkpoint, Json
+from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, sampled_digest
+from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.formats.stored import StoredModule
 from whimbrel.checkpoint.json_file import read_json
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.checkpoint.tensor_files import TensorFiles
 from whimbrel.checkpoint.tokenizer_files import read_tokenizer_config, read_tokenizer_json
+from whimbrel.checkpoint.usage import Usage
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Weight
+
+_FINGERPRINTED = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
 
 
 class FolderCheckpoint(Checkpoint):
@@ -24,6 +38,7 @@ class FolderCheckpoint(Checkpoint):
         file = next(folder.glob("*.gguf"), None)
         if file and not (folder / "config.json").exists():
             raise CheckpointError(f"{folder} has no config.json: name a GGUF file, such as {file}")
+        self._opened, self._usage = [CheckpointFile(folder / "config.json")], Usage()
         self.config = read_json(folder / "config.json")
         if settings := formats.find_settings(folder, self.config):
             self.config["quantization_config"] = settings
@@ -31,7 +46,31 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def tensors(self) -> TensorFiles:
-        return TensorFiles(self.folder)
+        tensors = TensorFiles(self.folder, self._usage)
+        self._opened += tensors.files.values()
+        return tensors
+
+    @property
+    def weight_files(self) -> list[CheckpointFile]:
+        return list(self.tensors.files.values())
+
+    def fingerprint(self) -> bytes:
+        digest = hashlib.blake2b(sampled_digest(self.weight_files, FINGERPRINT_SAMPLES))
+        for pattern in _FINGERPRINTED:
+            for file in map(CheckpointFile, sorted(self.folder.glob(pattern))):
+                digest.update(file.read(0, file.size))
+        return digest.digest()
+
+    def check_unchanged(self) -> None:
+        for file in self._opened:
+            file.check_unchanged()
+
+    def skip(self, module: str) -> None:
+        self._usage.skip(module)
+
+    def unused_tensors(self) -> list[str]:
+        stored_names = self.tensors.stored_names
+        return [stored_names[name] for name in self._usage.unused(stored_names)]
 
     @property
     def nbytes(self) -> float:

@@ -1,16 +1,30 @@
-"""From a model's name to a folder on disk."""
+"""From a model's name to a folder on disk that holds every file that the model needs."""
 
-from collections.abc import Callable
+import glob
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from whimbrel.checkpoint.tensor_files import shard_paths
+from whimbrel.checkpoint.json_file import read_json
+from whimbrel.checkpoint.tensor_files import INDEX, PICKLED, SINGLE, indexed_files
 from whimbrel.core.errors import CheckpointError
 
 # Data only: code in a repository is never fetched, let alone run.
-_SETTINGS = ["*.json", "*.jinja", "LICENSE*"]
-_WEIGHTS = ["*.safetensors"]
-_PICKLED = "pytorch_model.bin"
-_OTHER_COPIES = ["consolidated*", "*/*"]  # subfolders hold exports and states of training
+_TEMPLATES = "additional_chat_templates/*.jinja"
+_FETCHED = ("*.json", "*.jinja", "LICENSE*", _TEMPLATES)
+# Of those, the ones that we read. A cached copy that lacks one of them is not complete.
+_DRAFT_FILES = ("config.json", "quant_config.json", "quantize_config.json")
+_MODEL_FILES = (
+    *_DRAFT_FILES,
+    *("generation_config.json", "preprocessor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", _TEMPLATES),
+)
+# Nearly every model has these, so with no list of its files they are assumed to exist.
+_USUAL_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
+_TIMEOUT_SECONDS = 10
 
 
 def locate(
@@ -36,53 +50,147 @@ def locate(
     is_path = model.startswith((".", "/", "~")) or model.count("/") > 1 or model.endswith(".gguf")
     if is_path or not model:
         raise CheckpointError(f"there is no file or folder {model!r}")
-    if folder := _cached(model, weights, is_draft):
-        return folder
-    # Weights come last, so that their presence shows an earlier download to have finished.
-    folder = _download(model, _SETTINGS, "config.json")
-    if check:
-        check(folder)
-    if not weights:
-        return folder
-    try:
-        return _download(model, _WEIGHTS, "*.safetensors")
-    except CheckpointError:
-        if not is_draft:
-            raise
-        return _download(model, [_PICKLED], _PICKLED)
+    return _Repository(model, weights, is_draft).snapshot(check)
 
 
-def _cached(model: str, weights: bool, is_draft: bool) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+class _Repository:
+    """A model on the hub, and its copy in the cache that other programs fill too."""
 
-    try:
-        config = try_to_load_from_cache(model, "config.json")
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
-        needed = shard_paths(folder) if weights else []
-        needed += [folder / "tokenizer.json"] if weights and not is_draft else []
-    except ValueError:  # a malformed name, or no weights yet
+    def __init__(self, name: str, weights: bool, is_draft: bool) -> None:
+        from huggingface_hub import constants
+
+        self._name, self._needs_weights, self._is_draft = name, weights, is_draft
+        cache = Path(constants.HF_HUB_CACHE).expanduser()
+        self._root = cache / f"models--{name.replace('/', '--')}"
+
+    def snapshot(self, check: Callable[[Path], object] | None) -> Path:
+        cached = self._cached_snapshot()
+        listing = self._cached_listing(cached) if cached else None
+        if cached and listing and not self._missing(cached, listing):
+            return cached
+        try:
+            commit, current = self._ask()
+        except CheckpointError as error:
+            if cached is None:
+                raise
+            if missing := self._missing(cached, listing or self._assumed_listing(cached)):
+                raise CheckpointError(f"{error}; its cached copy lacks {missing[0]}") from error
+            return cached
+        return self._download(commit, current, check)
+
+    def _cached_snapshot(self) -> Path | None:
+        with suppress(OSError, ValueError):
+            folder = self._root / "snapshots" / (self._root / "refs/main").read_text()
+            return folder if (folder / "config.json").exists() else None
         return None
-    return folder if all(path.exists() for path in needed) else None
+
+    def _cached_listing(self, snapshot: Path) -> list[str] | None:
+        """The list of files that `snapshot_download` keeps. Its own reader is slow to import."""
+        with suppress(CheckpointError):
+            match read_json(self._root / "trees" / f"{snapshot.name}.json"):
+                case {"format_version": 1, "files": dict(files)}:
+                    return list(files)
+        return None
+
+    def _assumed_listing(self, snapshot: Path) -> list[str]:
+        """For a copy that was fetched file by file, as transformers does, when the hub is away."""
+        absent = self._root / ".no_exist" / snapshot.name
+        names = [name for name in _USUAL_FILES if not (absent / name).exists()]
+        names += [path.name for path in snapshot.iterdir()]
+        return [*names, INDEX] if any(snapshot.glob("model-*-of-*.safetensors")) else names
+
+    def _missing(self, snapshot: Path, listing: Collection[str]) -> list[str]:
+        needed = _matching(listing, _DRAFT_FILES if self._is_draft else _MODEL_FILES)
+        if self._needs_weights:
+            needed += self._weights(snapshot, listing) or [SINGLE]
+        return [name for name in needed if not (snapshot / name).exists()]
+
+    def _weights(self, snapshot: Path, listing: Collection[str]) -> list[str]:
+        """The files that `shard_paths` will choose, and no other copy of the weights."""
+        if SINGLE in listing:
+            return [SINGLE]
+        if INDEX in listing:
+            return indexed_files(snapshot / INDEX) if (snapshot / INDEX).exists() else [INDEX]
+        shards = _matching(listing, ["*.safetensors"])
+        shards = [name for name in shards if not name.startswith("consolidated")]
+        return shards or _matching(listing, [PICKLED] if self._is_draft else [])
+
+    def _ask(self) -> tuple[str, list[str]]:
+        """The newest commit and its files. `model_info` would give up at the first 429."""
+        from huggingface_hub import constants, utils
+
+        with self._explaining():
+            utils.validate_repo_id(self._name)
+            reply = utils.http_backoff(
+                "GET",
+                f"{constants.ENDPOINT}/api/models/{self._name}",
+                headers=utils.build_hf_headers(),
+                timeout=_TIMEOUT_SECONDS,
+                retry_on_status_codes=429,
+                retry_on_exceptions=(),  # with no network, a cached copy should start at once
+            )
+            utils.hf_raise_for_status(reply)
+            facts = reply.json()
+            return facts["sha"], [file["rfilename"] for file in facts["siblings"]]
+
+    def _download(
+        self, commit: str, listing: list[str], check: Callable[[Path], object] | None
+    ) -> Path:
+        self._require("config.json" in listing, "config.json")
+        folder = self._fetch(commit, _matching(listing, _FETCHED))
+        if check:
+            check(folder)
+        if self._needs_weights:
+            names = self._weights(folder, listing)
+            self._require(bool(names), "*.safetensors")
+            self._fetch(commit, names)
+        # A download by commit leaves the branch alone. It moves last, to a copy that is whole.
+        with suppress(OSError):  # the cache may be read-only
+            (self._root / "refs").mkdir(exist_ok=True)
+            (staged := self._root / f"main.{os.getpid()}").write_text(commit)
+            staged.replace(self._root / "refs/main")
+        return folder
+
+    def _fetch(self, commit: str, names: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape(name) for name in names]
+        with self._explaining():
+            folder = Path(snapshot_download(self._name, revision=commit, allow_patterns=patterns))
+        for name in names:  # when the hub fails, that call may return whatever is cached
+            if not (folder / name).exists():
+                raise CheckpointError(f"could not download {name} of {self._name!r}")
+        return folder
+
+    def _require(self, present: bool, name: str) -> None:
+        if not present:
+            raise CheckpointError(
+                f"{self._name!r} has no {name}; "
+                "if it holds GGUF files, download one and give its path"
+            )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        name = repr(self._name)
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            message = f"{name} is gated: accept its terms on huggingface.co and set HF_TOKEN"
+            raise CheckpointError(message) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            message = f"{name} is neither a folder nor a model on huggingface.co that you can read"
+            raise CheckpointError(message) from error
+        except Exception as error:  # the hub's transport errors share no base class
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise CheckpointError(f"could not download {name}: {reason}") from error
 
 
-def _download(model: str, patterns: list[str], needed: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        folder = snapshot_download(model, allow_patterns=patterns, ignore_patterns=_OTHER_COPIES)
-    except errors.GatedRepoError as error:
-        message = f"{model!r} is gated: accept its terms on huggingface.co and set HF_TOKEN"
-        raise CheckpointError(message) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        message = f"{model!r} is neither a folder nor a model on huggingface.co that you can read"
-        raise CheckpointError(message) from error
-    except Exception as error:  # the hub's transport errors share no base class
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise CheckpointError(f"could not download {model!r}: {reason}") from error
-    if not any(Path(folder).glob(needed)):
-        raise CheckpointError(
-            f"{model!r} has no {needed}; if it holds GGUF files, download one and give its path"
-        )
-    return Path(folder)
+def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    """`*` does not cross a slash, since subfolders hold exports and states of training."""
+    return [
+        name
+        for name in names
+        if any(name.count("/") == it.count("/") and fnmatchcase(name, it) for it in patterns)
+    ]

@@ -6,19 +6,20 @@ at the size of the checkpoint. Here a tensor is never copied, and leaves memory 
 
 import json
 import math
-import mmap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.json_file import read_json
 from whimbrel.checkpoint.torch_file import Entry, list_tensors
+from whimbrel.checkpoint.usage import Usage
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8, Array
 
-_INDEX = "model.safetensors.index.json"
+SINGLE, INDEX, PICKLED = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": BFLOAT16,
     "F8_E4M3": FLOAT8,
@@ -33,51 +34,49 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 def shard_paths(folder: Path) -> list[Path]:
     """The files that hold a folder's weights, whether or not they all exist."""
     # In transformers' order: a quantised model often keeps the index of its float source.
-    if (single := folder / "model.safetensors").exists():
+    if (single := folder / SINGLE).exists():
         return [single]
-    if (index := folder / _INDEX).exists():
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or not all(isinstance(n, str) for n in names.values()):
-            raise CheckpointError(f"{index} has no weight_map from tensors to files")
-        return [folder / name for name in sorted(set(names.values()))]
+    if (index := folder / INDEX).exists():
+        return [folder / name for name in indexed_files(index)]
     if paths := sorted(folder.glob("*.safetensors")):
         return paths
-    if (pickled := folder / "pytorch_model.bin").exists():  # as many EAGLE heads are published
+    if (pickled := folder / PICKLED).exists():  # as many EAGLE heads are published
         return [pickled]
     raise CheckpointError(f"{folder} holds no .safetensors file")
 
 
-def map_array(path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """A read-only array over part of a file, unmapped when the array is dropped."""
-    count = math.prod(shape)
-    if count == 0:
-        return np.empty(shape, dtype)
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    start, length = offset - lead, lead + count * dtype.itemsize
-    try:
-        with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-    array = np.frombuffer(mapping, dtype, count, lead).reshape(shape)
-    return array if array.flags.aligned else array.copy()
+def indexed_files(index: Path) -> list[str]:
+    return sorted(set(_weight_map(index).values()))
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise CheckpointError(f"{index} has no weight_map from tensors to files")
+    return files
 
 
 class TensorFiles:
     """The tensors of all shards, by name."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, usage: Usage) -> None:
+        self._folder, self.usage = folder, usage
+        self.files = {path: CheckpointFile(path) for path in shard_paths(folder)}
         self._entries: dict[str, Entry] = {}
-        for path in shard_paths(folder):
-            found = _read_header(path)
-            repeated = min(found.keys() & self._entries.keys(), default=None)
-            if repeated and not (folder / _INDEX).exists():
-                raise CheckpointError(
-                    f"tensor {repeated} is in both {self._entries[repeated].path.name} and "
-                    f"{path.name}: keep one model in {folder}"
-                )
+        homes: dict[str, str] | None = None
+        for path, file in self.files.items():
+            found = _read_header(file)
+            for name in sorted(found.keys() & self._entries.keys()):
+                if not (folder / INDEX).exists():
+                    raise CheckpointError(
+                        f"tensor {name} is in both {self._entries[name].path.name} and "
+                        f"{path.name}: keep one model in {folder}"
+                    )
+                homes = homes or _weight_map(folder / INDEX)
+                if folder / homes.get(name, "") != path:  # a stale copy
+                    del found[name]
             self._entries |= found
+        self.stored_names = {name: name for name in self._entries}  # by the name after `rename`
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -87,13 +86,24 @@ class TensorFiles:
         return sum(entry.end - entry.start for entry in self._entries.values())
 
     def rename(self, translate: Callable[[str], str]) -> None:
-        self._entries = {translate(name): entry for name, entry in self._entries.items()}
+        entries, stored_names = {}, dict[str, str]()
+        for name, entry in self._entries.items():
+            new, stored = translate(name), self.stored_names[name]
+            if new in entries:
+                raise CheckpointError(f"tensors {stored_names[new]} and {stored} both mean {new}")
+            entries[new], stored_names[new] = entry, stored
+        self._entries, self.stored_names = entries, stored_names
 
     def names(self) -> list[str]:
         return list(self._entries)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        if (stored := self._find(name).dtype) not in _DTYPES:
+            raise CheckpointError(f"tensor {name} has the unsupported type {stored}")
+        return _DTYPES[stored]
 
     def read(
         self, name: str, shape: tuple[int, ...] | None = None, index: int | None = None
@@ -104,15 +114,14 @@ class TensorFiles:
             raise CheckpointError(
                 f"tensor {name} has shape {list(entry.shape)}, but the config needs {list(shape)}"
             )
-        dtype = _DTYPES.get(entry.dtype)
-        if dtype is None:
-            raise CheckpointError(f"tensor {name} has the unsupported type {entry.dtype}")
+        dtype, file = self.dtype(name), self.files[entry.path]
         if entry.end - entry.start != math.prod(entry.shape) * dtype.itemsize:
             raise CheckpointError(f"tensor {name} in {entry.path} does not fill its shape")
+        self.usage.note(name)
         if index is None:
-            return map_array(entry.path, entry.start, dtype, entry.shape)
+            return file.map(entry.start, dtype, entry.shape)
         start = entry.start + index * (entry.end - entry.start) // entry.shape[0]
-        return map_array(entry.path, start, dtype, entry.shape[1:])
+        return file.map(start, dtype, entry.shape[1:])
 
     def _find(self, name: str) -> Entry:
         if name not in self._entries:
@@ -120,18 +129,17 @@ class TensorFiles:
         return self._entries[name]
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def _read_header(file: CheckpointFile) -> dict[str, Entry]:
+    path, size, lead = file.path, file.size, file.read(0, 8)
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            if (lead := file.read(8)) == b"version ":
-                raise ValueError("it is only a Git LFS pointer, so run `git lfs pull`")
-            if path.suffix == ".bin":
-                return list_tensors(path)
-            base = 8 + int.from_bytes(lead, "little")
-            if base > size:
-                raise ValueError("its header is longer than the file")
-            header = json.loads(file.read(base - 8))
+        if lead == b"version ":
+            raise ValueError("it is only a Git LFS pointer, so run `git lfs pull`")
+        if path.suffix == ".bin":
+            return list_tensors(path)
+        base = 8 + int.from_bytes(lead, "little")
+        if base > size:
+            raise ValueError("its header is longer than the file")
+        header = json.loads(file.read(8, base - 8))
         header.pop("__metadata__", None)
         entries = {name: _entry(path, base, fields) for name, fields in header.items()}
     except OSError as error:

@@ -11,6 +11,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.engine.footprint import check_fit
 from whimbrel.engine.sizing import allocate_caches, wanted_capacity
+from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
 from whimbrel.models import find_model
 from whimbrel.ops.backend import Backend
@@ -53,9 +54,12 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         ranks=ranks,
     )
     build = partial(model_class, config)
-    check_fit(build, scope)
-    speculation = load_speculation(settings, build, config, scope) if settings.speculative else None
-    model = speculation.model if speculation else build(scope)
+    speculation = None
+    with checked_loading(checkpoint, ranks.world):
+        check_fit(build, scope)
+        if settings.speculative:
+            speculation = load_speculation(settings, build, config, scope)
+        model = speculation.model if speculation else build(scope)
     form = settings.quantization or ops.dtype.name
     if checkpoint.is_quantized:
         form = f"as stored, with floats in {form}"

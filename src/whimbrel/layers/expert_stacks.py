@@ -53,6 +53,9 @@ def load_stacks(
     scope: Scope, shape: ExpertShape, owned: range, span: slice
 ) -> tuple[Packed, Packed]:
     """Gate and up, and down, of the `owned` experts and this `span` of their width."""
+    for index in range(shape.count):
+        if index not in owned:  # its own rank reads it, and checks it
+            (scope / "experts" / index).skip()
     gate_up, down = _find_experts(scope, shape, span)
     return _pack(scope, owned, gate_up, gated=True), _pack(scope, owned, down, gated=False)
 

@@ -67,6 +67,8 @@ class LatentAttention:
         if index := shape.indexer:
             turn = Turn(self._turn.cos_sin, leading=True, interleaved=index.interleaved)
             self._indexer = TokenIndexer(scope / "indexer", index, turn)
+        elif shape.reuses_choice:
+            (scope / "indexer").skip()  # a config may share choices among layers trained apart
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]` → the same."""

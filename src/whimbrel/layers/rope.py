@@ -12,6 +12,10 @@ from whimbrel.ops.tensor import Array
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
+# `type` is read under its newer name. In a text, all of M-RoPE's sections have the same position.
+_HARMLESS = ("type", "finetuned", "mrope_section", "mrope_interleaved")
+_NEUTRAL = {"extrapolation_factor": 1, "llama_4_scaling_beta": 0}  # values that do nothing
+
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
@@ -21,6 +25,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     factor: Positive = 1.0
     partial_rotary_factor: float = 1.0
     divisors: tuple[Positive, ...] | None = None  # one for each pair's frequency, from GGUF
+    attn_factor: Positive = 1.0  # multiplies the amplitude, as in vLLM and llama.cpp
     # llama3
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -85,8 +90,9 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def amplitude(self) -> float:
-        if self.rope_type != "yarn":
-            return 1.0
+        return self.attn_factor * (self._yarn_amplitude() if self.rope_type == "yarn" else 1.0)
+
+    def _yarn_amplitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
         gain = 0.1 * math.log(max(self.factor, 1))
@@ -109,6 +115,9 @@ def read_rope(config: Mapping[str, Any], theta: float, positions: int) -> Rope:
             raise CheckpointError(f"config.json: {key} must be one flat object")
         group = {"rope_type": group.get("type")} | group
         fields |= {name: value for name, value in group.items() if value is not None}
+    for name in fields.keys() - {*Rope.__struct_fields__, *_HARMLESS}:
+        if fields[name] != _NEUTRAL.get(name):
+            raise CheckpointError(f"config.json: the RoPE setting {name!r:.60} is not supported")
     fields.setdefault("original_max_position_embeddings", fields["max_position_embeddings"])
     try:
         rope = msgspec.convert(fields, Rope, strict=False)

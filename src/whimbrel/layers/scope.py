@@ -76,6 +76,10 @@ class Scope:
         children = [self / name for name in spellings]
         return next((child for child in children if child.is_stored), children[0])
 
+    def skip(self) -> None:
+        """Say that this module may be stored, though it is not run here."""
+        self.checkpoint.skip(self.name)
+
     def inner_span(self, inner: int, place: Place) -> slice:
         """A rank's part of an MLP's width, between the groups of its weights."""
         return place.span(inner, max(self.checkpoint.border, 128 if self.quantization else 0))

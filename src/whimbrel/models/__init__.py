@@ -51,6 +51,8 @@ def find_model(config: Json) -> type[Model]:
             f"the architecture {named} (model_type {kind!r}) is not supported; "
             f"Whimbrel runs causal models of type {', '.join(_MODELS)}"
         )
+    if False in (config.get("is_causal"), text_config(config).get("is_causal")):
+        raise CheckpointError("config.json: is_causal false is for embeddings, not for generating")
     file, name = _MODELS[kind].split(".")
     model: type[Model] = getattr(import_module(f"{__name__}.{file}"), name)
     return model

@@ -165,6 +165,14 @@ class DeepseekV2(Llama):
     Config: ClassVar[type[DeepseekV2Config]] = DeepseekV2Config
     has_experts = True
 
+    def __init__(self, config: DeepseekV2Config, scope: Scope) -> None:
+        super().__init__(config, scope)
+        # MTP layers follow the last. Their tensors tell, since configs often do not count them.
+        index = config.num_hidden_layers
+        while scope.checkpoint.shape_of(f"model.layers.{index}.enorm.weight"):
+            (scope / "model.layers" / index).skip()
+            index += 1
+
     @classmethod
     def load_attention(
         cls, config: DeepseekV2Config, layer: Scope, index: int, input_norm: Norm

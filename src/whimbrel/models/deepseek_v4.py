@@ -245,6 +245,7 @@ def _load_experts(config: DeepseekV4Config, block: Scope, index: int) -> Experts
         table = block.checkpoint.ids(name, (config.vocab_size, shape.routing.top_k))
         if table.min() < 0 or table.max() >= shape.count:
             raise CheckpointError(f"tensor {name} names an expert outside the {shape.count}")
+        (block / "gate.e_score_correction_bias").skip()  # it only ever shifts the choice
         routing = replace(shape.routing, table=ops.upload(table.astype(np.int32)))
     else:
         bias = (block / "gate.e_score_correction_bias").array(shape.count)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import ClassVar, Literal
 
 from whimbrel.checkpoint.base import Json
+from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.attention import AttentionShape
 from whimbrel.layers.linear import GatedMlp
 from whimbrel.layers.rope import Positive, Rope, read_rope
@@ -81,6 +82,11 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
         """Windowed layers have their own RoPE, which is never stretched."""
         both = config.get("rope_parameters")
         both = both if isinstance(both, dict) else {}
+        if unknown := both.keys() - {"full_attention", "sliding_attention"}:
+            raise CheckpointError(
+                f"config.json: rope_parameters has {min(unknown)!r:.60}, where Gemma 3 needs "
+                "full_attention and sliding_attention"
+            )
         full = config | {"rope_parameters": both.get("full_attention")}
         local = config | {"rope_parameters": both.get("sliding_attention"), "rope_scaling": None}
         local["rope_theta"] = config.get("rope_local_base_freq")

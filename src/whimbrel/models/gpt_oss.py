@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from whimbrel.checkpoint.base import Json
 from whimbrel.layers.attention import AttentionShape
 from whimbrel.layers.expert_stacks import ExpertShape
 from whimbrel.layers.experts import Experts
@@ -12,6 +13,13 @@ from whimbrel.models.base import Size
 from whimbrel.models.llama import Branch, Llama
 from whimbrel.models.mixtral import MoeConfig
 from whimbrel.ops.params import Activation
+
+_USUAL_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
 
 
 class GptOssConfig(MoeConfig, frozen=True, kw_only=True):
@@ -26,6 +34,11 @@ class GptOssConfig(MoeConfig, frozen=True, kw_only=True):
     num_experts_per_tok: Size = 4
     swiglu_alpha: Positive = 1.702
     swiglu_limit: Positive = 7.0
+
+    @classmethod
+    def derive(cls, config: Json) -> Json:
+        is_given = config.get("rope_parameters") or config.get("rope_scaling")
+        return super().derive(config if is_given else config | {"rope_parameters": _USUAL_ROPE})
 
     def slides_by_default(self, layer: int) -> bool:
         return layer % 2 == 0

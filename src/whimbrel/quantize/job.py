@@ -59,12 +59,13 @@ class Job:
                     self._routers.append(product.name)
                 else:
                     shapes |= {part.name: part.shape for part in product.parts}
+        checkpoint.check_all_used()  # or the output would silently lack them
         self.group_size = _fitting_group_size(shapes, group_size)
 
     def run(self, target: Path, text: str | None = None, progress: Progress = _silent) -> None:
         """Calibrate on `text`, or else on the model's own writing, and write the folder."""
         checkpoint = self._checkpoint
-        with output.new_folder(target) as folder:
+        with output.new_folder(target) as folder, checkpoint.unchanging():
             if text is not None:
                 windows = calibration.from_text(checkpoint, text, self._window)
             else:

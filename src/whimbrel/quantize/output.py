@@ -20,6 +20,7 @@ SHARD_BYTES = 1 << 29  # a shard is held in memory until it is full
 _COPIED = (
     "LICENSE*",
     "added_tokens.json",
+    "additional_chat_templates/*.jinja",
     "chat_template.*",
     "generation_config.json",
     "merges.txt",
@@ -67,7 +68,9 @@ def new_folder(target: Path) -> Iterator[Path]:
 def write_settings(folder: Path, source: Path, config: Json) -> None:
     for pattern in _COPIED:
         for path in filter(Path.is_file, source.glob(pattern)):
-            shutil.copyfile(path, folder / path.name)
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
     _write_json(folder / "config.json", config)
 
 

@@ -12,6 +12,7 @@ from tests.support.engine import assert_engine_matches, open_engine, random_prom
 from tests.support.gguf_file import ARCHITECTURES, NATIVE, WIDENED, gguf_checkpoint, make_blocks
 from tests.support.tiny import oracle_logprobs
 from whimbrel.checkpoint import open_checkpoint
+from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.gguf.header import TensorInfo
 from whimbrel.checkpoint.gguf.tensors import read_matrix
 from whimbrel.core.errors import CheckpointError, SettingsError
@@ -31,7 +32,9 @@ def test_blocks_stay_compressed_and_exact_across_pieces(tmp_path, kind):
     random = np.random.default_rng(0)
     blocks = make_blocks(random.normal(size=(345, 768)).astype(np.float32), kind, random)
     (tmp_path / "blocks").write_bytes(b"lead" + blocks.tobytes())
-    weight = read_matrix(tmp_path / "blocks", TensorInfo("w", Type[kind], (345, 768), 4))
+    weight = read_matrix(
+        CheckpointFile(tmp_path / "blocks"), TensorInfo("w", Type[kind], (345, 768), 4)
+    )
     assert not isinstance(weight, Dense)
     np.testing.assert_array_equal(weight.dequantize(), gguf.dequantize(blocks, Type[kind]))
 
@@ -101,6 +104,72 @@ def setting(key, value):
     return edit
 
 
+def extra_tensor(name, value):
+    return lambda writer: writer.add_tensor(name, np.full(1, value, np.float32))
+
+
+def test_what_published_files_carry_harmlessly(tmp_path):
+    keys = {
+        "llama.vocab_size": 203,
+        "llama.attention.causal": True,
+        "llama.attention.value_length": 64,
+        "llama.expert_count": 0,
+        "llama.pooling_type": 3,
+        "llama.rope.dimension_count": 64,
+        "llama.rope.scaling.finetuned": True,
+        "llama.tensor_data_layout": "Meta AI original pth",
+        "general.basename": "tiny",
+        "quantize.imatrix.chunks_count": 125,
+        "mradermacher.quantize_version": "2",
+    }
+
+    def edit(writer):
+        extra_tensor("blk.0.attn_q.input_scale", 3)(writer)
+        for key, value in keys.items():
+            setting(key, value)(writer)
+
+    check(*gguf_checkpoint(tmp_path, "F16", edit=edit))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "in_transformers"),
+    [
+        ("yarn_truncate", False, {"truncate": False}),
+        ("yarn_attn_factor", 0.8, {"attention_factor": 0.8}),
+        ("attn_factor", 0.8, {"attention_factor": 0.8 * (1 + 0.1 * np.log(4).item())}),
+    ],
+)
+def test_yarns_other_keys(tmp_path, key, value, in_transformers):
+    def edit(writer):
+        keys = {"type": "yarn", "factor": 4.0, "original_context_length": 64, key: value}
+        for name, each in keys.items():
+            setting(f"llama.rope.scaling.{name}", each)(writer)
+
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    check(*gguf_checkpoint(tmp_path, "F16", edit=edit, rope_parameters=rope | in_transformers))
+
+
+def test_a_sliding_window(tmp_path):
+    window = setting("llama.attention.sliding_window", 9)
+    check(*gguf_checkpoint(tmp_path, "F16", "mixtral", window, sliding_window=9))
+
+
+@pytest.mark.parametrize("kind", ["NVFP4", "F16", "Q4_1", "Q6_K", "MXFP4"])
+def test_a_scale_multiplies_its_matrix_or_its_expert(tmp_path, kind):
+    factors = {"blk.0.attn_q": [1.7], "output": [0.6], "blk.0.ffn_down_exps": [0.5, 2, 3]}
+
+    def edit(writer):
+        for name, values in factors.items():
+            writer.add_tensor(f"{name}.scale", np.array(values, np.float32))
+
+    path, oracle = gguf_checkpoint(tmp_path, kind, "mixtral", edit, num_local_experts=3)
+    (layer,) = oracle.model.layers
+    layer.self_attn.q_proj.weight.data *= 1.7
+    oracle.lm_head.weight.data *= 0.6
+    layer.mlp.experts.down_proj.data.numpy()[:] *= np.array([0.5, 2, 3])[:, None, None]
+    check(path, oracle, "cpu")
+
+
 def spoil_scale(writer):
     writer.tensors[0]["blk.0.ffn_up.weight"].tensor[5, :2] = 255
 
@@ -122,6 +191,13 @@ def retype(kind):
         (setting("llama.attention.head_count", 0), "llama.attention.head_count"),
         (setting("llama.feed_forward_length", 512), "ffn_down.weight has shape [256, 256]"),
         (setting("llama.rope.dimension_count", 32), "rope.dimension_count 32"),
+        (setting("llama.attention.future_gain", 2.0), "llama.attention.future_gain 2.0"),
+        (setting("llama.attention.causal", False), "llama.attention.causal False"),
+        (setting("llama.logit_scale", 8.0), "llama.logit_scale 8.0"),  # only Granite has one
+        (setting("llama.rope.scaling.yarn_ext_factor", 0.5), "yarn_ext_factor 0.5"),
+        (setting("prism.hadamard.block_size", 64), "prism.hadamard.block_size"),
+        (extra_tensor("blk.0.attn_q_norm.weight", 1), "blk.0.attn_q_norm.weight is not used"),
+        (extra_tensor("blk.0.attn_q.scale", np.nan), "attn_q.scale holds a scale that is not"),
         (setting("llama.rope.scaling.type", "longrope"), "longrope"),
         (setting("split.count", 3), "one part of a split model"),
         (spoil_scale, "blk.0.ffn_up.weight holds a scale that is not finite"),

@@ -97,14 +97,29 @@ class CompressedTensors(Format, frozen=True, kw_only=True):
         part = "weight_packed" if packed else "weight"
         schemes = [group.weights for group in self.config_groups.values() if group.weights]
         if not schemes or (not packed and module.dtype_of(part).itemsize > 1):
+            if self.format == "dense":  # calibrated, but saved with its weights not yet rounded
+                module.skip("weight_scale", "weight_zero_point", "weight_g_idx")
             return None
         # Targets name classes and patterns of the writer's model; the tensors are surer.
         scheme = max(schemes, key=lambda scheme: scheme.fit(module, part))
+        if scheme.symmetric and module.has("weight_zero_point"):  # as older releases wrote
+            _check_zero(module, "weight_zero_point")
         if scheme.type == "int":
             return _read_integers(module, scheme, packed)
         if scheme.num_bits == 4:
+            module.skip("weight_shape")  # the codes' own shape is checked
             return read_mxfp4(module, part, "weight_scale")
         return read_fp8(module, scheme.block)
+
+
+def _check_zero(module: StoredModule, part: str) -> None:
+    values = module.read(part, module.shape_of(part), [module.dtype_of(part)])
+    if values.dtype in WORDS:  # packed fields, each of which holds half its range
+        is_zero = np.isin(values.view(np.uint32), (0x88888888, 0x80808080, 0)).all()
+    else:
+        is_zero = not values.astype(np.float32).any()
+    if not is_zero:
+        raise module.error(part, "is not zero, though the config says symmetric")
 
 
 def _read_integers(module: StoredModule, scheme: Scheme, packed: bool) -> GroupedInt:

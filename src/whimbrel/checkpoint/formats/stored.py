@@ -51,7 +51,7 @@ class StoredModule:
         return self.tensors.shape(self.path(part))[1 if self.expert else 0 :]
 
     def dtype_of(self, part: str) -> np.dtype[np.generic]:
-        return self.tensors.read(self.path(part)).dtype
+        return self.tensors.dtype(self.path(part))
 
     def read(
         self, part: str, shape: tuple[int, ...], dtypes: Collection[DTypeLike] = FLOAT_TYPES
@@ -65,6 +65,11 @@ class StoredModule:
             needed = " or ".join(np.dtype(dtype).name for dtype in dtypes)
             raise self.error(part, f"is {array.dtype}, where {needed} is needed")
         return array
+
+    def skip(self, *parts: str) -> None:
+        """Excuse parts that the format does not need."""
+        for part in parts:
+            self.tensors.usage.skip(self.path(part))
 
     def scales(self, part: str, shape: tuple[int, ...]) -> Array:
         scales = self.read(part, shape)

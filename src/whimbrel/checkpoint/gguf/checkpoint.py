@@ -1,5 +1,6 @@
 """Finds a module's tensors in a GGUF file, and undoes the converter's changes to them."""
 
+import hashlib
 import logging
 import re
 from collections import Counter
@@ -10,11 +11,14 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 
 from whimbrel.checkpoint.base import Checkpoint, Json
+from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, sampled_digest
+from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.gguf.config import read_config, read_sampling
 from whimbrel.checkpoint.gguf.header import Header, TensorInfo
-from whimbrel.checkpoint.gguf.tensors import read_matrix, widened_form
+from whimbrel.checkpoint.gguf.tensors import read_matrix, scaled, widened_form
 from whimbrel.checkpoint.gguf.tokenizer import Vocabulary
 from whimbrel.checkpoint.sharding import Share
+from whimbrel.checkpoint.usage import Usage
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Weight, take_rows
@@ -41,13 +45,13 @@ _IN_LAYERS = {
 }
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"\w+\.experts\.(\d+)\.(gate|up|down)_proj")
-_PAIRS_NEIGHBOURS = ("llama", "mixtral", "granitemoe")  # for RoPE, in the rows of q and k
+_PAIRS_NEIGHBOURS = ("llama", "mistral", "mixtral", "granitemoe")  # for RoPE, in q and k
 
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         self._header = header = Header(path)
-        self._vocabulary = Vocabulary(header)
+        self._vocabulary, self._usage = Vocabulary(header), Usage()
         self.config = read_config(header)
         self.generation_config = read_sampling(header)
         self.generation_config["eos_token_id"] = self._vocabulary.end_tokens()
@@ -67,6 +71,25 @@ class GgufCheckpoint(Checkpoint):
         kinds = {info.type for info in self._header.tensors.values()}
         return max(super().border, *(GGML_QUANT_SIZES[kind][0] for kind in kinds))
 
+    @property
+    def weight_files(self) -> list[CheckpointFile]:
+        return [self._header.file]
+
+    def fingerprint(self) -> bytes:
+        digest = hashlib.blake2b(sampled_digest(self.weight_files, FINGERPRINT_SAMPLES))
+        digest.update(self._header.file.read(0, self._header.length))
+        return digest.digest()
+
+    def check_unchanged(self) -> None:
+        self._header.file.check_unchanged()
+
+    def skip(self, module: str) -> None:
+        for part in _MLP_PARTS:  # of the modules that GGUF has, only experts are ever skipped
+            self._usage.skip(self._locate(f"{module}.{part}_proj")[0])
+
+    def unused_tensors(self) -> list[str]:
+        return self._usage.unused(self._header.tensors)
+
     def tokenizer_json(self) -> str | None:
         return self._vocabulary.describe()
 
@@ -84,17 +107,21 @@ class GgufCheckpoint(Checkpoint):
         self, module: str, rows: int, columns: int, *, bias: bool = False, only: Share | None = None
     ) -> Weight:
         name, expert = self._locate(module)
+        count = 1 if expert is None else self.config.get("num_local_experts", 0)
         if expert is None:
             info = self._find(f"{name}.weight", (rows, columns))
         else:
-            count = self.config.get("num_local_experts", 0)
             stack = self._find(f"{name}.weight", (count, rows, columns))
             start = stack.start + expert * stack.size // count
             info = replace(stack, shape=(rows, columns), start=start)
         own = only.rows if only else slice(0, rows)  # a row's blocks are read whole
         start = info.start + own.start * info.size // rows
         info = replace(info, shape=(own.stop - own.start, columns), start=start)
-        weight = read_matrix(self._header.path, info)
+        weight = read_matrix(self._header.file, info)
+        if f"{name}.scale" in self._header.tensors:
+            if not np.isfinite(factor := self._floats(f"{name}.scale", count)[expert or 0]):
+                raise CheckpointError(f"tensor {name}.scale holds a scale that is not finite")
+            weight = scaled(weight, factor)
         if bias or f"{name}.bias" in self._header.tensors:
             weight = replace(weight, bias=self._floats(f"{name}.bias", rows)[own])
         if name.endswith(("attn_q", "attn_k")) and self.config["model_type"] in _PAIRS_NEIGHBOURS:
@@ -122,8 +149,9 @@ class GgufCheckpoint(Checkpoint):
             raise CheckpointError(
                 f"tensor {name} has shape {list(info.shape)}, but the metadata needs {list(shape)}"
             )
+        self._usage.note(name)
         return info
 
     def _floats(self, name: str, length: int) -> Array:
         row = replace(self._find(name, (length,)), shape=(1, length))
-        return read_matrix(self._header.path, row).dequantize().ravel()
+        return read_matrix(self._header.file, row).dequantize().ravel()

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.gguf.header import Header
@@ -37,11 +38,13 @@ _COUNTS = {
 }
 _REALS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "rope.freq_base": "rope_theta",
+}
+_GRANITE_SCALES = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
-    "rope.freq_base": "rope_theta",
 }
 _ROPE_SCALING = {
     "rope.scale_linear": "factor",
@@ -50,6 +53,38 @@ _ROPE_SCALING = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_attn_factor": "attention_factor",
 }
+# Settings that we do not build, with the values at which they do nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.sliding_window": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_gating_func": (0, 1),  # unset, or softmax
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_shared_count": (0,),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "leading_dense_block_count": (0,),
+    "logit_scale": (0, 1),
+    "nextn_predict_layers": (0,),
+    "residual_scale": (0, 1),
+    "rope.scaling.yarn_ext_factor": (-1, 1),  # unset, or YaRN's own mix
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "tensor_data_layout": ("Meta AI original pth",),
+    "use_parallel_residual": (False,),
+}
+_HARMLESS = (
+    "attention.layer_norm_epsilon",  # these families have no LayerNorm
+    "pooling_type",  # for embeddings
+    "rope.dimension_sections",  # all sections have the same position in a text
+    "rope.scaling.finetuned",
+    "vocab_size",  # the embedding's shape tells
+)
+_ROTATED_WEIGHTS = "prism.hadamard."
 _SAMPLING = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -80,14 +115,21 @@ def read_config(header: Header) -> Json:
     }
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    head_dim: int = config["head_dim"]
-    config["rope_scaling"] = _rope_scaling(header, architecture, head_dim)
-    if architecture == "llama" and "num_local_experts" in config:
-        config["model_type"] = "mixtral"
+    config["rope_scaling"] = _rope_scaling(header, architecture)
+    if architecture == "llama":
+        config |= _renamed(
+            header, architecture, {"attention.sliding_window": "sliding_window"}, int
+        )
+        if "num_local_experts" in config:
+            config["model_type"] = "mixtral"
+        elif "sliding_window" in config:
+            config["model_type"] = "mistral"
     elif architecture == "qwen3moe":
-        config["norm_topk_prob"] = True  # GGUF has no key for it, and llama.cpp always does
+        config["norm_topk_prob"] = True  # its files have no key for it, and llama.cpp always does
     elif architecture == "granitemoe":
-        config.setdefault("attention_multiplier", max(head_dim, 1) ** -0.5)
+        config["attention_multiplier"] = max(config["head_dim"], 1) ** -0.5
+        config |= _renamed(header, architecture, _GRANITE_SCALES, float)
+    _check_unread_keys(header, architecture, config["head_dim"])
     return config
 
 
@@ -106,19 +148,32 @@ def _renamed(
     return {name: value for name, value in found if value or (keep_zeros and value == 0)}
 
 
-def _rope_scaling(header: Header, architecture: str, head_dim: int) -> Json:
-    neutral = {
-        "dimension_count": head_dim,
-        "scaling.attn_factor": 1,
-        "scaling.yarn_log_multiplier": 0,
-    }
-    for key, expected in neutral.items():
-        if (value := header.get(f"{architecture}.rope.{key}", float, expected)) != expected:
-            raise CheckpointError(f"{architecture}.rope.{key} {value:g} is not supported")
+def _rope_scaling(header: Header, architecture: str) -> Json:
     scaling = _renamed(header, architecture, _ROPE_SCALING, float)
+    scaling["truncate"] = header.get(f"{architecture}.rope.scaling.yarn_truncate", bool, True)
+    gain = {"attn_factor": header.get(f"{architecture}.rope.scaling.attn_factor", float, 1.0)}
     unnamed = "linear" if "factor" in scaling else "none"
     kind = header.get(f"{architecture}.rope.scaling.type", str, unnamed)
-    return {} if kind == "none" else scaling | {"rope_type": kind}
+    return gain if kind == "none" else gain | scaling | {"rope_type": kind}
+
+
+def _check_unread_keys(header: Header, architecture: str, head_dim: int) -> None:
+    """Any key under the architecture's name may change the arithmetic."""
+    neutral = _NEUTRAL | {
+        "attention.scale": (0, float(np.float32(max(head_dim, 1) ** -0.5))),
+        "attention.value_length": (head_dim,),
+        "rope.dimension_count": (head_dim,),
+    }
+    for key, value in header.metadata.items():
+        prefix, _, name = key.partition(".")
+        matters = prefix == architecture or key.startswith(_ROTATED_WEIGHTS)
+        if not matters or key in header.keys_read or name in _HARMLESS:
+            continue
+        if value not in neutral.get(name, ()):
+            raise CheckpointError(
+                f"{header.path}: {key:.100} {value!r:.40} is not supported, "
+                "and answers could be wrong without it"
+            )
 
 
 def _storage(header: Header) -> Json:

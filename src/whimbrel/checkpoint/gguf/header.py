@@ -5,15 +5,16 @@ seconds, and keeps the whole file mapped.
 """
 
 import math
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.core.errors import CheckpointError
 
 _NUMBERS = {**dict(enumerate("BbHhIif?")), 10: "Q", 11: "q", 12: "d"}  # by type id, for `struct`
@@ -36,20 +37,18 @@ class TensorInfo:
 
 class Header:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.file = path, CheckpointFile(path)
+        self.keys_read: set[str] = set()
+        if self.file.read(0, 4) != b"GGUF":
+            raise CheckpointError(f"{path} is neither a checkpoint folder nor a GGUF file")
         try:
-            with path.open("rb") as file:
-                if file.read(4) != b"GGUF":
-                    raise CheckpointError(f"{path} is neither a checkpoint folder nor a GGUF file")
-                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    self._parse(_Cursor(data, 4))
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+            self._parse(_Cursor(self.file.map(0, np.dtype(np.uint8), (self.file.size,)).data, 4))
         except (struct.error, KeyError, OverflowError, RecursionError) as error:
             raise CheckpointError(f"{path} is cut short or damaged in its header") from error
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         """The value of `key`, checked to be a `kind`. Without a default, it is required."""
+        self.keys_read.add(key)
         if key not in self.metadata:
             if default is ...:
                 raise CheckpointError(f"{self.path} has no {key}")
@@ -80,6 +79,7 @@ class Header:
             *sizes, kind, offset = cursor.numbers(f"{axes}QIQ")
             listed.append((name, kind, tuple(reversed(sizes)), offset))
         base = cursor.position + -cursor.position % (self.get("general.alignment", int, 32) or 1)
+        self.length = cursor.position
         self.tensors: dict[str, TensorInfo] = {}
         for name, kind, shape, offset in listed:
             if kind not in GGML_QUANT_SIZES:
@@ -99,7 +99,7 @@ class Header:
 class _Cursor:
     """Reading past the end raises `struct.error`, whatever count the file claims."""
 
-    data: mmap.mmap
+    data: memoryview
     position: int
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
@@ -113,7 +113,7 @@ class _Cursor:
         for _ in range(count):
             start = end + _LENGTH.size
             end = start + length_at(data, end)[0]
-            strings.append(data[start:end].decode(errors="replace"))
+            strings.append(str(data[start:end], "utf-8", "replace"))
         if end > len(data):
             raise struct.error
         self.position = end

@@ -1,15 +1,15 @@
 """Reads one GGUF tensor as a compute format, a piece of the file at a time."""
 
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.gguf.blocks import LAYOUTS, Parts
 from whimbrel.checkpoint.gguf.header import TensorInfo
-from whimbrel.checkpoint.tensor_files import map_array
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import BFLOAT16, Array
 from whimbrel.ops.weights import Dense, GroupedInt, Mxfp4, TwoLevel, Weight, pack_nibbles
@@ -19,18 +19,18 @@ FLOATS = {Type.F32: np.dtype(np.float32), Type.F16: np.dtype(np.float16), Type.B
 _PIECE = 1 << 18  # values converted at a time, so that the temporaries stay in the cache
 
 
-def read_matrix(path: Path, info: TensorInfo) -> Weight:
+def read_matrix(file: CheckpointFile, info: TensorInfo) -> Weight:
     """`info` must have two axes."""
     if info.type in FLOATS:
-        return Dense(map_array(path, info.start, FLOATS[info.type], info.shape))
+        return Dense(file.map(info.start, FLOATS[info.type], info.shape))
     if (layout := LAYOUTS.get(info.type)) is None:
-        return Dense(_convert(path, info, lambda blocks: _to_floats(blocks, info))["values"])
+        return Dense(_convert(file, info, lambda blocks: _to_floats(blocks, info))["values"])
 
     def split(blocks: Array) -> Parts:
         parts = layout.split(blocks)
         return parts | {"codes": pack_nibbles(parts["codes"])} if layout.bits == 4 else parts
 
-    parts = _convert(path, info, split)
+    parts = _convert(file, info, split)
     if info.type == Type.MXFP4:
         _check_finite(info, parts["scales"].max() < 255)
         return Mxfp4(parts["codes"], parts["scales"])
@@ -46,6 +46,19 @@ def read_matrix(path: Path, info: TensorInfo) -> Weight:
     )
 
 
+def scaled(weight: Weight, factor: float) -> Weight:
+    """`factor` times the matrix. Integers keep their codes, with scales in float32."""
+    if not isinstance(weight, GroupedInt):
+        return Dense(weight.dequantize() * np.float32(factor))
+
+    def times(part: Array | TwoLevel) -> Array:
+        floats = part.expand() if isinstance(part, TwoLevel) else part.astype(np.float32)
+        return floats * np.float32(factor)
+
+    offsets = None if weight.offsets is None else times(weight.offsets)
+    return replace(weight, scales=times(weight.scales), offsets=offsets)
+
+
 def widened_form(kind: Type) -> str | None:
     """What a type that the kernels lack is held as, for the notice."""
     if kind in LAYOUTS:
@@ -53,19 +66,18 @@ def widened_form(kind: Type) -> str | None:
     return None if kind in FLOATS else "floats"
 
 
-def _convert(path: Path, info: TensorInfo, split: Callable[[Array], Parts]) -> Parts:
+def _convert(file: CheckpointFile, info: TensorInfo, split: Callable[[Array], Parts]) -> Parts:
     """Gather what `split` makes of each piece, as arrays `[rows, ...]`."""
     values, size = gguf.GGML_QUANT_SIZES[info.type]
     count, step = info.size // size, _PIECE // values
     whole: Parts = {}
-    with path.open("rb") as file:
-        file.seek(info.start)
-        for first in range(0, count, step):
-            data = file.read(min(step, count - first) * size)
-            for name, part in split(np.frombuffer(data, np.uint8).reshape(-1, size)).items():
-                if name not in whole:
-                    whole[name] = np.empty((count, part.shape[1]), part.dtype)
-                whole[name][first : first + step] = part
+    file.check_unchanged()
+    for first in range(0, count, step):
+        data = file.read(info.start + first * size, min(step, count - first) * size)
+        for name, part in split(np.frombuffer(data, np.uint8).reshape(-1, size)).items():
+            if name not in whole:
+                whole[name] = np.empty((count, part.shape[1]), part.dtype)
+            whole[name][first : first + step] = part
     return {name: part.reshape(info.shape[0], -1) for name, part in whole.items()}
 
 

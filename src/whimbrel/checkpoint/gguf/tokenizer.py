@@ -1,6 +1,5 @@
 """From a GGUF file's vocabulary to a description that the `tokenizers` package loads."""
 
-import logging
 from typing import NamedTuple
 
 import msgspec
@@ -9,8 +8,6 @@ from gguf import TokenType
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.gguf.header import Header
 from whimbrel.core.errors import CheckpointError
-
-logger = logging.getLogger(__name__)
 
 
 class _Splitter(NamedTuple):
@@ -102,10 +99,14 @@ class Vocabulary:
         return msgspec.json.encode(parts).decode()
 
     def _byte_level(self) -> Json:
-        name = self._header.get("tokenizer.ggml.pre", str, "")
-        if not name:
-            logger.warning("this GGUF file names no pre-tokenizer, so text may be cut wrongly")
-        if (splitter := _SPLITTERS.get(name or "default")) is None:
+        is_qwen = self._header.get("general.architecture", str).startswith("qwen")
+        name = self._header.get("tokenizer.ggml.pre", str, "qwen2" if is_qwen else "")
+        if not name:  # llama.cpp guesses, and then cuts text as the model never saw it
+            raise CheckpointError(
+                f"{self._header.path} has no tokenizer.ggml.pre: convert the model again, or add "
+                "the key with gguf-new-metadata --pre-tokenizer (llama-bpe for Llama 3)"
+            )
+        if (splitter := _SPLITTERS.get(name)) is None:
             raise CheckpointError(
                 f"tokenizer.ggml.pre {name!r} is not supported, only {', '.join(_SPLITTERS)}"
             )

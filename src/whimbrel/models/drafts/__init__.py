@@ -7,6 +7,7 @@ from whimbrel.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.core.settings import LoadFormat
 from whimbrel.distributed.ranks import Ranks
+from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
 from whimbrel.models import find_model
 from whimbrel.models.base import ModelConfig
@@ -29,11 +30,12 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
     try:
         # It is small, so every rank runs all of it.
         own = replace(scope, checkpoint=checkpoint, kv_cache_dtype="auto", ranks=Ranks())
-        if head := eagle.recognize(checkpoint):
-            if not isinstance(config, LlamaConfig):
-                raise CheckpointError("this model's residual streams fit no EAGLE head")
-            return head(config, own)
-        return _load_smaller(config, scope.checkpoint, own)
+        with checked_loading(checkpoint, scope.ranks.world):
+            if head := eagle.recognize(checkpoint):
+                if not isinstance(config, LlamaConfig):
+                    raise CheckpointError("this model's residual streams fit no EAGLE head")
+                return head(config, own)
+            return _load_smaller(config, scope.checkpoint, own)
     except CheckpointError as error:
         raise CheckpointError(f"the draft {name}: {error}") from error
 

@@ -22,6 +22,8 @@ from whimbrel.ops.batch import Batch
 from whimbrel.ops.params import Norm
 from whimbrel.ops.tensor import Tensor
 
+_FOR_TRAINING = ("t2d", "verifier_lm_head", "verifier_norm")
+
 
 class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
     num_hidden_layers: Size = 1
@@ -68,6 +70,8 @@ class Head(Draft):
         match scope.checkpoint.config.get("speculators_config"):
             case {"proposal_methods": [{"speculative_tokens": int(steps)}, *_]} if 0 < steps <= 8:
                 self.steps = steps
+        for name in _FOR_TRAINING:
+            (scope / name).skip()
         self._table = self._head = None
         if has_own:
             table = (scope / "embed_tokens").matrix(config.vocab_size, self.width)

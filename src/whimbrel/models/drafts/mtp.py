@@ -18,6 +18,8 @@ class Mtp(Draft):
             (layer / name).norm(self.width, config.norm)
             for name in ("enorm", "hnorm", "shared_head.norm")
         )
+        for copy in ("embed_tokens", "shared_head.head"):  # of the model's own
+            (layer / copy).skip()
         self._merge = Linear(layer / "eh_proj", self.width, 2 * self.width)
         self._block = DeepseekV2.load_block(config, layer, config.num_hidden_layers)
 

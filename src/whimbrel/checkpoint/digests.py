@@ -1,0 +1,32 @@
+"""Digests that tell one model's files from another's."""
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+
+from whimbrel.checkpoint.file import CheckpointFile
+
+FINGERPRINT_SAMPLES = 1024
+_SAMPLE_BYTES = 4096
+_CHUNK_BYTES = 1 << 24
+
+
+def sampled_digest(files: Sequence[CheckpointFile], samples: int) -> bytes:
+    """A digest of each file's size, and of about `samples` pages spread evenly over all of them.
+
+    It tells apart models that were trained or converted differently, but not a damaged byte.
+    """
+    digest = hashlib.blake2b(digest_size=16)
+    for file in files:
+        digest.update(file.size.to_bytes(8))
+        count = max(samples // len(files), 2)
+        for index in range(count):
+            digest.update(file.read(file.size * index // count, _SAMPLE_BYTES))
+    return digest.digest()
+
+
+def partial_checksum(files: Sequence[CheckpointFile], part: int, parts: int) -> int:
+    """One reader's term of a checksum of every byte. The terms' sum does not depend on `parts`."""
+    chunks = [(file, start) for file in files for start in range(0, file.size, _CHUNK_BYTES)]
+    numbered = list(enumerate(chunks))[part::parts]
+    return sum(zlib.crc32(file.read(start, _CHUNK_BYTES), n) for n, (file, start) in numbered)

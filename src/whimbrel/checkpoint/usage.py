@@ -1,0 +1,45 @@
+"""Tracks which stored tensors a model has read. One left over shows it to be another model."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+# What published checkpoints carry that takes no part in computing logits from text.
+_HARMLESS = re.compile(
+    r"""
+      (^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$  # RoPE's tables, which we compute
+    | \.attn_rot_embd(\.weight)?$                          # the same in GGUF
+    | [._](input|input_global|activation|act|output)_(scale|zero_point)$  # for rounding inputs
+    | \.(q|k|v|kv|prob)_(scale|zero_point)$                # for rounding attention and its cache
+    | \._extra_state$                                      # Transformer Engine's training state
+    | ^(model\.)?(vision_tower|vision_model|multi_modal_projector)\.
+    | ^(model\.)?(mtp|medusa_head|v_head)\.                # drafts, and the value head of PPO
+    """,
+    re.VERBOSE,
+)
+
+
+class Usage:
+    def __init__(self) -> None:
+        self._read: set[str] = set()
+        self._skipped: set[str] = set()
+
+    def note(self, name: str) -> None:
+        self._read.add(name)
+
+    def skip(self, module: str) -> None:
+        """Excuse the tensors under `module`, provided that none of them gets read."""
+        self._skipped.add(module)
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """Those of `names` that were not read, and are neither harmless nor skipped."""
+        left = [name for name in names if name not in self._read and not _HARMLESS.search(name)]
+        if not left:
+            return []
+        skipped = self._skipped.difference(*map(_modules, self._read))
+        return [name for name in left if skipped.isdisjoint(_modules(name))]
+
+
+def _modules(name: str) -> Iterator[str]:
+    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
+    return accumulate(name.split("."), "{}.{}".format)

@@ -1,0 +1,55 @@
+"""Files that change while a model loads."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.support.engine import open_engine
+from tests.support.gguf_file import gguf_checkpoint
+from tests.support.tiny import edit_config, save, tiny_model
+from whimbrel.backends.cpu.packing import Packer
+from whimbrel.core.errors import CheckpointError
+
+
+def replace(path):
+    """By a copy with the same size and time, as a synchronising tool may make."""
+    shutil.copy2(path, path.with_name("new")).replace(path)
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(-64, os.SEEK_END)
+        file.write(bytes(64))
+
+
+def before_packing(monkeypatch, change):
+    """Make the change once, when the first matrix has been mapped but not yet read."""
+    pack, changes = Packer.pack, [change]
+
+    def pack_after_change(*arguments):
+        while changes:
+            changes.pop()()
+        return pack(*arguments)
+
+    monkeypatch.setattr(Packer, "pack", pack_after_change)
+
+
+@pytest.mark.parametrize("change", [replace, overwrite, os.remove])
+@pytest.mark.parametrize("kind", ["safetensors", "F16", "Q4_0"])
+def test_weights(tmp_path, monkeypatch, kind, change):
+    if kind == "safetensors":
+        model, path = save(tiny_model("llama"), tmp_path), tmp_path / "model.safetensors"
+    else:
+        model = path = gguf_checkpoint(tmp_path, kind)[0]
+    os.utime(path, (1, 1))  # a file system's clock may not have ticked since it was written
+    before_packing(monkeypatch, lambda: change(path))
+    with pytest.raises(CheckpointError, match=f"{path.name} changed while it was being read"):
+        open_engine(model, device="cpu")
+
+
+def test_the_config(tmp_path, monkeypatch):
+    save(tiny_model("llama"), tmp_path)
+    before_packing(monkeypatch, lambda: edit_config(tmp_path, rms_norm_eps=0.1))
+    with pytest.raises(CheckpointError, match=r"config\.json changed"):
+        open_engine(tmp_path, device="cpu")
