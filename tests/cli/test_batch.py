@@ -1,6 +1,7 @@
 """`whimbrel batch`."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from tests.support import toy
 from tests.support.serving import COMMAND, children, is_alive, until, whimbrel
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "requests.jsonl"
+FIRST_RELEASE = Path(__file__).with_name("batch_577b81b")  # an input, and what that release wrote
 
 
 def request(id, url="/v1/completions", **fields):
@@ -89,3 +92,49 @@ def test_another_file_is_never_overwritten(model, tmp_path, name):
     before = (tmp_path / name).read_bytes()
     assert whimbrel("batch", model, "-i", tmp_path / "in", "-o", tmp_path / name).returncode == 1
     assert (tmp_path / name).read_bytes() == before
+
+
+def test_an_output_of_the_first_release_resumes(model, tmp_path):
+    source, output = tmp_path / "in", Path(shutil.copy(FIRST_RELEASE / "out.jsonl", tmp_path))
+    source.write_text((FIRST_RELEASE / "in.jsonl").read_text() + request("new"))
+    kept = [row for row in output.read_bytes().splitlines(True) if b'"named"' not in row]
+    result = whimbrel("batch", model, "-i", source, "-o", output, "--served-model-name=gpt-4o-mini")
+    assert result.returncode == 0, result.stderr
+    rows = output.read_bytes().splitlines(True)
+    assert rows[:5] == kept
+    added = {row["custom_id"]: row["error"] for row in map(json.loads, rows[5:])}
+    assert added == {"named": None, "new": None}
+    assert "the first error is for line 2: the request is not valid JSON" in result.stderr
+    assert "4 answers were cut short" in result.stderr
+
+
+def test_rows_are_tied_to_the_weights_and_not_to_their_place(model, tmp_path):
+    (source := tmp_path / "in").write_text(request(1))
+    rows = run(model, source, output := tmp_path / "out")
+    moved = shutil.copytree(model, tmp_path / "moved")
+    assert run(moved, source, output) == rows
+    before = output.read_bytes()
+    for other in [moved, "--quantization=int8"], [toy.babbler(tmp_path / "other", layers=1)]:
+        result = whimbrel("batch", *other, "-i", source, "-o", output)
+        assert result.returncode == 1 and "answered by another model" in result.stderr
+    assert output.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [
+        (request(1, model="gpt-4o-mini"), "--served-model-name 'gpt-4o-mini'"),
+        (json.dumps([json.loads(request(1))], indent=2), "is a JSON array"),
+    ],
+)
+def test_a_useless_file_is_refused_before_the_model_is_opened(tmp_path, text, cure):
+    (tmp_path / "in").write_text(text)
+    result = whimbrel("batch", "./no-model", "-i", tmp_path / "in", "-o", tmp_path / "out")
+    assert result.returncode == 1 and cure in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_run_of_nothing_but_errors_fails(model, tmp_path):
+    (tmp_path / "in").write_text(request(1, temperature=-1))
+    result = whimbrel("batch", model, "-i", tmp_path / "in", "-o", tmp_path / "out")
+    assert result.returncode == 1 and "line 1: temperature" in result.stderr

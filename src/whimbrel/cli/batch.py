@@ -1,10 +1,8 @@
 """`whimbrel batch`."""
 
-import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +11,9 @@ from whimbrel.cli.files import read_damaged_text
 from whimbrel.cli.terminal import note, progress
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from whimbrel.server.batch import Output
 
 
 @options.with_engine_flags
@@ -28,37 +29,42 @@ def batch(
     """Answer an OpenAI batch file. Running it again resumes where it stopped."""
     import asyncio
 
-    from whimbrel.server.batch import Output, answer_lines, read_lines
+    from whimbrel.checkpoint import open_checkpoint
+    from whimbrel.models import find_model
+    from whimbrel.server.batch import Origin, Output, answer_lines, read_lines
     from whimbrel.server.service import open_service
 
     settings, template = EngineSettings(**flags), options.read_template(chat_template)
-    lines = list(read_lines(read_damaged_text(input_file)))
+    name = served_model_name or model
+    lines = read_lines(read_damaged_text(input_file), input_file, name)
     if output_file.exists() and output_file.samefile(input_file):
         raise SettingsError("the output must not be the input file")
-    with _open_alone(output_file) as file:
-        output = Output(file, output_file)
-        missing = output.missing(lines)
+    checkpoint = open_checkpoint(model, settings.load_format, find_model)
+    with closing(Output(output_file, Origin.of(checkpoint, settings, name, template))) as output:
+        missing = output.resume(lines)
         if done := len(lines) - len(missing):
             note(f"{done} of {len(lines)} requests are in {output_file} already")
+        if output.unstamped_rows:
+            note(f"{output.unstamped_rows} rows of an earlier release are matched by id alone")
+        output.repair()
         if missing:
             with (
-                open_service(model, settings, served_model_name, template) as service,
+                open_service(model, settings, name, template) as service,
                 progress("requests", len(lines), done) as advance,
             ):
+                checkpoint.check_unchanged()  # or rows would be stamped with another model
                 asyncio.run(answer_lines(service, missing, output, advance))
-    note(f"{len(lines)} rows in {output_file}, of which {output.failures} are errors")
+        output.check_undisturbed()
+    _summarize(output, output_file, len(lines))
 
 
-@contextmanager
-def _open_alone(path: Path) -> Iterator[BinaryIO]:
-    """Two runs on one output would answer every line twice."""
-    if path.exists() and not path.is_file():
-        raise SettingsError(f"{path} is not a regular file, which resuming needs")
-    try:
-        with path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield file
-    except BlockingIOError as error:
-        raise SettingsError(f"another run is writing {path}") from error
-    except OSError as error:
-        raise SettingsError(f"cannot write {path}: {error.strerror}") from error
+def _summarize(output: "Output", path: Path, rows: int) -> None:
+    note(f"{rows} rows in {path}, of which {len(output.errors)} are errors")
+    if output.errors:
+        number, message = min(output.errors.items())
+        shown = "".join(char if char.isprintable() else " " for char in message[:300])
+        note(f"the first error is for line {number}: {shown}")
+    if output.cut_answers:
+        note(f"{output.cut_answers} answers were cut short by max_tokens or the context limit")
+    if rows and len(output.errors) == rows:
+        raise SettingsError("every request failed")

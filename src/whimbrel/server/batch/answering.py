@@ -1,0 +1,59 @@
+"""Runs a batch's lines through the service, many at a time."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from whimbrel.core.errors import RequestError
+from whimbrel.engine.process import EngineStopped
+from whimbrel.server.api import ADAPTERS
+from whimbrel.server.batch.lines import Line
+from whimbrel.server.batch.output import Output
+from whimbrel.server.body import decode_json
+from whimbrel.server.errors import ApiError
+from whimbrel.server.exchange import whole_reply
+from whimbrel.server.limits import MAX_CHOICES, MAX_OPEN_ANSWERS
+from whimbrel.server.service import Service
+
+
+async def answer_lines(
+    service: Service, lines: list[Line], output: Output, advance: Callable[[], None]
+) -> None:
+    await service.engine.connect()
+    queue = iter([line for line in lines if not line.problem])
+
+    async def work() -> None:
+        for line in queue:
+            output.write(line, *await _answer(service, line))
+            advance()
+
+    # Enough to keep every seat taken, and few enough that a kill wastes little.
+    workers = [asyncio.create_task(work()) for _ in range(2 * service.engine.capacity.seats)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        service.engine.stop()
+    # Last, so that the row of a repeated id follows the row of its first use.
+    for line in lines:
+        if line.problem:
+            output.write(line, line.problem)
+            advance()
+
+
+async def _answer(service: Service, line: Line) -> tuple[bytes | ApiError, str]:
+    request = decode_json(line.text.encode())
+    url, body = request["url"], request.get("body")
+    try:
+        adapter = ADAPTERS[url](service, body, time.perf_counter())
+        if adapter.body.stream:
+            raise RequestError("stream has no meaning in a batch", "stream")
+        while service.engine.open_answers > MAX_OPEN_ANSWERS - MAX_CHOICES:
+            await asyncio.sleep(0.1)
+        with service.running(adapter.run, streamed=False) as job:
+            return await whole_reply(adapter, job), url
+    except EngineStopped:
+        raise  # not this line's fault: a rerun should try it again
+    except Exception as error:
+        return ApiError.of(error), url
