@@ -117,19 +117,25 @@ class _Repository:
 
     def _ask(self) -> tuple[str, list[str]]:
         """The newest commit and its files. `model_info` would give up at the first 429."""
-        from huggingface_hub import constants, utils
+        from huggingface_hub import constants
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+            http_backoff,
+            validate_repo_id,
+        )
 
         with self._explaining():
-            utils.validate_repo_id(self._name)
-            reply = utils.http_backoff(
+            validate_repo_id(self._name)
+            reply = http_backoff(
                 "GET",
                 f"{constants.ENDPOINT}/api/models/{self._name}",
-                headers=utils.build_hf_headers(),
+                headers=build_hf_headers(),
                 timeout=_TIMEOUT_SECONDS,
                 retry_on_status_codes=429,
                 retry_on_exceptions=(),  # with no network, a cached copy should start at once
             )
-            utils.hf_raise_for_status(reply)
+            hf_raise_for_status(reply)
             facts = reply.json()
             return facts["sha"], [file["rfilename"] for file in facts["siblings"]]
 

@@ -115,7 +115,7 @@ class CompressedTensors(Format, frozen=True, kw_only=True):
 def _check_zero(module: StoredModule, part: str) -> None:
     values = module.read(part, module.shape_of(part), [module.dtype_of(part)])
     if values.dtype in WORDS:  # packed fields, each of which holds half its range
-        is_zero = np.isin(values.view(np.uint32), (0x88888888, 0x80808080, 0)).all()
+        is_zero = bool(np.isin(values.view(np.uint32), (0x88888888, 0x80808080, 0)).all())
     else:
         is_zero = not values.astype(np.float32).any()
     if not is_zero:
