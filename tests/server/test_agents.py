@@ -46,15 +46,19 @@ class TestChat:
         results = [{"role": "tool", "tool_call_id": it.id, "content": "@result"} for it in calls]
         assert ask(user("@call"), choice.message, *results).message.content == "Sunny today."
 
+    def test_a_stop_string_spares_reasoning(self, ask):
+        message = ask(user("@think"), stop=["two", " four"]).message
+        assert (message.reasoning_content, message.content) == ("Two and two.", "It is")
+
     def test_calls_can_be_limited(self, ask):
         assert len(ask(user("@call"), parallel_tool_calls=False).message.tool_calls) == 1
         choice = ask(user("@call"), tool_choice="none")
         assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
 
     def test_a_grammar_waits_for_the_end_of_reasoning(self, ask):
-        message = ask(
-            user("<think>"), tool_choice="none", extra_body={"guided_choice": ["4"]}
-        ).message
+        opening = {"role": "system", "content": "<think>"}
+        fields = {"tool_choice": "none", "extra_body": {"guided_choice": ["4"]}}
+        message = ask(user("Well?"), opening, **fields).message
         assert (message.reasoning_content, message.content) == ("Two and two.", "4")
 
     def test_a_grammar_gives_way_to_a_call(self, ask):
@@ -175,6 +179,49 @@ class TestMessages:
             ask(user([{"type": "image", "source": {}}]))
         assert refusal.value.body["type"] == "error"
         assert refusal.value.body["error"]["type"] == "invalid_request_error"
+
+
+STRICT = {
+    "name": "weather",
+    "strict": True,
+    "parameters": {
+        "type": "object",
+        "properties": {"days": {"enum": [1, 2]}},
+        "required": ["days"],
+        "additionalProperties": False,
+    },
+}
+
+
+def test_a_call_that_the_model_chooses_is_strict_on_every_route(actor):
+    """Left alone, this model would ask for a city."""
+    fields = {"model": "m", "seed": 0, "temperature": 0}
+    tools = [{"type": "function", "function": STRICT}]
+    chat = actor.post("/v1/chat/completions", messages=[user("@call")], tools=tools, **fields)
+    tools = [{"type": "function", **STRICT}]
+    response = actor.post("/v1/responses", input="@call", tools=tools, **fields)
+    tools = [{"name": "weather", "strict": True, "input_schema": STRICT["parameters"]}]
+    message = actor.post("/v1/messages", messages=[user("@call")], tools=tools, **fields)
+    said = chat["choices"][0]["message"]
+    assert said["content"] == "Let me look."
+    for arguments in (
+        json.loads(said["tool_calls"][0]["function"]["arguments"]),
+        json.loads(response["output"][1]["arguments"]),
+        message["content"][1]["input"],
+    ):
+        assert arguments in ({"days": 1}, {"days": 2})
+
+
+def test_what_the_other_apis_say_reaches_the_prompt(babbler):
+    def size(system="", **flag):
+        use = {"type": "tool_use", "id": "a", "name": "bell", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": "3", **flag}
+        turns = [user("Go."), {"role": "assistant", "content": [use]}, user([result])]
+        system = [{"type": "text", "text": text} for text in ("A", system) if text]
+        return babbler.post("/v1/messages/count_tokens", system=system, messages=turns)
+
+    assert size(is_error=False) == size() != size(is_error=True)
+    assert size("x-anthropic-billing-header: cch=1;\nBe brief.") == size("Be brief.")
 
 
 def test_every_route_makes_the_same_prompt(babbler):

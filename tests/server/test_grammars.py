@@ -6,7 +6,11 @@ import re
 import jsonschema
 import openai
 import pytest
+import tokenizers
 from pydantic import BaseModel, Field
+
+from tests.support import toy
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
@@ -72,6 +76,23 @@ def test_whitespace_in_json_is_bounded(babbler, texts):
 
     fond_of_space = bias(" \n\t", 100) | bias("}", 50)
     assert set(texts(response_format={"type": "json_object"}, logit_bias=fond_of_space)) == {"{}"}
+
+
+def test_a_stop_token_does_not_cut_a_schema_short(babbler, texts):
+    (stop,) = babbler.post("/tokenize", prompt="k", add_special_tokens=False)["tokens"]
+    for text in texts(guided_json=SIGHTING, stop_token_ids=[stop], logit_bias={stop: 100}):
+        assert json.loads(text)["bird"] == "ruff"
+
+
+def test_a_tokenizer_that_pads_and_truncates(tmp_path):
+    path = str(toy.babbler(tmp_path, layers=1) / "tokenizer.json")
+    words = tokenizers.Tokenizer.from_file(path)
+    words.enable_padding(direction="left", length=64, pad_id=256, pad_token=toy.BOS)
+    words.enable_truncation(4)
+    words.save(path)
+    with serving(tmp_path, "--threads=1") as server:
+        reply = server.post("/v1/completions", prompt="Go", guided_choice=["whimbrels fly north"])
+    assert reply["choices"][0]["text"] == "whimbrels fly north"
 
 
 def test_the_clients_own_parsing(babbler):

@@ -127,6 +127,37 @@ def test_what_is_not_a_sound_call_stays_text(family):
         assert parse(reply_format(sign), text) == [("text", text)]
 
 
+TAGS = {
+    "GLM": ("<arg_value>", "</arg_value>", "</tool_call>"),
+    "Qwen3-Coder": ("<parameter=x>", "</parameter>", "</function></tool_call>"),
+    "DeepSeek-V4": (
+        '<｜DSML｜parameter name="x">',
+        "</｜DSML｜parameter>",
+        "</｜DSML｜invoke></｜DSML｜tool_calls>",
+    ),
+}
+
+
+@pytest.mark.parametrize("family", TAGS)
+def test_a_value_with_tags_is_whole_or_no_call_is_made(family):
+    (sign, calls), (opener, closer, call_end) = FAMILIES[family], TAGS[family]
+
+    def notes(inside):
+        parts = parse(reply_format(sign), calls.replace("<b>", inside))
+        found = [json.loads(text) for kind, text in parts if kind == "arguments"]
+        return [arguments["note"] for arguments in found if arguments]
+
+    for inside in (f"a {closer} b", call_end, f"{opener}c{closer}{call_end}"):
+        assert notes(inside) == [NOTE.replace("<b>", inside)]
+    for inside in (closer + call_end, opener):
+        assert notes(inside) == []
+
+
+def test_a_key_that_is_given_twice_makes_no_call():
+    sign, calls = FAMILIES["GLM"]
+    assert ("call", "look") not in parse(reply_format(sign), calls.replace("days", "code"))
+
+
 def test_harmony():
     form = reply_format("<|channel|>")
     assert parse(form, HARMONY) == [("reasoning", "Hm."), ("text", "Wait."), *CALLS]
@@ -146,6 +177,24 @@ def test_reasoning(opener, closer):
     assert parse(reply_format("", ending=f"{opener}\n"), f"Hm.\n{closer}\nYes.") == expected
     assert parse(reply_format(opener), f"{opener}Cut sho") == [("reasoning", "Cut sho")]
     assert parse(reply_format(opener), f" A {opener} tag ") == [("text", f" A {opener} tag ")]
+
+
+@pytest.mark.parametrize(
+    ("ending", "prefill", "wanted"),
+    [
+        ("", "<think>First,", [("reasoning", " add."), ("text", "Four.")]),
+        ("<think>\n", "First,", [("reasoning", " add."), ("text", "Four.")]),
+        ("", "<think>Hm.</think>So", [("text", " add.</think>Four.")]),
+        ("", "So", [("text", " add.</think>Four.")]),
+    ],
+)
+def test_a_prefill_may_leave_reasoning_open(ending, prefill, wanted):
+    source = "{% for m in messages %}|{{ ending if loop.last }}{{ m.content }}{% endfor %}"
+    said = {"system": "Use <think>.", "user": "Hi", "assistant": prefill}
+    messages = [{"role": role, "content": text} for role, text in said.items()]
+    chat = Chat(messages=messages, continue_final_message=True, variables={"ending": ending})
+    _, form = ChatFormat(source + "{# <think> #}", {}).write(chat, constrained=False)
+    assert parse(form, " add.</think>Four.") == wanted
 
 
 def test_a_forced_call_streams_its_arguments():

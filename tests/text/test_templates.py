@@ -67,6 +67,9 @@ def test_the_features_of_transformers_jinja():
     {% if loop.index > 2 %}{% break %}{% endif %}
     {% generation %}{{ message | tojson }}{% endgeneration %}
   {% endfor %}
+{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}
+{{ messages | tojson(false, none, (",", ":"), true) }}{{ strftime_now(format="%Y") }}
+{{ dict(a=1) }}{{ dict.fromkeys("ab", 0) }}{{ dict.clear is defined }}
 {{ tools | tojson(indent=2) }}{{ tools | tojson(separators=(",", ":"), sort_keys=true) }}
 """
     messages = turns("user|<é>", "assistant|'", "user|unseen")
@@ -131,23 +134,23 @@ def test_words_after_a_result():
 @pytest.mark.parametrize(
     ("source", "wanted"),
     [
-        (template(WITH_CALLS), "[assistant|(Ayr)(Ely)][tool|ely][tool|ayr]"),
+        (template(WITH_CALLS), "[assistant|(Ayr)(Ely)][tool|ayr][tool|ely]"),
         (
             template(WITH_CALLS, "m.tool_calls | length > 1"),
             "[assistant|(Ayr)][tool|ayr][assistant|(Ely)][tool|ely]",
         ),
         (
             template(WITH_CALLS, call="'' + c.function.arguments"),
-            '[assistant|({"x": "Ayr"})({"x": "Ely"})][tool|ely][tool|ayr]',
+            '[assistant|({"x": "Ayr"})({"x": "Ely"})][tool|ayr][tool|ely]',
         ),
         (
             template(WITH_CALLS, "m.role == 'tool' and m.tool_call_id | length != 9"),
-            "[assistant|(Ayr)(Ely)][tool|ely][tool|ayr]",
+            "[assistant|(Ayr)(Ely)][tool|ayr][tool|ely]",
         ),
         (
             template(WITH_CALLS, call="''") + "{# <|tool_call|> #}",
             '[assistant|<|tool_call|>[{"name": "look", "arguments": {"x": "Ayr"}}, '
-            '{"name": "look", "arguments": {"x": "Ely"}}]][tool|ely][tool|ayr]',
+            '{"name": "look", "arguments": {"x": "Ely"}}]][tool|ayr][tool|ely]',
         ),
     ],
     ids=["as given", "one a turn", "quoted", "short ids", "calls not shown"],
@@ -165,7 +168,7 @@ def test_words_beside_reasoning_and_a_call():
 def test_a_tool_without_a_description():
     source = "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}"
     bare = [{"type": "function", "function": {"name": "bell"}}]
-    assert render(source, turns("user|Hi"), tools=bare) == "bell"
+    assert render(source + template(), turns("user|Hi"), tools=bare) == "bell[user|Hi]"
 
 
 def test_a_template_that_knows_no_tools_is_told_of_them():
@@ -176,3 +179,77 @@ def test_a_template_that_knows_no_tools_is_told_of_them():
         "[user|<tool_response>\nayr\n</tool_response>]"
     )
     assert render(template(), turns("user|Hi"), tools=TOOLS, tool_choice="none") == "[user|Hi]"
+
+
+def test_results_keep_their_order_where_ids_are_shown():
+    source = template(WITH_CALLS, call="c.id ~ c.function.arguments.x")
+    source = source.replace("{{ m.content }}", "{{ m.tool_call_id }}{{ m.content }}")
+    text = render(source, calling("Ayr", "Ely"), tools=TOOLS)
+    assert text.endswith("[assistant|(AyrAyr)(ElyEly)][tool|Elyely][tool|Ayrayr]")
+
+
+def test_results_find_their_calls_in_any_history():
+    source = template(WITH_CALLS)
+    unanswered = calling("Ayr", "Ely")[:-1]
+    assert render(source, unanswered).endswith("[assistant|(Ely)(Ayr)][tool|ely]")
+    (_, first, ayr), (_, second, ely) = calling("Ayr"), calling("Ely")
+    text = render(source, [*turns("user|Hi"), first, second, ely, ayr])
+    assert text.endswith("[assistant|(Ayr)][assistant|(Ely)][tool|ayr][tool|ely]")
+    ids_used_again = calling("Ayr", "Ely") + calling("Ely", "Ayr")
+    assert render(source, ids_used_again).endswith("(Ely)(Ayr)][tool|ely][tool|ayr]")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [template(), template(WITH_CALLS).replace("in m.tool_calls", "in m.tool_calls if tools")],
+    ids=["never shows calls", "shows them only beside tools"],
+)
+def test_earlier_calls_stay_when_no_tools_are_offered(source):
+    assert render(source, calling("Ayr")) == (
+        '[user|Hi][assistant|<tool_call>\n{"name": "look", "arguments": {"x": "Ayr"}}\n'
+        "</tool_call>][user|<tool_response>\nayr\n</tool_response>]"
+    )
+
+
+def test_a_failed_call_says_so():
+    *history, result = calling("Ayr")
+    source = template(WITH_CALLS)
+    assert render(source, [*history, result | {"is_error": False}]).endswith("[tool|ayr]")
+    text = render(source, [*history, result | {"is_error": True}])
+    assert text.endswith("[tool|The tool call failed.\nayr]")
+
+
+FIRST_SYSTEM = "m.role != 'system' or m == messages[0]"
+
+
+@pytest.mark.parametrize(
+    ("shown", "given", "wanted"),
+    [
+        ("m.role != 'system'", "system|A user|B", "[user|A+B]"),
+        ("m.role != 'tool'", "user|A tool|B", "[user|A+<tool_response>\nB\n</tool_response>]"),
+        (FIRST_SYSTEM, "system|A user|B", "[system|A][user|B]"),
+        (FIRST_SYSTEM, "system|A system|B user|C", "[system|A+B][user|C]"),
+        (FIRST_SYSTEM, "user|A system|B", "[user|A][user|B]"),
+    ],
+)
+def test_turns_that_a_template_would_skip_are_reshaped(shown, given, wanted):
+    source = template().replace("in messages", f"in messages if {shown}")
+    assert render(source, turns(*given.split())).replace("\n\n", "+") == wanted
+
+
+@pytest.mark.parametrize("plain_role", ["none", "system"])
+def test_a_template_that_reads_parts_gets_them(plain_role):
+    parts = "{% for p in m.content | selectattr('type', 'eq', 'text') %}{{ p.text }}{% endfor %}"
+    either = "{% if m.role == 'ROLE' %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    source = template().replace("{{ m.content }}", either.replace("ROLE", plain_role))
+    talk = turns("system|A", "user|B", "assistant|C")
+    assert render(source, talk) == "[system|A][user|B][assistant|C]"
+    assert render(source, talk, continue_final_message=True) == "[system|A][user|B][assistant|C"
+
+
+def test_a_template_that_loses_the_users_words_is_refused():
+    with pytest.raises(RequestError, match="leaves the user's message out"):
+        render("USER: {{ prompt }} ASSISTANT:", turns("user|Hi"))
+    after_system = template().replace("in messages", "in messages[1:]") + "{{ messages[0].role }}"
+    with pytest.raises(RequestError, match="leaves the user's message out"):
+        render(after_system, turns("user|Hi"))

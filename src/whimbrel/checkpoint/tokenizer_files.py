@@ -86,8 +86,8 @@ def _special_entry(value: object) -> Json | None:
     match value:
         case str(text) if text:
             return {"content": text, "special": True}
-        case {"content": str(text), **flags} if text:
-            return {"content": text, **flags, "special": True}
+        case dict({"content": str(text)}) if text:
+            return value | {"special": True}
     return None
 
 

@@ -20,10 +20,10 @@ MODEL_HELP = "A Hugging Face name, a checkpoint folder or a .gguf file."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 ChatTemplate = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A Jinja file that replaces the model's own.")
+    Path | None, typer.Option(metavar="FILE", help="A Jinja or JSON file to use as the template.")
 ]
 MaxTokens = Annotated[
-    int | None, typer.Option(help="The longest answer. Default: the rest of the context.")
+    int | None, typer.Option(help="The longest answer. Default: the model's own, or no limit.")
 ]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")]
 TopP = Annotated[float | None, typer.Option(help="Nucleus sampling. Default: the model's own.")]

@@ -24,7 +24,7 @@ class SamplingParams:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
-    max_tokens: int | None = 16  # None lets the answer fill the context
+    max_tokens: int | None = 16  # None is the checkpoint's limit, or else the context
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to list beside each chosen token
     prompt_logprobs: int | None = None

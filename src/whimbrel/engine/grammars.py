@@ -1,11 +1,11 @@
 """Grammars as the engine's constraints, through llguidance."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Choices
 from whimbrel.engine.constraints import token_mask
@@ -13,46 +13,64 @@ from whimbrel.ops.tensor import Array
 from whimbrel.text.grammar import Grammar
 
 
+class Vocabulary(Protocol):
+    """A checkpoint, or what has read one."""
+
+    def tokenizer_json(self) -> str | None: ...
+
+
 class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher, grammar: Grammar, free: Array) -> None:
-        self._matcher, self._field = matcher, grammar.field
+    """`instead` is the matcher of `grammar.instead`, and `ends` the mask of the end tokens."""
+
+    def __init__(
+        self, grammar: Grammar, matcher: LLMatcher, instead: LLMatcher | None, ends: Array
+    ) -> None:
+        self._matcher: LLMatcher | None = matcher  # None once the grammar has been lifted
+        self._instead, self._field = instead, grammar.field
         self._after, self._unless = grammar.after, grammar.unless
-        self._free = free  # every token but those that end an answer
-        self._lifted = False
+        self._ends, self._is_stuck = ends, False
+        self._stops = ends | token_mask(Choices([*grammar.stop_tokens], only=True), 32 * len(ends))
 
     def allowed(self) -> Array:
         if self._after is not None:
-            return self._free
-        if self._lifted:
-            return np.full_like(self._free, -1)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(self._free)].copy()
+            return ~self._stops
+        if self._matcher is None:
+            return np.full_like(self._ends, -1)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(self._ends)].copy()
         if self._unless is not None:
             mask.view(np.uint8)[self._unless // 8] |= 1 << self._unless % 8
-        return mask
+        if self._matcher.is_error() or self._matcher.is_accepting():
+            return mask
+        mask &= ~self._stops
+        self._is_stuck = not mask.any()
+        return self._ends if self._is_stuck else mask
 
     def accept(self, token: int) -> None:
         if self._after is not None:
             self._after = None if token == self._after else self._after
-        elif token == self._unless:
-            self._lifted = True
-        elif not (self._lifted or self._matcher.is_stopped()):
-            self._unless = None
+            return
+        if token == self._unless:
+            self._matcher = self._instead
+        self._unless = None
+        if self._matcher and not (self._is_stuck or self._matcher.is_stopped()):
             self._matcher.consume_token(token)
 
     def check(self) -> None:
         """A matcher that gives up allows only the end, which must not pass for a full match."""
-        if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().split())[:300]
-            raise RequestError(f"{self._field} cannot be enforced: {reason}", self._field)
+        if self._is_stuck:
+            message = f"{self._field} cannot be completed without a token in stop_token_ids"
+            raise RequestError(message, "stop_token_ids")
+        if self._matcher:
+            _check(self._matcher, self._field)
 
 
 class GrammarCompiler:
     """Indexes the vocabulary once. `compile` releases the GIL, so it can run beside the engine."""
 
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int, end_tokens: Sequence[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer: LLTokenizer | str  # or why there is none
-        self._free = token_mask(Choices(list(end_tokens), only=False), vocab_size)
-        if (description := checkpoint.tokenizer_json()) is None or not end_tokens:
+        self._ends = token_mask(Choices(list(end_tokens), only=True), vocab_size)
+        if (description := vocabulary.tokenizer_json()) is None or not end_tokens:
             self._tokenizer = "this model lacks a tokenizer or an end token"
             return
         try:
@@ -64,11 +82,28 @@ class GrammarCompiler:
         if isinstance(self._tokenizer, str):
             message = f"{grammar.field} cannot be enforced: {self._tokenizer}"
             raise RequestError(message, grammar.field)
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar.source, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # the first mask is the dearest, and shows a hopeless grammar
-        GrammarConstraint(matcher, grammar, self._free).check()
-        return [GrammarConstraint(matcher.deep_copy(), grammar, self._free) for _ in range(copies)]
+        matcher = _matcher(self._tokenizer, grammar.source, grammar.field)
+        instead = _matcher(self._tokenizer, grammar.instead, "tools") if grammar.instead else None
+        return [
+            GrammarConstraint(
+                grammar, matcher.deep_copy(), instead and instead.deep_copy(), self._ends
+            )
+            for _ in range(copies)
+        ]
+
+
+def _matcher(tokenizer: LLTokenizer, source: str, field: str) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # the first mask is the dearest, and shows a hopeless grammar
+    _check(matcher, field)
+    return matcher
+
+
+def _check(matcher: LLMatcher, field: str) -> None:
+    if matcher.is_error():
+        reason = " ".join(matcher.get_error().split())[:300]
+        raise RequestError(f"{field} cannot be enforced: {reason}", field)
 
 
 def _index(description: str, vocab_size: int, end_tokens: list[int]) -> LLTokenizer:

@@ -62,7 +62,7 @@ class Choice:
 
     @property
     def finish_reason(self) -> str | None:
-        by_itself = self.answer.stop_token is not None
+        by_itself = self.answer.finish_reason == "stop" and self.answer.stop_string is None
         return "tool_calls" if by_itself and self.calls else self.answer.finish_reason
 
     def joined(self, kind: str) -> str:

@@ -53,6 +53,7 @@ class Service:
         groups = []
         for prompt in self._prompts(generation):
             limits.check(prompt.tokens, params)
+            prompt = prompt.stopping_at(params)
             groups.append((prompt, self.codec.answers(prompt, params, generation.cache_salt)))
         return Run(groups, arrival)
 

@@ -1,16 +1,29 @@
 """The one way out: the engine's updates become text, and stop strings end it."""
 
 import time
+from collections.abc import Mapping
 
 from whimbrel.core.request import FinishReason, Request, TokenLogprobs, Update
 from whimbrel.text.detokenizer import Detokenizer
-from whimbrel.text.markers import split_at_marker
+from whimbrel.text.replies import ReplyFormat, ReplyParser
+from whimbrel.text.stops import StopStrings
 
 
 class Answer:
-    """One request's tokens as they arrive. They are decoded when read, so feeding is cheap."""
+    """One request's tokens as they arrive. They are decoded when read, so feeding is cheap.
 
-    def __init__(self, request: Request, detokenizer: Detokenizer | None) -> None:
+    `hidden` are the special tokens that the detokenizer leaves out. `turn_end` is text that ends
+    the answer as an end token would.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        detokenizer: Detokenizer | None,
+        reply: ReplyFormat | None = None,
+        hidden: Mapping[int, str] | None = None,
+        turn_end: str | None = None,
+    ) -> None:
         self.request = request
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
@@ -22,16 +35,19 @@ class Answer:
         self.finished_time = 0.0
 
         self._detokenizer = detokenizer
-        self._stops = request.params.stop_strings
+        self._hidden = hidden or {}
+        self._stops = _stop_strings(request, reply or ReplyFormat(), self._hidden, turn_end)
         self._decoded = 0  # tokens
-        self._held = ""  # may be the start of a stop string
         self._unread: list[str] = []
+        # Only to tell whether a hidden token lies inside a call, so it is fed when one comes.
+        self._parser = ReplyParser(reply) if reply and reply.functions else None
+        self._unparsed: list[str] = []
 
     @property
     def stop_token(self) -> int | None:
         """The token that ended the answer. It is counted, but its text is left out."""
-        ended_by_token = self.finish_reason == "stop" and self.stop_string is None
-        return self.tokens[-1] if ended_by_token else None
+        ended_by_text = self._stops is not None and self._stops.found is not None
+        return self.tokens[-1] if self.finish_reason == "stop" and not ended_by_text else None
 
     def feed(self, update: Update) -> bool:
         """Whether the answer is now complete. After a stop string, cancel the request."""
@@ -58,25 +74,56 @@ class Answer:
         return text
 
     def _decode(self) -> None:
-        if self._detokenizer is None:
+        if (detokenizer := self._detokenizer) is None:
             return
         start, end = self._decoded, len(self.tokens) - (self.finish_reason == "stop")
         self._decoded = end
-        if not self._stops:
-            last = self.finish_reason is not None
-            self._unread.append(self._detokenizer.feed(self.tokens[start:end], last=last))
+        tokens, last = self.tokens[start:end], self.finish_reason is not None
+        if not self._stops and (not self._parser or self._hidden.keys().isdisjoint(tokens)):
+            self._pass_on(detokenizer.feed(tokens, last=last))
             return
-        for index in range(start, end):
-            if self._watch(self._detokenizer.feed(self.tokens[index : index + 1])):
+        for index, token in enumerate(tokens, start):
+            if token not in self._hidden:
+                self._pass_on(detokenizer.feed([token]))
+            elif self._is_in_call():  # an argument must arrive whole
+                self._pass_on(self._hidden[token])
+            elif self._stops:
+                self._unread.append(self._stops.feed_hidden(self._hidden[token]))
+            if self._has_stopped():
                 del self.tokens[index + 1 :], self.logprobs[index + 1 :]
                 return
-        if self.finish_reason and not self._watch(self._detokenizer.feed((), last=True)):
-            self._unread.append(self._held)
+        if last:
+            self._pass_on(detokenizer.feed((), last=True), last=True)
+            self._has_stopped()
 
-    def _watch(self, text: str) -> bool:
-        """Pass on what cannot be part of a stop string. Whether one was found."""
-        before, self.stop_string, self._held = split_at_marker(self._held + text, self._stops)
-        self._unread.append(before)
-        if self.stop_string is not None:
-            self.finish_reason = "stop"
-        return self.stop_string is not None
+    def _pass_on(self, text: str, *, last: bool = False) -> None:
+        if self._parser:
+            self._unparsed.append(text)
+        self._unread.append(self._stops.feed(text, last=last) if self._stops else text)
+
+    def _is_in_call(self) -> bool:
+        if self._parser is None:
+            return False
+        self._parser.feed("".join(self._unparsed))
+        self._unparsed.clear()
+        return self._parser.in_call
+
+    def _has_stopped(self) -> bool:
+        if self._stops is None or (found := self._stops.found) is None:
+            return False
+        self.finish_reason = "stop"
+        self.stop_string = found if found in self.request.params.stop_strings else None
+        return True
+
+
+def _stop_strings(
+    request: Request, reply: ReplyFormat, hidden: Mapping[int, str], turn_end: str | None
+) -> StopStrings | None:
+    stops = request.params.stop_strings
+    if not (stops or turn_end):
+        return None
+    tokens = [*hidden.values(), *reply.markers]
+    all_stops = "\0".join(stops)
+    spelled = [token for token in tokens if token in all_stops]
+    markers = [stop for stop in stops if any(token in stop for token in spelled)]
+    return StopStrings(stops, [*markers, turn_end] if turn_end else markers, reply)

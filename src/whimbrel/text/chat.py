@@ -10,6 +10,7 @@ from whimbrel.core.errors import RequestError
 Json = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_FAILURE = "The tool call failed.\n"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in theirs
 
 
@@ -68,6 +69,8 @@ def _plain(given: Mapping[str, Any], where: str) -> Json:
     if "content" not in message and message["role"] not in ("assistant", "tool"):
         raise RequestError(f"{where} has no content", "messages")
     message["content"] = _text(message.get("content", ""), where)
+    if message["role"] == "tool" and message.get("is_error") is True:
+        message["content"] = f"{_FAILURE}{message['content']}"  # few templates read the flag
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}: tool_calls must be a list", "messages")

@@ -1,41 +1,82 @@
 """A model's way of writing down a conversation, and of replying to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from whimbrel.core.errors import RequestError
-from whimbrel.text.chat import Chat, Json
+from whimbrel.text import reshaping
+from whimbrel.text.chat import Chat, Json, plain_messages
 from whimbrel.text.fitting import Fitter
-from whimbrel.text.replies import ReplyFormat, dialects
+from whimbrel.text.probing import Probe, turns
+from whimbrel.text.replies import ReplyFormat, dialects, harmony
 from whimbrel.text.template import Template
 
+Escape = Callable[[Any], Any]
+
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_DROPS_USER = "the chat template leaves the user's message out: it must read it from `messages`"
 _END_OF_PREFIX = "WHIMBREL_CONTINUES_HERE"
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 
 class ChatFormat:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        self._template = Template(source)
-        self._special_tokens = special_tokens
-        self._thinking = dialects.recognize_thinking(source)
-        self._has_channels = "<|channel|>" in source
-        self._dialect = dialects.recognize(source)
-        self._fitter = Fitter(self._render, self._dialect)
+    """With `escapes_all`, even the system's and the assistant's words hold no control tokens."""
 
-    def write(self, chat: Chat, *, constrained: bool) -> tuple[str, ReplyFormat]:
-        """The prompt, and what to look for in the reply. A grammar may keep it `constrained`."""
-        functions, thinking = chat.callable_functions(), self._thinking
-        text = self._prompt(chat)
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], *, escapes_all: bool = False
+    ) -> None:
+        self.template = Template(source)
+        self._special_tokens, self._escapes_all = special_tokens, escapes_all
+        self._thinking = dialects.recognize_thinking(source)
+        self._has_channels = harmony.CHANNEL in source
+        self._dialect = dialects.recognize(source)
+        self._fitters = {
+            with_tools: Fitter(Probe(self._render, with_tools=with_tools), self._dialect)
+            for with_tools in (False, True)
+        }
+
+    def check(self) -> None:
+        """Raise `RequestError` if the template would leave out what a user says."""
+        if self._fitters[False].drops_user(turns("system", "user")):
+            raise RequestError(_DROPS_USER, "messages")
+
+    def turn_endings(self) -> list[str]:
+        """Texts that the template writes after an answer. Each starts with what ends the turn."""
+        if self._has_channels:  # there, what ends an earlier turn ends only one message of a reply
+            return [harmony.RETURN, harmony.CALL]
+        return [self._fitters[False].probe.between_turns.lstrip()]
+
+    def write(
+        self, chat: Chat, *, constrained: bool, escape: Escape = lambda value: value
+    ) -> tuple[str, ReplyFormat]:
+        """The prompt, and what to look for in the reply. A grammar may keep it `constrained`.
+
+        `escape` is applied to all that comes from users and tools.
+        """
+        functions, fitter = chat.callable_functions(), self._fitters[bool(chat.tools)]
+        tools = escape(chat.tools) if chat.tools else []
+        messages = [self._escaped(each, escape) for each in plain_messages(chat.messages)]
+        prefill = messages[-1]["content"] if chat.continue_final_message else ""
+        messages = fitter.messages(messages, tools, chat)
+        if fitter.drops_user(messages) and not self.template.is_fixed:
+            raise RequestError(_DROPS_USER, "messages")
+        if chat.continue_final_message:
+            messages[-1]["content"] += f"{_END_OF_PREFIX} "
+        messages = reshaping.content_as_parts(messages, fitter.probe.roles_with_parts)
+        text = self._render(messages, fitter.tools(tools), self._variables(chat, escape))
+        if chat.continue_final_message:
+            text = _left_open(text)
+
         channels = self._has_channels and not chat.continue_final_message
         if channels and constrained:
-            text, channels = text + _FINAL_CHANNEL, False
+            text, channels = text + harmony.FINAL_HEADER, False
         found = [self._dialect] if self._dialect and functions else []
-        if functions and not (found and self._fitter.shows_tools):
+        if functions and not (found and fitter.probe.shows_tools):
             found.insert(0, dialects.HERMES)
+        thought = self._open_reasoning(text, prefill)
         return text, ReplyFormat(
-            thinking=thinking,
-            is_thinking=thinking is not None and text.rstrip().endswith(thinking.opener),
+            thinking=self._thinking,
+            is_thinking=thought is not None,
+            continues_reasoning=bool(thought),
             has_channels=channels,
             is_forced_call=chat.tool_choice == "required",
             dialects=tuple(found),
@@ -43,25 +84,37 @@ class ChatFormat:
             parallel_calls=chat.parallel_tool_calls,
         )
 
-    def _prompt(self, chat: Chat) -> str:
-        for name in _OUR_VARIABLES:
-            if name in chat.variables:
+    def _escaped(self, message: Json, escape: Escape) -> Json:
+        if self._escapes_all or message["role"] in ("user", "tool"):
+            return {key: it if key == "role" else escape(it) for key, it in message.items()}
+        if "tool_calls" in message:  # arguments often quote a file or a page
+            return message | {"tool_calls": escape(message["tool_calls"])}
+        return message
+
+    def _variables(self, chat: Chat, escape: Escape) -> Json:
+        variables = {}
+        for name, value in chat.variables.items():
+            if name in _OUR_VARIABLES:
                 message = f"chat_template_kwargs cannot set {name}"
                 raise RequestError(message, "chat_template_kwargs")
-        messages, tools = self._fitter.messages(chat), self._fitter.tools(chat)
+            variables[name] = escape(value) if self._escapes_all or name == "documents" else value
         opens_turn = chat.add_generation_prompt and not chat.continue_final_message
-        variables = {**chat.variables, "add_generation_prompt": opens_turn}
-        if not chat.continue_final_message:
-            return self._render(messages, tools, variables)
-        messages[-1]["content"] += f"{_END_OF_PREFIX} "
-        return _left_open(self._render(messages, tools, variables))
+        return variables | {"add_generation_prompt": opens_turn}
+
+    def _open_reasoning(self, text: str, prefill: str) -> str | None:
+        """The reasoning so far, if the template or the `prefill` leaves it open."""
+        if self._thinking is None:
+            return None
+        _, opened, thought = text.rpartition(self._thinking.opener)
+        is_open = opened and self._thinking.closer not in thought
+        return thought.strip() if is_open and prefill.rstrip().endswith(thought.strip()) else None
 
     def _render(
         self, messages: list[Json], tools: Sequence[Json], more: Mapping[str, Any] | None = None
     ) -> str:
         defaults = {"documents": None, "add_generation_prompt": True, **self._special_tokens}
         given = {"messages": messages, "tools": list(tools) or None}
-        return self._template.render({**defaults, **(more or {}), **given})
+        return self.template.render({**defaults, **(more or {}), **given})
 
 
 def _left_open(text: str) -> str:

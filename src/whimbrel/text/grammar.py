@@ -23,17 +23,19 @@ class Grammar:
     field: str  # of the request, to name in errors
     after: int | None = None  # the token that ends free reasoning, if the answer starts with that
     unless: int | None = None  # a first token that lifts the grammar: the opener of a tool call
+    instead: str | None = None  # the source of a grammar that takes over from that token on
+    stop_tokens: tuple[int, ...] = ()  # of the request, which must wait for a complete match
 
 
 def json_grammar(schema: Json, field: str) -> Grammar:
-    return _grammar(f"start: %json {_styled(schema, field)}", field)
+    return _grammar(f"start: %json {styled_schema(schema, field)}", field)
 
 
 def text_grammar(kind: Literal["regex", "grammar"], text: str, field: str) -> Grammar:
     """From a regular expression, or from a grammar in Lark or GBNF."""
     import llguidance
 
-    _check_length(len(text), field)
+    check_length(len(text), field)
     try:
         return _grammar(llguidance.grammar_from(kind, text), field)
     except ValueError as error:
@@ -43,31 +45,37 @@ def text_grammar(kind: Literal["regex", "grammar"], text: str, field: str) -> Gr
 def choice_grammar(choices: list[str], field: str) -> Grammar:
     if not choices:
         raise RequestError(f"{field} has no choices", field)
-    _check_length(len(choices) + sum(map(len, choices)), field)
-    return _grammar("start: " + " | ".join(map(_literal, choices)), field)
+    check_length(len(choices) + sum(map(len, choices)), field)
+    return _grammar("start: " + " | ".join(map(literal, choices)), field)
 
 
 def calls_grammar(functions: Mapping[str, Json], *, several: bool) -> Grammar:
     """One call to one of `functions`, or a list of calls, as `ReplyParser` reads them."""
     calls, rules = [], []
     for index, (name, function) in enumerate(functions.items()):
-        head = FORCED_NAME + _literal(name) + FORCED_ARGUMENTS
-        calls.append(f'{_literal(head)} arguments_{index} "}}"')
-        schema = (function.get("parameters") or _NO_ARGUMENTS) | {"type": "object"}
+        head = FORCED_NAME + literal(name) + FORCED_ARGUMENTS
+        calls.append(f'{literal(head)} arguments_{index} "}}"')
+        schema = arguments_schema(function)
         # Tools are written for models that only read them, often with keywords that no grammar
         # can enforce. Only a strict tool is refused for those.
         loose = not function.get("strict")
         if loose and "properties" in schema:
             schema = {"additionalProperties": False} | schema
-        styled = _styled(schema, "tools", lenient=loose, coerce_one_of=loose)
+        styled = styled_schema(schema, "tools", lenient=loose, coerce_one_of=loose)
         rules.append(f"arguments_{index}: %json {styled}")
     start = 'start: "[" call (", " call)* "]"' if several else "start: call"
     return _grammar("\n".join([start, f"call: {' | '.join(calls)}", *rules]), "tools")
 
 
-def _styled(schema: Json, field: str, **options: Any) -> str:
+def arguments_schema(function: Json) -> Json:
+    schema: Json = function.get("parameters") or _NO_ARGUMENTS
+    return schema | {"type": "object"}
+
+
+def styled_schema(schema: Json, field: str, **options: Any) -> str:
+    """As JSON text, with llguidance's options."""
     text = json.dumps(schema | {"x-guidance": _JSON_STYLE | options}, ensure_ascii=False)
-    _check_length(len(text), field)
+    check_length(len(text), field)
     if (count := _count_properties(schema)) > MAX_PROPERTIES:
         raise RequestError(f"{field} has {count} properties; the limit is {MAX_PROPERTIES}", field)
     return text
@@ -84,16 +92,16 @@ def _count_properties(schema: Json) -> int:
     return count
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
 def _grammar(source: str, field: str) -> Grammar:
-    _check_length(len(source), field)
+    check_length(len(source), field)
     return Grammar(source, field)
 
 
-def _check_length(characters: int, field: str) -> None:
+def check_length(characters: int, field: str) -> None:
     if characters > MAX_GRAMMAR_CHARACTERS:
         message = f"{field} has {characters} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
         raise RequestError(message, field)

@@ -5,14 +5,16 @@ Each takes plain messages, and leaves alone those that do not have the shape in 
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import groupby
 from typing import Any
 
 from whimbrel.text.chat import REASONING_KEYS, Json
 
 Messages = list[Json]
+Change = Callable[[Messages], Messages]
 
-_INSTRUCTING = ("system", "developer")
+INSTRUCTING = ("system", "developer")
 _INSTRUCTIONS = """\
 You can call these tools, each described by one line of JSON:
 {tools}
@@ -23,6 +25,24 @@ To call one, reply in this form:
 </tool_call>"""
 
 
+def apply(changes: Sequence[Change], messages: Messages) -> Messages:
+    for change in changes:
+        messages = change(messages)
+    return messages
+
+
+def content_as_parts(messages: Messages, roles: Collection[str]) -> Messages:
+    """The last change, since the others need content to be a string."""
+    if not roles:
+        return messages
+    return [
+        each | {"content": [{"type": "text", "text": each["content"]}]}
+        if each["role"] in roles
+        else each
+        for each in messages
+    ]
+
+
 def developer_as_system(messages: Messages) -> Messages:
     return [_as("system", each) if each["role"] == "developer" else each for each in messages]
 
@@ -31,9 +51,9 @@ def one_system(messages: Messages) -> Messages:
     """A later one stays where it is, as the user's words: at the top it would spoil the cache."""
     shaped: Messages = []
     for message in messages:
-        if message["role"] not in _INSTRUCTING or not shaped:
+        if message["role"] not in INSTRUCTING or not shaped:
             shaped.append(message)
-        elif shaped[-1]["role"] in _INSTRUCTING:
+        elif shaped[-1]["role"] in INSTRUCTING:
             shaped[-1] = _extended(shaped[-1], message["content"])
         else:
             shaped.append(_as("user", message))
@@ -41,7 +61,7 @@ def one_system(messages: Messages) -> Messages:
 
 
 def no_system(messages: Messages) -> Messages:
-    return join_users([_as("user", it) if it["role"] in _INSTRUCTING else it for it in messages])
+    return join_users([_as("user", it) if it["role"] in INSTRUCTING else it for it in messages])
 
 
 def join_users(messages: Messages) -> Messages:
@@ -54,7 +74,7 @@ def join_user_to_result(messages: Messages) -> Messages:
 
 def describe_tools(messages: Messages, tools: Sequence[Json]) -> Messages:
     text = _INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
-    if messages[0]["role"] in _INSTRUCTING:
+    if messages[0]["role"] in INSTRUCTING:
         return [_extended(messages[0], text), *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 
@@ -87,8 +107,37 @@ def results_as_user(messages: Messages) -> Messages:
     return join_users(shaped) if shaped != messages else messages
 
 
+def results_in_order(messages: Messages) -> Messages:
+    """For a template that shows no ids, where the nth result answers the nth call."""
+    shaped: Messages = []
+    start = 0  # of the messages since the last results
+    for is_result, group in groupby(messages, key=lambda each: each["role"] == "tool"):
+        if not is_result:
+            start = len(shaped)
+            shaped += group
+            continue
+        results = list(group)
+        answered = {str(result.get("tool_call_id")) for result in results}
+        places: dict[str, int] = {}
+        first = len(shaped)
+        while first > start and "tool_calls" in shaped[first - 1]:
+            first -= 1
+        for index in range(first, len(shaped)):
+            # A call that has no result goes last, or it would take the next one's.
+            calls = sorted(
+                shaped[index]["tool_calls"], key=lambda call: str(call.get("id")) not in answered
+            )
+            shaped[index] = shaped[index] | {"tool_calls": calls}
+            for call in calls:
+                places.setdefault(str(call.get("id")), len(places))
+        shaped += sorted(
+            results, key=lambda it: places.get(str(it.get("tool_call_id")), len(places))
+        )
+    return shaped
+
+
 def one_call_a_turn(messages: Messages) -> Messages:
-    """Each call after the first gets a turn of its own, and each is followed by its result."""
+    """Each call after the first gets a turn of its own, and then its result, in their order."""
     shaped: Messages = []
     rest = messages[::-1]
     while rest:
@@ -99,8 +148,6 @@ def one_call_a_turn(messages: Messages) -> Messages:
         results = []
         while rest and rest[-1]["role"] == "tool":
             results.append(rest.pop())
-        places = {str(call.get("id")): place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
         for place, call in enumerate(calls):
             turn = {"role": "assistant", "content": ""} if place else message
             shaped += [turn | {"tool_calls": [call]}, *results[place : place + 1]]

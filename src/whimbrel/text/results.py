@@ -61,7 +61,7 @@ def collect(codec: Codec, prompt: Prompt, answers: list[Answer], arrival: float)
         prompt=prompt.text,
         prompt_token_ids=prompt.tokens,
         prompt_logprobs=scores,
-        outputs=[_completion(codec, index, answer) for index, answer in enumerate(answers)],
+        outputs=[_completion(codec, prompt, *pair) for pair in enumerate(answers)],
         num_cached_tokens=first.cached_tokens,
         metrics=RequestMetrics(
             arrival,
@@ -71,9 +71,9 @@ def collect(codec: Codec, prompt: Prompt, answers: list[Answer], arrival: float)
     )
 
 
-def _completion(codec: Codec, index: int, answer: Answer) -> CompletionOutput:
+def _completion(codec: Codec, prompt: Prompt, index: int, answer: Answer) -> CompletionOutput:
     scored = answer.request.params.logprobs is not None
-    stop_token = None if answer.stop_token in codec.end_tokens else answer.stop_token
+    stop_token = None if answer.stop_token in codec.end_tokens_of(prompt) else answer.stop_token
     return CompletionOutput(
         index=index,
         text=answer.read(),

@@ -1,17 +1,23 @@
 """Chat templates, rendered as transformers renders them, in a sandbox."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
+from jinja2.meta import find_undeclared_variables
+from jinja2.nodes import CallBlock, Const, Node, TemplateData
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from whimbrel.core.errors import CheckpointError, RequestError
+from whimbrel.checkpoint.json_file import read_text
+from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
+from whimbrel.text.chat import parse_json
 
 
 class _Generation(Extension):
@@ -19,9 +25,23 @@ class _Generation(Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def parse(self, parser: Parser) -> Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        # A call block has its own scope, so what the body sets does not outlast it.
+        return CallBlock(self.call_method("_render_body"), [], [], body).set_lineno(line)
+
+    def _render_body(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+class _Dict:
+    """The global `dict`, without the methods through which a template could change its input."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *pairs: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*pairs, **items)
 
 
 class Template:
@@ -32,12 +52,23 @@ class Template:
         environment.filters["tojson"] = _to_json
         environment.filters["from_json"] = json.loads  # in templates that come in GGUF files
         environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+        environment.globals["dict"] = _Dict()
         try:
-            self._compiled = environment.from_string(source)
+            tree = environment.parse(source)
+            texts = [node.data for node in tree.find_all(TemplateData)]
+            texts += [node.value for node in tree.find_all(Const) if isinstance(node.value, str)]
+            self._compiled = environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             message = f"the chat template is broken at line {error.lineno}: {error.message}"
             raise CheckpointError(message) from error
+        self._source = source
+        self.literal_text = "\0".join(texts)  # all that the template can write by itself
+
+    @cached_property
+    def is_fixed(self) -> bool:
+        """Whether it reads no variable, and so is meant to give every request one prompt."""
+        return not find_undeclared_variables(self._compiled.environment.parse(self._source))
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
@@ -48,9 +79,45 @@ class Template:
             raise RequestError(message, "messages") from error
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+def named_templates(stored: object) -> dict[str, str]:
+    """From `chat_template` in a tokenizer's settings: one template, or several with names."""
+    if isinstance(stored, str):
+        return {"default": stored}
+    if isinstance(stored, dict):
+        return {name: source for name, source in stored.items() if isinstance(source, str)}
+    sources = {}
+    for entry in stored if isinstance(stored, list) else ():
+        match entry:
+            case {"name": str(name), "template": str(source)}:
+                sources[name] = source
+    return sources
+
+
+def given_templates(given: str | os.PathLike[str]) -> dict[str, str]:
+    """From a user's Jinja source, JSON with a `chat_template` key, or the path of either."""
+    source = os.fspath(given)
+    if isinstance(given, os.PathLike) or "{" not in source:
+        # Unlike Path's, these two never raise, whatever the text is.
+        if not os.path.isfile(path := os.path.expanduser(source)):  # noqa: PTH111, PTH113
+            raise SettingsError(f"the chat template {source!r:.80} is neither Jinja nor a file")
+        source = read_text(Path(path))
+    if not isinstance(settings := parse_json(source), dict):
+        return {"default": source}
+    if not (sources := named_templates(settings.get("chat_template"))):
+        raise SettingsError("the chat template is JSON that has no template under chat_template")
+    return sources
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    layout = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
 def _refuse(message: str) -> NoReturn:

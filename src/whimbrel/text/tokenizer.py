@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import tokenizers
 
@@ -36,6 +37,10 @@ class Tokenizer:
         inner.no_truncation()
         inner.no_padding()
         self._added = inner.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {it.content: id for id, it in self._added.items()}
+        self.special_tokens = {id: it.content for id, it in self._added.items() if it.special}
+        self._as_text: dict[str, list[int]] = {}
+        self._hidden: dict[tuple[str, ...], dict[int, str]] = {}
         self._byte_level = "ByteLevel" in str(inner.decoder)
         self._byte_fallback = "ByteFallback" in str(inner.decoder)
         self._tables: dict[tuple[str, ...], Pieces] = {}
@@ -57,6 +62,30 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """For the middle of a prompt, where SentencePiece must not put a space in front."""
+        return _after_newline(partial(self.encode, special=False), text) if text else []
+
+    def encode_as_text(self, token: str) -> list[int]:
+        """An added token's text in ordinary tokens, for the middle of a prompt."""
+        if token not in self._as_text:
+            plain = tokenizers.Tokenizer(self._inner.model)
+            plain.normalizer, plain.pre_tokenizer = (
+                self._inner.normalizer,
+                self._inner.pre_tokenizer,
+            )
+            # Some vocabularies can also merge their way to the token, but not letter by letter.
+            for pieces in ([token], token):
+                encode = partial(_after_newline, lambda text: plain.encode(text).ids)
+                ids = [id for piece in pieces for id in encode(piece)]
+                if self.token_id(token) not in ids:
+                    break
+            else:
+                message = f"{token!r:.40} is a control token that this model cannot read as text"
+                raise RequestError(message, "messages")
+            self._as_text[token] = ids
+        return self._as_text[token]
+
     def is_far_longer(self, text: str, tokens: int) -> bool:
         """Whether `text` is well past `tokens`, at a cost that does not grow with the excess."""
         count = 0
@@ -71,17 +100,25 @@ class Tokenizer:
         text = b"".join(map(self.pieces.__getitem__, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
 
+    def to_json(self) -> str:
+        return str(self._inner.to_str())
+
     def token_id(self, text: str) -> int | None:
         token: int | None = self._inner.token_to_id(text)
         return token
 
+    def hidden_tokens(self, markers: tuple[str, ...] = ()) -> dict[int, str]:
+        """The special tokens that an answer does not show: all but `markers`."""
+        if markers not in self._hidden:
+            special = self.special_tokens.items()
+            self._hidden[markers] = {id: text for id, text in special if text not in markers}
+        return self._hidden[markers]
+
     def visible_pieces(self, markers: tuple[str, ...] = ()) -> Pieces:
-        """As `pieces`, but a special token is empty unless it is one of `markers`."""
+        """As `pieces`, but the hidden tokens are empty."""
         if markers not in self._tables:
             table = Pieces(self._spell)
-            for token, added in self._added.items():
-                if added.special and added.content not in markers:
-                    table[token] = b""
+            table.update(dict.fromkeys(self.hidden_tokens(markers), b""))
             self._tables[markers] = table
         return self._tables[markers]
 
@@ -98,3 +135,9 @@ class Tokenizer:
         # After another token, since decoders treat the first one differently.
         decoder = self._inner.decoder
         return (decoder.decode(["a", name])[1:] if decoder else f" {name}").encode()
+
+
+def _after_newline(encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """The newline takes any space that the tokenizer puts at the start, and is then dropped."""
+    newline, both = encode("\n"), encode(f"\n{text}")
+    return both[len(newline) :] if both[: len(newline)] == newline else encode(text)

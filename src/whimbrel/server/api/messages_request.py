@@ -59,7 +59,7 @@ class MessagesBody(SamplingBody, kw_only=True):
     def chat(self) -> Chat:
         system = self.system
         if isinstance(system, list):
-            system = [it for it in system if not str(it.get("text")).startswith(_BILLING_LINE)]
+            system = [block for it in system if (block := _without_billing_line(it))]
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in _messages(turn)]
         choice = self.tool_choice or ToolChoice("auto")
@@ -82,6 +82,14 @@ class MessagesBody(SamplingBody, kw_only=True):
         return "none" if self.thinking.type == "disabled" else effort or "medium"
 
 
+def _without_billing_line(block: Json) -> Json | None:
+    text = block.get("text")
+    if not (isinstance(text, str) and text.startswith(_BILLING_LINE)):
+        return block
+    rest = text.partition("\n")[2]
+    return block | {"text": rest} if rest.strip() else None
+
+
 def _messages(turn: Turn) -> Iterator[Json]:
     """The results of tools are blocks of a user's turn here, and turns of their own in a chat."""
     if isinstance(turn.content, str):
@@ -93,7 +101,8 @@ def _messages(turn: Turn) -> Iterator[Json]:
         match block:
             case {"type": "tool_result", "tool_use_id": str(id)}:
                 results += 1
-                yield {"role": "tool", "tool_call_id": id, "content": block.get("content")}
+                result = {"role": "tool", "tool_call_id": id, "content": block.get("content")}
+                yield result | {"is_error": True} if block.get("is_error") else result
             case {"type": "tool_use", "id": str(id), "name": name, "input": arguments}:
                 function = {"name": name, "arguments": arguments}
                 message["tool_calls"].append({"id": id, "type": "function", "function": function})

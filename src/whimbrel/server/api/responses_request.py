@@ -102,7 +102,8 @@ def _add(messages: list[Json], item: Json) -> None:
             turn("content", "tool_calls")["content"] = _parts(content)
         case "message", {"role": "user" | "system" | "developer" as role, "content": content}:
             messages.append({"role": role, "content": _parts(content)})
-        case "reasoning", {"content": [{"text": str(text)}, *_]}:
+        case "reasoning", {"content": [{"text": str()}, *_] as parts}:
+            text = "\n".join(str(it.get("text", "")) for it in parts if isinstance(it, dict))
             turn("content", "tool_calls", "reasoning")["reasoning"] = text
         case "reasoning", _:
             pass  # a summary, or encrypted by another server

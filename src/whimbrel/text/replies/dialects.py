@@ -7,20 +7,26 @@ from typing import Any, NamedTuple
 
 from whimbrel.text.chat import Json, parse_json
 from whimbrel.text.replies.reader import Reader, Wait
+from whimbrel.text.replies.values import put, read_value, typed
 
 Calls = list[tuple[Any, Any]]
 """Names and arguments as the model wrote them, not yet checked."""
 
 Functions = Mapping[str, Json]
 
+JSON_HEAD = r'\{[ \t\n]{0,8}("type": ?"function",[ \t\n]{0,8})?"name": ?'
+"""A regex for a call in JSON, up to its name, as the grammar of strict tools knows it."""
+
 
 @dataclass(frozen=True)
 class Dialect:
+    name: str
     sign: str  # found in the family's templates
     opener: str
     read: Callable[[Reader, Functions], Wait[Calls]]  # what follows the opener
     inner_markers: tuple[str, ...] = ()
     may_be_bare: bool = False  # a reply that starts with a JSON object needs no opener
+    value_end: str | None = None  # the tag after a value, if values have no escapes
 
 
 class Thinking(NamedTuple):
@@ -67,7 +73,7 @@ def _mistral(reader: Reader, _: Functions) -> Wait[Calls]:
     return [(head.partition("[CALL_ID]")[0].strip(), parse_json((yield from reader.json())))]
 
 
-_BEGIN, _SEPARATOR, _END, _ALL_END = (
+_BEGIN, _SEPARATOR, _END, _ALL_END = DEEPSEEK_MARKERS = tuple(
     f"<｜tool▁{name}｜>" for name in ("call▁begin", "sep", "call▁end", "calls▁end")
 )
 
@@ -85,13 +91,15 @@ def _deepseek(reader: Reader, _: Functions) -> Wait[Calls]:
     return calls
 
 
-_DSML = "｜DSML｜"
+DSML = "｜DSML｜"
+DSML_VALUE_ENDS = (f"</{DSML}parameter>", f"</{DSML} parameter>")
 _ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
 
 
 def _dsml(reader: Reader, _: Functions) -> Wait[Calls]:
     """DeepSeek from V3.2: an `invoke` element for each call, with a `parameter` for each value."""
-    opener, closer = f"<{_DSML}", f"</{_DSML}"
+    opener, closer = f"<{DSML}", f"</{DSML}"
+    starts = f"{opener}parameter", f"{opener} parameter"
 
     def attributes() -> Wait[dict[str, str]]:
         return dict(_ATTRIBUTE.findall((yield from reader.until(">"))[0]))
@@ -99,13 +107,12 @@ def _dsml(reader: Reader, _: Functions) -> Wait[Calls]:
     calls: Calls = []
     yield from attributes()  # the element around the calls, which each version names differently
     while (yield from reader.accept(opener)):
-        name, arguments = (yield from attributes()).get("name"), {}
+        name, arguments = (yield from attributes()).get("name"), Json()
         while (yield from reader.accept(opener)):
             parameter = yield from attributes()
-            text, _marker = yield from reader.until(closer)
-            yield from attributes()
+            text = yield from read_value(reader, starts, DSML_VALUE_ENDS, (opener, closer))
             is_text = parameter.get("string") == "true"
-            arguments[parameter.get("name", "")] = text if is_text else _typed(text, None, "")
+            put(arguments, parameter.get("name", ""), text if is_text else typed(text, None, ""))
         if not (yield from reader.accept(closer)):
             return []
         yield from attributes()
@@ -118,13 +125,14 @@ def _dsml(reader: Reader, _: Functions) -> Wait[Calls]:
 def _glm(reader: Reader, functions: Functions) -> Wait[Calls]:
     """f<arg_key>k</arg_key><arg_value>v</arg_value>...</tool_call>"""
     name, marker = yield from reader.until("<arg_key>", "</tool_call>")
-    name, arguments = name.strip(), {}
+    name, arguments = name.strip(), Json()
     while marker == "<arg_key>":
         key, _ = yield from reader.until("</arg_key>")
         yield from reader.accept("<arg_value>")
-        value, _ = yield from reader.until("</arg_value>")
-        arguments[key.strip()] = _typed(value, functions.get(name), key.strip())
-        _, marker = yield from reader.until("<arg_key>", "</tool_call>")
+        following = ("<arg_key>", "</tool_call>")
+        value = yield from read_value(reader, ("<arg_value>",), ("</arg_value>",), following)
+        put(arguments, key.strip(), typed(value, functions.get(name), key.strip()))
+        _, marker = yield from reader.until(*following)
     return [(name, arguments)] if marker else []
 
 
@@ -133,55 +141,37 @@ def _qwen_coder(reader: Reader, functions: Functions) -> Wait[Calls]:
     if not (yield from reader.accept("<function=")):
         return []
     name, _ = yield from reader.until(">")
-    arguments = {}
+    arguments = Json()
     while (yield from reader.accept("<parameter=")):
         key, _ = yield from reader.until(">")
-        value, _ = yield from reader.until("</parameter>")
+        following = ("<parameter=", "</function>")
+        value = yield from read_value(reader, ("<parameter=",), ("</parameter>",), following)
         value = value.removeprefix("\n").removesuffix("\n")
-        arguments[key] = _typed(value, functions.get(name), key)
+        put(arguments, key, typed(value, functions.get(name), key))
     complete = yield from reader.accept("</function>")
     yield from reader.accept("</tool_call>")
     return [(name, arguments)] if complete else []
 
 
-def _typed(text: str, function: Json | None, key: str) -> Any:
-    """Tags hold strings bare and other values as JSON, so only the schema can tell 1 from "1"."""
-    match function:
-        case {"parameters": {"properties": {**properties}}}:
-            schema = properties.get(key)
-        case _:
-            schema = None
-    value = parse_json({"True": "true", "False": "false"}.get(text, text))
-    if text == "null":
-        return text if _types(schema) == ["string"] else None
-    return text if value is None or "string" in _types(schema) else value
-
-
-def _types(schema: Any) -> list[Any]:
-    match schema:
-        case {"type": list(names)}:
-            return names
-        case {"type": name}:
-            return [name]
-        case {"anyOf": list(options)} | {"oneOf": list(options)}:
-            return [name for option in options for name in _types(option)]
-        case {"enum": [str(), *_]}:
-            return ["string"]
-    return []
-
-
-HERMES = Dialect("<tool_call>", "<tool_call>", _hermes, ("</tool_call>",))
-GRANITE = Dialect("<|tool_call|>", "<|tool_call|>", _granite)
+HERMES = Dialect("hermes", "<tool_call>", "<tool_call>", _hermes, ("</tool_call>",))
+GRANITE = Dialect("granite", "<|tool_call|>", "<|tool_call|>", _granite)
 _GLM_TAGS = ("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 _DIALECTS = (  # those that share an opener are told apart first
-    Dialect("<arg_key>", "<tool_call>", _glm, _GLM_TAGS),
-    Dialect("<parameter=", "<tool_call>", _qwen_coder, ("</tool_call>",)),
+    Dialect("glm", "<arg_key>", "<tool_call>", _glm, _GLM_TAGS, value_end="</arg_value>"),
+    Dialect(
+        "qwen_coder",
+        "<parameter=",
+        "<tool_call>",
+        _qwen_coder,
+        ("</tool_call>",),
+        value_end="</parameter>",
+    ),
     HERMES,
     GRANITE,
-    Dialect("[TOOL_CALLS]", "[TOOL_CALLS]", _mistral, ("[CALL_ID]", "[ARGS]")),
-    Dialect(_DSML, f"<{_DSML}", _dsml, (_DSML,)),
-    Dialect(_BEGIN, "<｜tool▁calls▁begin｜>", _deepseek, (_BEGIN, _SEPARATOR, _END, _ALL_END)),
-    Dialect("<|start_header_id|>", "<|python_tag|>", _llama, may_be_bare=True),
+    Dialect("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", _mistral, ("[CALL_ID]", "[ARGS]")),
+    Dialect("dsml", DSML, f"<{DSML}", _dsml, (DSML,), value_end=f"</{DSML}"),
+    Dialect("deepseek", _BEGIN, "<｜tool▁calls▁begin｜>", _deepseek, DEEPSEEK_MARKERS),
+    Dialect("llama", "<|start_header_id|>", "<|python_tag|>", _llama, may_be_bare=True),
 )
 
 

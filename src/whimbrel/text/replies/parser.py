@@ -5,16 +5,15 @@ import re
 from dataclasses import dataclass, field
 
 from whimbrel.text.chat import parse_json
-from whimbrel.text.replies.dialects import Calls, Dialect, Functions, Thinking
+from whimbrel.text.replies import harmony
+from whimbrel.text.replies.dialects import JSON_HEAD, Calls, Dialect, Functions, Thinking
 from whimbrel.text.replies.parts import Part, Parts
 from whimbrel.text.replies.reader import Reader, Wait
+from whimbrel.text.replies.values import UnsoundCall
 
 FORCED_NAME, FORCED_ARGUMENTS = '{"name": ', ', "arguments": '
 
-_MESSAGE = "<|message|>"
-_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_HEADER_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>")
-_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
+_RECIPIENT = re.compile(re.escape(harmony.RECIPIENT) + r"([^\s<]+)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +22,7 @@ class ReplyFormat:
 
     thinking: Thinking | None = None
     is_thinking: bool = False  # the prompt ends inside the reasoning
+    continues_reasoning: bool = False  # and has its first words
     has_channels: bool = False  # gpt-oss's format, Harmony
     is_forced_call: bool = False  # a grammar holds the reply to calls in our own form
     dialects: tuple[Dialect, ...] = ()
@@ -30,12 +30,16 @@ class ReplyFormat:
     parallel_calls: bool = True
 
     @property
+    def has_strict_tools(self) -> bool:
+        return any(function.get("strict") for function in self.functions.values())
+
+    @property
     def markers(self) -> tuple[str, ...]:
         """The strings that the parser must see, even those that are special tokens."""
         markers = [m for each in self.dialects for m in (each.opener, *each.inner_markers)]
         markers += self.thinking or ()
         if self.has_channels:
-            markers += (_MESSAGE, *_MESSAGE_ENDS, *_HEADER_MARKERS)
+            markers += (harmony.MESSAGE, *harmony.MESSAGE_ENDS, *harmony.HEADER_MARKERS)
         return tuple(markers)
 
 
@@ -51,6 +55,11 @@ class ReplyParser:
         self._calls = 0
         self._steps = self._channels() if form.has_channels else self._reply()
 
+    @property
+    def in_call(self) -> bool:
+        """Whether the text so far ends inside a call's name or arguments."""
+        return self._reader.in_value
+
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
         self._reader.text += text
         self._reader.ended = last
@@ -63,7 +72,8 @@ class ReplyParser:
     def _reply(self) -> Wait[None]:
         form, reader, parts = self._form, self._reader, self._parts
         if form.thinking and (form.is_thinking or (yield from reader.accept(form.thinking.opener))):
-            parts.border()
+            if not form.continues_reasoning:
+                parts.border()
             yield from reader.pour(parts.reasoning, form.thinking.closer)
             parts.border()
         else:
@@ -74,11 +84,32 @@ class ReplyParser:
             if dialect.may_be_bare:
                 reader.taken = []
                 is_json = yield from reader.sees("{")
-                self._give((yield from dialect.read(reader, form.functions)) if is_json else [])
+                calls = (yield from self._read(dialect)) if is_json else []
+                self._give(calls if self._is_enforced(calls) else [])
         by_opener = {dialect.opener: dialect for dialect in form.dialects}
         while opener := (yield from reader.pour(parts.text, *by_opener)):
             reader.taken = [opener]
-            self._give((yield from by_opener[opener].read(reader, form.functions)))
+            is_sound = self._give((yield from self._read(by_opener[opener])))
+            if not is_sound and form.has_strict_tools:
+                by_opener = {}  # a later opener may lie inside an argument, past the grammar
+
+    def _read(self, dialect: Dialect) -> Wait[Calls]:
+        try:
+            calls = yield from dialect.read(self._reader, self._form.functions)
+        except UnsoundCall:
+            return []
+        # A value's end after the call shows that the call's own end was part of that value.
+        end = dialect.value_end
+        is_cut = end and end in (yield from self._reader.look_ahead(dialect.opener))
+        return [] if is_cut else calls
+
+    def _is_enforced(self, calls: Calls) -> bool:
+        """False for bare JSON that calls a strict tool, if the grammar did not see a call in it."""
+        functions = self._form.functions
+        if not any(functions.get(str(name), {}).get("strict") for name, _ in calls):
+            return True
+        head = JSON_HEAD + re.escape(json.dumps(calls[0][0], ensure_ascii=False))
+        return re.match(head, "".join(self._reader.taken).lstrip(" \t\n")) is not None
 
     def _forced_calls(self) -> Wait[None]:
         while (yield from self._reader.until(FORCED_NAME))[1]:
@@ -88,27 +119,26 @@ class ReplyParser:
                 yield from self._reader.pour_json(self._parts.arguments)
 
     def _channels(self) -> Wait[None]:
-        """Messages such as `<|start|>assistant<|channel|>analysis<|message|>...<|end|>`."""
         reader, parts = self._reader, self._parts
         while True:
-            header, complete = yield from reader.until(_MESSAGE)
+            header, complete = yield from reader.until(harmony.MESSAGE)
             if not complete:
-                if not any(marker in header for marker in _HEADER_MARKERS):
+                if not any(marker in header for marker in harmony.HEADER_MARKERS):
                     parts.text(header)
                 return
             reader.taken = []
             if recipient := _RECIPIENT.search(header):
-                body, _ = yield from reader.until(*_MESSAGE_ENDS)
+                body, _ = yield from reader.until(*harmony.MESSAGE_ENDS)
                 reader.taken = [body]
                 self._give([(recipient[1], parse_json(body))])
-            elif "<|channel|>analysis" in header:
+            elif harmony.ANALYSIS in header:
                 parts.border()
-                yield from reader.pour(parts.reasoning, *_MESSAGE_ENDS)
+                yield from reader.pour(parts.reasoning, *harmony.MESSAGE_ENDS)
                 parts.border()
             else:
-                yield from reader.pour(parts.text, *_MESSAGE_ENDS)
+                yield from reader.pour(parts.text, *harmony.MESSAGE_ENDS)
 
-    def _give(self, calls: Calls) -> None:
+    def _give(self, calls: Calls) -> bool:
         """Pass on `calls`, or the text that they were read from if any of them is unsound."""
         # Some models quote the arguments, as the API does.
         calls = [(name, parse_json(it) if isinstance(it, str) else it) for name, it in calls]
@@ -117,9 +147,10 @@ class ReplyParser:
             for name, arguments in calls
         ):
             self._parts.text("".join(self._reader.taken))
-            return
+            return False
         for name, arguments in calls:
             if self._form.parallel_calls or not self._calls:
                 self._parts.call(name)
                 self._parts.arguments(json.dumps(arguments, ensure_ascii=False))
             self._calls += 1
+        return True

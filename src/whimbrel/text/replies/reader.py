@@ -22,6 +22,7 @@ class Reader:
         self.text = ""  # arrived, and not yet taken
         self.ended = False
         self.taken: list[str] = []  # so that what was not a call after all can be given back
+        self.in_value = False  # waiting in the middle of a name or an argument
 
     def pour(self, sink: Sink, *markers: str) -> Wait[str | None]:
         """Send text to `sink` up to the first of `markers`, which is taken, or to the end."""
@@ -36,8 +37,27 @@ class Reader:
 
     def until(self, *markers: str) -> Wait[tuple[str, str | None]]:
         pieces: list[str] = []
+        self.in_value = True
         marker = yield from self.pour(pieces.append, *markers)
+        self.in_value = False
         return "".join(pieces), marker
+
+    def look_ahead(self, *markers: str) -> Wait[str]:
+        """The text up to the first of `markers`, or to the end, without taking it."""
+        taken, self.taken = self.taken, []
+        pieces: list[str] = []
+        yield from self.pour(pieces.append, *markers)
+        self.text, self.taken = "".join(self.taken) + self.text, taken
+        return "".join(pieces)
+
+    def space(self) -> Wait[str]:
+        """Take the whitespace that comes next."""
+        pieces = []
+        while True:
+            pieces.append(self._take(len(self.text) - len(self.text.lstrip())))
+            if self.text or self.ended:
+                return "".join(pieces)
+            yield
 
     def sees(self, marker: str) -> Wait[bool]:
         """Skip whitespace, and say whether `marker` comes next."""
@@ -56,6 +76,11 @@ class Reader:
         """Send the object or array that comes next, if one does. Only its brackets are checked."""
         if not ((yield from self.sees("{")) or (yield from self.sees("["))):
             return
+        self.in_value = True
+        yield from self._pour_brackets(sink)
+        self.in_value = False
+
+    def _pour_brackets(self, sink: Sink) -> Wait[None]:
         depth, quoted, escaped = 0, False, -1  # the index of the character after a backslash
         while True:
             for match in _JSON_SIGN.finditer(self.text):

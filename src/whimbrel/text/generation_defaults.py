@@ -1,0 +1,48 @@
+"""The sampling defaults in a checkpoint's generation_config.json."""
+
+import logging
+from typing import Any
+
+from whimbrel.core.errors import RequestError
+from whimbrel.core.sampling import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_FIELDS = {
+    name: name
+    for name in (
+        *("temperature", "top_p", "top_k", "min_p"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    )
+} | {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+
+# Ways of decoding that are not built, each with the value that turns it off.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "sequence_bias": None,
+}
+
+
+def sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Fields of `SamplingParams`. The engine itself reads the keys that forbid tokens."""
+    defaults = {}
+    for key, name in _FIELDS.items():
+        if (value := config.get(key)) is not None:
+            try:
+                SamplingParams(**{name: value})
+                defaults[name] = value
+            except RequestError as error:
+                logger.warning("generation_config.json has a value that is not used: %s", error)
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    for key, off in _UNSUPPORTED.items():
+        if config.get(key) not in (None, off):
+            logger.warning("generation_config.json sets %s, which is not supported", key)
+    return defaults

@@ -1,0 +1,135 @@
+"""Arguments in formats that write each value between tags: strings bare, and the rest as JSON."""
+
+from typing import Any, NamedTuple
+
+from whimbrel.text.chat import Json, parse_json
+from whimbrel.text.replies.reader import Reader, Wait
+
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+DEFINITIONS = ("$defs", "definitions")
+
+
+class UnsoundCall(Exception):
+    """What the model wrote cannot be read as a call without guessing."""
+
+
+class BareString(NamedTuple):
+    """A parameter of a strict tool that is written without quotes."""
+
+    choices: list[str] | None  # None if any text will do
+    nullable: bool
+
+
+def read_value(
+    reader: Reader, openers: tuple[str, ...], closers: tuple[str, ...], following: tuple[str, ...]
+) -> Wait[str]:
+    """The text up to the closing tag that ends the value.
+
+    These formats have no escapes, so a value may hold tags. A closing tag ends it only if it
+    closes no tag inside the value, and one of the `following` tags comes next.
+    """
+    pieces: list[str] = []
+    depth = 0
+    while True:
+        text, marker = yield from reader.until(*openers, *closers)
+        if marker is None:
+            raise UnsoundCall
+        pieces.append(text)
+        space = ""
+        if marker in openers:
+            depth += 1
+        elif depth:
+            depth -= 1
+        else:
+            space = yield from reader.space()
+            for tag in following:
+                if (yield from reader.sees(tag)):
+                    return "".join(pieces)
+        pieces.append(marker + space)
+
+
+def put(arguments: Json, key: str, value: Any) -> None:
+    if key in arguments:  # keeping either value would lose the other
+        raise UnsoundCall
+    arguments[key] = value
+
+
+def typed(text: str, function: Json | None, key: str) -> Any:
+    """The value that `text` stands for. Only the schema can tell 1 from "1"."""
+    match function:
+        case {"parameters": {"properties": {**properties}} as parameters}:
+            schema = properties.get(key)
+            if function and function.get("strict"):
+                return _strictly_typed(text, bare_string(schema, parameters))
+        case _:
+            schema = None
+    value = parse_json({"True": "true", "False": "false"}.get(text, text))
+    if text == "null":
+        return text if _types(schema) == ["string"] else None
+    return text if value is None or "string" in _types(schema) else value
+
+
+def bare_string(schema: Any, root: Json) -> BareString | None:
+    """None unless `schema` is a plain string or a choice of strings, either of them nullable.
+
+    Other schemas can only be enforced on JSON, so a strict call quotes their strings.
+    """
+    schema = _resolved(schema, root)
+    is_union = isinstance(schema, dict) and schema.keys() == {"anyOf"}
+    options = schema["anyOf"] if is_union and isinstance(schema["anyOf"], list) else [schema]
+    values: list[Any] = []
+    any_text = False
+    for option in (_resolved(each, root) for each in options):
+        if not isinstance(option, dict) or not option.keys() <= {"type", "enum"}:
+            return None
+        types = _types({"type": option.get("type", ["string", "null"])})
+        if not option or any(name not in ("string", "null") for name in types):
+            return None
+        listed = option.get("enum", [None])
+        if not isinstance(listed, list) or not all(isinstance(it, str | None) for it in listed):
+            return None
+        values += [it for it in listed if ("null" if it is None else "string") in types]
+        any_text |= "enum" not in option and "string" in types
+    choices = [value for value in values if value is not None]
+    if not (any_text or choices):
+        return None
+    return BareString(None if any_text else choices, nullable=None in values)
+
+
+def _strictly_typed(text: str, bare: BareString | None) -> Any:
+    if bare:
+        return None if bare.nullable and text == "null" else text
+    value = parse_json(text)
+    if value is None and text.strip() != "null":
+        raise UnsoundCall
+    return value
+
+
+def _resolved(schema: Any, root: Json) -> Any:
+    """Without annotations, and in place of a lone reference, its definition."""
+    schema = _without_annotations(schema)
+    match schema:
+        case {"$ref": str(reference), **others} if not others:
+            match reference.split("/"):
+                case ["#", group, name] if isinstance(root.get(group), dict):
+                    return _without_annotations(root[group].get(name))
+    return schema
+
+
+def _without_annotations(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    return {key: value for key, value in schema.items() if key not in ANNOTATIONS}
+
+
+def _types(schema: Any) -> list[Any]:
+    match schema:
+        case {"type": list(names)}:
+            return names
+        case {"type": name}:
+            return [name]
+        case {"anyOf": list(options)} | {"oneOf": list(options)}:
+            return [name for option in options for name in _types(option)]
+        case {"enum": [str(), *_]}:
+            return ["string"]
+    return []

@@ -1,0 +1,242 @@
+"""The grammar of a reply that may call strict tools: free text, until the model opens a call.
+
+From there on the call is held to the model's own format, and a strict tool's arguments to their
+schema. Only more calls may follow.
+"""
+
+import json
+from collections.abc import Callable
+
+from whimbrel.core.errors import RequestError
+from whimbrel.text.chat import Json
+from whimbrel.text.grammar import Grammar, arguments_schema, literal
+from whimbrel.text.lark import SPACE, Rules, escape
+from whimbrel.text.replies import ReplyFormat, dialects, harmony
+from whimbrel.text.replies.dialects import DSML, Dialect, Functions
+from whimbrel.text.replies.values import ANNOTATIONS, DEFINITIONS, BareString, bare_string
+
+_ARGUMENTS_KEY = r'/,[ \t\n]{0,8}"(arguments|parameters)": ?/'
+_DSML_CALLS = "/(function_|tool_)?calls>/"
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
+
+
+def strict_grammar(form: ReplyFormat, rules: Rules) -> Grammar:
+    calls = _Calls(rules, form.functions)
+    if form.has_channels:
+        return rules.grammar(calls.harmony())
+    by_opener = {dialect.opener: dialect for dialect in form.dialects}
+    branches = {opener: calls.after_opener(dialect) for opener, dialect in by_opener.items()}
+    bare = [calls.bare()] if any(dialect.may_be_bare for dialect in form.dialects) else []
+    openers = [form.thinking.opener] if form.thinking else []
+    answer = rules.free_text(branches, *bare, may_end=True, without=openers)
+    if form.thinking is None:
+        return rules.grammar(answer)
+    reasoning = rules.free_text({form.thinking.closer: answer}, may_end=True)
+    if form.is_thinking:
+        return rules.grammar(reasoning)
+    opener = form.thinking.opener
+    opens = rules.any_of([rules.marker(opener), rules.first_match(r"\s*" + escape(opener))])
+    return rules.grammar(f"{answer} | {SPACE} {opens} {reasoning}")
+
+
+class _Calls:
+    """Expressions for calls. Each mirrors the reader of the same name in `dialects`."""
+
+    def __init__(self, rules: Rules, functions: Functions) -> None:
+        self._rules, self._functions = rules, functions
+
+    def after_opener(self, dialect: Dialect) -> str:
+        formats = {
+            "hermes": self._hermes,
+            "granite": self._json_list,
+            "llama": self._llama,
+            "mistral": self._mistral,
+            "deepseek": self._deepseek,
+            "dsml": self._dsml,
+            "glm": self._glm,
+            "qwen_coder": self._qwen_coder,
+        }
+        calls = self._rules.rule(f"{SPACE} {formats[dialect.name]()} {SPACE}")
+        return f"{calls} ({self._rules.marker(dialect.opener)} {calls})*"
+
+    def bare(self) -> str:
+        """Llama's calls with no opener. Any other JSON stays free, so the name decides."""
+
+        def first(name: str) -> str:
+            head = self._rules.first_match(rf"\s*{dialects.JSON_HEAD}{escape(literal(name))}")
+            return f"{head} {_ARGUMENTS_KEY} {self._arguments(name)}"
+
+        return f'{self._each(first)} {SPACE} "}}" {self._more_json_calls()} {SPACE}'
+
+    def harmony(self) -> str:
+        marker, each = self._rules.marker, self._each
+        channel, message = marker(harmony.CHANNEL), marker(harmony.MESSAGE)
+        header = f'{channel} ("analysis" | "commentary" | "final") {message}'
+        to_tool = f'{channel} ("analysis" | "commentary")'
+        constrain = marker(harmony.CONSTRAIN)
+        kind = f'(" json" | " "? {constrain} "json" | " ")? {message}'
+
+        def call(name: str) -> str:
+            recipient = f'" " {literal(harmony.RECIPIENT + name)}'
+            return f"({to_tool} {recipient} | {recipient} {to_tool}) {kind} {self._arguments(name)}"
+
+        another = f'({marker(harmony.START)} "assistant" start)?'
+        words = self._rules.free_text(dict.fromkeys(harmony.MESSAGE_ENDS, another), may_end=True)
+        return f"{header} {words} | {each(call)} ({marker(harmony.CALL)} {another})?"
+
+    def _hermes(self) -> str:
+        return f"{self._json_call()} {SPACE} {self._rules.marker('</tool_call>')}"
+
+    def _json_list(self) -> str:
+        call = f"{SPACE} {self._json_call()} {SPACE}"
+        return f'"[" {call} ("," {call})* "]"'
+
+    def _llama(self) -> str:
+        return f"{self._json_call()} {self._more_json_calls()}"
+
+    def _mistral(self) -> str:
+        marker = self._rules.marker
+        middle = f"({marker('[CALL_ID]')} /[0-9A-Za-z]{{1,64}}/)? {marker('[ARGS]')}"
+        named = self._each(lambda name: f"{literal(name)} {middle} {self._arguments(name)}")
+        return self._rules.any_of([self._json_list(), named])
+
+    def _deepseek(self) -> str:
+        begin, separator, end, all_end = map(self._rules.marker, dialects.DEEPSEEK_MARKERS)
+
+        def call(name: str) -> str:
+            tool, arguments = literal(name), self._arguments(name)
+            fenced = f'{SPACE} "```json" {SPACE} {arguments} {SPACE} "```"'
+            return f'{tool} {separator} {arguments} | "function" {separator} {tool} {fenced}'
+
+        return f"({begin} {self._each(call)} {end} {SPACE})+ {all_end}"
+
+    def _dsml(self) -> str:
+        rules = self._rules
+        # V4.1 puts a space before each element's name.
+        opener, closer = (rules.marker(it + DSML) + ' " "?' for it in ("<", "</"))
+        end = f'{closer} "parameter>"'
+        text = self._bare_text(*dialects.DSML_VALUE_ENDS)
+
+        def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
+            name = '/[^"<>]+/' if key is None else literal(key)
+            strings = f"{self._choice(bare.choices)} {end}" if bare and bare.choices else text
+            ways = []
+            if bare or key is None:
+                ways.append(f'"true\\">" {strings}')
+            if key is None or value or (bare and bare.nullable):
+                other = text if key is None else f"{value or literal('null')} {end}"
+                ways.append(f'"false\\">" {other}')
+            head = f'{opener} "parameter name=\\"" {name} "\\" string=\\""'
+            return f"{head} {rules.any_of(ways)}"
+
+        call = self._each(
+            lambda name: f'{literal(name)} "\\">" {SPACE} {self._tagged(name, parameter)}'
+        )
+        calls = f'({opener} "invoke name=\\"" {call} {closer} "invoke>" {SPACE})+'
+        return f"{_DSML_CALLS} {SPACE} {calls} {closer} {_DSML_CALLS}"
+
+    def _glm(self) -> str:
+        marker = self._rules.marker
+        opener, closer = marker("<arg_key>"), marker("</arg_key>")
+        start, end = marker("<arg_value>"), marker("</arg_value>")
+        text = self._bare_text("</arg_value>")
+
+        def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
+            name = "/[^<]+/" if key is None else literal(key)
+            if bare and bare.choices:
+                value = self._choice(bare.choices + ["null"] * bare.nullable)
+            return f"{opener} {name} {closer} {SPACE} {start} {f'{value} {end}' if value else text}"
+
+        call = self._each(lambda name: f"{literal(name)} {SPACE} {self._tagged(name, parameter)}")
+        return f"{call} {marker('</tool_call>')}"
+
+    def _qwen_coder(self) -> str:
+        marker = self._rules.marker
+        opener, end = marker("<parameter="), marker("</parameter>")
+        text = self._bare_text("</parameter>")
+
+        def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
+            name = "/[^<>]+/" if key is None else literal(key)
+            if bare and bare.choices:
+                value = self._choice(bare.choices + ["null"] * bare.nullable)
+            body = f'"\\n"? {value} "\\n"? {end}' if value else text
+            return f'{opener} {name} ">" {body}'
+
+        call = self._each(
+            lambda name: f'{literal(name)} ">" {SPACE} {self._tagged(name, parameter)}'
+        )
+        closers = f"{marker('</function>')} {SPACE} {marker('</tool_call>')}"
+        return f"{marker('<function=')} {call} {closers}"
+
+    def _each(self, call: Callable[[str], str]) -> str:
+        return self._rules.any_of([call(name) for name in self._functions])
+
+    def _choice(self, texts: list[str]) -> str:
+        return self._rules.any_of([literal(text) for text in texts])
+
+    def _arguments(self, name: str) -> str:
+        function = self._functions[name]
+        is_strict = function.get("strict")
+        return self._rules.json(arguments_schema(function) if is_strict else {"type": "object"})
+
+    def _json_call(self) -> str:
+        rest = self._each(
+            lambda name: f"{literal(literal(name))} {_ARGUMENTS_KEY} {self._arguments(name)}"
+        )
+        return self._rules.rule(f'/{dialects.JSON_HEAD}/ {rest} {SPACE} "}}"')
+
+    def _more_json_calls(self) -> str:
+        return f'(";"? {SPACE} {self._json_call()})*'
+
+    def _bare_text(self, *closers: str) -> str:
+        """Through the closing tag. As in `read_value`, one that words follow is still text."""
+        piece = self._rules.through(*closers)
+        return self._rules.rule(rf"{piece} ({SPACE} /[^<\s]/ {piece})*")
+
+    def _tagged(
+        self, name: str, parameter: Callable[[str | None, BareString | None, str | None], str]
+    ) -> str:
+        """A tool's parameters, in a format with tags around each.
+
+        `parameter` is given a key, or None for any, and either its bare string or its JSON.
+        """
+        function = self._functions[name]
+        if not function.get("strict"):
+            return self._rules.rule(f"({parameter(None, None, None)} {SPACE})*")
+        root = arguments_schema(function)
+        properties, required = _properties(name, root)
+        parts = []
+        for key, schema in properties.items():
+            bare = bare_string(schema, root)
+            value = None if bare else self._rules.json(_standalone(name, schema, root))
+            parts.append(f"({parameter(key, bare, value)} {SPACE}){'' if key in required else '?'}")
+        return " ".join(parts)
+
+
+def _properties(name: str, root: Json) -> tuple[Json, set[str]]:
+    """And the names of those that are required."""
+    if others := sorted(root.keys() - _OBJECT_KEYWORDS - ANNOTATIONS):
+        raise _unenforceable(name, f"{others[0]:.40} beside its properties")
+    properties, required = root.get("properties", {}), root.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        raise _unenforceable(name, "malformed properties")
+    if not all(isinstance(key, str) and key in properties for key in required):
+        raise _unenforceable(name, "a required parameter that is not in its properties")
+    return properties, set(required)
+
+
+def _standalone(name: str, schema: object, root: Json) -> Json:
+    """One parameter's schema, with the definitions that it may refer to."""
+    text = json.dumps(schema)
+    references = text.count('"$ref": "')
+    if references != sum(text.count(f'"$ref": "#/{group}/') for group in DEFINITIONS):
+        raise _unenforceable(name, "a $ref that does not point into $defs")
+    definitions = {group: root[group] for group in DEFINITIONS if references and group in root}
+    if '"$ref": "#"' in json.dumps(definitions):
+        raise _unenforceable(name, "a $ref that does not point into $defs")
+    return {"allOf": [schema], **definitions}
+
+
+def _unenforceable(name: str, cause: str) -> RequestError:
+    message = f"strict cannot be enforced in this model's format: tool {name!r:.70} has {cause}"
+    return RequestError(message, "tools")

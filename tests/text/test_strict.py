@@ -1,0 +1,179 @@
+"""Strict tools under automatic choice: what the grammar lets through, the parser reads as valid."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tests.support import toy
+from tests.text.test_replies import CALLS, FAMILIES, HARMONY, read
+from whimbrel.checkpoint import open_checkpoint
+from whimbrel.core.errors import RequestError
+from whimbrel.core.sampling import SamplingParams
+from whimbrel.engine.grammars import GrammarCompiler
+from whimbrel.text.chat import Chat
+from whimbrel.text.codec import Codec
+from whimbrel.text.grammar import choice_grammar, json_grammar
+
+MARKERS = """<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>
+<|python_tag|> [TOOL_CALLS] [CALL_ID] [ARGS] <|tool_call|> ｜DSML｜ <｜tool▁calls▁begin｜>
+<｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜> <|start|> <|channel|>
+<|constrain|> <|message|> <|end|> <|call|> <|other|>"""
+REPLIES = FAMILIES | {"gpt-oss": ("<|channel|>", HARMONY)}
+
+
+def record(**properties):
+    closed = {"required": [*properties], "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+LOOK = record(code={"enum": ["42", "43"]}, days={"type": "integer"}, note={"type": "string"})
+VARIED = record(
+    kind={"$ref": "#/$defs/kind"},
+    maybe={"anyOf": [{"type": "string", "enum": ["1"]}, {"type": "null"}]},
+    short={"type": "string", "pattern": "^[0-9]{2}$"},
+    sizes={"type": "array", "items": {"$ref": "#/$defs/size"}, "maxItems": 2},
+    flag={"type": "boolean"},
+) | {"$defs": {"kind": {"enum": ["true", "b"]}, "size": {"enum": [1, 2.5]}}}
+VARIED["required"].remove("flag")
+
+
+def offer(schema, *, loose=("bell",)):
+    functions = [{"name": "look", "parameters": schema, "strict": True}]
+    functions += [{"name": name} for name in loose]
+    return [{"type": "function", "function": each} for each in functions]
+
+
+class Model:
+    """A vocabulary of bytes, and perhaps of markers."""
+
+    def __init__(self, folder, special):
+        toy.actor(folder, [], special=special)
+        self.checkpoint = open_checkpoint(str(folder))
+        self.size, (self.end,) = self.checkpoint.config["vocab_size"], self.checkpoint.end_tokens
+        self.compiler = GrammarCompiler(self.checkpoint, self.size, [self.end])
+        self.tokenizer = Codec(self.checkpoint).tokenizer
+
+    def prompt(self, sign, tools, ending="", grammar=None):
+        codec = Codec(self.checkpoint, "{{ tools }}{{ messages }}{# " + sign + " #}" + ending)
+        return codec.chat(
+            Chat(messages=[{"role": "user", "content": "Hi"}], tools=tools), 9999, grammar
+        )
+
+    def allowed(self, constraint):
+        bits = np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little")
+        return np.flatnonzero(bits[: self.size]).tolist()
+
+    def follow(self, prompt, text):
+        """The constraint after `text`, or None if that is not allowed."""
+        (constraint,) = self.compiler.compile(prompt.grammar, 1)
+        for token in self.tokenizer.encode(text, special=False):
+            if token not in self.allowed(constraint):
+                return None
+            constraint.accept(token)
+        return constraint
+
+    def accepts(self, prompt, text):
+        return self.follow(prompt, text + toy.EOS) is not None
+
+
+@pytest.fixture(scope="module", params=["tokens", "spelled out"])
+def model(request, tmp_path_factory):
+    special = MARKERS.split() if request.param == "tokens" else []
+    return Model(tmp_path_factory.mktemp("model"), special)
+
+
+@pytest.mark.parametrize("family", REPLIES)
+def test_a_family_keeps_its_own_format(model, family):
+    sign, calls = REPLIES[family]
+    words = "" if family == "gpt-oss" else "Let me <|other|>look. "
+    prompt = model.prompt(sign, offer(LOOK))
+    assert read(prompt.reply, [calls])[-4:] == CALLS
+    calls = calls.partition("<|call|>")[0]  # which is one of gpt-oss's end tokens
+    assert model.accepts(prompt, words + calls)
+    for right, wrong in (("42", "44"), ("3", "x"), ("days", "weeks"), ("look", "leap")):
+        assert not model.accepts(prompt, words + calls.replace(right, wrong))
+
+
+@pytest.mark.parametrize("family", REPLIES)
+def test_any_call_that_the_grammar_allows_is_valid(model, family):
+    sign, calls = REPLIES[family]
+    prompt, rng = model.prompt(sign, offer(VARIED, loose=())), random.Random(family)
+    opening = calls[: calls.index("look")]
+    for _ in range(8):
+        constraint, tokens = model.follow(prompt, opening), []
+        while model.end not in (allowed := model.allowed(constraint)):
+            tokens.append(rng.choice(allowed))
+            constraint.accept(tokens[-1])
+            assert len(tokens) < 3000, model.tokenizer.decode(tokens)[:400]
+        parts = read(prompt.reply, [opening + model.tokenizer.decode(tokens)])
+        found = [json.loads(text) for kind, text in parts if kind == "arguments"]
+        assert found, opening + model.tokenizer.decode(tokens)
+        for arguments in found:
+            jsonschema.validate(arguments, VARIED)
+
+
+@pytest.mark.parametrize("family", ["Qwen3-Coder", "GLM", "DeepSeek-V4"])
+def test_a_value_may_hold_its_closing_tag(model, family):
+    sign, calls = FAMILIES[family]
+    tags = "</parameter> a </arg_value> b </｜DSML｜parameter> c"
+    prompt, text = model.prompt(sign, offer(LOOK)), calls.replace("<b>", tags)
+    assert model.accepts(prompt, text)
+    assert tags in json.loads(read(prompt.reply, [text])[1][1])["note"]
+
+
+def test_words_and_reasoning_are_free(model):
+    bad = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
+    prompt = model.prompt("<tool_call> <think>", offer(LOOK))
+    assert model.accepts(prompt, 'No call: {"name": "look"} <tool') and model.accepts(prompt, "")
+    assert model.accepts(prompt, f"<think>{bad}</think>Fine.")
+    assert model.accepts(prompt, f"<think>Hm.</think>{FAMILIES['Hermes'][1]}")
+    assert not model.accepts(prompt, f"<think>Hm.</think>{bad}")
+    assert not model.accepts(prompt, f"Well <think>{bad}")
+    opened = model.prompt("<tool_call>", offer(LOOK), ending="<think>")
+    assert model.accepts(opened, f"{bad}</think>Fine.")
+    assert not model.accepts(opened, f"</think>{bad}")
+
+
+def test_llamas_bare_calls(model):
+    prompt = model.prompt("<|start_header_id|>", offer(LOOK))
+    calls = FAMILIES["Llama 3"][1].removeprefix("<|python_tag|>")
+    assert model.accepts(prompt, calls) and read(prompt.reply, [calls]) == CALLS
+    assert model.accepts(prompt, '{"name": "Ada", "born": 1815}')
+    assert not model.accepts(prompt, ' {"name": "look", "parameters": {}}')
+    unseen = '{"parameters": {}, "name": "look"}'
+    assert read(prompt.reply, [unseen]) == [("text", unseen)]
+
+
+def test_a_call_in_place_of_a_schema_is_strict_too(tmp_path):
+    model = Model(tmp_path, MARKERS.split())
+    sign, calls = FAMILIES["Hermes"]
+    prompt = model.prompt(sign, offer(LOOK), grammar=choice_grammar(["yes"], "field"))
+    assert model.accepts(prompt, "yes") and model.accepts(prompt, calls)
+    assert not model.accepts(prompt, "no") and not model.accepts(prompt, calls.replace("42", "4"))
+
+
+def test_only_strict_tools_need_a_grammar(model):
+    assert model.prompt("<tool_call>", offer(LOOK)[1:]).grammar is None
+
+
+@pytest.mark.parametrize("schema", [LOOK | {"minProperties": 1}, record(x={"$ref": "#"})])
+def test_what_tags_cannot_enforce_is_refused(model, schema):
+    with pytest.raises(RequestError, match="strict cannot be enforced"):
+        model.prompt("<arg_key>", offer(schema))
+
+
+def test_a_stop_token_waits_for_the_end_of_a_schema(model):
+    def stopping_at(text):
+        params = SamplingParams(stop_token_ids=model.tokenizer.encode(text, special=False))
+        grammar = json_grammar(record(a={"type": "string"}), "field")
+        return model.prompt("", [], grammar=grammar).stopping_at(params)
+
+    assert model.accepts(stopping_at("#"), '{"a": "b"}')
+    assert model.follow(stopping_at("#"), '{"a": "#') is None
+    stuck = model.follow(stopping_at("}"), '{"a": "b"')
+    assert model.allowed(stuck) == [model.end]
+    with pytest.raises(RequestError, match="stop_token_ids"):
+        stuck.check()
