@@ -80,6 +80,7 @@ def test_no_words_are_lost_to_a_small_context():
     assert text.index("winter") < text.index("spring") < text.index("London")
 
 
+@pytest.mark.slow
 def test_a_loop_is_decoded_again(llm):
     transcript = hear(llm, speech("no, " * 13 + "no. That is not what I said."))
     assert transcript.segments[0].temperature > 0

@@ -28,8 +28,10 @@ _SIGNATURES = {
 }
 _MP3_FRAME = re.compile(rb"\xff[\xe0-\xfe]")
 _MP4_FRAGMENT = b"moof\x00\x00\x00\x10mfhd"
+_CLUSTER = b"\x1f\x43\xb6\x75"
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _TRAILER_BYTES = 256  # fewer than this after a file's end are padding or a tag
+_MOST_CHUNKS = 100  # of a WAV, before its samples
 _WAV_SLACK = 64  # bytes; some programs count their header as sound
 _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -118,7 +120,9 @@ def _id3_end(data: bytes, start: int) -> int:
 def _wav_sound(data: bytes, start: int) -> tuple[int, int]:
     """The start and the stated size of the samples. The size is 0 if none is stated."""
     at = start + 12
-    while _CHUNK_NAME.match(data, at) and data[at : at + 4] != b"data":
+    for _ in range(_MOST_CHUNKS):
+        if data[at : at + 4] == b"data" or not _CHUNK_NAME.match(data, at):
+            break
         size = _little(data, at + 4, 4)
         at += 8 + size + size % 2
     if data[at : at + 4] != b"data":
@@ -159,7 +163,7 @@ def _mp4_end(data: bytes, start: int) -> int:
         if size < 8 or is_foreign or (name == b"ftyp" and at > start):
             break
         at += size
-    if data[at + 4 : at + 8] != b"ftyp" and data.find(_MP4_FRAGMENT, at) >= 0:
+    if _find_before(data, _MP4_FRAGMENT, b"ftyp", at) >= 0:
         raise RequestError(f"the audio is damaged near byte {at}", "file")
     return max(at, start + 1)
 
@@ -168,7 +172,7 @@ def _matroska_end(data: bytes, start: int) -> int:
     first, size = _ebml_element(data, start)
     first, size = _ebml_element(data, first + (size or 0))  # the segment, which holds the rest
     if size is None:  # the headers before the first cluster may hold a codec's signature
-        return max(data.find(b"\x1f\x43\xb6\x75", first), start + 1)
+        return max(_find_before(data, _CLUSTER, data[start : start + 4], first), start + 1)
     return first + size
 
 
@@ -215,6 +219,11 @@ def _mp3_frames(part: bytes) -> int:
         if part.startswith((b"Xing", b"Info"), at) and _big(part, at + 4, 4) & 1:
             return _big(part, at + 8, 4)
     return 0
+
+
+def _find_before(data: bytes, wanted: bytes, next_file: bytes, start: int) -> int:
+    stop = data.find(next_file, start)
+    return data.find(wanted, start, len(data) if stop < 0 else stop)
 
 
 def _little(data: bytes, at: int, width: int) -> int:

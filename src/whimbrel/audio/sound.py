@@ -16,6 +16,7 @@ from whimbrel.ops.tensor import Array
 if TYPE_CHECKING:
     from av import AudioFrame
     from av.container import InputContainer
+    from av.stream import Stream
 
 RATE = 16_000
 MAX_SECONDS = 2 * 60 * 60
@@ -69,20 +70,26 @@ def _open(part: Part) -> "InputContainer":
     import av
 
     options = _OPTIONS | ({"ignore_length": "1"} if part.open_ended else {})
-    container = av.open(
-        io.BytesIO(part.data), "r", container_options=options, metadata_errors="replace"
+    return av.open(
+        io.BytesIO(part.data),
+        "r",
+        options={"max_pixels": "1"},  # opening would decode a picture, of whatever size
+        container_options=options,
+        metadata_errors="replace",
     )
-    streams = container.streams.audio
-    if not streams or not all(stream.codec_context for stream in streams):
-        container.close()
+
+
+def _track(container: "InputContainer") -> "Stream":
+    stream = container.streams.best("audio") or next(iter(container.streams.audio), None)
+    if stream is None or stream.codec_context is None:
         raise RequestError("the file has no audio track that can be decoded", "file")
-    return container
+    return stream
 
 
 def _measure(part: Part, seconds: float) -> float:
     """Add the part's length to `seconds`. Nothing is decoded, so a refusal comes quickly."""
     with _open(part) as container:
-        stream = container.streams.best("audio") or container.streams.audio[0]
+        stream = _track(container)
         unit = float(stream.time_base or 0)
         ticks, packets = 0, 0
         for packet in container.demux(stream):
@@ -122,7 +129,7 @@ def _decode(part: Part) -> Iterator[Array]:
 def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
     import av
 
-    stream = container.streams.best("audio") or container.streams.audio[0]
+    stream = _track(container)
     allowed = _JUNK_BYTES if container.format.name in ("mp3", "aac", "mpeg") else 0
     failure, junk = None, bytearray()  # since the last frame
     for packet in container.demux(stream):
