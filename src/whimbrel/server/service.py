@@ -105,6 +105,7 @@ def open_service(
     checkpoint = open_checkpoint(model, settings.load_format, find_model)
     with closing(EngineProcess(model, settings)) as engine:
         codec = Codec(checkpoint, chat_template)
+        transcriber = Transcriber(checkpoint, codec)
         logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
         engine.wait_until_ready(codec.end_tokens)
         plan = engine.capacity
@@ -112,4 +113,4 @@ def open_service(
             "plan: a context of %d tokens, %d requests at once, %d tokens a step",
             *(plan.context, plan.seats, plan.step_tokens),
         )
-        yield Service(name or model, codec, Transcriber(checkpoint, codec), engine)
+        yield Service(name or model, codec, transcriber, engine)
