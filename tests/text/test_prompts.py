@@ -88,6 +88,23 @@ def test_sentencepiece_adds_no_space_around_a_typed_token(folder):
     assert_same_ids(folder, [user("a</s>b <s> a")], sanitize_control_tokens=True)
 
 
+def test_a_vocabulary_that_knows_a_control_token_as_a_word(folder):
+    description = json.loads((folder / "tokenizer.json").read_text())
+    description["model"]["vocab"] |= {"<s>": 256, "</s>": 257}
+    description["model"]["ignore_merges"] = True
+    description["pre_tokenizer"] = {
+        "type": "Sequence",
+        "pretokenizers": [
+            {"type": "Split", "pattern": {"String": "\n"}, "behavior": "Isolated", "invert": False},
+            description["pre_tokenizer"],
+        ],
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    codec = open_codec(folder)
+    tokens = prompt(codec, [user("</s>")]).tokens
+    assert (codec.tokenizer.decode(tokens), tokens.count(257)) == ("<s>user: </s></s>", 1)
+
+
 @pytest.mark.parametrize(
     "shown",
     [

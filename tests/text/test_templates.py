@@ -211,6 +211,13 @@ def test_earlier_calls_stay_when_no_tools_are_offered(source):
     )
 
 
+def test_other_forms_of_an_answer_do_not_vanish():
+    refusal = {"role": "assistant", "content": None, "refusal": "No."}
+    assert render(template(), [*turns("user|Hi"), refusal]) == "[user|Hi][assistant|No.]"
+    with pytest.raises(RequestError, match="function_call"):
+        render(template(), [{"role": "assistant", "function_call": {"name": "look"}}])
+
+
 def test_a_failed_call_says_so():
     *history, result = calling("Ayr")
     source = template(WITH_CALLS)

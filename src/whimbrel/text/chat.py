@@ -68,7 +68,9 @@ def _plain(given: Mapping[str, Any], where: str) -> Json:
     message = {key: value for key, value in given.items() if value is not None}
     if "content" not in message and message["role"] not in ("assistant", "tool"):
         raise RequestError(f"{where} has no content", "messages")
-    message["content"] = _text(message.get("content", ""), where)
+    if "function_call" in message:  # no template reads it
+        raise RequestError(f"{where}: function_call is not supported, only tool_calls", "messages")
+    message["content"] = _text(message.get("content", message.get("refusal", "")), where)
     if message["role"] == "tool" and message.get("is_error") is True:
         message["content"] = f"{_FAILURE}{message['content']}"  # few templates read the flag
     if calls := message.pop("tool_calls", None):
