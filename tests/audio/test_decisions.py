@@ -97,6 +97,7 @@ def test_real_repetition_is_not_traded_for_a_guess(play):
     ("reply", "text"),
     [
         (says(0, " Thank you.", 10, no_speech=0.8, logprob=-1.3), ""),
+        (says(0, " Ah!", 10, no_speech=0.55, logprob=-1.8), ""),
         (says(0, LOOP, no_speech=0.8, finish="length"), ""),
         (says(0, " Sure.", 10, no_speech=0.8), "Sure."),
         (says(0, " Mumbled.", 10, logprob=-1.3), "Mumbled."),

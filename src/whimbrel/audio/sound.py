@@ -3,6 +3,8 @@
 import io
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -69,14 +71,23 @@ def read_sound(data: bytes) -> Array:
 def _open(part: Part) -> "InputContainer":
     import av
 
-    options = _OPTIONS | ({"ignore_length": "1"} if part.open_ended else {})
-    return av.open(
-        io.BytesIO(part.data),
-        "r",
-        options={"max_pixels": "1"},  # opening would decode a picture, of whatever size
-        container_options=options,
-        metadata_errors="replace",
-    )
+    options = _OPTIONS | {"codec_whitelist": _audio_decoders()}
+    if part.open_ended:
+        options["ignore_length"] = "1"
+    return av.open(io.BytesIO(part.data), "r", container_options=options, metadata_errors="replace")
+
+
+@cache
+def _audio_decoders() -> str:
+    """Opening a file would otherwise decode its first picture, of whatever size."""
+    import av
+
+    names = []
+    for name in av.codecs_available:
+        with suppress(av.codec.codec.UnknownCodecError):  # the name of an encoder
+            if (codec := av.Codec(name, "r")).type == "audio":
+                names.append(codec.name)
+    return ",".join(names)
 
 
 def _track(container: "InputContainer") -> "Stream":

@@ -24,7 +24,7 @@ _LEAST_ROOM = 16  # tokens of context that an answer needs
 _TOKENS_PER_SECOND = 30  # more than anyone says in any script, so that a loop is stopped early
 _LEAST_PROGRESS = FRAMES_PER_SECOND // 2  # from one window to the next, so that they end
 _UNHEARD_FRAMES = 30  # of activity after the last phrase, which are worth a window of their own
-_GUESS_LOGPROB = -1.5  # text that is less likely is not believed in such a window
+_GUESS_LOGPROB = -1.5  # less likely text is hardly ever right
 
 # These four are the values that Whisper was published with.
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -183,6 +183,8 @@ def _loops(attempt: Attempt) -> bool:
 
 def _is_noise(detection: Detection, attempt: Attempt) -> bool:
     """Text that the model is sure of outweighs its doubt that there is any. A loop does not."""
+    if attempt.avg_logprob < _GUESS_LOGPROB:
+        return detection.no_speech_prob > 0.5
     is_runaway = _loops(attempt) and attempt.ran_out
     is_doubtful = attempt.avg_logprob < _UNSURE_LOGPROB or is_runaway
     return detection.no_speech_prob > _NO_SPEECH_PROB and is_doubtful
