@@ -125,6 +125,7 @@ def test_rows_are_tied_to_the_weights_and_not_to_their_place(model, tmp_path):
     [
         (request(1, model="gpt-4o-mini"), "--served-model-name 'gpt-4o-mini'"),
         (json.dumps([json.loads(request(1))], indent=2), "is a JSON array"),
+        ("\n", "has no requests"),
     ],
 )
 def test_a_useless_file_is_refused_before_the_model_is_opened(tmp_path, text, cure):

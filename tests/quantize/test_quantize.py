@@ -127,6 +127,14 @@ def test_granite_experts_get_the_names_that_other_engines_read(tmp_path, monkeyp
     assert {f"model.layers.1.block_sparse_moe.experts.5.w{n}.qweight" for n in "123"} <= names
 
 
+def test_every_chat_template_is_copied(tmp_path):
+    name = "additional_chat_templates/tool_use.jinja"
+    (source := tmp_path / "float" / name).parent.mkdir(parents=True)
+    source.write_text("{{ tools }}")
+    output.write_settings(tmp_path, tmp_path / "float", {})
+    assert (tmp_path / name).read_text() == "{{ tools }}"
+
+
 def test_more_experts_than_files_may_be_open(tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "generate", lambda *_: [[5]])
     source = save(tiny_model("qwen3_moe", num_experts=24), tmp_path / "float")

@@ -66,5 +66,5 @@ def _summarize(output: "Output", path: Path, rows: int) -> None:
         note(f"the first error is for line {number}: {shown}")
     if output.cut_answers:
         note(f"{output.cut_answers} answers were cut short by max_tokens or the context limit")
-    if rows and len(output.errors) == rows:
+    if len(output.errors) == rows:
         raise SettingsError("every request failed")

@@ -126,3 +126,16 @@ def test_an_unknown_pre_tokenizer_is_refused(tmp_path):
     description = {"added_tokens": [], "model": {"vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}}
     with pytest.raises(CheckpointError, match="pre 'novel' is not supported"):
         load_tokenizer(tmp_path, lambda writer: add_byte_level(writer, description, "novel"))
+
+
+def test_a_missing_pre_tokenizer_is_not_guessed(tmp_path):
+    description = {"added_tokens": [], "model": {"vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}}
+
+    def edit(writer):
+        add_byte_level(writer, description, "gpt-2")
+        del writer.kv_data[0]["tokenizer.ggml.pre"]
+
+    with pytest.raises(CheckpointError, match=r"has no tokenizer\.ggml\.pre"):
+        load_tokenizer(tmp_path, edit)
+    path, _ = gguf_checkpoint(tmp_path, "F16", "qwen2", edit)
+    assert "NFC" in open_checkpoint(str(path)).tokenizer_json()  # which only Qwen's has

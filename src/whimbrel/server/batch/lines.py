@@ -31,9 +31,11 @@ def read_lines(text: str, path: Path, served_name: str) -> list[Line]:
     """Every line that is not blank, the bad ones too. A file with only bad ones is refused."""
     lines = list(_parse(text))
     usable = [line for line in lines if not line.problem]
-    if lines and not usable:
+    if not lines:
+        raise SettingsError(f"{path} has no requests")
+    if not usable:
         raise SettingsError(_why_unusable(lines[0], path))
-    if usable and all(line.model and line.model != served_name for line in usable):
+    if all(line.model and line.model != served_name for line in usable):
         named = f"{usable[0].model!r:.100}"
         raise SettingsError(
             f"every request in {path} names another model than {served_name!r}, such as {named}: "
