@@ -63,6 +63,7 @@ FAMILIES = {
         f"[TOOL_CALLS]look[CALL_ID]a12345678[ARGS]{ARGUMENTS}[TOOL_CALLS]bell[ARGS]{{}}",
     ),
     "Granite 3": ("<|tool_call|>", f"<|tool_call|>[{LOOK}, {BELL}]"),
+    "Granite 3.1": ("<|tool_call|>", f"<tool_call>[{LOOK}, {BELL}]"),
     "DeepSeek-V3": (
         "<｜tool▁call▁begin｜>",
         deepseek(

@@ -72,6 +72,8 @@ class ChatFormat:
         found = [self._dialect] if self._dialect and functions else []
         if functions and not (found and fitter.probe.shows_tools):
             found.insert(0, dialects.HERMES)
+        elif found == [dialects.GRANITE]:
+            found.insert(0, dialects.GRANITE_UNBARRED)
         thought = self._open_reasoning(text, prefill)
         return text, ReplyFormat(
             thinking=self._thinking,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from whimbrel.text.chat import Json, parse_json
@@ -155,6 +155,7 @@ def _qwen_coder(reader: Reader, functions: Functions) -> Wait[Calls]:
 
 HERMES = Dialect("hermes", "<tool_call>", "<tool_call>", _hermes, ("</tool_call>",))
 GRANITE = Dialect("granite", "<|tool_call|>", "<|tool_call|>", _granite)
+GRANITE_UNBARRED = replace(GRANITE, opener="<tool_call>")  # as Granite 3.1 often spells it
 _GLM_TAGS = ("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 _DIALECTS = (  # those that share an opener are told apart first
     Dialect("glm", "<arg_key>", "<tool_call>", _glm, _GLM_TAGS, value_end="</arg_value>"),
