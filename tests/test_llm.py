@@ -186,3 +186,21 @@ def test_the_example_runs_without_pytorch():
     code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path(sys.argv.pop(1))"
     command = [sys.executable, "-c", code, example, toy.SMOLLM]
     assert "Paris" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_strict_tool_is_enforced(tmp_path):
+    """Left alone, this model would ask for a city."""
+    script = ["@", "<tool_call>", '{"name": "weather", "arguments": {"city": "Ayr"}}']
+    toy.actor(tmp_path, [script], special=["<tool_call>"], template=toy.TEMPLATE + "@")
+    days = {"properties": {"days": {"const": 2}}, "required": ["days"]}
+    function = {"name": "weather", "parameters": days | {"additionalProperties": False}}
+
+    def arguments(**strict):
+        tools = [{"type": "function", "function": function | strict}]
+        params = SamplingParams(temperature=0, max_tokens=200)
+        (result,) = llm.chat([{"role": "user", "content": "Hi"}], params, tools=tools)
+        call = result.outputs[0].text.removeprefix("<tool_call>").removesuffix("</tool_call>")
+        return json.loads(call)["arguments"]
+
+    with LLM(tmp_path, threads=1) as llm:
+        assert (arguments(), arguments(strict=True)) == ({"city": "Ayr"}, {"days": 2})

@@ -5,10 +5,10 @@ import os
 import time
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import fields
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from whimbrel.audio import Transcriber, Transcript
 from whimbrel.checkpoint import open_checkpoint
@@ -16,12 +16,16 @@ from whimbrel.core.errors import RequestError, SettingsError, WhimbrelError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine import AnyEngine, start_engine
+from whimbrel.engine.constraints import Constraint
 from whimbrel.engine.driver import Driver
 from whimbrel.models import find_model
 from whimbrel.text.answer import Answer
 from whimbrel.text.chat import Chat
 from whimbrel.text.codec import Codec, Prompt
 from whimbrel.text.results import RequestOutput, collect
+
+if TYPE_CHECKING:
+    from whimbrel.engine.grammars import GrammarCompiler, GrammarConstraint
 
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -31,12 +35,16 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model loaded in this process.
 
-    `model` is a Hugging Face name, a checkpoint folder or a GGUF file. `chat_template` is Jinja
-    source that replaces the model's own. The other keywords are the engine's flags.
+    `model` is a Hugging Face name, a checkpoint folder or a GGUF file. `chat_template`, Jinja
+    source or its path, replaces the model's own. The other keywords are the engine's flags.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, chat_template: str | None = None, **flags: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        **flags: Any,
     ) -> None:
         known = [field.name for field in fields(EngineSettings)]
         if unknown := sorted(flags.keys() - known):
@@ -155,6 +163,12 @@ class LLM:
     def _engine(self) -> AnyEngine:
         return self._driver.engine
 
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from whimbrel.engine.grammars import GrammarCompiler
+
+        return GrammarCompiler(self._codec, self._engine.limits.vocab_size, self._codec.end_tokens)
+
     def _prompt(self, given: PromptLike) -> Prompt:
         if isinstance(given, Mapping):  # vLLM's TokensPrompt and TextPrompt
             if given.keys() not in ({"prompt_token_ids"}, {"prompt"}):
@@ -174,12 +188,20 @@ class LLM:
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sampling_params")
         groups = list(map(self._answers, prompts, each))
-        self._finish([answer for group in groups for answer in group])
+        constraints: dict[Answer, GrammarConstraint] = {}
+        for prompt, own, group in zip(prompts, each, groups, strict=True):
+            if grammar := prompt.stopping_at(own).grammar:  # of strict tools
+                constraints.update(zip(group, self._grammars.compile(grammar, own.n), strict=True))
+        self._finish([answer for group in groups for answer in group], constraints)
+        for constraint in constraints.values():
+            constraint.check()
         pairs = zip(prompts, groups, strict=True)
         return [collect(self._codec, prompt, group, arrival) for prompt, group in pairs]
 
-    def _finish(self, answers: list[Answer]) -> None:
-        with self._driver.running(answers):
+    def _finish(
+        self, answers: list[Answer], constraints: Mapping[Answer, Constraint] | None = None
+    ) -> None:
+        with self._driver.running(answers, constraints):
             for answer in answers:
                 self._driver.step_until(partial(_has_ended, answer))
 
