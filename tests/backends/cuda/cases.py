@@ -5,12 +5,12 @@ from functools import cache
 
 import numpy as np
 import torch
-from torch.nn.functional import pad, silu
+from torch.nn.functional import silu
 
 from tests.backends.cuda.sweep import Trial
 from tests.backends.cuda.weights import gate_and_up, random_weight
 from tests.support.gpu import paged_batch
-from whimbrel.backends.cuda import linear
+from whimbrel.backends.cuda import linear, tuning
 from whimbrel.backends.cuda.memory import torch_type
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.entries import IndexFormat, LatentFormat
@@ -34,10 +34,9 @@ def as_floats(ops, parts):
 
 
 def through_fp8(x):
-    """Rounded as the FP8 units take it: with a scale for every 128 columns."""
-    groups = pad(x, (0, -x.shape[1] % 128)).unflatten(1, (-1, 128))
-    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-10) * (1 / 448)
-    return ((groups * (1 / scales)).to(FLOAT8).float() * scales).flatten(1)[:, : x.shape[1]]
+    """Rounded as the FP8 units take it: with a scale for each row."""
+    scales = x.abs().amax(1, keepdim=True).clamp(min=1e-10) * (1 / 448)
+    return (x * (1 / scales)).to(FLOAT8).float() * scales
 
 
 def swiglu(y):
@@ -60,7 +59,7 @@ def product(name, rows, columns, kind="linear"):
             x = normal(ops, tokens, columns)
 
             def expected():
-                in_fp8 = kind != "logits" and linear.rounds_inputs(ops.card, x, packed)
+                in_fp8 = linear.rounds_inputs(ops.card, x, packed)
                 y = torch.nn.functional.linear(
                     through_fp8(x.float()) if in_fp8 else x.float(), *floats()
                 )
@@ -99,15 +98,20 @@ def experts(name, hidden, inner, count, top_k):
             if device.type != "meta":
                 ids.copy_(torch.rand(tokens, top_k, device=device).square() * (count + 1) - 1.5)
 
+            tile = tuning.hopper_expert_tile(ops.card, *stacks, ids.numel(), x.itemsize)
+            in_fp8 = tile is not None and tile.fp8_inputs
+
             def expected():
-                total = 0
+                total, rounded = 0, through_fp8 if in_fp8 else torch.clone
                 for which, (first, second) in enumerate(zip(*floats(), strict=True)):
-                    y = swiglu(torch.nn.functional.linear(x.float(), *first)) @ second[0].T
+                    inner = swiglu(torch.nn.functional.linear(rounded(x.float()), *first))
+                    y = rounded(inner.to(x.dtype).float()) @ second[0].T
                     chosen = (ids >= 0) & (ids % distinct == which)
                     total += y * (weights * chosen).sum(1, keepdim=True)
                 return total
 
-            return Trial(lambda: ops.experts(x, *stacks, weights, ids, SILU), expected, slack=3)
+            slack = 3 if in_fp8 else 1.5  # a last bit of `inner` can tip its rounding
+            return Trial(lambda: ops.experts(x, *stacks, weights, ids, SILU), expected, slack)
 
         return trial
 

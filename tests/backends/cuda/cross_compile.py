@@ -22,7 +22,7 @@ from tests.backends.cuda.sweep import border_sizes
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
 from tests.support.gpu import CardlessBackend, normal, paged_batch
 from whimbrel.backends.cpu import CpuBackend
-from whimbrel.backends.cuda import kernels, latent_attention, linear, tuning
+from whimbrel.backends.cuda import hopper_gemm, kernels, latent_attention, tuning
 from whimbrel.backends.cuda.card import Card
 from whimbrel.backends.cuda.host_experts import HostExperts
 from whimbrel.backends.cuda.kernels.chain import Early
@@ -126,7 +126,7 @@ def the_rest(ops):
     ops.gelu(x)
     ops.scale_rows(x, logits[:, :1])
     ops.route(logits[:, :256], Routing(8, True, "sigmoid", 2.5, 8, 4, logits[0]))
-    linear.round_inputs(ops.card, x)
+    hopper_gemm.stage_inputs(ops.card, x, tuning.Tile(1, 1, 1, fp8_inputs=True))
     ops.take_rows(x, ids)
     ops.linear(x, ops.pack([random_weight("int4-shuffled", 64, 4096)]))
     ops.logits(normal(ops, 256, 256)[0], ops.pack([random_weight("dense", 256, 256)]), 2.0, 30.0)
@@ -216,7 +216,7 @@ def main(name):
     deepseek(ops)
     speculation(ops)
     if name == "sm_90":
-        every_tile(ops, BASIC)
+        every_tile(ops, [*BASIC, "fp8-channel"])
         binaries = {binary.hash: binary for binary in compiled}.values()
         hazards = [found[0] for found in map(find_hazards, binaries) if found]
         assert not hazards, "\n".join(hazards)
@@ -228,7 +228,10 @@ def main(name):
     attention(exact, [128])
 
 
-HOPPER_ONLY = {"hopper_prefill", "hopper_attend", "hopper_index_logits", "hopper_int4_product"}
+HOPPER_ONLY = {
+    f"hopper_{name}"
+    for name in ("prefill", "attend", "index_logits", "int4_product", "fp8_product", "gemm")
+}
 
 if __name__ == "__main__":
     main(sys.argv[1])

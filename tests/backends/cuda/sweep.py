@@ -10,7 +10,6 @@ from dataclasses import fields
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
-from unittest.mock import patch
 
 import torch
 
@@ -46,8 +45,7 @@ def border_sizes(case, most, card=H100, dtype="bfloat16"):
     @cache
     def choice(size):
         launches.clear()
-        with patch.object(torch, "_scaled_mm", _empty_product):
-            trial(size).run()
+        trial(size).run()
         return list(launches)
 
     def borders(low, high):
@@ -60,10 +58,6 @@ def border_sizes(case, most, card=H100, dtype="bfloat16"):
     while (last := tried[-1]) < most:
         tried.append(min(last + 1 if last < _EVERY_SIZE_UP_TO else last * 17 // 16, most))
     return sorted({1, most}.union(*(borders(*pair) for pair in pairwise(tried))))
-
-
-def _empty_product(left, right, *_, out_dtype, **__):
-    return left.new_empty(len(left), right.shape[1], dtype=out_dtype)
 
 
 def sweep(ops, case, most):

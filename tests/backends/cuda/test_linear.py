@@ -6,7 +6,8 @@ import torch
 
 from tests.backends.cuda.weights import BASIC, FORMATS, gate_and_up, random_weight
 from tests.support.gpu import HAS_GPU, assert_close, needs_gpu, normal, on_gpu, open_gpu, strided
-from whimbrel.backends.cuda import linear, packing
+from whimbrel.backends.cuda import hopper_gemm, linear, packing
+from whimbrel.backends.cuda.tuning import Tile
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.rounding import to_float8
 from whimbrel.ops.params import SILU, Activation
@@ -15,11 +16,9 @@ reference = ReferenceBackend()
 
 
 def as_fp8(x):
-    """Rounded as the FP8 units take it: with a scale for every 128 columns."""
-    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 128))).reshape(len(x), -1, 128)
-    scales = np.abs(groups).max(axis=2, keepdims=True) * np.float32(1 / 448)
-    rounded = to_float8(groups * (1 / scales)).astype(np.float32) * scales
-    return rounded.reshape(len(x), -1)[:, : x.shape[1]]
+    """Rounded as the FP8 units take it: with a scale for each row."""
+    scales = np.abs(x).max(axis=1, keepdims=True) * np.float32(1 / 448)
+    return to_float8(x * (1 / scales)).astype(np.float32) * scales
 
 
 def check_products(ops, parts, tokens, activation=SILU):
@@ -58,10 +57,10 @@ def test_split_columns_give_the_same_bits_each_time(half, name):
 
 
 @needs_gpu
-@pytest.mark.parametrize("tokens", [1, 8, 32, 64, 256, 700])
+@pytest.mark.parametrize("tokens", [1, 60, 200])
 @pytest.mark.parametrize("name", BASIC)
-def test_real_sizes(half, name, tokens):
-    check_products(half, gate_and_up(name, 1024, 4096), tokens)
+def test_token_counts_with_aligned_sizes(half, name, tokens):
+    check_products(half, gate_and_up(name, 208, 1024, bias=True), tokens)
 
 
 @needs_gpu
@@ -88,11 +87,10 @@ def test_another_activation(half, tokens):
 
 def test_inputs_are_rounded_to_fp8_in_the_order_of_the_weights(half):
     (x, host), weight = strided(half, 35, 200), random_weight("fp8-block", 16, 200)
-    codes, scales = linear.round_inputs(half.card, x)
-    scaled = packing.Matrix("fp8", 200, codes.view(torch.int32)[None], 128, scales[None])
+    codes, scales = hopper_gemm.stage_inputs(half.card, x, Tile(1, 1, 1, fp8_inputs=True))
+    scaled = packing.Matrix("fp8", 200, codes.view(torch.int32)[None], 128, scales.repeat(1, 2, 1))
     rows = half.read(linear.expand(half.card, scaled, torch.float32))()
-    assert np.mean(np.isclose(rows[:35], as_fp8(host), rtol=1e-6)) > 0.999  # ties apart
-    assert not rows[35:].any()
+    assert np.mean(np.isclose(rows, as_fp8(host), rtol=1e-6)) > 0.999  # ties apart
     if HAS_GPU:
         check_products(half, [weight, weight], 301)
 

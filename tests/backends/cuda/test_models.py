@@ -25,8 +25,8 @@ SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "max_total_tokens": 10
 pytestmark = pytest.mark.usefixtures("interpreter_as_gpu")
 
 
-def check(oracle, folder, dtype="float32", tolerance=1e-3):
-    engine = open_engine(folder, device="cuda", dtype=dtype, **SMALL)
+def check(oracle, folder, dtype="float32", tolerance=1e-3, **flags):
+    engine = open_engine(folder, device="cuda", dtype=dtype, **SMALL | flags)
     lengths = (300, 9) if HAS_GPU else (65,)
     assert_engine_matches(engine, partial(oracle_logprobs, oracle), lengths, tolerance)
 
@@ -58,7 +58,7 @@ def test_sixteen_bits(tmp_path, dtype, tolerance):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_format(tmp_path, name):
     folder, oracle = quantized_checkpoint(tmp_path, SCHEMES[name])
-    check(oracle, folder, "float16", 0.04)
+    check(oracle, folder, "float16", 0.04, max_num_batched_tokens=32)  # more would round to FP8
 
 
 @needs_gpu

@@ -68,7 +68,7 @@ def test_products(half, name, rows, columns, kind):
 
 @needs_gpu
 @pytest.mark.parametrize(("rows", "columns", "kind"), LARGE_MATRICES)
-@pytest.mark.parametrize("name", BASIC)
+@pytest.mark.parametrize("name", [*BASIC, "fp8-channel"])
 def test_large_products(half, name, rows, columns, kind):
     sweep(half, cases.product(name, rows, columns, kind), 600)
 
@@ -84,7 +84,7 @@ def test_products_in_other_types(name, dtype):
 @pytest.mark.parametrize(
     "sizes", [(2048, 768, 128, 8), (2880, 2880, 32, 4)], ids=["Qwen3-30B-A3B", "gpt-oss-20b"]
 )
-@pytest.mark.parametrize("name", [*BASIC, "int4-shuffled"])
+@pytest.mark.parametrize("name", [*BASIC, "fp8-channel", "int4-shuffled"])
 def test_experts(half, name, sizes):
     sweep(half, cases.experts(name, *sizes), 2100)
 

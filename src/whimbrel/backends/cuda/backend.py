@@ -106,7 +106,8 @@ class CudaBackend(DeviceBackend):
 
     def arithmetic_for(self, weight: Matrix) -> torch.dtype:
         """The type in which many tokens are multiplied by `weight`."""
-        in_fp8 = weight.experts == 1 and linear.multiplies_in_fp8(self.card, self._dtype, weight)
+        x = self.card.empty(self.step_tokens, 8, dtype=self._dtype)
+        in_fp8 = linear.rounds_inputs(self.card, x, weight)
         return torch.float8_e4m3fn if in_fp8 else self._dtype
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:

@@ -9,6 +9,7 @@ from whimbrel.backends.cuda import attention, tuning
 from whimbrel.backends.cuda.card import Card, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.curves import Finish
 from whimbrel.backends.cuda.kernels.hopper_attention import PAGE, SPAN, hopper_prefill
+from whimbrel.backends.cuda.kernels.hopper_fp8 import hopper_fp8_product
 from whimbrel.backends.cuda.kernels.hopper_indexer import KEYS, hopper_index_logits
 from whimbrel.backends.cuda.kernels.hopper_int4 import PIECES, ROWS, hopper_int4_product
 from whimbrel.backends.cuda.packing import Matrix
@@ -27,6 +28,24 @@ def int4_product(card: Card, x: Tensor, weight: Matrix, out: Tensor, finish: Fin
         weight.rows, weight.columns, weight.width, weight.group, piece, finish, warps <= 8,
         tuning.early_blocks(card, weight, finish),
         num_warps=min(power_of_two(warps), 8), maxnreg=80 if warps <= 8 else 128,
+    )  # fmt: skip
+
+
+def fp8_product(
+    card: Card,
+    x: Tensor,
+    weight: Matrix,
+    out: Tensor,
+    finish: Finish,
+    experts: Tensor | None,
+    share: int,
+) -> None:
+    tile = tuning.fp8_vector_tile(weight)
+    card.launch(
+        hopper_fp8_product, (blocks(weight.rows, tile.rows), len(out)),
+        x, weight.values, weight.scales, weight.bias, out, experts,
+        weight.rows, weight.columns, weight.width, x.stride(0), weight.group, share, finish,
+        tile.rows, weight.width <= tile.columns, num_warps=tile.warps,
     )  # fmt: skip
 
 

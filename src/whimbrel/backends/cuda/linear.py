@@ -12,22 +12,17 @@ from whimbrel.backends.cuda.packing import PANEL, Matrix
 from whimbrel.ops.params import Activation
 
 _VECTOR_TOKENS = 2  # so few tokens seldom share an expert
-_ROUNDED_ROWS = 32
 
 
 def linear(card: Card, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
     """With an activation, the matrix is gated."""
     x, weight = rowwise.reorder(card, x, weight.input_order), weight.paired(x.dtype)
-    if len(x) <= tuning.own_kernel_limit(weight):
+    if len(x) <= tuning.own_kernel_limit(weight) or _hopper_tile(card, x, weight):
         out = card.empty(len(x), weight.rows // (2 if activation else 1), dtype=x.dtype)
         return _multiply(card, x, weight, out, Finish(activation))
     bias = None if weight.bias is None else weight.bias[0].to(x.dtype)
-    if rounds_inputs(card, x, weight):
-        y = _by_fp8_units(card, x, weight)
-        y = y if bias is None else y.add_(bias)
-    else:
-        dense = weight.values[0] if weight.format == "dense" else expand(card, weight, x.dtype)
-        y = torch.nn.functional.linear(x, dense, bias)
+    dense = weight.values[0] if weight.format == "dense" else expand(card, weight, x.dtype)
+    y = torch.nn.functional.linear(x, dense, bias)
     if activation is None:
         return y
     gate, up = y.chunk(2, dim=1)
@@ -61,26 +56,27 @@ def expert_terms(
     """`[tokens, hidden]` → `[tokens · top_k, hidden]`: what each chosen expert returns."""
     gate_up, down, gated = gate_up.paired(x.dtype), down.paired(x.dtype), Finish(activation)
     pairs, top_k, count = ids.numel(), ids.shape[1], down.experts
-    inner = card.empty(pairs, down.columns, dtype=x.dtype)
     terms = card.empty(pairs, down.rows, dtype=x.dtype)
     if not pairs:
         return terms
-    if len(x) <= _VECTOR_TOKENS and gate_up.format == down.format == "dense":
+    if tile := tuning.hopper_expert_tile(card, gate_up, down, pairs, x.itemsize):
+        from whimbrel.backends.cuda import hopper_gemm
+
+        groups = _group_by_expert(card, ids, count, tile.tokens)
+        hopper_gemm.experts(card, x, gate_up, down, terms, tile, gated, groups)
+        return terms
+
+    inner = card.empty(pairs, down.columns, dtype=x.dtype)
+    by_vector = _has_vector_kernel(card, x, gate_up) and _has_vector_kernel(card, inner, down)
+    if len(x) <= _VECTOR_TOKENS and by_vector:
         _by_vector(card, x, gate_up, inner, gated, experts=ids, share=top_k)
         _by_vector(card, inner, down, terms, Finish(), experts=ids)
         return terms
-
     first, second = (
         tuning.product_tile(card, weight, blocks(pairs, count), x.itemsize, routed=True)
         for weight in (gate_up, down)
     )
-    tiles = card.empty(pairs // first.tokens + count, 3, dtype=torch.int32)
-    order = card.empty(pairs, dtype=torch.int32)
-    card.launch(
-        routing.group_by_expert, (count,), ids, order, tiles, pairs, len(tiles), first.tokens,
-        256 if pairs <= 1024 else 4096, num_warps=8,
-    )  # fmt: skip
-    groups = tiles, order
+    groups = _group_by_expert(card, ids, count, first.tokens)
     x = rowwise.reorder(card, x, gate_up.input_order, ids, top_k)
     _by_tile(card, x, gate_up, inner, first, gated, groups, share=pairs // len(x))
     inner = rowwise.reorder(card, inner, down.input_order, ids)
@@ -88,44 +84,49 @@ def expert_terms(
     return terms
 
 
-def multiplies_in_fp8(card: Card, dtype: torch.dtype, weight: Matrix) -> bool:
-    """cuBLAS takes a scale for every 128 columns on Hopper alone."""
-    fits = weight.group == PANEL and weight.rows % 16 == 0 and dtype.itemsize == 2
-    return weight.format == "fp8" and card.sm == 90 and fits
+def _group_by_expert(card: Card, ids: Tensor, experts: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """A table `[tiles, 3]` of tiles of so many `tokens`, and the pairs in their sorted order."""
+    pairs = ids.numel()
+    table = card.empty(pairs // tokens + experts, 3, dtype=torch.int32)
+    order = card.empty(pairs, dtype=torch.int32)
+    card.launch(
+        routing.group_by_expert, (experts,), ids, order, table, pairs, len(table), tokens,
+        256 if pairs <= 1024 else 4096, num_warps=8,
+    )  # fmt: skip
+    return table, order
 
 
 def rounds_inputs(card: Card, x: Tensor, weight: Matrix) -> bool:
-    """Whether `linear` rounds this `x` to FP8."""
-    return len(x) > tuning.own_kernel_limit(weight) and multiplies_in_fp8(card, x.dtype, weight)
+    """Whether a product with `weight` rounds this `x` to FP8."""
+    tile = _hopper_tile(card, x, weight)
+    return tile is not None and tile.fp8_inputs
 
 
-def _by_fp8_units(card: Card, x: Tensor, weight: Matrix) -> Tensor:
-    """Rounds `x` to FP8 as well, for matrix units that are then twice as fast."""
-    assert weight.scales is not None
-    codes, scales = round_inputs(card, x)
-    left, right = (part.view(torch.float8_e4m3fn) for part in (codes, weight.values[0]))
-    return torch._scaled_mm(left, right.T, scales.T, weight.scales[0], out_dtype=x.dtype)[: len(x)]
+def _is_aligned(x: Tensor) -> bool:
+    """Whether each row starts on a border of 16 bytes, as Hopper's kernels need."""
+    return x.data_ptr() % 16 == x.stride(0) * x.itemsize % 16 == 0
 
 
-def round_inputs(card: Card, x: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 codes, laid out as weights are, and their scales `[panels, rows]`. Rows are padded."""
-    tiles, panels = blocks(len(x), _ROUNDED_ROWS), blocks(x.shape[1], PANEL)
-    codes = card.empty(tiles * _ROUNDED_ROWS, panels * PANEL, dtype=torch.uint8)
-    scales = card.empty(panels, len(codes))
-    card.launch(
-        weights.round_inputs, (tiles * panels,), x, codes, scales,
-        *x.shape, x.stride(0), _ROUNDED_ROWS, PANEL,
-    )  # fmt: skip
-    return codes, scales
+def _hopper_tile(card: Card, x: Tensor, weight: Matrix) -> tuning.Tile | None:
+    return tuning.hopper_tile(card, weight, len(x), x.itemsize) if _is_aligned(x) else None
+
+
+def _has_vector_kernel(card: Card, x: Tensor, weight: Matrix) -> bool:
+    on_hopper = (card.sm, x.itemsize, weight.columns % 8) == (90, 2, 0) and _is_aligned(x)
+    return weight.format == "dense" or (weight.format == "fp8" and on_hopper)
 
 
 def _multiply(card: Card, x: Tensor, weight: Matrix, out: Tensor, finish: Finish) -> Tensor:
-    if len(x) == 1 and weight.format == "dense":
+    if len(x) == 1 and _has_vector_kernel(card, x, weight):
         _by_vector(card, x, weight, out, finish)
     elif len(x) == 1 and card.sm == 90 and weight.is_paired:
         from whimbrel.backends.cuda import hopper
 
         hopper.int4_product(card, x, weight, out, finish)
+    elif tile := _hopper_tile(card, x, weight):
+        from whimbrel.backends.cuda import hopper_gemm
+
+        hopper_gemm.linear(card, x, weight, out, tile, finish)
     elif len(x):
         tile = tuning.product_tile(card, weight, len(x), x.itemsize, routed=False)
         _by_tile(card, x, weight, out, tile, finish)
@@ -141,6 +142,11 @@ def _by_vector(
     experts: Tensor | None = None,
     share: int = 1,
 ) -> None:
+    if weight.format == "fp8":
+        from whimbrel.backends.cuda import hopper
+
+        hopper.fp8_product(card, x, weight, out, finish, experts, share)
+        return
     tile = tuning.vector_tile(weight)
     early = tuning.early_blocks(card, weight, finish) if experts is None else Early()
     card.launch(

@@ -35,6 +35,7 @@ class Matrix:
     offsets: Tensor | None = None  # the same; None where they are zero, or paired with the scales
     bias: Tensor | None = None  # [stack, rows], float32
     input_order: Tensor | None = None  # [stack, columns], int32
+    has_row_scales: bool = False  # whether all of a row's scales are the same
     _paired: dict[torch.dtype, "Matrix"] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -163,6 +164,7 @@ class Packer:
             group,
             scales.T[groups][None],
             None if offsets is None else offsets.T[groups][None],
+            has_row_scales=source.group >= columns,
         ).paired(self.dtype)
 
     def _upload(self, array: Array) -> Tensor:

@@ -1,5 +1,6 @@
 """The tile sizes that ship. They were measured on an H100; nothing is tuned at start-up."""
 
+import math
 from typing import NamedTuple
 
 from whimbrel.backends.cuda.card import Card, blocks, power_of_two
@@ -15,6 +16,7 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 3
     splits: int = 1  # blocks that share the columns of one tile
+    fp8_inputs: bool = False  # whether inputs are rounded, for the FP8 matrix units
 
 
 class AttentionTile(NamedTuple):
@@ -36,6 +38,12 @@ def vector_tile(weight: Matrix) -> Tile:
     if weight.columns > 4096:
         return Tile(1, 8, 2048)
     return Tile(1, 2, 1024 if weight.nbytes <= 2**25 else 2048)
+
+
+def fp8_vector_tile(weight: Matrix) -> Tile:
+    """For one token on Hopper. A thread takes 16 columns of each row in a step."""
+    warps = min(power_of_two(blocks(weight.width, 512)), 8)
+    return Tile(1, 8, 512 * warps, warps)
 
 
 def early_blocks(card: Card, weight: Matrix, finish: Finish) -> Early:
@@ -77,6 +85,58 @@ def _few_int4_tokens(card: Card, weight: Matrix, height: int) -> Tile:
     wanted, steps = (4 if height == 16 else 3) * card.processors, weight.width // 256
     splits = min(wanted // blocks(weight.rows, 64), steps * 8 // height, 8)
     return Tile(height, 64, 256, 4, 3, splits=1 << max(splits.bit_length() - 1, 0))
+
+
+def hopper_tile(card: Card, weight: Matrix, tokens: int, size: int) -> Tile | None:
+    """For Hopper's GEMM, or `None` where that does not apply or another kernel is faster."""
+    fp8_inputs = _takes_fp8_inputs(weight) and tokens > 32
+    is_quick_to_widen = weight.format == "int4"
+    least, most = (17, math.inf) if is_quick_to_widen else (2, math.inf if fp8_inputs else 1024)
+    if not (_fits_hopper(card, weight, size) and least <= tokens <= most):
+        return None
+    steps = weight.width // PANEL
+    is_large = blocks(weight.rows, 256) * blocks(tokens, 128) * steps > 14 * card.processors
+    height = min(max(power_of_two(tokens), 16), 128 if is_large else 64)
+    tile = _hopper_tile(card, weight, height, fp8_inputs)
+    # A split shortens a block's work, but the last block must then read one more part.
+    resident = 2 * card.processors * 4 // tile.warps
+    left = blocks(weight.rows, tile.rows) * blocks(tokens, height) % resident
+    best = round(math.sqrt(steps * (0.3 if fp8_inputs else 0.6)))
+    return tile._replace(splits=max(min(resident // left, best, 8), 1) if left else 1)
+
+
+def hopper_expert_tile(
+    card: Card, gate_up: Matrix, down: Matrix, pairs: int, size: int
+) -> Tile | None:
+    """As `hopper_tile`, for both products of so many pairs of a token and an expert."""
+    both, each = (gate_up, down), blocks(pairs, down.experts)
+    if not all(_fits_hopper(card, weight, size) and weight.input_order is None for weight in both):
+        return None
+    if all(map(_takes_fp8_inputs, both)) and each > 4:
+        height = 32 if each <= 16 else 64 if each <= 128 else 128
+        return _hopper_tile(card, gate_up, height, fp8_inputs=True)
+    if each <= 64:
+        return None
+    return min((_hopper_tile(card, weight, 128) for weight in both), key=lambda tile: tile.stages)
+
+
+def _fits_hopper(card: Card, weight: Matrix, size: int) -> bool:
+    """The copy engine needs each half's scales, and each row of inputs, aligned to 16 bytes."""
+    is_aligned = weight.rows % 32 == weight.columns % 8 == 0
+    return (card.sm, size) == (90, 2) and weight.format != "dense" and is_aligned
+
+
+def _takes_fp8_inputs(weight: Matrix) -> bool:
+    return weight.format == "fp8" and weight.group == PANEL
+
+
+def _hopper_tile(card: Card, weight: Matrix, height: int, fp8_inputs: bool = False) -> Tile:
+    """Two consumers share a processor, in one block or two, with all the stages that fit."""
+    consumers = 2 if height == 128 else 1
+    row_bytes = weight.nbytes // (weight.experts * weight.rows * weight.width // PANEL)
+    stage = 128 * consumers * row_bytes + height * PANEL * (1 if fp8_inputs else 2)
+    room = consumers * (card.shared_memory // 2 - 10 * 1024)  # the rest is for transposing sums
+    return Tile(height, 128 * consumers, PANEL, 4 * consumers, min(room // stage, 8), 1, fp8_inputs)
 
 
 def prefill_tile(card: Card, head_dim: int, size: int) -> AttentionTile:

@@ -27,7 +27,6 @@ def load_weights(
     """Rows `n` and columns from `start`: `[len(n), BLOCK_K]`. Only dense rows may be uneven."""
     PER_WORD: tl.constexpr = columns_per_element(FORMAT)
     WORDS: tl.constexpr = BLOCK_K // PER_WORD
-    N: tl.constexpr = n.shape[0]
     stride = tl.multiple_of(width // PER_WORD, 16) if FORMAT != "dense" else width
     k = start // PER_WORD + tl.arange(0, WORDS)
     pointers = values + n[:, None].to(tl.int64) * stride + k[None, :]
@@ -35,21 +34,37 @@ def load_weights(
         tile = tl.load(pointers) if EVEN else tl.load(pointers, k[None, :] < width, 0.0)
     else:
         GROUPS: tl.constexpr = BLOCK_K // GROUP
-        words = tl.load(pointers).reshape(N, WORDS // 16, 4, 4).permute(0, 1, 3, 2)
-        words = words.reshape(N, GROUPS, WORDS // GROUPS)
+        words = by_group(tl.load(pointers), GROUPS)
         place = (start // GROUP + tl.arange(0, GROUPS))[None, :] * rows + n[:, None]
         scale = tl.load(scales + place)[:, :, None]
-        offset = 0.0
-        if offsets is not None:
-            offset = tl.load(offsets + place)[:, :, None]
-        first = _pair(words, scale, offset, 0, dtype, FORMAT, SM)
-        second = _pair(words, scale, offset, 1, dtype, FORMAT, SM)
-        if PER_WORD == 8:
-            first = tl.join(first, _pair(words, scale, offset, 2, dtype, FORMAT, SM))
-            second = tl.join(second, _pair(words, scale, offset, 3, dtype, FORMAT, SM))
-        tile = tl.join(first, second).reshape(N, WORDS // 4, 4, 2, PER_WORD // 2)
-        tile = tile.permute(0, 1, 4, 2, 3).reshape(N, BLOCK_K)
+        offset = offsets if offsets is None else tl.load(offsets + place)[:, :, None]
+        tile = widen(words, scale, offset, dtype, FORMAT, SM)
     return tile
+
+
+@triton.jit
+def by_group(words, GROUPS: tl.constexpr):
+    """`[rows, words]` → `[rows, GROUPS, words that share a scale]`."""
+    N: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    return (
+        words.reshape(N, WORDS // 16, 4, 4).permute(0, 1, 3, 2).reshape(N, GROUPS, WORDS // GROUPS)
+    )
+
+
+@triton.jit
+def widen(words, scale, offset, dtype: tl.constexpr, FORMAT: tl.constexpr, SM: tl.constexpr):
+    """Words from `by_group`, with factors `[rows, groups, 1]` → weights `[rows, columns]`."""
+    PER_WORD: tl.constexpr = columns_per_element(FORMAT)
+    N: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1] * words.shape[2]
+    first = _pair(words, scale, offset, 0, dtype, FORMAT, SM)
+    second = _pair(words, scale, offset, 1, dtype, FORMAT, SM)
+    if PER_WORD == 8:
+        first = tl.join(first, _pair(words, scale, offset, 2, dtype, FORMAT, SM))
+        second = tl.join(second, _pair(words, scale, offset, 3, dtype, FORMAT, SM))
+    tile = tl.join(first, second).reshape(N, WORDS // 4, 4, 2, PER_WORD // 2)
+    return tile.permute(0, 1, 4, 2, 3).reshape(N, WORDS * PER_WORD)
 
 
 @triton.jit
@@ -71,12 +86,15 @@ def _pair(
         elif FORMAT == "mxfp4":
             scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         if FORMAT == "fp8":
-            codes = tl.join(words >> (16 * P), words >> (16 * P + 8)).to(tl.uint8)
-            even, odd = float8.widen(codes, tl.float32, SM).split()
+            even, odd = float8.widen_pairs((words >> (16 * P)).to(tl.int16), SM)
+            even, odd = even.to(tl.float32), odd.to(tl.float32)
         else:
             even = _decode(words, 16 * P if FORMAT == "int8" else 4 * P, FORMAT)
             odd = _decode(words, 16 * P + 8 if FORMAT == "int8" else 4 * P + 16, FORMAT)
-        even, odd = (even * scale + offset).to(dtype), (odd * scale + offset).to(dtype)
+        even, odd = even * scale, odd * scale
+        if offset is not None:
+            even, odd = even + offset, odd + offset
+        even, odd = even.to(dtype), odd.to(dtype)
     return tl.join(even, odd)
 
 
@@ -139,23 +157,32 @@ def expand_rows(
     tl.store(out + i[:, None].to(tl.int64) * columns + k[None, :], tile, inside)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def round_inputs(
-    x, codes, scales, tokens, columns, x_stride,
-    BLOCK_M: tl.constexpr, GROUP: tl.constexpr, SM: tl.constexpr,
+@triton.jit
+def stage_inputs(
+    x, out, scales, table, order, columns, width, x_stride,
+    SHARE: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """`x` in FP8 with a scale for each group, its columns in the order of a row of FP8 weights.
+    """Copies a row of `x` to `out` `[rows, width]`, filled up with zeros.
 
-    `codes` is `[rows, groups · GROUP]` and `scales` `[groups, rows]`, both filled up with zeros.
+    With `scales` `[rows]`, it is rounded to FP8, and its columns get the order of FP8 weights. With
+    a `table` from `group_by_expert`, `out` has `TILE` rows for each tile, and only those in use are
+    written. They come from the same rows of `x`, or from `x[order // SHARE]`.
     """
     chain.follow(SM)
-    groups = tl.cdiv(columns, GROUP)
-    rows, group = tl.cdiv(tokens, BLOCK_M) * BLOCK_M, tl.program_id(0) % groups
-    m = (tl.program_id(0) // groups * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
-    k = group * GROUP + tl.arange(0, GROUP)[None, :]
-    values = tl.load(x + m * x_stride + k, (m < tokens) & (k < columns), 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-10) * (1 / float8.LARGEST)
-    rounded = float8.narrow(values * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale), SM)
-    rounded = rounded.reshape(BLOCK_M, GROUP // 64, 8, 4, 2).permute(0, 1, 3, 2, 4)
-    tl.store(codes + m * (groups * GROUP) + k, rounded.reshape(BLOCK_M, GROUP))
-    tl.store(scales + group * rows + m, scale)
+    row = tl.program_id(0).to(tl.int64)
+    source = row
+    if table is not None:
+        pair = tl.load(table + row // TILE * 3 + 1) + row % TILE
+        if pair >= tl.load(table + row // TILE * 3 + 2):
+            return
+        if order is not None:
+            source = tl.load(order + pair).to(tl.int64) // SHARE
+    k = tl.arange(0, BLOCK)
+    values = tl.load(x + source * x_stride + k, k < columns, 0.0)
+    if scales is not None:
+        values = values.to(tl.float32)
+        scale = tl.maximum(tl.max(tl.abs(values)), 1e-10) * (1 / float8.LARGEST)
+        tl.store(scales + row, scale)
+        values = float8.narrow(values * tl.div_rn(1.0, scale), SM)
+        values = values.reshape(BLOCK // 64, 8, 4, 2).permute(0, 2, 1, 3).reshape(BLOCK)
+    tl.store(out + row * width + k, values, k < width)
