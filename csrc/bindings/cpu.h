@@ -80,6 +80,7 @@ class Cpu {
   const std::shared_ptr<Arena> eager_ = std::make_shared<Arena>();
 };
 
+void bind_files(nb::module_& module);
 void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_products(nb::class_<Cpu>& cpu);
 void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu);

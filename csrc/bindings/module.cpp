@@ -80,6 +80,7 @@ void bind(nb::module_& module) {
       .def("replay", [](Cpu& self, const Recording& recording) { self.run(recording.launches); })
       .def("probe_memory", probe_memory)
       .def("probe_arithmetic", probe_arithmetic);
+  bind_files(module);
   bind_weights(module, cpu);
   bind_products(cpu);
   bind_attention(module, cpu);

@@ -2,10 +2,14 @@
 
 import os
 import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 
-from tests.support.engine import open_engine
+from tests.support.engine import open_engine, run
 from tests.support.gguf_file import gguf_checkpoint
 from tests.support.tiny import edit_config, save, tiny_model
 from whimbrel.backends.cpu.packing import Packer
@@ -23,6 +27,10 @@ def overwrite(path):
         file.write(bytes(64))
 
 
+def cut(path):
+    os.truncate(path, 100)
+
+
 def before_packing(monkeypatch, change):
     """Make the change once, when the first matrix has been mapped but not yet read."""
     pack, changes = Packer.pack, [change]
@@ -35,7 +43,7 @@ def before_packing(monkeypatch, change):
     monkeypatch.setattr(Packer, "pack", pack_after_change)
 
 
-@pytest.mark.parametrize("change", [replace, overwrite, os.remove])
+@pytest.mark.parametrize("change", [replace, overwrite, cut, os.remove])
 @pytest.mark.parametrize("kind", ["safetensors", "F16", "Q4_0"])
 def test_weights(tmp_path, monkeypatch, kind, change):
     if kind == "safetensors":
@@ -53,3 +61,31 @@ def test_the_config(tmp_path, monkeypatch):
     before_packing(monkeypatch, lambda: edit_config(tmp_path, rms_norm_eps=0.1))
     with pytest.raises(CheckpointError, match=r"config\.json changed"):
         open_engine(tmp_path, device="cpu")
+
+
+FOREIGN_FAULT = """
+import mmap, pathlib, sys, numpy
+from whimbrel.checkpoint.file import CheckpointFile
+(path := pathlib.Path(sys.argv[1])).write_bytes(bytes(1 << 16))
+ours = CheckpointFile(path).map(0, numpy.dtype("uint8"), (1 << 16,))
+theirs = mmap.mmap((file := path.open("r+b")).fileno(), 0)
+file.truncate(0)
+print(ours.sum(), flush=True)
+theirs[-1]
+"""
+
+
+def test_a_fault_in_another_mapping_still_reaches_its_handler(tmp_path):
+    command = [sys.executable, "-X", "faulthandler", "-c", FOREIGN_FAULT, tmp_path / "file"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=tmp_path)
+    assert (result.stdout, result.returncode) == ("0\n", -signal.SIGBUS)
+    assert "Fatal Python error: Bus error" in result.stderr
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_loaded_model_no_longer_needs_its_files(tmp_path, device):
+    engine = open_engine(save(tiny_model("llama"), tmp_path), device=device, prefix_cache=False)
+    ask = partial(run, engine, [[1, 2, 3]], temperature=0, logprobs=1)
+    before = ask()
+    cut(tmp_path / "model.safetensors")
+    assert ask() == before

@@ -1,7 +1,7 @@
 """One file of a checkpoint, which must not change while the model loads."""
 
+import errno
 import math
-import mmap
 import os
 import weakref
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from whimbrel._native import MappedFile
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
 
@@ -26,6 +27,7 @@ class CheckpointFile:
         except OSError as error:
             raise self._unreadable(error) from error
         weakref.finalize(self, os.close, self._descriptor)
+        self._mapped = MappedFile(self._descriptor)
         status = os.fstat(self._descriptor)
         self.size, self.stamp = status.st_size, _stamp(status)
 
@@ -38,6 +40,8 @@ class CheckpointFile:
             raise self._unreadable(error) from error
         if not unchanged:
             raise self._changed()
+        if self._mapped.failed:
+            raise CheckpointError(f"cannot read {self.path}: {os.strerror(errno.EIO)}")
 
     def read(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes: fewer only where the file ended when it was opened."""
@@ -51,18 +55,19 @@ class CheckpointFile:
         return data
 
     def map(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-        """A read-only array over part of the file, unmapped when the array is dropped."""
+        """A read-only array over part of the file, unmapped when the array is dropped.
+
+        If the file is cut meanwhile, the array reads as zeros, and `check_unchanged` raises.
+        """
         self.check_unchanged()
         count = math.prod(shape)
         if count == 0:
             return np.empty(shape, dtype)
-        lead = offset % mmap.ALLOCATIONGRANULARITY
-        start, length = offset - lead, lead + count * dtype.itemsize
         try:
-            mapping = mmap.mmap(self._descriptor, length, access=mmap.ACCESS_READ, offset=start)
+            data = self._mapped.map(offset, count * dtype.itemsize)
         except OSError as error:
             raise self._unreadable(error) from error
-        array = np.frombuffer(mapping, dtype, count, lead).reshape(shape)
+        array = data.view(dtype).reshape(shape)
         return array if array.flags.aligned else array.copy()
 
     def _changed(self) -> CheckpointError:

@@ -1,6 +1,5 @@
 """One run of `whimbrel quantize`."""
 
-import resource
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -27,7 +26,6 @@ GROUP_SIZES = (128, 64, 32)  # those that other engines' AWQ kernels take too
 # Whose blocks have the norms and linears that scaling expects.
 _FAMILIES = {"llama", "ministral", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"}
 _FAMILIES |= {"granite", "granitemoe", "granitemoeshared"}
-_OPEN_FILES = 10_240  # the most that macOS grants
 
 
 def _silent(label: str, total: int) -> AbstractContextManager[Advance]:
@@ -47,7 +45,6 @@ class Job:
         self._config = config = self._model.Config.read(checkpoint.config)
         self._window = min(calibration.WINDOW_TOKENS, config.context)
 
-        _allow_many_files()
         self._outside = self._read_outside_layers()
         embedding = next(iter(self._outside.values()))
         self._dtype = BFLOAT16 if embedding.dtype == BFLOAT16 else np.dtype(np.float16)
@@ -138,12 +135,6 @@ def _model_class(folder: Path) -> type[Llama]:
     if checkpoint.config["model_type"] not in _FAMILIES or not issubclass(model, Llama):
         raise CheckpointError(f"quantize does not support {model.__name__} models")
     return model
-
-
-def _allow_many_files() -> None:
-    """Each mapped tensor holds a file open, and a layer of experts has hundreds."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _fitting_group_size(shapes: dict[str, tuple[int, int]], wanted: int | None) -> int:

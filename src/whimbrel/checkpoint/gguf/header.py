@@ -45,6 +45,8 @@ class Header:
             self._parse(_Cursor(self.file.map(0, np.dtype(np.uint8), (self.file.size,)).data, 4))
         except (struct.error, KeyError, OverflowError, RecursionError) as error:
             raise CheckpointError(f"{path} is cut short or damaged in its header") from error
+        finally:
+            self.file.check_unchanged()
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         """The value of `key`, checked to be a `kind`. Without a default, it is required."""
