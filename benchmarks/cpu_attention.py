@@ -2,7 +2,7 @@
 
     python benchmarks/cpu_attention.py [CASE ...]
 
-The query case needs PyTorch, and whisper also transformers, the audio extra and espeak-ng.
+The query case needs PyTorch, and whisper also transformers, soundfile, the audio extra and espeak-ng.
 """
 
 import argparse
@@ -183,10 +183,12 @@ def whisper() -> None:
 
     def theirs() -> None:
         features = extract(samples, sampling_rate=RATE, return_tensors="pt")
-        counts["transformers"] = model.generate(**features, language="en").shape[1]
+        tokens = model.generate(**features, language="en", return_timestamps=True)
+        counts["transformers"] = tokens.shape[1]
 
     def ours() -> None:
-        counts["ours"] = len(llm.transcribe(data.getvalue(), language="en").segments[0].tokens) - 1
+        segments = llm.transcribe(data.getvalue(), language="en").segments
+        counts["ours"] = sum(len(segment.tokens) for segment in segments)
 
     with LLM(name, device="cpu", quantization="int8", prefix_cache=False) as llm:
         report("whisper-base int8, 30 s of speech", *best(ours, theirs, rounds=3), "transformers")
