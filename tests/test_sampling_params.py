@@ -79,6 +79,14 @@ def test_each_bit_of_a_seed_changes_the_answer(llm):
     assert token_ids(llm.generate("Go", params[-1])) == answers[-1:]
 
 
+def test_requests_in_one_step_each_get_as_many_logprobs_as_they_ask_for(llm):
+    counts = [1, 5, None, 0, 3]
+    params = [SamplingParams(temperature=0, max_tokens=2, logprobs=count) for count in counts]
+    outputs = [result.outputs[0] for result in llm.generate(["Go"] * len(counts), params)]
+    sizes = [output.logprobs and [len(row) for row in output.logprobs] for output in outputs]
+    assert sizes == [[1, 1], [5, 5], None, [1, 1], [3, 3]]  # the chosen token is always listed
+
+
 @pytest.mark.parametrize("do_sample", [False, True])
 def test_do_sample_false_makes_the_default_greedy(tmp_path, do_sample):
     settings = {"do_sample": do_sample, "temperature": 1.5}

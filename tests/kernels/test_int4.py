@@ -143,6 +143,7 @@ def test_bad_arguments_are_named():
         (TypeError, "topk_ids", fused_experts, (x, up, down, weights, weights)),
         (ValueError, "topk_ids", fused_experts, (x, up, down, weights, ids + 2**32)),
         (ValueError, "topk_ids", fused_experts, (x, up, down, weights, ids * 0 - 2)),
+        (ValueError, "from 0 to 3", fused_experts, (x, up, down, weights, ids * 0 + 4)),
     ]
     for kind, message, function, arguments in cases:
         with pytest.raises(kind, match=message):

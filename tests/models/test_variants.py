@@ -174,6 +174,21 @@ def test_stored_scales_are_applied(tmp_path, name, device):
     assert errors[0] < 0.15 < 0.4 < errors[1]
 
 
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_keys_and_values_each_get_their_own_stored_scale(tmp_path, device):
+    """Keys are huge and values tiny, so that neither survives the other's scale."""
+    factors = {"q": 2.0**-10, "k": 2.0**10, "v": 2.0**-10, "o": 2.0**10}
+
+    def rescale(tensors):
+        for letter, factor in factors.items():
+            tensors[f"model.layers.0.self_attn.{letter}_proj.weight"] *= factor
+        for letter in "kv":
+            tensors[f"model.layers.0.self_attn.{letter}_scale"] = torch.tensor(factors[letter] / 4)
+
+    edit_tensors(save(tiny_model("llama"), tmp_path), rescale)
+    assert mean_error(tmp_path, device=device) < 0.15
+
+
 @pytest.mark.parametrize(
     ("scale", "message"), [([0.0], "must be positive"), ([1.0, 2.0], "one number")]
 )

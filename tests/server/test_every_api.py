@@ -111,6 +111,13 @@ def test_only_requests_with_the_same_cache_salt_share_pages(babbler, api):
     assert [hits(**salt) for salt in salts] == [True] * 3
 
 
+def test_a_plain_prompt_gets_a_bos_unless_add_special_tokens_is_false(babbler):
+    def prompt_tokens(**fields):
+        return Completions().ask(babbler, "Go", **fields)["usage"]["prompt_tokens"]
+
+    assert (prompt_tokens(), prompt_tokens(add_special_tokens=False)) == (3, 2)
+
+
 class TestDoSampleFalse:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -126,6 +133,17 @@ class TestDoSampleFalse:
             return api.text(api.ask(server, "Go", 16, seed=0, ignore_eos=True, **fields))
 
         assert text() == text(temperature=0) != text(temperature=1.5)
+
+
+@pytest.mark.parametrize(
+    ("api", "field"),
+    [(Completions(), "stop"), (Chat(), "stop"), (Messages(), "stop_sequences")],
+    ids=["completions", "chat", "messages"],
+)
+def test_a_stop_string_ends_the_work_as_well_as_the_reply(actor, api, field):
+    reply = api.ask(actor, "@loop", 100_000, temperature=0, **{field: ["on and"]})
+    assert api.text(reply).strip() == "and"
+    actor.wait_until_idle()
 
 
 def test_an_abandoned_stream_leaves_the_engine(actor, api):
