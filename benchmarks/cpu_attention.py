@@ -2,7 +2,8 @@
 
     python benchmarks/cpu_attention.py [CASE ...]
 
-The query case needs PyTorch, and whisper also transformers, soundfile, the audio extra and espeak-ng.
+The query case needs PyTorch. The whisper case also needs transformers, soundfile, the audio extra
+and espeak-ng.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py [CASE ...] [--json FILE]
 
-With no case, all run: about three minutes on an H100, which is the card that the targets are for.
+With no case, all run. Each checks its result against a reference before it reports a time.
 The indexer's and latent attention's cases need the peers that gpu_deepseek.py names.
 """
 
@@ -10,6 +10,7 @@ import argparse
 import gc
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import gpu_deepseek
@@ -25,15 +26,18 @@ CASES = {
     "decode-attention": gpu_kernels.decode_attention,
     "int4-linear": gpu_kernels.int4_linear,
     "fp8-linear": gpu_kernels.fp8_linear,
+    "fp8-experts": gpu_kernels.fp8_experts,
     "dense-logits": gpu_deepseek.dense_logits,
     "paged-logits": gpu_deepseek.paged_logits,
     "latent-decode": gpu_deepseek.latent_decode,
     "sparse-attention": gpu_deepseek.sparse_attention,
     "eagle": gpu_models.eagle_cycle,
-    "1b": gpu_models.llama_1b,
-    "8b-int4": gpu_models.llama_8b_int4,
-    "8b": gpu_models.llama_8b,
-    "30b": gpu_models.qwen_30b,
+    "1b": partial(gpu_models.throughput, "Llama-3.2-1B", None),
+    "8b-int4": partial(gpu_models.throughput, "Llama-3.1-8B", "int4"),
+    "8b": partial(gpu_models.throughput, "Llama-3.1-8B", None, under_load=True),
+    "8b-fp8": partial(gpu_models.throughput, "Llama-3.1-8B", "fp8", under_load=True),
+    "30b": partial(gpu_models.throughput, "Qwen3-30B-A3B", None, under_load=True),
+    "30b-fp8": partial(gpu_models.throughput, "Qwen3-30B-A3B", "fp8", under_load=True),
     "cpu-experts": gpu_models.cpu_experts,
     "start-up": gpu_models.start_up,
 }

@@ -10,12 +10,14 @@ from functools import partial
 
 import torch
 from gpu_figures import Figure
+from gpu_reference import check
 
 from whimbrel import kernels
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.probe import seconds
 from whimbrel.ops.entries import LatentFormat
 from whimbrel.ops.latent import Latents, Sight
+from whimbrel.ops.weights import MXFP4_VALUES
 
 WIDTH, TOP, PAGE = 128, 2048, 64
 DENSE = list(itertools.product((2048, 8192), (8192, 65536), (32, 64)))
@@ -33,6 +35,17 @@ def vectors(*shape: int, fp4: bool) -> tuple[torch.Tensor, torch.Tensor]:
         return codes, exponents.view(torch.int32)[..., 0]
     values = normal(*shape, WIDTH, dtype=torch.bfloat16).to(torch.float8_e4m3fn)
     return values, torch.rand(shape, device="cuda") + 0.5
+
+
+def from_mxfp4(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """`[..., WIDTH / 2]` and `[...]` → float32 `[..., WIDTH]`."""
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()
+    exponents = scales.contiguous()[..., None].view(torch.uint8).repeat_interleave(32, -1)
+    return torch.from_numpy(MXFP4_VALUES).cuda()[nibbles] * torch.exp2(exponents - 127.0)
+
+
+def exact_logits(q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return torch.einsum("th,thk->tk", weights, (q @ keys.T).relu())
 
 
 def dense_inputs(tokens: int, keys: int, heads: int, fp4: bool = False) -> tuple:
@@ -54,11 +67,11 @@ def paged_inputs(requests: int, keys: int, spread: float, fp4: bool = False) -> 
     return (values, scales if fp4 else None), cache, normal(requests, 64), lens, table, each * PAGE
 
 
-def summary(work: str, times: list[tuple[float, float]], unit: str, target: float) -> Figure:
+def summary(work: str, times: list[tuple[float, float]], unit: str) -> Figure:
     """The geometric mean over shapes, of pairs of our time and the other's."""
     ratio = statistics.geometric_mean(theirs / ours for ours, theirs in times)
     each = ", ".join(f"{1e6 * ours:.0f}/{1e6 * theirs:.0f}" for ours, theirs in times)
-    return Figure(work, ratio, unit, target, f"µs: {each}")
+    return Figure(work, ratio, unit, f"µs: {each}")
 
 
 def dense_logits(bandwidth: float) -> Iterator[Figure]:
@@ -71,19 +84,26 @@ def dense_logits(bandwidth: float) -> Iterator[Figure]:
         theirs = partial(deep_gemm.fp8_mqa_logits, q, *rest, clean_logits=False)
         seen = shape[1] - shape[0] + 2000
         a, b = (work()[-8:, :seen] for work in (ours, theirs))
-        assert (a - b).norm() < 1e-2 * b.norm()
+        check("dense logits", a, b)
         top = partial(kernels.indexer_topk, *given, TOP)
+        best = partial(theirs, clean_logits=True)()[-8:]
+        check(
+            "top-k", best.gather(1, top()[-8:].long()).sort().values, best.topk(TOP).values.flip(1)
+        )
         torch.cuda.reset_peak_memory_stats()
         top()
         scratch = max(scratch, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
         cleaned = partial(theirs, clean_logits=True)
         narrow = partial(kernels.fp8_fp4_mqa_logits, *dense_inputs(*shape, fp4=True))
+        queries, keys, factors = narrow.args[:3]
+        exact = exact_logits(from_mxfp4(*queries)[-8:], from_mxfp4(*keys)[:seen], factors[-8:])
+        check("dense MXFP4 logits", narrow()[-8:, :seen], exact)
         works = ours, theirs, top, lambda work=cleaned: work().topk(TOP, sorted=False), narrow
         rows.append(seconds(*works))
-    yield summary("dense FP8 logits", [row[:2] for row in rows], "× DeepGEMM", 1.15)
-    yield summary("logits and top-2048", [row[2:4] for row in rows], "× + topk", 1.5)
+    yield summary("dense FP8 logits", [row[:2] for row in rows], "× DeepGEMM")
+    yield summary("logits and top-2048", [row[2:4] for row in rows], "× + topk")
     yield Figure("the largest scratch for that", scratch / 2**30, "GiB")
-    yield summary("dense MXFP4 logits", [(row[4], row[0]) for row in rows], "× our FP8", 0.6)
+    yield summary("dense MXFP4 logits", [(row[4], row[0]) for row in rows], "× our FP8")
 
 
 def paged_logits(bandwidth: float) -> Iterator[Figure]:
@@ -97,11 +117,16 @@ def paged_logits(bandwidth: float) -> Iterator[Figure]:
         theirs = partial(deep_gemm.fp8_paged_mqa_logits, *arguments, clean_logits=False)
         ours = partial(kernels.fp8_fp4_paged_mqa_logits, *given)
         a, b = (work()[:, :4096] for work in (ours, theirs))
-        assert (a - b).norm() < 1e-2 * b.norm()
+        check("paged logits", a, b)
         narrow = partial(kernels.fp8_fp4_paged_mqa_logits, *paged_inputs(*shape, fp4=True))
+        queries, cache, factors, _, table, _ = narrow.args
+        codes, scales = cache[table[-1, : 4096 // PAGE]].flatten(1).split(PAGE * WIDTH // 2, 1)
+        keys = from_mxfp4(codes.reshape(4096, -1), scales.contiguous().view(torch.int32).flatten())
+        exact = exact_logits(from_mxfp4(*queries)[-1], keys, factors[-1:])
+        check("paged MXFP4 logits", narrow()[-1:, :4096], exact)
         rows.append(seconds(ours, theirs, narrow, repeats=4))
-    yield summary("paged FP8 logits", [row[:2] for row in rows], "× DeepGEMM", 1.0)
-    yield summary("paged MXFP4 logits", [(row[2], row[0]) for row in rows], "× our FP8", 1.0)
+    yield summary("paged FP8 logits", [row[:2] for row in rows], "× DeepGEMM")
+    yield summary("paged MXFP4 logits", [(row[2], row[0]) for row in rows], "× our FP8")
 
 
 def latents(requests: int, keys: int, tokens: int, dtype: str, count: int | None = None) -> Latents:
@@ -139,7 +164,7 @@ def latent_decode(bandwidth: float) -> Iterator[Figure]:
         latents(64, 4096, 1, "bfloat16"),
         torch.zeros(2**28, dtype=torch.uint8, device="cuda"),
     )
-    for heads, target in (16, 1.0), (128, 0.8):
+    for heads in 16, 128:
         ours, peer = (
             attention(keys, heads, "bfloat16"),
             flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace),
@@ -147,17 +172,31 @@ def latent_decode(bandwidth: float) -> Iterator[Figure]:
         tables = count_to(65), count_to(65) * 64, keys.sight.pages, keys.sight.ends
         peer.plan(*tables, heads, 512, 64, PAGE, False, 192**-0.5, torch.bfloat16, torch.bfloat16)
         theirs = partial(peer.run, *ours.args[:2], keys.cache[..., :512], keys.cache[..., 512:])
-        torch.testing.assert_close(ours(), theirs(), atol=0.03, rtol=0.03)
+        check("latent decode", ours(), theirs(), 0.02)
         times = seconds(ours, theirs, repeats=4)
-        yield summary(f"latent decode, 64 × 4096, {heads} heads", [times], "× FlashInfer", target)
+        yield summary(f"latent decode, 64 × 4096, {heads} heads", [times], "× FlashInfer")
+
+
+def exact_attention(plain: torch.Tensor, rotary: torch.Tensor, keys: Latents) -> torch.Tensor:
+    """`[heads, 512]`: that of the last token."""
+    chosen, sight = keys.chosen[-1], keys.sight
+    rows = keys.cache[sight.pages[sight.tables[-1] + chosen // PAGE], chosen % PAGE]
+    if rows.dtype == torch.uint8:
+        kinds = torch.float8_e4m3fn, torch.float32, torch.bfloat16
+        parts = zip(rows.split([512, 16, 128], 1), kinds, strict=True)
+        codes, scales, turned = (part.contiguous().view(kind).float() for part, kind in parts)
+        rows = torch.cat([codes * scales.repeat_interleave(128, 1), turned], 1)
+    scores = torch.cat([plain[-1], rotary[-1]], 1).float() @ rows.float().T * 192**-0.5
+    return scores.softmax(-1) @ rows[:, :512].float()
 
 
 def sparse_attention(bandwidth: float) -> Iterator[Figure]:
-    cases = ("FP8 decode", 128, 1, "float8_e4m3fn", 250), ("prefill", 1, 4096, "bfloat16", 450)
-    for name, requests, tokens, dtype, target in cases:
-        (time,) = seconds(
-            attention(latents(requests, 16384, tokens, dtype, TOP), 128, dtype), repeats=2
-        )
+    cases = ("FP8 decode", 128, 1, "float8_e4m3fn"), ("prefill", 1, 4096, "bfloat16")
+    for name, requests, tokens, dtype in cases:
+        keys = latents(requests, 16384, tokens, dtype, TOP)
+        ours = attention(keys, 128, dtype)
+        check(f"sparse attention, {name}", ours()[-1], exact_attention(*ours.args[:2], keys), 0.03)
+        (time,) = seconds(ours, repeats=2)
         rate = 2 * requests * tokens * 128 * TOP * (576 + 512) / time / 1e12
         beside = f"{requests * tokens} tokens among 16,384 keys each, in {1e6 * time:.0f} µs"
-        yield Figure(f"sparse attention, {name}", rate, "TFLOP/s", target, beside)
+        yield Figure(f"sparse attention, {name}", rate, "TFLOP/s", beside)

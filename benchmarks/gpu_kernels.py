@@ -1,11 +1,13 @@
 """Single ops at Llama-3.1-8B's sizes, each beside its peer or its limit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from gpu_figures import Figure
+from gpu_reference import check, swiglu
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
@@ -13,12 +15,14 @@ from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.probe import seconds
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.batch import Batch
+from whimbrel.ops.params import SILU
 from whimbrel.ops.tensor import FLOAT8
 from whimbrel.ops.weights import BlockFp8, GroupedInt, Weight
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 MATRICES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 LAYERS = 4  # of distinct weights, so that even int4 ones are many times the size of L2
+FP8_TOLERANCE = 0.04  # rounding inputs to FP8 costs under 3%
 
 normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
@@ -44,24 +48,29 @@ def prefill_attention(bandwidth: float) -> Iterator[Figure]:
         heads = q.transpose(0, 1)[None].contiguous()
         peer = partial(scaled_dot_product_attention, heads, k, v, is_causal=True, enable_gqa=True)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            torch.testing.assert_close(ours(), peer()[0].transpose(0, 1), atol=0.02, rtol=0.02)
+            check("prefill attention", ours(), peer()[0].transpose(0, 1), 0.02)
             times = seconds(ours, peer, repeats=4)
         rate, theirs = (2 * length**2 * HEADS * DIM / time / 1e12 for time in times)
         beside = f"{rate:.0f} and {theirs:.0f} TFLOP/s"
-        yield Figure(f"prefill attention, {length}", rate / theirs, "× cuDNN", 1.0, beside)
+        yield Figure(f"prefill attention, {length}", rate / theirs, "× cuDNN", beside)
 
 
 def decode_attention(bandwidth: float) -> Iterator[Figure]:
     ops = CudaBackend("bfloat16")
     (cache, batch), q = paged(ops, 64, 4096, 1), normal(64, HEADS, DIM)
     narrow = cache.to(torch.float8_e4m3fn).view(torch.uint8)
-    works = (partial(ops.attention, q, each, batch, DIM**-0.5) for each in (cache, narrow))
+    works = [partial(ops.attention, q, each, batch, DIM**-0.5) for each in (cache, narrow)]
+    for work, values in zip(works, (cache, narrow.view(torch.float8_e4m3fn)), strict=True):
+        pages = values.float()[batch.pages].unflatten(0, (64, -1))
+        k, v = pages.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+        queries = q.float().unflatten(1, (KV_HEADS, -1))
+        check("decode attention", work(), scaled_dot_product_attention(queries, k, v).flatten(1, 2))
     time, fp8_time = seconds(*works, repeats=4)
     rate = cache[1:].nbytes / time
     beside = f"{rate / 1e12:.2f} TB/s"
-    yield Figure("decode attention, 64 × 4096", rate / bandwidth, "× memory", 0.9, beside)
+    yield Figure("decode attention, 64 × 4096", rate / bandwidth, "× memory", beside)
     beside = f"{narrow[1:].nbytes / fp8_time / 1e12:.2f} TB/s"
-    yield Figure("the same over an FP8 cache", time / fp8_time, "× BF16", 1.6, beside)
+    yield Figure("the same over an FP8 cache", time / fp8_time, "× BF16", beside)
 
 
 def awq_like(rows: int, columns: int) -> GroupedInt:
@@ -81,30 +90,62 @@ def block_fp8(rows: int, columns: int) -> BlockFp8:
 
 
 def int4_linear(bandwidth: float) -> Iterator[Figure]:
-    targets = dict.fromkeys((1, 8, 16, 32), 2.3) | {128: None, 512: None, 2048: 0.85}
-    return layer_products("int4", awq_like, targets)
+    return layer_products("int4", awq_like, (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192))
 
 
 def fp8_linear(bandwidth: float) -> Iterator[Figure]:
-    return layer_products("FP8", block_fp8, dict.fromkeys((1, 32, 2048)))
+    return layer_products("FP8", block_fp8, (1, 32, 128, 512, 2048, 8192), FP8_TOLERANCE)
 
 
 def layer_products(
-    name: str, make: Callable[[int, int], Weight], targets: dict[int, float | None]
+    name: str, make: Callable[[int, int], Weight], counts: Sequence[int], tolerance: float = 0.01
 ) -> Iterator[Figure]:
-    """The four products of a layer, one after another, for each count of tokens in `targets`."""
-    ops = CudaBackend("bfloat16")
-    packed = [ops.pack([weight]) for weight in [make(*shape) for shape in MATRICES] * LAYERS]
+    """The four products of a layer, one after another, for each count of tokens."""
+    ops, weights = CudaBackend("bfloat16"), [make(*shape) for shape in MATRICES]
+    packed = [ops.pack([weight]) for weight in weights * LAYERS]
+    exact = [ops.upload(weight.dequantize()) for weight in weights]
     dense = [normal(shape) * 0.02 for shape in MATRICES * LAYERS]
 
     def products(multiply, weights, inputs):
         for x, weight in zip(inputs, weights, strict=True):
             multiply(x, weight)
 
-    for tokens, target in targets.items():
+    for tokens in counts:
         inputs = [normal(tokens, columns) for _, columns in MATRICES] * LAYERS
+        work = f"{name} linear, {tokens} tokens"
+        for x, weight, floats in zip(inputs, packed, exact, strict=False):
+            check(work, ops.linear(x, weight), x.float() @ floats.T, tolerance)
         ours, theirs = seconds(
             partial(products, ops.linear, packed, inputs), partial(products, linear, dense, inputs)
         )
         beside = f"{ours / LAYERS * 1e6:.1f} and {theirs / LAYERS * 1e6:.1f} µs a layer"
-        yield Figure(f"{name} linear, {tokens} tokens", theirs / ours, "× cuBLAS", target, beside)
+        yield Figure(work, theirs / ours, "× cuBLAS", beside)
+
+
+def fp8_experts(bandwidth: float) -> Iterator[Figure]:
+    """Qwen3-30B-A3B's expert layer, without its router. Every expert gets as many tokens."""
+    ops, (count, top_k, hidden, inner) = CudaBackend("bfloat16"), (128, 8, 2048, 768)
+    # The experts differ by a factor, so that the reference needs only one copy of the weights.
+    gate_up, down = block_fp8(2 * inner, hidden), block_fp8(hidden, inner)
+    factors = np.linspace(0.5, 1.5, count, dtype=np.float32)
+    stacks = [
+        ops.pack_experts(count, ([replace(weight, scales=weight.scales * f)] for f in factors))
+        for weight in (gate_up, down)
+    ]
+    first, second = (ops.upload(weight.dequantize()) for weight in (gate_up, down))
+    for tokens in 1, 16, 256, 2048, 8192:
+        x, weights = normal(tokens, hidden), normal(tokens, top_k).float().softmax(-1)
+        # In turn, these read every expert, so no weights are found in L2.
+        rounds = max(count // (tokens * top_k), 1)
+        spread = torch.arange(rounds * tokens * top_k, device="cuda") * 37 % count
+        routes = spread.int().view(rounds, tokens, top_k)
+        works = [partial(ops.experts, x, *stacks, weights, ids, SILU) for ids in routes]
+        own = ops.upload(factors)[routes[0], None]
+        terms = swiglu((x.float() @ first.T)[:, None] * own) @ second.T * own
+        work = f"FP8 experts, {tokens} tokens"
+        check(work, works[0](), (terms * weights[..., None]).sum(1), 2 * FP8_TOLERANCE)
+        (time,) = seconds(lambda works=works: [each() for each in works])
+        read = sum(stack.nbytes for stack in stacks) * min(tokens * top_k / count, 1) / bandwidth
+        rate = 6 * tokens * top_k * hidden * inner * rounds / time / 1e12
+        beside = f"{rate:.0f} TFLOP/s; reading the weights takes {1e6 * read:.0f} µs"
+        yield Figure(work, 1e6 * time / rounds, "µs", beside)

@@ -1,6 +1,11 @@
-"""Whole models through `LLM.generate`, with random weights of the real shapes."""
+"""Whole models through `LLM.generate`, with random weights of the real shapes.
+
+Before a load is timed, it runs once with logprobs, which also compiles and records what it needs.
+No figure is reported until those have been compared with the reference's.
+"""
 
 import json
+import pickle
 import random
 import statistics
 import subprocess
@@ -13,9 +18,11 @@ from pathlib import Path
 
 import torch
 from gpu_figures import Figure
+from gpu_reference import DummyModel
 
 from whimbrel import LLM, SamplingParams
 from whimbrel.bench.limits import host_bandwidth
+from whimbrel.text.results import RequestOutput
 
 _LLAMA = {
     "model_type": "llama",
@@ -40,11 +47,12 @@ CONFIGS = {
 }
 CONFIGS["EAGLE-3"] = CONFIGS["Llama-3.1-8B"] | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
 _FIRST_TOKEN = """
-import sys
+import pickle, sys
 from whimbrel import LLM, SamplingParams
 llm = LLM(sys.argv[1], device="cuda", load_format="dummy")
-llm.generate([1] * 128, SamplingParams(max_tokens=1))
-print(flush=True)
+results = llm.generate([*range(128)], SamplingParams(max_tokens=1, logprobs=5))
+pickle.dump(results, sys.stdout.buffer)
+sys.stdout.flush()
 """
 _prompts = random.Random(0)
 
@@ -56,19 +64,41 @@ def folder_of(name: str) -> Iterator[str]:
         yield folder
 
 
-def load(name: str, quantization: str | None = None, **flags: object) -> LLM:
+class Run:
+    """A loaded model, and the results that it must have got right."""
+
+    def __init__(self, llm: LLM) -> None:
+        self.llm = llm
+        self.samples: list[RequestOutput] = []
+
+    def warm_up(self, requests: int, prompt: int, answer: int, **settings: float) -> None:
+        results = self._generate(requests, prompt, answer, logprobs=1, **settings)[0]
+        self.samples += [results[index] for index in {0, requests - 1}]
+
+    def rate(self, requests: int, prompt: int, answer: int, **settings: float) -> float:
+        """Output tokens a second, by the clock around `generate`: the prompts' time counts too."""
+        results, seconds = self._generate(requests, prompt, answer, **settings)
+        return sum(len(result.outputs[0].token_ids) for result in results) / seconds
+
+    def _generate(
+        self, requests: int, prompt: int, answer: int, **settings: float
+    ) -> tuple[list[RequestOutput], float]:
+        prompts = [_prompts.choices(range(100_000), k=prompt) for _ in range(requests)]
+        params = SamplingParams(max_tokens=answer, ignore_eos=True, **settings)
+        started = time.perf_counter()
+        return self.llm.generate(prompts, params), time.perf_counter() - started
+
+
+@contextmanager
+def checked(name: str, quantization: str | None = None, **flags: object) -> Iterator[Run]:
+    """Its samples are checked at the end of the block, when the model has left the card."""
     with folder_of(name) as folder:
-        return LLM(folder, device="cuda", load_format="dummy", quantization=quantization, **flags)
-
-
-def rate(llm: LLM, requests: int, prompt: int, answer: int, **settings: float) -> float:
-    """Output tokens a second, by the clock around `generate`: the prompts' time counts too."""
-    prompts = [_prompts.choices(range(100_000), k=prompt) for _ in range(requests)]
-    params = SamplingParams(max_tokens=answer, ignore_eos=True, **settings)
-    started = time.perf_counter()
-    results = llm.generate(prompts, params)
-    elapsed = time.perf_counter() - started
-    return sum(len(result.outputs[0].token_ids) for result in results) / elapsed
+        options = {"device": "cuda", "load_format": "dummy", "quantization": quantization}
+        with LLM(folder, **options, **flags) as llm:
+            yield (run := Run(llm))
+        torch.cuda.empty_cache()
+        error = DummyModel(folder, quantization).check(name, run.samples)
+        print(f"{name}, {quantization or 'BF16'}: logprobs are off by {error:.3f} on average")
 
 
 def weights_per_token(name: str) -> tuple[int, int]:
@@ -80,61 +110,47 @@ def weights_per_token(name: str) -> tuple[int, int]:
     return rows * c["hidden_size"] * c["num_hidden_layers"], c["vocab_size"] * c["hidden_size"]
 
 
-def one_stream(llm: LLM, name: str, form: str, target: float, bandwidth: float) -> Figure:
-    rate(llm, 1, 128, 8)  # compiles and records
-    value = statistics.median(rate(llm, 1, 128, 512) for _ in range(3))
-    layers, head = weights_per_token(name)
-    # With --quantization int4, a group of 64 has four more bytes, and the head is int8.
-    size = layers * (0.5 + 4 / 64) + head * (1 + 4 / 128) if form == "int4" else 2 * (layers + head)
-    beside = f"{value * size / bandwidth:.0%} of the limit, {bandwidth / size:.0f}"
-    return Figure(f"{name} {form}, one stream", value, "tokens/s", target, beside)
-
-
-def llama_8b(bandwidth: float) -> Iterator[Figure]:
-    with load("Llama-3.1-8B") as llm:
-        yield one_stream(llm, "Llama-3.1-8B", "BF16", 185, bandwidth)
-        # The first run compiles and records what each size of batch needs.
-        first, value = (rate(llm, 256, 1024, 256) for _ in range(2))
-        beside = f"{first:.0f} the time before"
-        yield Figure("Llama-3.1-8B BF16, 256 × (1024 + 256)", value, "tokens/s", 5200, beside)
-
-
-def llama_8b_int4(bandwidth: float) -> Iterator[Figure]:
-    with load("Llama-3.1-8B", "int4") as llm:
-        yield one_stream(llm, "Llama-3.1-8B", "int4", 450, bandwidth)
-
-
-def llama_1b(bandwidth: float) -> Iterator[Figure]:
-    with load("Llama-3.2-1B") as llm:
-        yield one_stream(llm, "Llama-3.2-1B", "BF16", 1050, bandwidth)
-
-
-def qwen_30b(bandwidth: float) -> Iterator[Figure]:
-    with load("Qwen3-30B-A3B") as llm:
-        yield one_stream(llm, "Qwen3-30B-A3B", "BF16", 260, bandwidth)
+def throughput(
+    name: str, quantization: str | None, bandwidth: float, *, under_load: bool = False
+) -> Iterator[Figure]:
+    """One stream, and 256 at once. In FP8 the cache is FP8 too."""
+    cache = {"kv_cache_dtype": "fp8"} if quantization == "fp8" else {}
+    with checked(name, quantization, **cache) as run:
+        run.warm_up(1, 128, 64)
+        alone = statistics.median(run.rate(1, 128, 512) for _ in range(3))
+        if under_load:
+            run.warm_up(256, 1024, 256)
+            together = run.rate(256, 1024, 256)
+    # A weight's bytes, with its share of the scales. Under int4 the head is int8.
+    sizes = {None: (2, 2), "fp8": (1 + 4 / 128,) * 2, "int4": (0.5 + 4 / 64, 1 + 4 / 128)}
+    pairs = zip(weights_per_token(name), sizes[quantization], strict=True)
+    limit, title = bandwidth / sum(a * b for a, b in pairs), f"{name} {quantization or 'BF16'}"
+    beside = f"{alone / limit:.0%} of the limit, {limit:.0f}"
+    yield Figure(f"{title}, one stream", alone, "tokens/s", beside)
+    if under_load:
+        yield Figure(f"{title}, 256 × (1024 + 256)", together, "tokens/s")
 
 
 def cpu_experts(bandwidth: float) -> Iterator[Figure]:
     """The limit is the host's: what its threads read in a second, over a token's experts."""
     name, config = "Qwen3-30B-A3B", CONFIGS["Qwen3-30B-A3B"]
-    with load(name, "int4", cpu_experts=True, max_total_tokens=32_768) as llm:
-        host, title = llm._engine.ops.routed.host, f"{name} int4, CPU experts"
+    with checked(name, "int4", cpu_experts=True, max_total_tokens=32_768) as run:
+        host, title = run.llm._engine.ops.routed.host, f"{name} int4, CPU experts"
         size = host.packer.nbytes * config["num_experts_per_tok"] / config["num_experts"]
-        rate(llm, 1, 1, 8)
+        run.warm_up(1, 512, 32)
         # The host is shared and its bandwidth drifts, so each run has a probe of its own.
-        runs = [(host_bandwidth(host), rate(llm, 1, 1, 128)) for _ in range(3)]
-        reads, value = sorted(runs, key=lambda run: run[1] / run[0])[1]
-        limit = reads / size
-        beside = f"{value:.1f} of {limit:.1f} tokens/s; {host.description}, {reads / 1e9:.0f} GB/s"
-        yield Figure(f"{title}, one stream", value / limit, "× limit", 0.6, beside)
-
-        value = max(2048 * rate(llm, 1, 2048, 1) for _ in range(2))
-        weights = 3 * config["hidden_size"] * config["moe_intermediate_size"]
-        weights *= config["num_experts_per_tok"] * config["num_hidden_layers"]
-        beside = f"{2 * weights * value / 1e12:.1f} TOP/s of experts, over the whole time"
-        yield Figure(f"{title}, prefill", value, "tokens/s", None, beside)
+        runs = [(host_bandwidth(host), run.rate(1, 1, 128)) for _ in range(3)]
+        prefill = max(2048 * run.rate(1, 2048, 1) for _ in range(2))
         free, total = torch.cuda.mem_get_info()
-        yield Figure(f"{title}, on the GPU", (total - free) / 1e9, "GB", 8, "32,768 cached tokens")
+    reads, value = sorted(runs, key=lambda run: run[1] / run[0])[1]
+    limit = reads / size
+    beside = f"{value:.1f} of {limit:.1f} tokens/s; {host.description}, {reads / 1e9:.0f} GB/s"
+    yield Figure(f"{title}, one stream", value / limit, "× limit", beside)
+    weights = 3 * config["hidden_size"] * config["moe_intermediate_size"]
+    weights *= config["num_experts_per_tok"] * config["num_hidden_layers"]
+    beside = f"{2 * weights * prefill / 1e12:.1f} TOP/s of experts, over the whole time"
+    yield Figure(f"{title}, prefill", prefill, "tokens/s", beside)
+    yield Figure(f"{title}, on the GPU", (total - free) / 1e9, "GB", "32,768 cached tokens")
 
 
 def eagle_cycle(bandwidth: float) -> Iterator[Figure]:
@@ -143,15 +159,13 @@ def eagle_cycle(bandwidth: float) -> Iterator[Figure]:
     times = []
     with folder_of("EAGLE-3") as head:
         for flags in {}, tree | {"speculative": head, "speculative_adaptive": False}:
-            with load("Llama-3.1-8B", max_total_tokens=16_384, **flags) as llm:
-                rate(llm, 1, 128, 8, temperature=0)
-                before = llm._engine.load().verified
-                elapsed = 256 / rate(llm, 1, 128, 256, temperature=0)
-                times.append(elapsed / (llm._engine.load().verified - before or 255))
+            with checked("Llama-3.1-8B", max_total_tokens=16_384, **flags) as run:
+                run.warm_up(1, 128, 32, temperature=0)
+                before = run.llm._engine.load().verified
+                elapsed = 256 / run.rate(1, 128, 256, temperature=0)
+                times.append(elapsed / (run.llm._engine.load().verified - before or 255))
     beside = f"{1e3 * times[1]:.2f} and {1e3 * times[0]:.2f} ms"
-    yield Figure(
-        "Llama-3.1-8B, an EAGLE-3 cycle (5, 4, 8)", times[1] / times[0], "steps", 1.5, beside
-    )
+    yield Figure("Llama-3.1-8B, an EAGLE-3 cycle (5, 4, 8)", times[1] / times[0], "steps", beside)
 
 
 def start_up(bandwidth: float) -> Iterator[Figure]:
@@ -162,8 +176,8 @@ def start_up(bandwidth: float) -> Iterator[Figure]:
             started = time.perf_counter()
             command = [sys.executable, "-c", _FIRST_TOKEN, folder]
             with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
-                if not child.stdout.readline():
-                    raise RuntimeError("the model did not start")
+                results = pickle.load(child.stdout)
                 times.append(time.perf_counter() - started)
+        DummyModel(folder, None).check("the first token", results)
     beside = f"{times[0]:.1f} s the time before"
-    yield Figure("Llama-3.1-8B, launch to first token", times[1], "s", 15, beside)
+    yield Figure("Llama-3.1-8B, launch to first token", times[1], "s", beside)

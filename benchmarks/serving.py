@@ -66,10 +66,14 @@ class Server:
         return uvloop.run(complete(self.client, self.model, prompt, max_tokens))
 
 
+def whimbrel(command: str, model: str, flags: dict) -> list[str]:
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    return [sys.executable, "-m", "whimbrel", command, model, *words]
+
+
 @contextmanager
 def serving(model: str, flags: dict) -> Iterator[Server]:
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-    command = [sys.executable, "-m", "whimbrel", "serve", model, "--port=0", *words]
+    command = [*whimbrel("serve", model, flags), "--port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = []
@@ -219,6 +223,8 @@ def main() -> None:
 
             model = stack.enter_context(dummy((CONFIGS | {"tiny": TINY})[model[len("dummy:") :]]))
             flags["load_format"] = "dummy"
+        if subprocess.run(whimbrel("check", model, flags), stdout=sys.stderr).returncode:
+            sys.exit("the engine's results are wrong, so nothing is timed")
         server = stack.enter_context(serving(model, flags))
         print("| What | Measured | Target | Met |\n|---|---|---|---|")
         for name in arguments.only:

@@ -6,6 +6,7 @@ import logging
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
+from whimbrel.models import find_model
 from whimbrel.ops.backend import Backend
 
 logger = logging.getLogger(__name__)
@@ -15,10 +16,11 @@ def open_backend(settings: EngineSettings, checkpoint: Checkpoint, seat: int = 0
     """`seat` counts the ranks of this host, which take the GPUs in turn."""
     dtype = _dtype(settings, checkpoint)
     if settings.device == "cuda" or settings.cpu_experts or settings.attention_backend != "auto":
-        return _open_gpu(settings, dtype, seat)
+        return _open_gpu(settings, _gpu_dtype(settings, checkpoint), seat)
     if settings.device == "auto" and count_gpus():
+        gpu_dtype = _gpu_dtype(settings, checkpoint)
         try:
-            return _open_gpu(settings, dtype, seat)
+            return _open_gpu(settings, gpu_dtype, seat)
         except SettingsError as error:
             logger.warning("running on the CPU, because %s", error)
     if settings.device == "reference":
@@ -71,3 +73,13 @@ def _dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
     # Float32 would put quantised weights on the slow, exact path, which has to be asked for.
     quantized = settings.quantization or checkpoint.is_quantized
     return "float32" if stored == "float32" and not quantized else "bfloat16"
+
+
+def _gpu_dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
+    """A GPU keeps activations in this type too, where a CPU keeps them in float32."""
+    dtype = _dtype(settings, checkpoint)
+    if dtype != "float16" or not find_model(checkpoint.config).overflows_float16:
+        return dtype
+    if settings.dtype == "float16":
+        raise SettingsError("this model's activations pass float16's range: use dtype bfloat16")
+    return "bfloat16"

@@ -15,8 +15,12 @@ from tests.support.quantized import SCHEMES, quantized_checkpoint
 from tests.support.tiny import FAMILIES, oracle_logprobs, randomized, rounded, save, tiny_model
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.card import Card
+from whimbrel.checkpoint import open_checkpoint
+from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.settings import EngineSettings
+from whimbrel.engine.device import open_backend
 from whimbrel.ops.params import Norm
 
 SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "max_total_tokens": 1024}
@@ -52,6 +56,34 @@ def test_family(tmp_path, model_type, overrides):
 def test_sixteen_bits(tmp_path, dtype, tolerance):
     model = rounded(tiny_model("llama", head_dim=128), dtype)
     check(model, save(model, tmp_path), dtype, tolerance)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("gemma3_text", "bfloat16"), ("llama", "float16")])
+def test_a_float16_checkpoint_keeps_its_type_unless_it_would_overflow(tmp_path, family, dtype):
+    checkpoint = open_checkpoint(str(save(tiny_model(family).half(), tmp_path)))
+    assert open_backend(EngineSettings(device="cuda"), checkpoint).dtype.name == dtype
+    assert open_backend(EngineSettings(device="cpu"), checkpoint).dtype.name == "float16"
+
+
+def test_float16_is_refused_for_gemma_3(tmp_path):
+    with pytest.raises(SettingsError, match="pass float16's range"):
+        open_engine(save(tiny_model("gemma3_text"), tmp_path), device="cuda", dtype="float16")
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "flags", [{}, {"kv_cache_dtype": "fp8"}, {"speculative": "ngram"}], ids=str
+)
+def test_nan_fails_only_its_own_request(tmp_path, flags):
+    """The next step is in flight by the time that the host sees it."""
+    model = tiny_model("llama")
+    model.model.embed_tokens.weight.data[7, 0] = torch.nan
+    engine = open_engine(save(model, tmp_path), device="cuda", dtype=HALF, **SMALL, **flags)
+    params = {"max_tokens": 5, "temperature": 0, "logprobs": 1, "logit_bias": {7: -100}}
+    bad, good = run(engine, [[40, 41, 7], [40, 41, 8]], **params)
+    assert (bad.finish_reason, bad.tokens, good.finish_reason) == ("error", [], "length")
+    assert run(engine, [[40, 41, 8]], **params)[0].tokens == good.tokens
+    assert engine.load().pages_in_use == 0
 
 
 @needs_gpu

@@ -45,9 +45,9 @@ def no_hazards(monkeypatch):
 
 
 def test_a_new_tile_makes_new_borders(monkeypatch):
-    case, choose = cases.product("int8", 960, 576), tuning.product_tile
+    case, choose = cases.product("dense", 960, 576), tuning.product_tile
     before = border_sizes(case, 300)
-    assert {1, 16, 17, 32, 33, 300} <= set(before)
+    assert {1, 2, 16, 17, 32, 33, 300} <= set(before)
 
     def with_new_tile(card, weight, tokens, *others, **options):
         tile = choose(card, weight, tokens, *others, **options)

@@ -92,8 +92,9 @@ def test_every_number_of_streams(checkpoint, name, record_property):
     assert all(a <= worst and b <= mean for a, b in errors.values()), errors
 
 
-def test_the_check_command():
+def test_the_check_command(record_property):
     flags = "--device=cuda", "--quantization=int4", "--max-total-tokens=65536", "--threads=2"
     done = whimbrel("check", trained.published()[0], *flags)
     assert done.returncode == 0, done.stdout + done.stderr
+    record_property("table", done.stdout)
     assert "256" in done.stdout

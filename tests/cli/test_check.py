@@ -1,0 +1,47 @@
+"""`whimbrel check` passes a sound engine, and finds one that is wrong at only some sizes."""
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from tests.support import toy
+from whimbrel.backends.cpu import CpuBackend
+from whimbrel.cli import app
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return toy.babbler(tmp_path_factory.mktemp("model"))
+
+
+def check(model, *flags):
+    """The exit status, and the rows of the table as lists of words."""
+    result = CliRunner().invoke(app, ["check", str(model), "--device=cpu", "--threads=1", *flags])
+    return result.exit_code, [line.split() for line in result.stdout.splitlines()[1:-1]]
+
+
+def test_a_sound_engine_passes(model):
+    status, rows = check(model, "--quantization=int4", "--max-num-seqs=100")
+    assert status == 0
+    assert [int(row[0]) for row in rows] == [1] * 6 + [2, 8, 16, 24, 60, 100]
+    assert all(0 < float(row[-1]) < float(row[-2]) for row in rows)
+
+
+def test_the_exact_path_differs_by_nothing(model):
+    status, rows = check(model, "--dtype=float32", "--tolerance=0", "--max-model-len=100")
+    assert status == 0
+    assert [row[1] for row in rows if row[0] == "1"] == ["12", "24", "60", "76"]
+
+
+@pytest.mark.parametrize("factor", [-1.0, np.nan])
+def test_a_fault_at_one_batch_size_is_found(model, monkeypatch, factor):
+    logits = CpuBackend.logits
+
+    def wrong_for_16_rows(ops, x, weight, scale=1.0, soft_cap=None):
+        is_hit = len(x) == 16 and ops.dtype != np.float32
+        return logits(ops, x, weight, scale * factor if is_hit else scale, soft_cap)
+
+    monkeypatch.setattr(CpuBackend, "logits", wrong_for_16_rows)
+    status, rows = check(model, "--dtype=bfloat16", "--max-num-seqs=16")
+    assert status == 1
+    assert [row[0] for row in rows if row[-1] == "large"] == ["16"]
