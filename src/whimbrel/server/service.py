@@ -108,6 +108,7 @@ def open_service(
         transcriber = Transcriber(checkpoint, codec)
         logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
         engine.wait_until_ready(codec.end_tokens)
+        checkpoint.check_unchanged()  # or this tokenizer could be another model's than the engine's
         plan = engine.capacity
         logger.info(
             "plan: a context of %d tokens, %d requests at once, %d tokens a step",
