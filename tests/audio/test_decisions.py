@@ -16,7 +16,7 @@ LOOP = " no," * 60
 
 @pytest.fixture(scope="module")
 def play():
-    """Transcribes 10 s of beeps, and returns the transcript and the requests' sampling settings."""
+    """Transcribes 10 s of beeps, and returns the transcript and the requests."""
     checkpoint = open_checkpoint(WHISPER, "auto", find_model)
     codec = Codec(checkpoint)
     transcriber, limits = Transcriber(checkpoint, codec), Limits(448, 51_865, 4 * 3000 * 80)
@@ -34,14 +34,14 @@ def play():
         logprobs = [TokenLogprobs(each, logprob, 1, top) for each in tokens]
         answer.feed(Update(answer.request.id, tokens, 0, logprobs, finish_reason=finish))
 
-    def play(*replies):
-        transcript, groups = transcriber.start(data, limits)
-        params = []
+    def play(*replies, **options):
+        transcript, groups = transcriber.start(data, limits, **options)
+        requests = []
         answers = (answer for group in groups for _, answer in group)
         for answer, reply in zip(answers, replies, strict=True):
             feed(answer, **reply)
-            params.append(answer.request.params)
-        return transcript, params
+            requests.append(answer.request)
+        return transcript, requests
 
     return play
 
@@ -83,9 +83,16 @@ def test_a_phrase_too_long_for_an_answer_is_halved(play):
 
 def test_a_loop_is_decoded_warmer_with_fixed_seeds(play):
     loop = says(0, LOOP, finish="length")
-    transcript, params = play(loop, loop, says(0, " No.", 10))
+    transcript, requests = play(loop, loop, says(0, " No.", 10))
     assert transcript.text == "No."
+    params = [request.params for request in requests]
     assert [(each.temperature, each.seed) for each in params] == [(0, 0), (0.2, 1), (0.4, 2)]
+
+
+def test_a_prompt_that_makes_the_model_loop_is_given_up(play):
+    detection, loop = says(), says(0, LOOP, finish="length")
+    _, requests = play(detection, loop, loop, says(0, " No.", 10), prompt="no, no")
+    assert [len(request.prompt) for request in requests] == [1, 5, 5, 1]
 
 
 def test_real_repetition_is_not_traded_for_a_guess(play):

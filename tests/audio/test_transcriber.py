@@ -55,6 +55,7 @@ def test_noise_has_no_words(llm, options):
     assert (transcript.text, transcript.language) == ("", options.get("language"))
 
 
+@pytest.mark.slow
 def test_noise_after_speech_adds_no_words(llm):
     bursts = np.concatenate([hiss(0.3), silence(0.7)] * 8)
     assert hear(llm, speech(PARK), bursts).text.endswith("park.")
@@ -68,10 +69,16 @@ def test_quiet_speech_is_heard(llm):
 
 def test_each_window_has_its_own_language(llm):
     spanish = speech(SPANISH, "es")
-    prompt = "The following is a talk about the weather, given by Doctor Smith."
-    transcript = hear(llm, tone(31), speech(PARK), silence(6), spanish, prompt=prompt)
+    transcript = hear(llm, tone(31), speech(PARK), silence(6), spanish)
     assert (transcript.segments[0].language, transcript.segments[-1].language) == ("en", "es")
     assert transcript.language == "es"
+
+
+def test_a_prompt_has_no_say_in_the_detection(llm):
+    samples = speech(SPANISH, "es")
+    prompt = "The following is a talk about the weather, given by Doctor Smith."
+    plain, prompted = (hear(llm, samples, prompt=each).segments[0] for each in (None, prompt))
+    assert (prompted.language, prompted.no_speech_prob) == ("es", plain.no_speech_prob)
 
 
 def test_no_words_are_lost_to_a_small_context():

@@ -108,7 +108,13 @@ def test_the_timestamp_rules_equal_transformers():
 
 def test_recordings_share_no_keys(llm):
     """The long prompt fills whole pages, which are alike in all but what they attended to."""
-    options = {"language": "en", "prompt": "Good morning to all of you. " * 10}
+    prompt = (
+        "Good morning to all of you, and welcome to this talk. Last week we looked at how ships "
+        "find their way at sea, why the tides turn twice a day, and what a lighthouse keeper did "
+        "all night. Today we have two short readings, and after them there will be time for your "
+        "questions, and then for a cup of tea."
+    )
+    options = {"language": "en", "prompt": prompt}
     first, second, again = (
         llm.transcribe(sound_file(speech(t)), **options) for t in (BIRDS, TRAINS, BIRDS)
     )

@@ -23,6 +23,7 @@ _WINDOWS_AT_ONCE = 16
 _LEAST_ROOM = 16  # tokens of context that an answer needs
 _TOKENS_PER_SECOND = 30  # more than anyone says in any script, so that a loop is stopped early
 _LEAST_PROGRESS = FRAMES_PER_SECOND // 2  # from one window to the next, so that they end
+_PROMPTED_ATTEMPTS = 2  # later ones go without the prompt, which may be what the model repeats
 _UNHEARD_FRAMES = 30  # of activity after the last phrase, which are worth a window of their own
 _GUESS_LOGPROB = -1.5  # less likely text is hardly ever right
 
@@ -150,7 +151,8 @@ class _Transcription:
             seed = None if self.temperature else len(attempts)  # greedy calls stay repeatable
             params = SamplingParams(temperature=temperature, seed=seed, max_tokens=limit)
             language = detection.language if detection else self.language
-            yield (job := prompts.decode(source, self.earlier, language, params))
+            earlier = self.earlier if len(attempts) < _PROMPTED_ATTEMPTS else []
+            yield (job := prompts.decode(source, earlier, language, params))
             detection = detection or prompts.read_detection(job[1])
             attempts.append(attempt := prompts.read_attempt(job[1]))
             if not _loops(attempt) or _is_noise(detection, attempt):
