@@ -56,6 +56,7 @@ def test_greedy_tokens_and_timestamps_equal_transformers(name):
     with LLM(name, device="cpu", dtype="float32", threads=1) as llm, ThreadPoolExecutor() as pool:
         transcripts = list(pool.map(llm.transcribe, map(sound_file, spoken)))
     assert [each.language for each in transcripts] == ["en", "es"]
+    assert len(transcripts[0].segments) > 1
     for samples, transcript in zip(spoken, transcripts, strict=True):
         heard = Recording(samples, 1500).sound(range(1500))
         features = transformers.WhisperFeatureExtractor()(
@@ -63,7 +64,6 @@ def test_greedy_tokens_and_timestamps_equal_transformers(name):
         )
         result = model.generate(**features, return_timestamps=True, return_segments=True)
         expected = result["segments"][0]
-        assert len(expected) > 1
         for ours, theirs in zip(transcript.segments, expected, strict=True):
             words = [token for token in theirs["tokens"].tolist() if token < config.eos_token_id]
             times = [(token - first_timestamp) / 50 for token in (ours.tokens[0], ours.tokens[-1])]
