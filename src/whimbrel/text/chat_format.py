@@ -35,8 +35,9 @@ class ChatFormat:
         }
 
     def check(self) -> None:
-        """Raise `RequestError` if the template would leave out what a user says."""
-        if self._fitters[False].drops_user(turns("system", "user")):
+        """Raise `RequestError` if the template would leave out the user's words in any chat."""
+        samples = turns("user"), turns("system", "user")
+        if all(map(self._fitters[False].drops_user, samples)):
             raise RequestError(_DROPS_USER, "messages")
 
     def turn_endings(self) -> list[str]:
