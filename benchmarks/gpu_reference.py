@@ -90,12 +90,14 @@ class DummyModel:
         return self._linear(f"{name}.down_proj", silu(gate) * up, x.shape[1])
 
     def _experts(self, name: str, x: Tensor) -> Tensor:
+        """A dummy checkpoint has every name, so these are the first that the loader asks for."""
         c, total = self._config, torch.zeros_like(x)
         logits = x @ self._matrix(f"{name}.gate", c["num_experts"], x.shape[1], None).T
         best, ids = logits.topk(c["num_experts_per_tok"])
         weights = torch.zeros_like(logits).scatter(1, ids, best.softmax(-1))
         for expert in ids.unique().tolist():
-            y = self._mlp(f"{name}.experts.{expert}", x, c["moe_intermediate_size"])
+            both = self._linear(f"{name}.input_linear.{expert}", x, 2 * c["moe_intermediate_size"])
+            y = self._linear(f"{name}.output_linear.{expert}", swiglu(both), x.shape[1])
             total += weights[:, expert, None] * y
         return total
 

@@ -21,7 +21,8 @@ TEXT = "Knots and ruffs — naïve 🐦\n" * 8
 def actor(tmp_path_factory):
     """Says how many messages the conversation has."""
     scripts = [["#1", "One", " message."], ["#2", "Two."], ["#3", "Three."]]
-    template = "{{ messages[-1].content }}#{{ messages | length }}"
+    system = "{{ messages[0].content if messages[0].role == 'system' }}"
+    template = system + "{{ messages[-1].content }}#{{ messages | length }}"
     return toy.actor(tmp_path_factory.mktemp("actor"), scripts, template=template, context=64)
 
 

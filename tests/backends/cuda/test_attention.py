@@ -171,6 +171,11 @@ def test_real_sizes(ops, heads, kv_heads, dim):
 
 
 @needs_gpu
+def test_the_shortest_prompts_for_hopper_prefill(half):
+    check_attention(half, [(0, 64), (150, 200)], 2, 1, 128)
+
+
+@needs_gpu
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
 @pytest.mark.parametrize("requests", [MIXED, LONG], ids=["mixed", "long"])
 def test_flashinfer(requests):

@@ -42,7 +42,7 @@ def vector_tile(weight: Matrix) -> Tile:
 
 def fp8_vector_tile(weight: Matrix) -> Tile:
     """For one token on Hopper. A thread takes 16 columns of each row in a step."""
-    warps = min(power_of_two(blocks(weight.width, 512)), 8)
+    warps = min(power_of_two(blocks(weight.width, 512)), 8 if weight.width <= 4096 else 4)
     return Tile(1, 8, 512 * warps, warps)
 
 
