@@ -60,7 +60,7 @@ def score_passages(model: str, checkpoint: Checkpoint, settings: EngineSettings)
         max_model_len=context,
         max_num_seqs=1,
     )
-    codec, passages = Codec(checkpoint), []
+    codec, passages = Codec(checkpoint), list[Passage]()
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
     with closing(start_engine(model, checkpoint, exact)) as engine:
         for topic in _TOPICS:

@@ -110,7 +110,7 @@ def experts(name, hidden, inner, count, top_k):
                     total += y * (weights * chosen).sum(1, keepdim=True)
                 return total
 
-            slack = 3 if in_fp8 else 1.5  # a last bit of `inner` can tip its rounding
+            slack = 5 if in_fp8 else 1.5  # a last bit of `inner` can tip it by an FP8 step
             return Trial(lambda: ops.experts(x, *stacks, weights, ids, SILU), expected, slack)
 
         return trial

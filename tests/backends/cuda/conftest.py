@@ -1,5 +1,8 @@
+import gc
+
 import numpy as np
 import pytest
+import torch
 
 from tests.support.gpu import DTYPES, HALF, HAS_GPU, open_gpu
 from whimbrel.backends.cpu import CpuBackend
@@ -22,6 +25,15 @@ def interpreter_as_gpu(monkeypatch):
 
     if not HAS_GPU:
         monkeypatch.setattr("whimbrel.engine.device._open_gpu", open_interpreter)
+
+
+@pytest.fixture(autouse=True)
+def memory_is_returned():
+    """Many workers share the card, and PyTorch would keep the pools of dropped graphs."""
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**31:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -71,7 +71,8 @@ def products(ops, formats, token_counts, columns=2048):
 
 def every_tile(ops, formats):
     for name in formats:
-        for case in cases.product(name, 512, 2048, "gated"), cases.experts(name, 256, 256, 4, 2):
+        kind = "logits" if name == "int8" else "gated"
+        for case in cases.product(name, 8192, 2048, kind), cases.experts(name, 256, 256, 4, 2):
             trial = case(ops)
             for size in border_sizes(case, 600, ops.card):
                 trial(size).run()

@@ -25,11 +25,11 @@ DEVICE = "cuda"
 STREAMS = [1, 16, 24, 60, 100, 256]
 # Flags, and how far a logprob may be off: at worst, and on average.
 FORMATS = {
-    "bf16": ({}, 1.0, 0.06),
-    "fp8": ({"quantization": "fp8"}, 3.0, 0.2),  # long products round their inputs too
-    "int8": ({"quantization": "int8"}, 1.0, 0.06),
-    "int4": ({"quantization": "int4"}, 1.0, 0.06),
-    "fp8-cache": ({"kv_cache_dtype": "fp8"}, 3.0, 0.2),
+    "bf16": ({}, 0.75, 0.04),
+    "fp8": ({"quantization": "fp8"}, 3.0, 0.15),  # long products round their inputs too
+    "int8": ({"quantization": "int8"}, 0.75, 0.04),
+    "int4": ({"quantization": "int4"}, 0.75, 0.04),
+    "fp8-cache": ({"kv_cache_dtype": "fp8"}, 3.0, 0.15),
 }
 
 

@@ -164,12 +164,20 @@ def _widened(buffers, slot, sums, dtype: gl.constexpr, GEMM: gl.constexpr):
 
 
 @gluon.jit
-def _add_scaled(sums, buffers, slot, inputs):
+def _add_scaled(low, high, buffers, slot, inputs):
     """FP8 by FP8, for weights that have new scales at every step."""
-    zero = gl.zeros_like(sums)
-    pending = warpgroup_mma(buffers[0].index(slot), inputs, zero, use_acc=False, is_async=True)
-    scale = buffers[1].index(slot).reshape([HALF]).load(gl.SliceLayout(1, sums.type.layout))
-    return sums + warpgroup_mma_wait(0, [pending]) * scale[:, None]
+    values, scales = buffers[0], buffers[1]
+    ROWS: gl.constexpr = gl.SliceLayout(1, low.type.layout)
+    low_scale = scales.index(slot).reshape([HALF]).load(ROWS)
+    high_scale = scales.index(slot + 1).reshape([HALF]).load(ROWS)
+    # The matrix unit can starve these loads, and a barrier does not hold a copy back until they
+    # have ended. Without the fence, they now and then read the scales of the stage's next use.
+    fence_async_shared()
+    zero = gl.zeros_like(low)
+    pending = warpgroup_mma(values.index(slot), inputs, zero, use_acc=False, is_async=True)
+    low += warpgroup_mma_wait(0, [pending]) * low_scale[:, None]
+    pending = warpgroup_mma(values.index(slot + 1), inputs, zero, use_acc=False, is_async=True)
+    return low, high + warpgroup_mma_wait(0, [pending]) * high_scale[:, None]
 
 
 @gluon.jit
@@ -186,8 +194,7 @@ def _step(low, high, buffers, slot, inputs, GEMM: gl.constexpr):
         second = warpgroup_mma(buffers[0].index(slot + 1), inputs, high, is_async=True)
         low, high = warpgroup_mma_wait(0, [first, second])
     else:
-        low = _add_scaled(low, buffers, slot, inputs)
-        high = _add_scaled(high, buffers, slot + 1, inputs)
+        low, high = _add_scaled(low, high, buffers, slot, inputs)
     return low, high
 
 
@@ -241,7 +248,9 @@ def _complete(sums, terms, first_row, rows, place):
 def _store(sums, out, order, first_row, width, place):
     """`sums` is `[64, tokens]`, and `out` `[tokens, width]`."""
     _, _, token, begin, end = place
-    ROWS: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
+    # Float32 fills whole sectors as it lies, and a transpose of it would not fit shared memory.
+    WIDE: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
+    ROWS: gl.constexpr = sums.type.layout if out.dtype.element_ty == gl.float32 else WIDE
     y = gl.convert_layout(sums.to(out.dtype.element_ty), ROWS)
     n = first_row + gl.arange(0, HALF, gl.SliceLayout(1, ROWS))
     i = gl.arange(0, sums.shape[1], gl.SliceLayout(0, ROWS))
