@@ -170,11 +170,11 @@ def _add_scaled(low, high, buffers, slot, inputs):
     ROWS: gl.constexpr = gl.SliceLayout(1, low.type.layout)
     low_scale = scales.index(slot).reshape([HALF]).load(ROWS)
     high_scale = scales.index(slot + 1).reshape([HALF]).load(ROWS)
-    # The matrix unit can starve these loads, and a barrier does not hold a copy back until they
-    # have ended. Without the fence, they now and then read the scales of the stage's next use.
-    fence_async_shared()
     zero = gl.zeros_like(low)
     pending = warpgroup_mma(values.index(slot), inputs, zero, use_acc=False, is_async=True)
+    # The matrix unit can starve those loads, and a barrier does not hold a copy back until they
+    # have ended. Without the fence, they now and then read the scales of the stage's next use.
+    fence_async_shared()
     low += warpgroup_mma_wait(0, [pending]) * low_scale[:, None]
     pending = warpgroup_mma(values.index(slot + 1), inputs, zero, use_acc=False, is_async=True)
     return low, high + warpgroup_mma_wait(0, [pending]) * high_scale[:, None]
