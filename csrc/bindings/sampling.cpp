@@ -14,44 +14,44 @@ constexpr int32_t kPending = -1;
 
 struct PendingArgs {
   int32_t* tokens;
-  const int32_t *seats, *last_tokens;
-  int count, seat_count;
+  const int32_t *req_indices, *last_tokens;
+  int count, req_count;
 };
 
 void replace_pending(const PendingArgs& args, int, std::byte*) {
   for (int i = 0; i < args.count; ++i) {
     if (args.tokens[i] != kPending) continue;
-    check_index("seat", args.seats[i], args.seat_count);
-    args.tokens[i] = args.last_tokens[args.seats[i]];
+    check_index("seat", args.req_indices[i], args.req_count);
+    args.tokens[i] = args.last_tokens[args.req_indices[i]];
   }
 }
 
-void fill_pending(Cpu& cpu, const Array<int32_t, 1>& tokens, const Indices& seats,
+void fill_pending(Cpu& cpu, const Array<int32_t, 1>& tokens, const Indices& req_indices,
                   const Indices& last_tokens) {
-  const int count = extent(seats, 0), seat_count = extent(last_tokens, 0);
-  const PendingArgs args{contiguous(tokens, "tokens", {count}), contiguous(seats, "seats", {count}),
-                         contiguous(last_tokens, "last_tokens", {seat_count}), count, seat_count};
+  const int count = extent(req_indices, 0), req_count = extent(last_tokens, 0);
+  const PendingArgs args{contiguous(tokens, "tokens", {count}), contiguous(req_indices, "seats", {count}),
+                         contiguous(last_tokens, "last_tokens", {req_count}), count, req_count};
   cpu.submit(replace_pending, args, 1);
 }
 
-Result<int32_t> sample(Cpu& cpu, const Floats2& logits, const Indices& seats,
-                       const Indices& positions, const Floats2& reals,
-                       const Array<const int32_t, 2>& wholes, const Floats2& bias,
+Result<int32_t> sample(Cpu& cpu, const Floats2& logits, const Indices& req_indices,
+                       const Indices& positions, const Floats2& floats,
+                       const Array<const int32_t, 2>& ints, const Floats2& bias,
                        const Array<int32_t, 2>& counts, const Array<const int32_t, 2>& allowed,
                        const Array<int32_t, 1>& last_tokens) {
   const int rows = extent(logits, 0), vocab = extent(logits, 1), count = extent(last_tokens, 0);
   require(vocab > 0, "the vocabulary is empty");
   const auto tokens = cpu.result<int32_t>({logits.shape(0)});
   const SampleArgs args{rows_of(logits, "logits", {rows, vocab}),
-                        contiguous(seats, "seats", {rows}),
+                        contiguous(req_indices, "seats", {rows}),
                         contiguous(positions, "positions", {rows}),
                         tokens.data(),
                         vocab,
                         count,
-                        reinterpret_cast<const SeatReals*>(
-                            contiguous(reals, "reals", {count, sizeof(SeatReals) / 4})),
-                        reinterpret_cast<const SeatWholes*>(
-                            contiguous(wholes, "wholes", {count, sizeof(SeatWholes) / 4})),
+                        reinterpret_cast<const FloatParams*>(
+                            contiguous(floats, "reals", {count, sizeof(FloatParams) / 4})),
+                        reinterpret_cast<const IntParams*>(
+                            contiguous(ints, "wholes", {count, sizeof(IntParams) / 4})),
                         rows_of(bias, "bias", {count, vocab}),
                         rows_of(counts, "counts", {count, vocab}),
                         rows_of(allowed, "allowed", {count, divide_up(vocab, 32)}),

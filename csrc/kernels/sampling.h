@@ -5,11 +5,11 @@
 
 namespace whimbrel {
 
-struct SeatReals {
+struct FloatParams {
   float temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
 };
 
-struct SeatWholes {
+struct IntParams {
   static constexpr uint32_t kBias = 1, kCounts = 2, kAllowed = 4;
   uint32_t top_k, seed_low, seed_high, uses;
 };
@@ -20,11 +20,11 @@ constexpr int32_t kNotFinite = -2;
 // One task for each row.
 struct SampleArgs {
   Rows<const float> logits;
-  const int32_t *seats, *positions;
+  const int32_t *req_indices, *positions;
   int32_t* tokens;
-  int vocab, seat_count;
-  const SeatReals* reals;
-  const SeatWholes* wholes;
+  int vocab, req_count;
+  const FloatParams* floats;
+  const IntParams* ints;
   Rows<const float> bias;
   Rows<int32_t> counts;
   Rows<const int32_t> allowed;

@@ -92,29 +92,29 @@ WHIMBREL_INLINE T mix(T x) {
   return x ^ x >> 16;
 }
 
-WHIMBREL_INLINE Floats penalize(Floats logits, Ints counts, const SeatReals& reals) {
+WHIMBREL_INLINE Floats penalize(Floats logits, Ints counts, const FloatParams& floats) {
   if (!any(counts > 0)) return logits;
-  const float penalty = reals.repetition_penalty;
+  const float penalty = floats.repetition_penalty;
   logits = counts > 0 ? (logits > 0 ? logits / penalty : logits * penalty) : logits;
   const Floats generated = to_floats(counts >> 1);
-  logits -= generated * reals.frequency_penalty;
-  return logits - min(generated, splat(1.0f)) * reals.presence_penalty;
+  logits -= generated * floats.frequency_penalty;
+  return logits - min(generated, splat(1.0f)) * floats.presence_penalty;
 }
 
 // The largest gap that passes min-p, top-k and top-p.
-float filter(const Row& row, const SeatReals& reals, int top_k) {
-  float limit = reals.min_p > 0 ? __builtin_fabsf(__builtin_logf(reals.min_p)) : kInfinity;
+float filter(const Row& row, const FloatParams& floats, int top_k) {
+  float limit = floats.min_p > 0 ? __builtin_fabsf(__builtin_logf(floats.min_p)) : kInfinity;
   if (top_k > 0) limit = row.limit_for_count(top_k, limit);
-  if (reals.top_p >= 1) return limit;
+  if (floats.top_p >= 1) return limit;
   float* masses = row.spare();
   for (int i = 0; i < row.size(); i += kLanes) store(masses + i, exp(-row.at(i)));
   const auto mass = [=](int i) { return load(masses + i); };
-  return row.limit_for(reals.top_p * row.weight_within(limit, mass), limit, mass);
+  return row.limit_for(floats.top_p * row.weight_within(limit, mass), limit, mass);
 }
 
-int draw(const Row& row, float limit, const SeatWholes& wholes, uint32_t position) {
-  const uint32_t first = mix(wholes.seed_low ^ mix(position + 0x9e3779b9u));
-  const uint32_t second = mix(wholes.seed_high + first);
+int draw(const Row& row, float limit, const IntParams& ints, uint32_t position) {
+  const uint32_t first = mix(ints.seed_low ^ mix(position + 0x9e3779b9u));
+  const uint32_t second = mix(ints.seed_high + first);
   Floats best = splat(-kInfinity);
   Ints best_tokens{};
   for (int i = 0; i < row.size(); i += kLanes) {
@@ -163,24 +163,24 @@ Candidate* find_best(const Row& row, int vocab, int top) {
 }  // namespace
 
 void sample(const SampleArgs& args, int task, std::byte* scratch) {
-  const int seat = args.seats[task], vocab = args.vocab;
-  check_index("seat", seat, args.seat_count);
-  const SeatReals reals = args.reals[seat];
-  const SeatWholes wholes = args.wholes[seat];
-  const float *source = args.logits[task], *bias = args.bias[seat];
-  const int32_t* allowed = args.allowed[seat];
-  int32_t* counts = args.counts[seat];
+  const int req_index = args.req_indices[task], vocab = args.vocab;
+  check_index("seat", req_index, args.req_count);
+  const FloatParams floats = args.floats[req_index];
+  const IntParams ints = args.ints[req_index];
+  const float *source = args.logits[task], *bias = args.bias[req_index];
+  const int32_t* allowed = args.allowed[req_index];
+  int32_t* counts = args.counts[req_index];
 
   Row row(scratch, vocab);
   Floats largest{};
   row.fill(vocab, [&](int i) {
     Floats logits = load_first(source + i, vocab - i);
     largest = larger(largest, abs(logits));
-    if (wholes.uses & SeatWholes::kBias) logits += load_first(bias + i, vocab - i);
-    if (wholes.uses & SeatWholes::kCounts) {
-      logits = penalize(logits, load_first(counts + i, vocab - i), reals);
+    if (ints.uses & IntParams::kBias) logits += load_first(bias + i, vocab - i);
+    if (ints.uses & IntParams::kCounts) {
+      logits = penalize(logits, load_first(counts + i, vocab - i), floats);
     }
-    if (wholes.uses & SeatWholes::kAllowed) {
+    if (ints.uses & IntParams::kAllowed) {
       const Ints bits = splat(allowed[i / 32]) >> (lane_indices() + i % 32) & 1;
       logits = bits != 0 ? logits : splat(-kInfinity);
     }
@@ -188,16 +188,16 @@ void sample(const SampleArgs& args, int task, std::byte* scratch) {
   });
 
   int token;
-  if (reals.temperature > 0 && __builtin_isfinite(row.peak())) {
-    row.to_gaps(reals.temperature);
-    const float limit = min(filter(row, reals, wholes.top_k), kHopeless);
-    token = draw(row, limit, wholes, args.positions[task]);
+  if (floats.temperature > 0 && __builtin_isfinite(row.peak())) {
+    row.to_gaps(floats.temperature);
+    const float limit = min(filter(row, floats, ints.top_k), kHopeless);
+    token = draw(row, limit, ints, args.positions[task]);
   } else {
     token = row.first_peak();
   }
-  args.last_tokens[seat] = token;
+  args.last_tokens[req_index] = token;
   args.tokens[task] = __builtin_isfinite(reduce(largest, larger)[0]) ? token : kNotFinite;
-  if (wholes.uses & SeatWholes::kCounts) counts[token] += 2;
+  if (ints.uses & IntParams::kCounts) counts[token] += 2;
 }
 
 void logprobs(const LogprobArgs& args, int task, std::byte* scratch) {

@@ -150,14 +150,14 @@ class Cpu:
     ) -> None: ...
     def fill_accept_out_cache_loc(self, index: _Array, slots: _Array, out: _Array) -> None: ...
     def compact(self, cache: Cache, sources: _Array, lens: _Array, targets: _Array) -> None: ...
-    def fill_pending(self, tokens: _Array, seats: _Array, last_tokens: _Array) -> None: ...
+    def fill_pending(self, tokens: _Array, req_indices: _Array, last_tokens: _Array) -> None: ...
     def sample(
         self,
         logits: _Array,
-        seats: _Array,
+        req_indices: _Array,
         positions: _Array,
-        reals: _Array,
-        wholes: _Array,
+        floats: _Array,
+        ints: _Array,
         bias: _Array,
         counts: _Array,
         allowed: _Array,

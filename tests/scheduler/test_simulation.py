@@ -34,7 +34,7 @@ class Simulation:
         self.tail, self.recent_slots = tail, {}
         self.capacity, self.steps_ahead = capacity, steps_ahead
         self.scheduler = Scheduler(capacity, frozenset([END]), prefix_cache=prefix_cache)
-        self.slots, self.last_tokens, self.seats = {}, {}, {}
+        self.slots, self.last_tokens, self.owners = {}, {}, {}
         self.in_flight, self.updates, self.plans = deque(), {}, []
 
     def add(self, prompt, salt=None, waits=False, **params):
@@ -63,7 +63,7 @@ class Simulation:
         assert sum(sizes) <= self.capacity.step_tokens
         assert sizes == sorted(sizes, key=lambda size: size > 1)
         self.plans.append({chunk.request.id: len(chunk.tokens) for chunk in plan.chunks})
-        self.seats |= {arrival.seat: arrival.request.id for arrival in plan.arrivals}
+        self.owners |= {arrival.req_index: arrival.request.id for arrival in plan.arrivals}
         return [
             self.verify(chunk) if plan.tail else self.execute_chunk(chunk) for chunk in plan.chunks
         ]
@@ -81,7 +81,7 @@ class Simulation:
 
     def execute_chunk(self, chunk):
         """A slot holds its salt and whole prefix, so that any wrong or unwritten page shows."""
-        assert self.seats[chunk.seat] == chunk.request.id
+        assert self.owners[chunk.req_index] == chunk.request.id
         assert RESERVED_PAGE not in chunk.pages
         size = self.capacity.page_size
         history = (chunk.request.cache_salt,)
@@ -92,7 +92,7 @@ class Simulation:
                 assert self.recent_slots[chunk.recent[position // size], position % size] == stored
             history = stored
         for position, token in enumerate(chunk.tokens, chunk.start):
-            history += (self.last_tokens[chunk.seat] if token == PENDING else token,)
+            history += (self.last_tokens[chunk.req_index] if token == PENDING else token,)
             self.slots[chunk.pages[position // size], position % size] = history
             if self.capacity.window:
                 assert chunk.recent[position // size] != RESERVED_PAGE
@@ -100,8 +100,8 @@ class Simulation:
         rows = enumerate(chunk.targets, chunk.start + 1)
         result = ChunkResult(scores=[TokenLogprobs(target, -row, 1, []) for row, target in rows])
         if chunk.samples:
-            self.last_tokens[chunk.seat] = next_token(history[1:])
-            result.tokens.append(self.last_tokens[chunk.seat])
+            self.last_tokens[chunk.req_index] = next_token(history[1:])
+            result.tokens.append(self.last_tokens[chunk.req_index])
         return result
 
 
@@ -121,7 +121,9 @@ def random_request(simulation, rng, stems):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_tiny_pool_with_cancellations(seed, steps_ahead):
     rng = random.Random(seed)
-    capacity = Capacity(40, rng.choice([11, 14, 20]), 4, step_tokens=rng.choice([5, 16]), seats=5)
+    capacity = Capacity(
+        40, rng.choice([11, 14, 20]), 4, step_tokens=rng.choice([5, 16]), max_num_seqs=5
+    )
     capacity = replace(capacity, window=[0, 3, 9][seed % 3], recent_pages=capacity.pages)
     simulation = Simulation(capacity, steps_ahead, prefix_cache=seed % 4 > 0, tail=2 * (seed > 5))
     stems = [rng.choices(range(25), k=24) for _ in range(3)]
@@ -159,7 +161,7 @@ def test_a_tiny_pool_with_cancellations(seed, steps_ahead):
 
 
 def roomy(**changes):
-    sizes = {"context": 400, "pages": 200, "page_size": 4, "step_tokens": 16, "seats": 8}
+    sizes = {"context": 400, "pages": 200, "page_size": 4, "step_tokens": 16, "max_num_seqs": 8}
     return Simulation(Capacity(**(sizes | changes)))
 
 
@@ -211,7 +213,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
 
 def test_overload_does_not_thrash():
-    simulation = roomy(context=100, pages=51, seats=12)
+    simulation = roomy(context=100, pages=51, max_num_seqs=12)
     for token in range(12):
         simulation.add([token] * 10, max_tokens=60, ignore_eos=True)  # four times the pool
     simulation.finish()

@@ -78,7 +78,9 @@ def compare(engine: AnyEngine, passages: Sequence[Passage]) -> Iterator[Differen
         raise SettingsError(f"the check needs a context of {_SHORTEST + _ANSWER} tokens")
     for length in sorted({min(length, room) for length in _PROMPTS}):
         yield _compare_batch(engine, passages, [length])
-    for streams in sorted({min(streams, engine.capacity.seats) for streams in _STREAMS} - {1}):
+    for streams in sorted(
+        {min(streams, engine.capacity.max_num_seqs) for streams in _STREAMS} - {1}
+    ):
         lengths = np.linspace(_SHORTEST, min(_LONGEST, room), streams, dtype=int)
         yield _compare_batch(engine, passages, lengths.tolist())
 

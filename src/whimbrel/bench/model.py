@@ -50,7 +50,7 @@ def measure(llm: LLM, runs: int = 3) -> list[Figure]:
     if capacity.context < 64:
         raise SettingsError(f"timing needs a context of 64 tokens, not {capacity.context}")
     tokens, steps = min(512, capacity.context - 1), min(64, capacity.context - 33)
-    streams = min(16, capacity.seats)
+    streams = min(16, capacity.max_num_seqs)
     prompt = min(32, capacity.step_tokens // streams)
     limits = speed_limits(llm)
 

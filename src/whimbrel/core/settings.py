@@ -96,7 +96,7 @@ class EngineSettings:
         self, *, has_experts: bool = True, has_encoder: bool = False, compresses_cache: bool = False
     ) -> None:
         """Refuses flags that go badly together, or with a kind of model, before anything loads."""
-        seats, budget = self.max_num_seqs, self.max_num_batched_tokens
+        max_num_seqs, budget = self.max_num_seqs, self.max_num_batched_tokens
         pool, context = self.max_total_tokens, self.max_model_len
         tree = self.speculative_steps, self.speculative_topk, self.speculative_tokens
         steps, topk, nodes = (size or 0 for size in tree)
@@ -104,7 +104,7 @@ class EngineSettings:
         given = f"with {steps} steps and a topk of {topk},"
         refusals = {
             f"max_num_batched_tokens ({budget}) cannot give a token to each of max_num_seqs "
-            f"({seats})": seats and budget and budget < seats,
+            f"({max_num_seqs})": max_num_seqs and budget and budget < max_num_seqs,
             f"max_total_tokens ({pool}) cannot hold one request of max_model_len ({context})": (
                 pool and context and pool < context
             ),
@@ -162,7 +162,7 @@ class Capacity:
     pages: int  # in the cache pool, the reserved page included
     page_size: int  # tokens
     step_tokens: int  # the budget of one step
-    seats: int  # requests that may run at once
+    max_num_seqs: int  # requests that may run at once
     window: int = 0  # tokens that windowed caches keep; 0 if the model has none
     recent_pages: int = 0  # in the pool of those caches, the reserved page included
     source_length: int = 0  # entries that an encoder writes for each request; 0 if there is none

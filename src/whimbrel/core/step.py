@@ -17,7 +17,7 @@ class Chunk:
     """The tokens that one request runs in one step: a decode, a prompt, or part of a prompt."""
 
     request: Request
-    seat: int  # the request's row in the runner's per-request state
+    req_index: int  # the request's row in the runner's per-request state
     start: int  # tokens before these; their keys are in the cache
     tokens: list[int]
     pages: Sequence[int]  # covers at least `start + len(tokens)` tokens
@@ -32,7 +32,7 @@ class Arrival:
     """A request that takes a seat, for the first time or after preemption."""
 
     request: Request
-    seat: int
+    req_index: int
     answer: list[int]  # what it has generated so far
 
 

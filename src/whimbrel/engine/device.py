@@ -12,15 +12,15 @@ from whimbrel.ops.backend import Backend
 logger = logging.getLogger(__name__)
 
 
-def open_backend(settings: EngineSettings, checkpoint: Checkpoint, seat: int = 0) -> Backend:
-    """`seat` counts the ranks of this host, which take the GPUs in turn."""
+def open_backend(settings: EngineSettings, checkpoint: Checkpoint, local_rank: int = 0) -> Backend:
+    """`local_rank` counts the ranks of this host, which take the GPUs in turn."""
     dtype = _dtype(settings, checkpoint)
     if settings.device == "cuda" or settings.cpu_experts or settings.attention_backend != "auto":
-        return _open_gpu(settings, _gpu_dtype(settings, checkpoint), seat)
+        return _open_gpu(settings, _gpu_dtype(settings, checkpoint), local_rank)
     if settings.device == "auto" and count_gpus():
         gpu_dtype = _gpu_dtype(settings, checkpoint)
         try:
-            return _open_gpu(settings, gpu_dtype, seat)
+            return _open_gpu(settings, gpu_dtype, local_rank)
         except SettingsError as error:
             logger.warning("running on the CPU, because %s", error)
     if settings.device == "reference":
@@ -47,7 +47,7 @@ def _open_cpu(settings: EngineSettings, dtype: str) -> Backend:
     return CpuBackend(dtype, settings.threads)
 
 
-def _open_gpu(settings: EngineSettings, dtype: str, seat: int) -> Backend:
+def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
     if not count_gpus():
         flag = "cpu_experts" if settings.cpu_experts else "attention_backend"
         asker = "device is cuda" if settings.device == "cuda" else f"{flag} needs a GPU"
@@ -59,7 +59,7 @@ def _open_gpu(settings: EngineSettings, dtype: str, seat: int) -> Backend:
         raise SettingsError(
             f'the GPU needs the package {error.name}: pip install "whimbrel[cuda]"'
         ) from error
-    card = Card.current(seat % count_gpus() if settings.tp > 1 else None)
+    card = Card.current(local_rank % count_gpus() if settings.tp > 1 else None)
     host = _open_cpu(settings, dtype) if settings.cpu_experts else None
     return CudaBackend(dtype, settings.attention_backend, card, host)
 

@@ -35,7 +35,7 @@ class Engine:
         self._runner, self._speculator, self.limits = load(checkpoint, settings, ops, ranks)
         self.capacity = self._runner.passes.capacity
         self._suppression = Suppression(checkpoint, self.limits)
-        self._runner.seats.suppressed = self._suppression.tokens
+        self._runner.sampling_states.suppressed = self._suppression.tokens
         self._scheduler = Scheduler(
             self.capacity, checkpoint.end_tokens, prefix_cache=settings.prefix_cache
         )

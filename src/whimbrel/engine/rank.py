@@ -64,7 +64,7 @@ class Rank:
     ) -> None:
         torch.set_num_threads(1)  # its pool would spin beside ours
         self._placement, self._replicas = Placement(meeting.host), settings.dp
-        self._replica, self._seat = divmod(meeting.world.at, settings.tp // settings.dp)
+        self._replica, self._rank_in_replica = divmod(meeting.world.at, settings.tp // settings.dp)
         self._constraints: dict[int, _Relayed] = {}
         with self._placement.held():
             self._hosts = meeting.gloo("hosts", meeting.world)
@@ -87,7 +87,9 @@ class Rank:
                     self._constraints.pop(update.request_id, None)
             if self._replicas == 1:
                 return [outcome]
-            reports = self._hosts.collect(b"" if self._seat else msgspec.msgpack.encode(outcome))
+            reports = self._hosts.collect(
+                b"" if self._rank_in_replica else msgspec.msgpack.encode(outcome)
+            )
             return [msgspec.msgpack.decode(report, type=Outcome) for report in reports]
 
     def _obey(self, orders: Orders) -> None:

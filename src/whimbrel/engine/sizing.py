@@ -28,15 +28,17 @@ def wanted_capacity(settings: EngineSettings, ops: Backend, model_context: int) 
     context = settings.max_model_len or min(model_context, _LONGEST_DEFAULT)
     if context > model_context:
         raise SettingsError(f"max_model_len is {context}, but the model's limit is {model_context}")
-    usual = max(ops.step_tokens // settings.dp, ops.seats)  # an MLP gets the rows of all replicas
+    usual = max(
+        ops.step_tokens // settings.dp, ops.max_num_seqs
+    )  # an MLP gets the rows of all replicas
     step_tokens = settings.max_num_batched_tokens or max(usual, settings.max_num_seqs or 0)
-    seats = settings.max_num_seqs or min(ops.seats, step_tokens)
+    max_num_seqs = settings.max_num_seqs or min(ops.max_num_seqs, step_tokens)
     if settings.max_total_tokens is None:
-        pages = seats * -(-context // ops.page_size)
+        pages = max_num_seqs * -(-context // ops.page_size)
     else:
         pages = -(-settings.max_total_tokens // ops.page_size)
     context = min(context, pages * ops.page_size)
-    return Capacity(context, pages + 1, ops.page_size, step_tokens, seats)
+    return Capacity(context, pages + 1, ops.page_size, step_tokens, max_num_seqs)
 
 
 class _Pool:
@@ -76,30 +78,32 @@ def allocate_caches(
             pool.allocate(RESERVED_PAGE + 1)
         new_runner(wanted).launch(_largest_plan(wanted), {})()
 
-    def sized(pages: int, seats: int) -> tuple[Capacity, int]:
+    def sized(pages: int, max_num_seqs: int) -> tuple[Capacity, int]:
         """With its bytes. The windowed pool holds all that the seats could want at once."""
         each = wanted.pages_for(wanted.window + tail) + 2
-        most = 1 + seats * each + (1 + ops.steps_ahead) * wanted.pages_for(wanted.step_tokens)
+        most = (
+            1 + max_num_seqs * each + (1 + ops.steps_ahead) * wanted.pages_for(wanted.step_tokens)
+        )
         kept = min(pages, most) if wanted.window else 0
         size = pages * whole.page_bytes + kept * recent.page_bytes
-        return replace(wanted, pages=pages, recent_pages=kept, seats=seats), size
+        return replace(wanted, pages=pages, recent_pages=kept, max_num_seqs=max_num_seqs), size
 
     def own_part(memory: int) -> int:
         """The same on every rank."""
         return scope.ranks.least(memory // scope.ranks.neighbours)
 
     own_part(0)  # waits until all have loaded their weights
-    memory, seats = own_part(ops.cache_memory(largest_step)), wanted.seats
+    memory, max_num_seqs = own_part(ops.cache_memory(largest_step)), wanted.max_num_seqs
     asked = settings.max_total_tokens or settings.max_model_len or 1
     least = wanted.pages_for(asked) + 1
     if wanted.window and not settings.max_num_seqs:
         # Every seat has room for a window, so fewer of them leave more for a long context.
-        for pages, fewest in (wanted.pages_for(wanted.context) + 1, seats // 4), (least, 1):
-            while seats > max(fewest, 1) and sized(pages, seats)[1] > memory:
-                seats //= 2
+        for pages, fewest in (wanted.pages_for(wanted.context) + 1, max_num_seqs // 4), (least, 1):
+            while max_num_seqs > max(fewest, 1) and sized(pages, max_num_seqs)[1] > memory:
+                max_num_seqs //= 2
     more = range(least, max(wanted.pages, least) + 1)
-    fitting = bisect_right(more, memory, key=lambda pages: sized(pages, seats)[1])
-    capacity, size = sized(more[max(fitting - 1, 0)], seats)
+    fitting = bisect_right(more, memory, key=lambda pages: sized(pages, max_num_seqs)[1])
+    capacity, size = sized(more[max(fitting - 1, 0)], max_num_seqs)
     if size > memory and size > (free := own_part(ops.free_memory())):
         raise SettingsError(
             f"a cache of {asked} tokens needs {size / 2**20:.0f} MiB, but "
@@ -122,25 +126,27 @@ def _allocate_sources(
         return wanted
     pool, length = _Pool(ops, caches), caches[0].spec.source_length or 0
     each, free = wanted.pages_for(length) * pool.page_bytes, ops.free_memory()
-    seats = settings.max_num_seqs or min(wanted.seats, max(int(free * _SOURCE_SHARE) // each, 1))
-    if seats * each > free:
+    max_num_seqs = settings.max_num_seqs or min(
+        wanted.max_num_seqs, max(int(free * _SOURCE_SHARE) // each, 1)
+    )
+    if max_num_seqs * each > free:
         raise SettingsError(
-            f"the encoder's output for {seats} requests needs {seats * each / 2**20:.0f} MiB, but "
+            f"the encoder's output for {max_num_seqs} requests needs {max_num_seqs * each / 2**20:.0f} MiB, but "
             f"{free / 2**20:.0f} MiB is free: lower max_num_seqs"
         )
-    pool.allocate(seats * wanted.pages_for(length))
+    pool.allocate(max_num_seqs * wanted.pages_for(length))
     # Encoding one request's source is a whole step's work.
-    return replace(wanted, seats=seats, source_length=length, step_arrivals=1)
+    return replace(wanted, max_num_seqs=max_num_seqs, source_length=length, step_arrivals=1)
 
 
 def _largest_plan(capacity: Capacity) -> StepPlan:
     """A step that fills the token budget and every seat, all on the reserved page."""
     request = Request(-1, [0], SamplingParams(logprobs=1, prompt_logprobs=1))
-    length = min(capacity.step_tokens // capacity.seats, capacity.context)
+    length = min(capacity.step_tokens // capacity.max_num_seqs, capacity.context)
     pages, tokens = [RESERVED_PAGE] * capacity.pages_for(length), [0] * length
     chunks = [
-        Chunk(request, seat, 0, tokens, pages, True, tokens[1:], pages)
-        for seat in range(capacity.seats)
+        Chunk(request, req_index, 0, tokens, pages, True, tokens[1:], pages)
+        for req_index in range(capacity.max_num_seqs)
     ]
     chunks[0].samples = length > 1  # or the step would only decode, and so be recorded
     return StepPlan(chunks)

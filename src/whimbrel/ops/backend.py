@@ -73,7 +73,7 @@ class Backend(RoutedOps):
     dtype: np.dtype[Any]  # of caches and float weights; float32 also turns off all rounding
     page_size: int  # tokens
     step_tokens: int  # the default budget of a step
-    seats: int  # the default limit on running requests
+    max_num_seqs: int  # the default limit on running requests
     free_rows: int  # a product of about so many rows takes little longer than one of a single row
     steps_ahead: int = 0  # steps that may be launched before the oldest one's result is read
 
@@ -264,12 +264,12 @@ class Backend(RoutedOps):
     # Sampling
 
     @abstractmethod
-    def fill_pending(self, tokens: Tensor, seats: Tensor, state: SamplerState) -> None:
-        """Replace each `PENDING` in `tokens[:len(seats)]` with its seat's last token."""
+    def fill_pending(self, tokens: Tensor, req_indices: Tensor, state: SamplerState) -> None:
+        """Replace each `PENDING` in `tokens[:len(req_indices)]` with its seat's last token."""
 
     @abstractmethod
     def sample(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState
+        self, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
     ) -> Tensor:
         """Choose a token for each row of `[rows, vocab]`, leaving `logits` as they are.
 

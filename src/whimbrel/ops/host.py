@@ -18,7 +18,7 @@ _CACHE_SHARE = 0.5  # of the free memory; the machine has other work too
 class HostBackend(Backend):
     page_size = 32
     step_tokens = 512
-    seats = 64
+    max_num_seqs = 64
     free_rows = 4
 
     @property

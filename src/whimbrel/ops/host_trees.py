@@ -64,7 +64,7 @@ class HostTreeOps(TreeOps):
         _hide(tree.frontier_masks, batch)
 
     @_in_turn
-    def place_nodes(self, tree: Tree, batch: Batch, seats: Array) -> None:
+    def place_nodes(self, tree: Tree, batch: Batch, req_indices: Array) -> None:
         count = tree.shape.nodes
         for r, scores in enumerate(tree.scores.tolist()):
             node_of, masks = {-1: 0}, [0]
@@ -75,13 +75,13 @@ class HostTreeOps(TreeOps):
                 batch.tokens[r * count + node] = tree.tokens[r, guess]
             tree.masks[r], tree.rows[r] = masks, r * count
         _hide(tree.masks, batch)
-        tree.seats[:], tree.positions[:] = seats, batch.positions[::count]
+        tree.req_indices[:], tree.positions[:] = req_indices, batch.positions[::count]
 
     @_in_turn
     def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Array, padding: int) -> None:
         count = tree.shape.nodes
         for r, token in enumerate(sampled.tolist()):
-            if depth and tree.seats[r] == padding:
+            if depth and tree.req_indices[r] == padding:
                 tree.accept_index[r, depth] = -1
                 continue
             row, root = int(tree.rows[r]), r * count
@@ -95,7 +95,7 @@ class HostTreeOps(TreeOps):
                     tree.rows[r], tree.positions[r] = child, batch.positions[child]
                     break
             else:
-                tree.seats[r] = padding
+                tree.req_indices[r] = padding
 
     @_in_turn
     def fill_bonus_tokens(self, tokens: Array, lens: Array, bonus: Array, stride: int) -> None:

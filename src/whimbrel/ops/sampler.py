@@ -6,8 +6,8 @@ from enum import IntEnum, IntFlag
 from whimbrel.ops.tensor import Tensor
 
 
-class Real(IntEnum):
-    """The columns of `SamplerState.reals`."""
+class FloatParam(IntEnum):
+    """The columns of `SamplerState.floats`."""
 
     TEMPERATURE = 0  # 0 is greedy: the largest logit, and the lowest id on a tie
     TOP_P = 1
@@ -17,8 +17,8 @@ class Real(IntEnum):
     PRESENCE_PENALTY = 5
 
 
-class Whole(IntEnum):
-    """The columns of `SamplerState.wholes`."""
+class IntParam(IntEnum):
+    """The columns of `SamplerState.ints`."""
 
     TOP_K = 0  # 0 keeps every token
     SEED_LOW = 1
@@ -36,9 +36,9 @@ class Uses(IntFlag):
 
 @dataclass(frozen=True)
 class SamplerState:
-    reals: Tensor  # [seats, len(Real)], float32
-    wholes: Tensor  # [seats, len(Whole)], int32
-    bias: Tensor  # [seats, vocab], float32
-    counts: Tensor  # [seats, vocab], int32: 2 × times generated + 1 if in the prompt
-    allowed: Tensor  # [seats, ⌈vocab / 32⌉], int32: bit t % 32 of word t // 32 admits token t
-    last_tokens: Tensor  # [seats], int32
+    floats: Tensor  # [requests, len(Real)], float32
+    ints: Tensor  # [requests, len(Whole)], int32
+    bias: Tensor  # [requests, vocab], float32
+    counts: Tensor  # [requests, vocab], int32: 2 × times generated + 1 if in the prompt
+    allowed: Tensor  # [requests, ⌈vocab / 32⌉], int32: bit t % 32 of word t // 32 admits token t
+    last_tokens: Tensor  # [requests], int32

@@ -48,7 +48,7 @@ class Tree:
 
     # [b]: where each walk stands. One that has ended sits in the padding seat.
     rows: Tensor
-    seats: Tensor
+    req_indices: Tensor
     positions: Tensor
 
     accept_lens: Tensor  # [b]: the nodes visited, each of which gave a token
@@ -77,7 +77,7 @@ class TreeOps(ABC):
         """
 
     @abstractmethod
-    def place_nodes(self, tree: Tree, batch: Batch, seats: Tensor) -> None:
+    def place_nodes(self, tree: Tree, batch: Batch, req_indices: Tensor) -> None:
         """The same for `nodes` rows each, and `masks`: the root, then the best guesses in order.
 
         Also starts each walk at its root.

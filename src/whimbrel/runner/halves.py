@@ -29,8 +29,8 @@ def choose_cut(lengths: Sequence[int], *, may_divide: bool) -> int:
 class HalfBuffer:
     """The columns that halves cannot take from the whole batch."""
 
-    def __init__(self, ops: Backend, seats: int) -> None:
-        self._ops, self._table = ops, ops.zeros((4, seats + 4 - seats % 4), np.int32)
+    def __init__(self, ops: Backend, max_num_seqs: int) -> None:
+        self._ops, self._table = ops, ops.zeros((4, max_num_seqs + 4 - max_num_seqs % 4), np.int32)
 
     def fill(
         self, chunks: Sequence[Chunk], cut: int, spreads: Sequence[Spread]

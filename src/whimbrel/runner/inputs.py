@@ -34,8 +34,8 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Inputs:
     batch: Batch  # its output rows are those that sample, then those that are scored
-    decode_seats: Tensor  # [decodes]
-    sample_seats: Tensor  # [samples]
+    decode_indices: Tensor  # [decodes]
+    sample_indices: Tensor  # [samples]
     sample_positions: Tensor  # [samples]
     targets: Tensor  # [targets]
 
@@ -43,13 +43,13 @@ class Inputs:
 def padding_chunk(capacity: Capacity, tokens: int = 1, start: int = 0) -> Chunk:
     """It touches only the reserved pages and seat."""
     pages = [RESERVED_PAGE] * capacity.pages_for(start + tokens)
-    return Chunk(_NOBODY, capacity.seats, start, [0] * tokens, pages, True, [], pages)
+    return Chunk(_NOBODY, capacity.max_num_seqs, start, [0] * tokens, pages, True, [], pages)
 
 
-def source_pages(capacity: Capacity, seat: int) -> range:
-    """Where the encoder's output for the request in `seat` is kept."""
+def source_pages(capacity: Capacity, req_index: int) -> range:
+    """Where the encoder's output for the request in `req_index` is kept."""
     each = capacity.pages_for(capacity.source_length)
-    return range(seat * each, (seat + 1) * each)
+    return range(req_index * each, (req_index + 1) * each)
 
 
 class InputBuffer:
@@ -57,9 +57,9 @@ class InputBuffer:
 
     def __init__(self, ops: Backend, capacity: Capacity) -> None:
         self._ops, self._capacity = ops, capacity
-        seats, tokens = capacity.seats, capacity.step_tokens
-        tables = seats * capacity.pages_for(max(capacity.context, capacity.source_length))
-        size = _offsets(_lengths(Shape(tokens, seats, seats, seats, tokens)))[-1] + tables
+        requests, tokens = capacity.max_num_seqs, capacity.step_tokens
+        tables = requests * capacity.pages_for(max(capacity.context, capacity.source_length))
+        size = _offsets(_lengths(Shape(tokens, requests, requests, requests, tokens)))[-1] + tables
         self._buffer = ops.zeros((size,), np.int32)
         self._recent = ops.zeros((size if capacity.window else 0,), np.int32)
         self._sources = ops.zeros((size if capacity.source_length else 0,), np.int32)
@@ -81,7 +81,7 @@ class InputBuffer:
         if self._capacity.source_length:
             self._fill_sources(chunks)
 
-        seats = [chunk.seat for chunk in chunks]
+        req_indices = [chunk.req_index for chunk in chunks]
         last_rows = [end - 1 for end in query_starts[1:]]
         sampling = [i for i, chunk in enumerate(chunks) if chunk.samples]
         decodes = sum(len(chunk.tokens) == 1 for chunk in chunks)
@@ -93,13 +93,13 @@ class InputBuffer:
             [positions[row] + 1 for row in last_rows],
             page_starts,
             [last_rows[i] for i in sampling] + scored,
-            seats[:decodes],
-            [seats[i] for i in sampling],
+            req_indices[:decodes],
+            [req_indices[i] for i in sampling],
             [positions[last_rows[i]] for i in sampling],
             [target for chunk in chunks for target in chunk.targets],
         )
         self._write(self._buffer, columns, pages)
-        return Shape(len(tokens), len(seats), decodes, len(sampling), len(scored))
+        return Shape(len(tokens), len(req_indices), decodes, len(sampling), len(scored))
 
     def _places(
         self, chunks: Sequence[Chunk], tables: Sequence[Sequence[int]]
@@ -118,7 +118,7 @@ class InputBuffer:
 
     def _fill_sources(self, chunks: Sequence[Chunk]) -> None:
         capacity = self._capacity
-        tables = [source_pages(capacity, c.seat) if c.request.source else () for c in chunks]
+        tables = [source_pages(capacity, c.req_index) if c.request.source else () for c in chunks]
         lengths = [capacity.source_length if table else 0 for table in tables]
         starts = list(accumulate(map(len, tables), initial=0))
         self._write(self._sources, [lengths, starts], [page for table in tables for page in table])

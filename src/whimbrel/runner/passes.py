@@ -38,12 +38,12 @@ class Passes:
         self._idle = partial(self._launch, [], usual, PLAIN_DECODE)
         if lockstep:
             self._stage = lockstep.add_stage(self._idle)
-            self._halves = HalfBuffer(ops, capacity.seats)
+            self._halves = HalfBuffer(ops, capacity.max_num_seqs)
 
     def padded_size(self, requests: int, rows: int = 1) -> int | None:
         """The requests of `rows` rows each that a recording has room for, if there is one."""
         size = self.ops.recorded_size(requests)
-        return size and min(size, self.capacity.seats, self.capacity.step_tokens // rows)
+        return size and min(size, self.capacity.max_num_seqs, self.capacity.step_tokens // rows)
 
     def run(self, chunks: Sequence[Chunk], work: Callable[[Inputs], T]) -> T:
         return self._launch(chunks, work, None, self._meet(chunks, None))

@@ -16,8 +16,8 @@ from whimbrel.runner.halves import Overlapped
 from whimbrel.runner.inputs import Inputs, padding_chunk, source_pages
 from whimbrel.runner.lockstep import Lockstep
 from whimbrel.runner.passes import PLAIN_DECODE, Passes
+from whimbrel.runner.sampling_states import SamplingStates
 from whimbrel.runner.scores import Scores, hand_out, most_wanted, score
-from whimbrel.runner.seats import Seats
 from whimbrel.runner.timestamps import timestamp_masks
 
 _SCORED_ROWS = 128  # at a time, which bounds the memory for prompt logits
@@ -29,7 +29,7 @@ class _Outputs(NamedTuple):
     tokens: Tensor  # [samples]
     scored: Tensor  # [targets, hidden]
     targets: Tensor  # [targets]
-    seats: Tensor  # [samples]
+    req_indices: Tensor  # [samples]
     positions: Tensor  # [samples]
 
 
@@ -40,7 +40,7 @@ class Runner:
         self.model = Overlapped(model, ops, ranks.alternate) if ranks.alternate else model
         lockstep = Lockstep(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
         self.passes = Passes(ops, capacity, scope.tables, lockstep, self._forward)
-        self.seats = Seats(ops, capacity.seats, vocab_size)
+        self.sampling_states = SamplingStates(ops, capacity.max_num_seqs, vocab_size)
         self._padding = padding_chunk(capacity)
 
     def launch(self, plan: StepPlan, masks: Mapping[int, Array]) -> Callable[[], StepResult]:
@@ -49,33 +49,37 @@ class Runner:
         `masks` holds the tokens allowed next, for each constrained request in the plan, by its id.
         """
         for arrival in plan.arrivals:
-            self.seats.assign(arrival, constrained=arrival.request.id in masks)
+            self.sampling_states.assign(arrival, constrained=arrival.request.id in masks)
             self._encode(arrival)
-        self.seats.allow(plan.chunks, masks)
+        self.sampling_states.allow(plan.chunks, masks)
 
         outputs = self._run(plan.chunks)
         if narrower := timestamp_masks(self._ops, plan.chunks, masks, outputs.logits):
             # A draw depends only on its seed and position, so the other rows keep their tokens.
-            self.seats.allow(plan.chunks, narrower)
-            again = self.sample(outputs.logits, outputs.seats, outputs.positions)
+            self.sampling_states.allow(plan.chunks, narrower)
+            again = self.sample(outputs.logits, outputs.req_indices, outputs.positions)
             outputs = outputs._replace(tokens=again)
         tokens = self._ops.read(outputs.tokens)
         logprobs = self._score_samples(plan.chunks, outputs)
         scores = self._score_prompts(plan.chunks, outputs)
         return lambda: _collect(plan.chunks, tokens().tolist(), logprobs(), scores)
 
-    def sample(self, logits: Tensor, seats: Tensor, positions: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
         """The first rank of the replica decides."""
-        tokens = self._ops.sample(logits, seats, positions, self.seats.state)
+        tokens = self._ops.sample(logits, req_indices, positions, self.sampling_states.state)
         self.replica.follow(tokens)
         if self._ops.steps_ahead:
-            self.replica.follow(self.seats.state.last_tokens)
+            self.replica.follow(self.sampling_states.state.last_tokens)
         return tokens
 
     def _encode(self, arrival: Arrival) -> None:
         if source := arrival.request.source:
             capacity = self._capacity
-            place = source_pages(capacity, arrival.seat), capacity.page_size, capacity.source_length
+            place = (
+                source_pages(capacity, arrival.req_index),
+                capacity.page_size,
+                capacity.source_length,
+            )
             self.model.encode(
                 np.frombuffer(source, np.float32), whole_request(self._ops.upload, *place)
             )
@@ -89,13 +93,13 @@ class Runner:
         return self.passes.replay(padded, self._forward, PLAIN_DECODE)
 
     def _forward(self, inputs: Inputs) -> _Outputs:
-        ops, state, samples = self._ops, self.seats.state, inputs.sample_seats.shape[0]
-        ops.fill_pending(inputs.batch.tokens, inputs.decode_seats, state)
+        ops, state, samples = self._ops, self.sampling_states.state, inputs.sample_indices.shape[0]
+        ops.fill_pending(inputs.batch.tokens, inputs.decode_indices, state)
         hidden = self.model(inputs.batch)
         logits = self.model.logits(hidden[:samples])
-        seats, positions = inputs.sample_seats, inputs.sample_positions
-        tokens = self.sample(logits, seats, positions)
-        return _Outputs(logits, tokens, hidden[samples:], inputs.targets, seats, positions)
+        req_indices, positions = inputs.sample_indices, inputs.sample_positions
+        tokens = self.sample(logits, req_indices, positions)
+        return _Outputs(logits, tokens, hidden[samples:], inputs.targets, req_indices, positions)
 
     def _score_samples(self, chunks: Sequence[Chunk], outputs: _Outputs) -> Scores:
         if (top := most_wanted(chunks)) is None:

@@ -27,7 +27,7 @@ class Router:
         self._page_size = capacity.page_size
         self._room = capacity.pages if prefix_cache and replicas > 1 else 0
         self._cached: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]
-        self._seats = capacity.seats
+        self._max_num_seqs = capacity.max_num_seqs
         self._requests, self._unread = [0] * replicas, [0] * replicas
         self._placed: dict[int, _Placed] = {}
 
@@ -39,7 +39,7 @@ class Router:
         hits = [len(list(takewhile(cached.__contains__, pages))) for cached in self._cached]
         unread = [len(request.prompt) - hit * self._page_size for hit in hits]
         fewest = min(self._requests)
-        most = min(fewest * 3 // 2 + _SLACK, max(self._seats - 1, fewest))
+        most = min(fewest * 3 // 2 + _SLACK, max(self._max_num_seqs - 1, fewest))
         replica = min(
             (at for at, count in enumerate(self._requests) if count <= most),
             key=lambda at: _STREAM * self._requests[at] + self._unread[at] + unread[at],

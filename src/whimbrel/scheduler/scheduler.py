@@ -32,7 +32,7 @@ class Scheduler:
         self._capacity = capacity
         self._end_tokens = end_tokens
         self._pool = PagePool(capacity, share_prefixes=prefix_cache)
-        self._free_seats = list(reversed(range(capacity.seats)))
+        self._free_indices = list(reversed(range(capacity.max_num_seqs)))
         self._sequences: dict[int, Sequence] = {}  # until they end and their last step retires
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
@@ -133,7 +133,11 @@ class Scheduler:
     def _take_in(self, plan: StepPlan, budget: int) -> None:
         """Admit waiting requests. One whose prefix is being computed lets others pass meanwhile."""
         pool, waiting, passed = self._pool, self._waiting, 0
-        while budget and self._free_seats and passed < min(len(waiting), self._capacity.seats):
+        while (
+            budget
+            and self._free_indices
+            and passed < min(len(waiting), self._capacity.max_num_seqs)
+        ):
             sequence = waiting[passed]
             cached = pool.claim_prefix(sequence)
             if pool.is_about_to_hit(sequence, self._running):
@@ -144,7 +148,7 @@ class Scheduler:
                 return
             del waiting[passed]
             answer = sequence.tokens[len(sequence.request.prompt) :]
-            plan.arrivals.append(Arrival(sequence.request, sequence.seat, answer))
+            plan.arrivals.append(Arrival(sequence.request, sequence.req_index, answer))
             budget -= self._schedule(plan, sequence, budget)
             if len(plan.arrivals) == self._capacity.step_arrivals:
                 return
@@ -161,7 +165,7 @@ class Scheduler:
         sequence.planned = sequence.computed = cached
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
-        sequence.seat = self._free_seats.pop()
+        sequence.req_index = self._free_indices.pop()
         self._running.append(sequence)
         return True
 
@@ -177,7 +181,7 @@ class Scheduler:
         self._pool.open_window(sequence, end)
         chunk = Chunk(
             request=request,
-            seat=sequence.seat,
+            req_index=sequence.req_index,
             start=start,
             tokens=tokens,
             pages=sequence.pages,
@@ -241,7 +245,7 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         self._pool.release(sequence)
-        self._free_seats.append(sequence.seat)
+        self._free_indices.append(sequence.req_index)
 
 
 def _keep_guesses(sequence: Sequence, result: ChunkResult) -> None:

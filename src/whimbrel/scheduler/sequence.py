@@ -28,7 +28,7 @@ class Sequence:
     computed: int = 0  # tokens whose keys are in the cache
     steps: int = 0  # in flight
 
-    seat: int = -1
+    req_index: int = -1
     pages: MutableSequence[int] = field(default_factory=page_table)
     path: list[Node] = field(default_factory=list)  # the nodes that own its leading pages
     recent: MutableSequence[int] = field(default_factory=page_table)  # for windowed caches

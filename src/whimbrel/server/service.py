@@ -112,6 +112,6 @@ def open_service(
         plan = engine.capacity
         logger.info(
             "plan: a context of %d tokens, %d requests at once, %d tokens a step",
-            *(plan.context, plan.seats, plan.step_tokens),
+            *(plan.context, plan.max_num_seqs, plan.step_tokens),
         )
         yield Service(name or model, codec, transcriber, engine)

@@ -5,23 +5,23 @@ import pytest
 
 from tests.support.kernels import activations, assert_close, backends
 from whimbrel.core.step import NOT_FINITE, PENDING
-from whimbrel.ops.sampler import Real, SamplerState, Uses, Whole
+from whimbrel.ops.sampler import FloatParam, IntParam, SamplerState, Uses
 
 VOCAB = 1003
 
 
-def make_state(rng, seats, vocab=VOCAB, uses=0, top_k=0, **settings):
+def make_state(rng, requests, vocab=VOCAB, uses=0, top_k=0, **settings):
     settings = {"temperature": 1, "top_p": 1, "repetition_penalty": 1} | settings
-    reals = [settings.get(column.name.lower(), 0) for column in Real]
-    wholes = rng.integers(-(2**31), 2**31, (seats, len(Whole)), np.int32)
-    wholes[:, Whole.TOP_K], wholes[:, Whole.USES] = top_k, uses
+    floats = [settings.get(column.name.lower(), 0) for column in FloatParam]
+    ints = rng.integers(-(2**31), 2**31, (requests, len(IntParam)), np.int32)
+    ints[:, IntParam.TOP_K], ints[:, IntParam.USES] = top_k, uses
     return SamplerState(
-        reals=np.tile(np.array(reals, np.float32), (seats, 1)),
-        wholes=wholes,
-        bias=activations(rng, seats, vocab),
-        counts=rng.integers(0, 6, (seats, vocab), np.int32),
-        allowed=rng.integers(-(2**31), 2**31, (seats, -(-vocab // 32)), np.int32),
-        last_tokens=np.zeros(seats, np.int32),
+        floats=np.tile(np.array(floats, np.float32), (requests, 1)),
+        ints=ints,
+        bias=activations(rng, requests, vocab),
+        counts=rng.integers(0, 6, (requests, vocab), np.int32),
+        allowed=rng.integers(-(2**31), 2**31, (requests, -(-vocab // 32)), np.int32),
+        last_tokens=np.zeros(requests, np.int32),
     )
 
 
@@ -50,12 +50,14 @@ def test_draws_the_reference_tokens(tier, rng, settings):
     state = make_state(rng, 24, **settings)
     expected = copy.deepcopy(state)
     logits = np.round(activations(rng, 24, VOCAB) * 16) / 8  # with many ties
-    before, seats = logits.copy(), rng.permutation(24).astype(np.int32)
+    before, req_indices = logits.copy(), rng.permutation(24).astype(np.int32)
     positions = rng.integers(0, 10**5, 24, np.int32)
-    tokens = cpu.sample(logits, seats, positions, state)
-    np.testing.assert_array_equal(tokens, reference.sample(logits, seats, positions, expected))
+    tokens = cpu.sample(logits, req_indices, positions, state)
+    np.testing.assert_array_equal(
+        tokens, reference.sample(logits, req_indices, positions, expected)
+    )
     np.testing.assert_array_equal(state.counts, expected.counts)
-    np.testing.assert_array_equal(state.last_tokens[seats], tokens)
+    np.testing.assert_array_equal(state.last_tokens[req_indices], tokens)
     np.testing.assert_array_equal(logits, before)
 
 
@@ -63,12 +65,14 @@ def test_draws_the_reference_tokens(tier, rng, settings):
 def test_frequencies_follow_the_filtered_softmax(tier, rng, varying):
     cpu, draws = backends(tier)[0], 6000
     state = make_state(rng, draws, vocab=6, temperature=0.5, top_p=0.9)
-    state.wholes[:, Whole.SEED_LOW] = np.arange(draws) * (varying == "seed")
-    state.wholes[:, Whole.SEED_HIGH] = 0
+    state.ints[:, IntParam.SEED_LOW] = np.arange(draws) * (varying == "seed")
+    state.ints[:, IntParam.SEED_HIGH] = 0
     chances = np.array([0.05, 0.4, 0.03, 0.27, 0.1, 0.15])
     logits = np.tile(np.log(chances, dtype=np.float32) / 2, (draws, 1))
-    seats = np.arange(draws, dtype=np.int32)
-    counts = np.bincount(cpu.sample(logits, seats, seats * (varying == "position"), state))
+    req_indices = np.arange(draws, dtype=np.int32)
+    counts = np.bincount(
+        cpu.sample(logits, req_indices, req_indices * (varying == "position"), state)
+    )
     assert counts[0] == counts[2] == 0
     kept = [1, 3, 4, 5]
     expected = draws * chances[kept] / chances[kept].sum()
@@ -77,11 +81,11 @@ def test_frequencies_follow_the_filtered_softmax(tier, rng, varying):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_row_that_is_not_finite_is_marked(tier, rng, value):
-    logits, seats = np.ones((4, VOCAB), np.float32), np.arange(4, dtype=np.int32)
+    logits, req_indices = np.ones((4, VOCAB), np.float32), np.arange(4, dtype=np.int32)
     logits[0] = logits[1, 5] = logits[2, -1] = value
     for ops in backends(tier):
         state = make_state(rng, 4, top_p=0.5, top_k=3)
-        tokens = ops.sample(logits, seats, seats, state)
+        tokens = ops.sample(logits, req_indices, req_indices, state)
         assert (tokens == NOT_FINITE).tolist() == [True, True, True, False]
         assert all(0 <= token < VOCAB for token in state.last_tokens[:4])
         with np.errstate(invalid="ignore"):

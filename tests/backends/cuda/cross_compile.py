@@ -31,7 +31,7 @@ from whimbrel.ops.entries import IndexFormat, LatentFormat
 from whimbrel.ops.latent import IndexVectors, Latents, Mixing, Turn, UpProjection
 from whimbrel.ops.params import GELU_TANH, SILU, Norm, Rotary, Routing, Variant
 from whimbrel.ops.trees import TreeShape
-from whimbrel.runner.seats import Seats
+from whimbrel.runner.sampling_states import SamplingStates
 from whimbrel.runner.speculation.speculator import _new_tree
 
 SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
@@ -131,7 +131,7 @@ def the_rest(ops):
     ops.take_rows(x, ids)
     ops.linear(x, ops.pack([random_weight("int4-shuffled", 64, 4096)]))
     ops.logits(normal(ops, 256, 256)[0], ops.pack([random_weight("dense", 256, 256)]), 2.0, 30.0)
-    state = Seats(ops, 2, 128_256).state
+    state = SamplingStates(ops, 2, 128_256).state
     ops.fill_pending(ids, ids, state)
     ops.logprobs(logits, ops.sample(logits, ids, ids, state), 2)
 
@@ -184,7 +184,7 @@ def speculation(ops):
     )
     trees.grow(tree, 1, tree.frontier, tree.scores, tree.rows)
     trees.place_frontier(tree, batch)
-    trees.place_nodes(tree, batch, tree.seats)
+    trees.place_nodes(tree, batch, tree.req_indices)
     trees.walk(tree, 0, batch, tree.rows, 2)
     trees.fill_bonus_tokens(tree.accept_slots, tree.accept_lens, tree.rows, 6)
     trees.fill_accept_out_cache_loc(tree.accept_slots, batch.slots, tree.accept_slots)

@@ -8,7 +8,7 @@ from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.step import NOT_FINITE, PENDING, Arrival
-from whimbrel.runner.seats import Seats
+from whimbrel.runner.sampling_states import SamplingStates
 
 reference = ReferenceBackend()
 SETTINGS = [
@@ -27,44 +27,52 @@ SETTINGS = [
 VOCABS = [2500, on_gpu(203), on_gpu(128_256)]
 
 
-def seated(ops, vocab, mask):
-    seats = Seats(ops, len(SETTINGS), vocab)
-    for seat, settings in enumerate(SETTINGS):
-        params = SamplingParams(seed=seat - 2**40 * (seat % 2), **settings)
-        request = Request(seat, list(range(0, vocab, 2)), params)
+def sampler_state(ops, vocab, mask):
+    states = SamplingStates(ops, len(SETTINGS), vocab)
+    for req_index, settings in enumerate(SETTINGS):
+        params = SamplingParams(seed=req_index - 2**40 * (req_index % 2), **settings)
+        request = Request(req_index, list(range(0, vocab, 2)), params)
         last = settings is SETTINGS[-1]
-        seats.assign(Arrival(request, seat, list(range(0, vocab, 3))), constrained=last)
-    ops.write(seats.state.allowed[len(SETTINGS) - 1], mask)
-    return seats.state
+        states.assign(Arrival(request, req_index, list(range(0, vocab, 3))), constrained=last)
+    ops.write(states.state.allowed[len(SETTINGS) - 1], mask)
+    return states.state
 
 
 @pytest.mark.parametrize("vocab", VOCABS)
 def test_draws_equal_the_reference(half, vocab):
     random = np.random.default_rng(0)
     mask = random.integers(-(2**31), 2**31, -(-vocab // 32), np.int32)
-    state, plain = seated(half, vocab, mask), seated(reference, vocab, mask)
+    state, plain = sampler_state(half, vocab, mask), sampler_state(reference, vocab, mask)
     for step in range(40 if HAS_GPU else 2):
-        seats = random.permutation(len(SETTINGS)).astype(np.int32)
-        positions = random.integers(0, 10**5, len(seats), np.int32)
-        logits = random.normal(0, 3, (len(seats), vocab)).astype(np.float32)
+        req_indices = random.permutation(len(SETTINGS)).astype(np.int32)
+        positions = random.integers(0, 10**5, len(req_indices), np.int32)
+        logits = random.normal(0, 3, (len(req_indices), vocab)).astype(np.float32)
         logits = logits.round() if step % 2 else logits  # ties
-        tensors = [half.upload(array) for array in (logits, seats, positions)]
+        tensors = [half.upload(array) for array in (logits, req_indices, positions)]
         tokens = half.read(half.sample(*tensors, state))()
-        np.testing.assert_array_equal(tokens, reference.sample(logits, seats, positions, plain))
+        np.testing.assert_array_equal(
+            tokens, reference.sample(logits, req_indices, positions, plain)
+        )
         np.testing.assert_array_equal(half.read(tensors[0])(), logits)
     np.testing.assert_array_equal(half.read(state.counts)(), plain.counts)
 
-    waiting, seats = half.upload(np.array([PENDING, 7, PENDING, PENDING], np.int32)), seats[:3]
-    half.fill_pending(waiting, half.upload(seats), state)
+    waiting, req_indices = (
+        half.upload(np.array([PENDING, 7, PENDING, PENDING], np.int32)),
+        req_indices[:3],
+    )
+    half.fill_pending(waiting, half.upload(req_indices), state)
     assert half.read(waiting)().tolist() == [tokens[0], 7, tokens[2], PENDING]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_row_that_is_not_finite_is_marked(half, value):
-    state, values = seated(half, 2500, np.zeros(79, np.int32)), np.ones((5, 2500), np.float32)
+    state, values = (
+        sampler_state(half, 2500, np.zeros(79, np.int32)),
+        np.ones((5, 2500), np.float32),
+    )
     values[:2] = values[2, 5] = values[3, -1] = value
-    logits, seats = half.upload(values), half.upload(np.array([0, 6, 1, 2, 4], np.int32))
-    tokens = half.sample(logits, seats, seats, state)
+    logits, req_indices = half.upload(values), half.upload(np.array([0, 6, 1, 2, 4], np.int32))
+    tokens = half.sample(logits, req_indices, req_indices, state)
     assert (half.read(tokens)() == NOT_FINITE).tolist() == [True] * 4 + [False]
     assert all(0 <= token < 2500 for token in half.read(state.last_tokens)())
     logprobs = half.read(half.logprobs(logits, tokens, 2)[1])()
@@ -72,10 +80,10 @@ def test_a_row_that_is_not_finite_is_marked(half, value):
 
 
 def test_no_rows(half):
-    state = seated(half, 203, np.zeros(7, np.int32))
-    logits, seats = half.zeros((1, 203), np.float32), half.zeros((1,), np.int32)
-    assert half.sample(logits[:0], seats[:0], seats[:0], state).shape == (0,)
-    assert half.logprobs(logits[:0], seats[:0], 2)[0].shape == (0, 3)
+    state = sampler_state(half, 203, np.zeros(7, np.int32))
+    logits, req_indices = half.zeros((1, 203), np.float32), half.zeros((1,), np.int32)
+    assert half.sample(logits[:0], req_indices[:0], req_indices[:0], state).shape == (0,)
+    assert half.logprobs(logits[:0], req_indices[:0], 2)[0].shape == (0, 3)
 
 
 @pytest.mark.parametrize(("vocab", "top"), [(5, 5), (4500, 0), (4500, 9), on_gpu(128_256, 300)])

@@ -5,18 +5,18 @@ import numpy as np
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.step import Arrival
-from whimbrel.runner.seats import Seats
+from whimbrel.runner.sampling_states import SamplingStates
 
 
 def draw(ops, logits, settings, prompt=(0,), answer=()):
     """One token for each of `settings`, all from the same logits and history."""
-    seats = Seats(ops, len(settings), len(logits))
-    for seat, params in enumerate(settings):
-        request = Request(seat, list(prompt), params)
-        seats.assign(Arrival(request, seat, list(answer)), constrained=False)
+    states = SamplingStates(ops, len(settings), len(logits))
+    for req_index, params in enumerate(settings):
+        request = Request(req_index, list(prompt), params)
+        states.assign(Arrival(request, req_index, list(answer)), constrained=False)
     rows = ops.upload(np.arange(len(settings), dtype=np.int32))
     tiled = ops.upload(np.tile(np.array(logits, np.float32), (len(settings), 1)))
-    return ops.read(ops.sample(tiled, rows, rows, seats.state))().tolist()
+    return ops.read(ops.sample(tiled, rows, rows, states.state))().tolist()
 
 
 def test_top_p_takes_its_share_of_what_min_p_has_left(half):

@@ -7,7 +7,7 @@ import torch
 from tests.backends.cuda import cases
 from tests.backends.cuda.hazards import find_hazards
 from tests.backends.cuda.sweep import Trial, border_sizes, sweep
-from tests.backends.cuda.test_sampling import SETTINGS, reference, seated
+from tests.backends.cuda.test_sampling import SETTINGS, reference, sampler_state
 from tests.backends.cuda.weights import BASIC, FORMATS
 from tests.support.gpu import needs_gpu, open_gpu
 from whimbrel.backends.cuda import tuning
@@ -120,23 +120,23 @@ def sampling(ops):
     def trial(vocab):
         vocab += 200  # the settings name tokens, and counts of tokens, below that
         rows = np.arange(len(SETTINGS), dtype=np.int32)
-        seats, logits = (
+        req_indices, logits = (
             ops.upload(rows),
             3 * cases.normal(ops, len(rows), vocab, dtype=torch.float32),
         )
         mask = np.full(-(-vocab // 32), 0x5A5A5A5A, np.int32)
-        state = seated(ops, vocab, mask)
+        state = sampler_state(ops, vocab, mask)
         counts = state.counts.clone()
 
         def run():
             state.counts.copy_(counts)
-            tokens = ops.sample(logits, seats, seats, state)
+            tokens = ops.sample(logits, req_indices, req_indices, state)
             ids, _, ranks = ops.logprobs(logits, tokens, 5)
             return torch.cat([ids, ranks[:, None]], 1)
 
         def expected():
             values = ops.read(logits)()
-            tokens = reference.sample(values, rows, rows, seated(reference, vocab, mask))
+            tokens = reference.sample(values, rows, rows, sampler_state(reference, vocab, mask))
             ids, _, ranks = reference.logprobs(values, tokens, 5)
             return ops.upload(np.concatenate([ids, ranks[:, None]], 1))
 

@@ -187,12 +187,14 @@ class CpuBackend(HostBackend):
     ) -> Array:
         return self.native.linear(x, weight, scale, soft_cap)
 
-    def fill_pending(self, tokens: Array, seats: Array, state: SamplerState) -> None:
-        self.native.fill_pending(tokens[: len(seats)], seats, state.last_tokens)
+    def fill_pending(self, tokens: Array, req_indices: Array, state: SamplerState) -> None:
+        self.native.fill_pending(tokens[: len(req_indices)], req_indices, state.last_tokens)
 
-    def sample(self, logits: Array, seats: Array, positions: Array, state: SamplerState) -> Array:
-        tables = state.reals, state.wholes, state.bias, state.counts, state.allowed
-        return self.native.sample(logits, seats, positions, *tables, state.last_tokens)
+    def sample(
+        self, logits: Array, req_indices: Array, positions: Array, state: SamplerState
+    ) -> Array:
+        tables = state.floats, state.ints, state.bias, state.counts, state.allowed
+        return self.native.sample(logits, req_indices, positions, *tables, state.last_tokens)
 
     def logprobs(self, logits: Array, tokens: Array, top: int) -> tuple[Array, Array, Array]:
         return self.native.logprobs(logits, tokens, top)

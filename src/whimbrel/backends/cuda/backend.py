@@ -198,13 +198,13 @@ class CudaBackend(DeviceBackend):
     ) -> Tensor:
         return linear.logits(self.card, x, weight, scale, soft_cap)
 
-    def fill_pending(self, tokens: Tensor, seats: Tensor, state: SamplerState) -> None:
-        sampling.fill_pending(self.card, tokens, seats, state)
+    def fill_pending(self, tokens: Tensor, req_indices: Tensor, state: SamplerState) -> None:
+        sampling.fill_pending(self.card, tokens, req_indices, state)
 
     def sample(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState
+        self, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
     ) -> Tensor:
-        return sampling.sample(self.card, logits, seats, positions, state)
+        return sampling.sample(self.card, logits, req_indices, positions, state)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         return sampling.score(self.card, logits, tokens, top)

@@ -43,7 +43,7 @@ def to_device(array: Array, device: torch.device) -> Tensor:
 class DeviceBackend(Backend):
     page_size = 64
     step_tokens = 2048
-    seats = 256
+    max_num_seqs = 256
     free_rows = 128
     steps_ahead = 1
 

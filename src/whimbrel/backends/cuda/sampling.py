@@ -8,43 +8,51 @@ from whimbrel.backends.cuda.kernels import logprobs, sampling
 from whimbrel.ops.sampler import SamplerState
 
 _CHUNK = 2048  # tokens of one row that a block takes
-_SEATS = 256
+_REQUESTS = 256
 
 
-def fill_pending(card: Card, tokens: Tensor, seats: Tensor, state: SamplerState) -> None:
-    grid = (blocks(len(seats), _SEATS),)
-    card.launch(sampling.fill_pending, grid, tokens, seats, state.last_tokens, len(seats), _SEATS)
+def fill_pending(card: Card, tokens: Tensor, req_indices: Tensor, state: SamplerState) -> None:
+    grid = (blocks(len(req_indices), _REQUESTS),)
+    card.launch(
+        sampling.fill_pending,
+        grid,
+        tokens,
+        req_indices,
+        state.last_tokens,
+        len(req_indices),
+        _REQUESTS,
+    )
 
 
 def sample(
-    card: Card, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState
+    card: Card, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
 ) -> Tensor:
     rows, vocab = logits.shape
     chunks = blocks(vocab, _CHUNK)
-    grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.reals, state.wholes)
+    grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.floats, state.ints)
     scores, listed = card.empty(rows, vocab), card.empty(rows, vocab)
     peaks = card.empty(rows, chunks * _CHUNK // sampling.STRETCH.value)
     tallies, winners = (card.empty(rows, width, dtype=torch.int64) for width in (2, chunks))
     cutoffs, tokens = (card.empty(rows, dtype=torch.int32) for _ in range(2))
     finite = card.empty(rows, chunks, dtype=torch.int32)
     card.launch(
-        sampling.adjust, grid, logits, scores, peaks, tallies, finite, seats, *settings,
+        sampling.adjust, grid, logits, scores, peaks, tallies, finite, req_indices, *settings,
         state.bias, state.counts, state.allowed, logits.stride(0), vocab, _CHUNK,
     )  # fmt: skip
     card.launch(
-        sampling.shortlist, grid, scores, peaks, tallies, listed, seats, *settings, vocab,
+        sampling.shortlist, grid, scores, peaks, tallies, listed, req_indices, *settings, vocab,
         _CHUNK, padded,
     )  # fmt: skip
     card.launch(
-        sampling.find_cutoff, (rows,), listed, tallies, cutoffs, seats, *settings, vocab, _CHUNK,
+        sampling.find_cutoff, (rows,), listed, tallies, cutoffs, req_indices, *settings, vocab, _CHUNK,
         num_warps=16,
     )  # fmt: skip
     card.launch(
-        sampling.draw, grid, scores, peaks, cutoffs, winners, seats, positions, *settings, vocab,
+        sampling.draw, grid, scores, peaks, cutoffs, winners, req_indices, positions, *settings, vocab,
         _CHUNK, padded, num_warps=8,
     )  # fmt: skip
     card.launch(
-        sampling.choose, (rows,), winners, finite, tokens, seats, state.wholes, state.counts,
+        sampling.choose, (rows,), winners, finite, tokens, req_indices, state.ints, state.counts,
         state.last_tokens, chunks, vocab, padded, num_warps=1,
     )  # fmt: skip
     return tokens

@@ -37,19 +37,19 @@ class CudaTreeOps(TreeOps):
             num_warps=1,
         )  # fmt: skip
 
-    def place_nodes(self, tree: Tree, batch: Batch, seats: Tensor) -> None:
+    def place_nodes(self, tree: Tree, batch: Batch, req_indices: Tensor) -> None:
         guesses = tree.shape.guesses
         self._launch(
             trees.place_nodes, (len(tree.rows),), tree.tokens, tree.scores, tree.parents,
-            tree.masks, tree.node_parents, tree.rows, tree.seats, tree.positions,
-            batch.tokens, batch.positions, seats,
+            tree.masks, tree.node_parents, tree.rows, tree.req_indices, tree.positions,
+            batch.tokens, batch.positions, req_indices,
             guesses, tree.shape.nodes, max(power_of_two(guesses), 32), num_warps=1,
         )  # fmt: skip
 
     def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int) -> None:
         self._launch(
             trees.walk, (len(tree.rows),), sampled, batch.tokens, batch.positions,
-            tree.node_parents, tree.rows, tree.seats, tree.positions,
+            tree.node_parents, tree.rows, tree.req_indices, tree.positions,
             tree.accept_lens, tree.accept_index, tree.accept_tokens,
             depth, tree.shape.steps + 1, tree.shape.nodes, padding, num_warps=1,
         )  # fmt: skip

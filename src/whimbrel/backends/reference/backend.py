@@ -27,7 +27,7 @@ from whimbrel.ops.params import (
     Routing,
     Variant,
 )
-from whimbrel.ops.sampler import SamplerState, Uses, Whole
+from whimbrel.ops.sampler import IntParam, SamplerState, Uses
 from whimbrel.ops.tensor import FLOAT8, Array
 from whimbrel.ops.weights import MXFP4_GROUP, Dense, GroupedInt, Mxfp4, Weight
 
@@ -219,17 +219,21 @@ class ReferenceBackend(HostBackend):
     ) -> Array:
         return attention.soft_cap(self.linear(x, weight) * np.float32(scale), soft_cap)
 
-    def fill_pending(self, tokens: Array, seats: Array, state: SamplerState) -> None:
-        leading = tokens[: len(seats)]
-        leading[:] = np.where(leading == PENDING, state.last_tokens[seats], leading)
+    def fill_pending(self, tokens: Array, req_indices: Array, state: SamplerState) -> None:
+        leading = tokens[: len(req_indices)]
+        leading[:] = np.where(leading == PENDING, state.last_tokens[req_indices], leading)
 
-    def sample(self, logits: Array, seats: Array, positions: Array, state: SamplerState) -> Array:
-        for row, seat, position in zip(logits, seats, positions, strict=True):
-            token = sample_row(row, state, seat, int(position)) if np.isfinite(row).all() else 0
-            state.last_tokens[seat] = token
-            if state.wholes[seat, Whole.USES] & Uses.COUNTS:
-                state.counts[seat, token] += 2
-        return np.where(np.isfinite(logits).all(axis=1), state.last_tokens[seats], NOT_FINITE)
+    def sample(
+        self, logits: Array, req_indices: Array, positions: Array, state: SamplerState
+    ) -> Array:
+        for row, req_index, position in zip(logits, req_indices, positions, strict=True):
+            token = (
+                sample_row(row, state, req_index, int(position)) if np.isfinite(row).all() else 0
+            )
+            state.last_tokens[req_index] = token
+            if state.ints[req_index, IntParam.USES] & Uses.COUNTS:
+                state.counts[req_index, token] += 2
+        return np.where(np.isfinite(logits).all(axis=1), state.last_tokens[req_indices], NOT_FINITE)
 
     def logprobs(self, logits: Array, tokens: Array, top: int) -> tuple[Array, Array, Array]:
         best = np.argsort(-logits, axis=1, kind="stable")[:, :top] if top else logits[:, :0]

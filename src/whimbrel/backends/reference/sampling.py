@@ -2,21 +2,23 @@
 
 import numpy as np
 
-from whimbrel.ops.sampler import Real, SamplerState, Uses, Whole
+from whimbrel.ops.sampler import FloatParam, IntParam, SamplerState, Uses
 from whimbrel.ops.tensor import Array
 
 _GOLDEN = 0x9E3779B9
 
 
-def sample_row(logits: Array, state: SamplerState, seat: int, position: int) -> int:
-    reals, wholes = state.reals[seat], state.wholes[seat]
-    scores = _adjust(logits, state, seat)
-    if reals[Real.TEMPERATURE] == 0:
+def sample_row(logits: Array, state: SamplerState, req_index: int, position: int) -> int:
+    floats, ints = state.floats[req_index], state.ints[req_index]
+    scores = _adjust(logits, state, req_index)
+    if floats[FloatParam.TEMPERATURE] == 0:
         return int(np.argmax(scores))
-    scores = (scores - scores.max()) / reals[Real.TEMPERATURE]
-    kept = scores >= cutoff(scores, reals[Real.MIN_P], wholes[Whole.TOP_K], reals[Real.TOP_P])
+    scores = (scores - scores.max()) / floats[FloatParam.TEMPERATURE]
+    kept = scores >= cutoff(
+        scores, floats[FloatParam.MIN_P], ints[IntParam.TOP_K], floats[FloatParam.TOP_P]
+    )
     # The largest of score + Gumbel noise is an exact draw, and needs no sum over the vocabulary.
-    seed = wholes[[Whole.SEED_LOW, Whole.SEED_HIGH]].view(np.uint32)
+    seed = ints[[IntParam.SEED_LOW, IntParam.SEED_HIGH]].view(np.uint32)
     noise = -np.log(-np.log(uniforms(seed, position, len(logits))))
     return int(np.argmax(np.where(kept, scores + noise, -np.inf)))
 
@@ -50,18 +52,18 @@ def _mix(x: Array) -> Array:
     return mixed
 
 
-def _adjust(logits: Array, state: SamplerState, seat: int) -> Array:
-    reals, uses = state.reals[seat], Uses(int(state.wholes[seat, Whole.USES]))
+def _adjust(logits: Array, state: SamplerState, req_index: int) -> Array:
+    floats, uses = state.floats[req_index], Uses(int(state.ints[req_index, IntParam.USES]))
     if Uses.BIAS in uses:
-        logits = logits + state.bias[seat]
+        logits = logits + state.bias[req_index]
     if Uses.COUNTS in uses:
-        counts, penalty = state.counts[seat], reals[Real.REPETITION_PENALTY]
+        counts, penalty = state.counts[req_index], floats[FloatParam.REPETITION_PENALTY]
         penalized = np.where(logits > 0, logits / penalty, logits * penalty)
         logits = np.where(counts > 0, penalized, logits)
         generated = (counts >> 1).astype(np.float32)
-        logits = logits - generated * reals[Real.FREQUENCY_PENALTY]
-        logits = logits - np.minimum(generated, 1) * reals[Real.PRESENCE_PENALTY]
+        logits = logits - generated * floats[FloatParam.FREQUENCY_PENALTY]
+        logits = logits - np.minimum(generated, 1) * floats[FloatParam.PRESENCE_PENALTY]
     if Uses.ALLOWED in uses:
-        bits = np.unpackbits(state.allowed[seat].view(np.uint8), bitorder="little")
+        bits = np.unpackbits(state.allowed[req_index].view(np.uint8), bitorder="little")
         logits = np.where(bits[: len(logits)], logits, -np.inf)
     return logits

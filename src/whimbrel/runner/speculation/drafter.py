@@ -37,7 +37,7 @@ class Lookup(Drafter):
 
     def observe(self, plan: StepPlan) -> None:
         for arrival in plan.arrivals:
-            self._texts[arrival.seat] = bytearray()
+            self._texts[arrival.req_index] = bytearray()
 
     def prepare(self, chunks: Sequence[Chunk], depth: int) -> int:
         self._guesses = [self._continuation(chunk, depth) for chunk in chunks]
@@ -50,7 +50,7 @@ class Lookup(Drafter):
         self._ops.write(tree.tokens, tokens)
 
     def _continuation(self, chunk: Chunk, depth: int) -> list[int]:
-        text, history = self._texts[chunk.seat], chunk.history
+        text, history = self._texts[chunk.req_index], chunk.history
         text += np.array(history[len(text) // _TOKEN_BYTES :], np.int32).tobytes()
         for length in range(_LONGEST, _SHORTEST - 1, -1):
             ending = text[-length * _TOKEN_BYTES :]

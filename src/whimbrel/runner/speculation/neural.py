@@ -64,26 +64,26 @@ class NeuralDrafter(Drafter):
         self._done: dict[int, int] = {}  # by seat: the rows that are in the draft's cache
         self._pages_seen: dict[int, int] = {}  # by seat
         self._filled: set[int] = set()  # the pages that hold a row for each of their tokens
-        rows = passes.capacity.seats * shape.topk, draft.width
+        rows = passes.capacity.max_num_seqs * shape.topk, draft.width
         self._carried = self._ops.zeros(rows, self._ops.activation_dtype)  # between levels
         self._zeros = self._ops.zeros(rows[:1], "int32")
         # Now, so that a draft that the back end cannot run is refused at the start.
         passes.run([padding_chunk(passes.capacity)], self._extend)
 
     def observe(self, plan: StepPlan) -> None:
-        size, arrived = self._passes.capacity.page_size, {each.seat for each in plan.arrivals}
+        size, arrived = self._passes.capacity.page_size, {each.req_index for each in plan.arrivals}
         for chunk in plan.chunks:
-            if chunk.seat in arrived:
-                self._pages_seen[chunk.seat] = chunk.start // size
-                self._done[chunk.seat] = max(chunk.start - self._behind, 0)
-            self._filled.difference_update(chunk.pages[self._pages_seen[chunk.seat] :])
-            self._pages_seen[chunk.seat] = len(chunk.pages)
+            if chunk.req_index in arrived:
+                self._pages_seen[chunk.req_index] = chunk.start // size
+                self._done[chunk.req_index] = max(chunk.start - self._behind, 0)
+            self._filled.difference_update(chunk.pages[self._pages_seen[chunk.req_index] :])
+            self._pages_seen[chunk.req_index] = len(chunk.pages)
 
     def prepare(self, chunks: Sequence[Chunk], depth: int) -> int:
         capacity = self._passes.capacity
         self._widest = min(depth + 1, *map(self._end, chunks))
         for chunk in chunks:
-            done, end = self._done[chunk.seat], self._end(chunk)
+            done, end = self._done[chunk.req_index], self._end(chunk)
             full = chunk.pages[: done // capacity.page_size]
             if not self._filled.issuperset(full):  # whoever computed that prefix drafted nothing
                 done = [page in self._filled for page in full].index(False) * capacity.page_size
@@ -99,7 +99,7 @@ class NeuralDrafter(Drafter):
         capacity, k, ends = self._passes.capacity, tree.shape.topk, list(map(self._end, chunks))
         padding, width = len(tree.rows) - len(chunks), self._widest
         if len(chunks) * width > self._ops.free_rows:  # else one recording serves all widths
-            width = max(end - self._done[c.seat] for c, end in zip(chunks, ends, strict=True))
+            width = max(end - self._done[c.req_index] for c, end in zip(chunks, ends, strict=True))
         batch = [
             self._rows(chunk, end - width, end) for chunk, end in zip(chunks, ends, strict=True)
         ]
@@ -126,7 +126,7 @@ class NeuralDrafter(Drafter):
         )
 
     def _advance(self, chunk: Chunk, done: int) -> None:
-        self._done[chunk.seat] = done
+        self._done[chunk.req_index] = done
         self._filled.update(chunk.pages[: done // self._passes.capacity.page_size])
 
     def _extend(self, inputs: Inputs) -> tuple[Tensor, Tensor]:

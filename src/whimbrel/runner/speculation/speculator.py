@@ -78,7 +78,7 @@ class Speculator:
         tree = self._trees[size, shape]
         self.drafter.draft(chunks, tree)
 
-        self._runner.seats.allow(chunks, masks)
+        self._runner.sampling_states.allow(chunks, masks)
         nodes = [replace(c, tokens=c.tokens + [0] * (shape.nodes - 1)) for c in chunks]
         nodes += [padding_chunk(self._passes.capacity, shape.nodes)] * (size - len(chunks))
         if masks:
@@ -107,7 +107,7 @@ class Speculator:
         masks = self._ops.view(tree.masks, (-1,)) if tree.shape.topk > 1 else None
         recent = inputs.batch.recent and replace(inputs.batch.recent, masks=masks)
         batch = replace(inputs.batch, masks=masks, output_rows=None, recent=recent)
-        self._ops.trees.place_nodes(tree, batch, inputs.sample_seats)
+        self._ops.trees.place_nodes(tree, batch, inputs.sample_indices)
         return batch, self._runner.model.logits(self._runner.model(batch))
 
     def _accept(
@@ -119,8 +119,8 @@ class Speculator:
     ) -> None:
         ops, trees, sample = self._ops, self._ops.trees, self._runner.sample
         for depth in range(tree.shape.steps + 1):
-            sampled = sample(ops.take_rows(logits, tree.rows), tree.seats, tree.positions)
-            trees.walk(tree, depth, batch, sampled, self._passes.capacity.seats)
+            sampled = sample(ops.take_rows(logits, tree.rows), tree.req_indices, tree.positions)
+            trees.walk(tree, depth, batch, sampled, self._passes.capacity.max_num_seqs)
             if between:
                 between(tree, sampled)
         if tree.shape.topk == 1:  # a chain is in its place already
@@ -141,13 +141,15 @@ class Speculator:
         sampled: Tensor,
     ) -> None:
         """Grammars live on the host, so this waits for each level of the walk."""
-        seats, tokens = (self._ops.read(each)().tolist() for each in (tree.seats, sampled))
+        req_indices, tokens = (
+            self._ops.read(each)().tolist() for each in (tree.req_indices, sampled)
+        )
         going_on = {
             chunk.request.id: advance(chunk.request.id, token)
-            for chunk, seat, token in zip(chunks, seats, tokens, strict=False)
-            if seat == chunk.seat and chunk.request.id in masks
+            for chunk, req_index, token in zip(chunks, req_indices, tokens, strict=False)
+            if req_index == chunk.req_index and chunk.request.id in masks
         }
-        self._runner.seats.allow(chunks, going_on)
+        self._runner.sampling_states.allow(chunks, going_on)
 
     def _collect(self, chunks: Sequence[Chunk], tree: Tree, logits: Tensor) -> StepResult:
         ops = self._ops

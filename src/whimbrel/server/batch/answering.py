@@ -28,7 +28,7 @@ async def answer_lines(
             advance()
 
     # Enough to keep every seat taken, and few enough that a kill wastes little.
-    workers = [asyncio.create_task(work()) for _ in range(2 * service.engine.capacity.seats)]
+    workers = [asyncio.create_task(work()) for _ in range(2 * service.engine.capacity.max_num_seqs)]
     try:
         await asyncio.gather(*workers)
     finally:

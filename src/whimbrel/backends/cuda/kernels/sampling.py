@@ -10,14 +10,14 @@ import triton.language as tl
 
 from whimbrel.backends.cuda.kernels import chain, ranking
 from whimbrel.core import step
-from whimbrel.ops.sampler import Real, Uses, Whole
+from whimbrel.ops.sampler import FloatParam, IntParam, Uses
 
 _PENDING, _NOT_FINITE = tl.constexpr(step.PENDING), tl.constexpr(step.NOT_FINITE)
-_REALS, _WHOLES = tl.constexpr(len(Real)), tl.constexpr(len(Whole))
+_FLOATS, _INTS = tl.constexpr(len(FloatParam)), tl.constexpr(len(IntParam))
 _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _FREQUENCY, _PRESENCE = (
-    tl.constexpr(int(column)) for column in Real
+    tl.constexpr(int(column)) for column in FloatParam
 )
-_TOP_K, _SEED_LOW, _SEED_HIGH, _USES = (tl.constexpr(int(column)) for column in Whole)
+_TOP_K, _SEED_LOW, _SEED_HIGH, _USES = (tl.constexpr(int(column)) for column in IntParam)
 _BIAS, _COUNTS, _ALLOWED = (tl.constexpr(int(flag)) for flag in Uses)
 
 STRETCH = tl.constexpr(128)
@@ -28,42 +28,42 @@ _UNIT = tl.constexpr(2.0**40)
 
 
 @triton.jit(do_not_specialize=["count"])
-def fill_pending(tokens, seats, last_tokens, count, BLOCK: tl.constexpr, SM: tl.constexpr):
+def fill_pending(tokens, req_indices, last_tokens, count, BLOCK: tl.constexpr, SM: tl.constexpr):
     chain.follow(SM)
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     pending = tl.load(tokens + i, i < count, 0) == _PENDING
-    tl.store(tokens + i, tl.load(last_tokens + tl.load(seats + i, i < count, 0)), pending)
+    tl.store(tokens + i, tl.load(last_tokens + tl.load(req_indices + i, i < count, 0)), pending)
 
 
 @triton.jit
 def adjust(
-    logits, scores, peaks, tallies, finite, seats, reals, wholes, bias, counts, allowed,
+    logits, scores, peaks, tallies, finite, req_indices, floats, ints, bias, counts, allowed,
     stride, vocab, CHUNK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """`finite` `[rows, chunks]` counts the logits of each chunk that are finite."""
     chain.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    seat = tl.load(seats + row).to(tl.int64)
-    uses = tl.load(wholes + seat * _WHOLES + _USES)
-    reals += seat * _REALS
+    req_index = tl.load(req_indices + row).to(tl.int64)
+    uses = tl.load(ints + req_index * _INTS + _USES)
+    floats += req_index * _FLOATS
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     inside = token < vocab
     x = tl.load(logits + row * stride + token, inside, -float("inf"))
     is_finite = tl.abs(x) < float("inf")
     tl.store(finite + row * tl.num_programs(1) + chunk, tl.sum(is_finite.to(tl.int32)))
     if uses & _BIAS:
-        x += tl.load(bias + seat * vocab + token, inside, 0.0)
+        x += tl.load(bias + req_index * vocab + token, inside, 0.0)
     if uses & _COUNTS:
         seen, penalty = (
-            tl.load(counts + seat * vocab + token, inside, 0),
-            tl.load(reals + _REPETITION),
+            tl.load(counts + req_index * vocab + token, inside, 0),
+            tl.load(floats + _REPETITION),
         )
         x = tl.where(seen > 0, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty), x)
         generated = (seen >> 1).to(tl.float32)
-        x -= generated * tl.load(reals + _FREQUENCY)
-        x -= tl.minimum(generated, 1.0) * tl.load(reals + _PRESENCE)
+        x -= generated * tl.load(floats + _FREQUENCY)
+        x -= tl.minimum(generated, 1.0) * tl.load(floats + _PRESENCE)
     if uses & _ALLOWED:
-        words = tl.load(allowed + seat * tl.cdiv(vocab, 32) + token // 32, inside, 0)
+        words = tl.load(allowed + req_index * tl.cdiv(vocab, 32) + token // 32, inside, 0)
         x = tl.where((words >> token % 32) & 1 != 0, x, -float("inf"))
     tl.store(scores + row * vocab + token, x, inside)
     STRETCHES: tl.constexpr = CHUNK // STRETCH
@@ -74,12 +74,12 @@ def adjust(
 
 
 @triton.jit
-def _filters(seat, reals, wholes):
+def _filters(req_index, floats, ints):
     """Temperature, top-k, top-p, and whether those need a search."""
-    temperature = tl.load(reals + seat * _REALS + _TEMPERATURE)
+    temperature = tl.load(floats + req_index * _FLOATS + _TEMPERATURE)
     top_k, top_p = (
-        tl.load(wholes + seat * _WHOLES + _TOP_K),
-        tl.load(reals + seat * _REALS + _TOP_P),
+        tl.load(ints + req_index * _INTS + _TOP_K),
+        tl.load(floats + req_index * _FLOATS + _TOP_P),
     )
     return temperature, top_k, top_p, (temperature != 0) & ((top_k > 0) | (top_p < 1))
 
@@ -97,20 +97,20 @@ def _mass(scores):
 
 @triton.jit
 def shortlist(
-    scores, peaks, tallies, listed, seats, reals, wholes, vocab,
+    scores, peaks, tallies, listed, req_indices, floats, ints, vocab,
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """A row's `tallies` are the length of its list and the mass of all that passes min-p."""
     chain.follow(SM)
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats + row)
-    temperature, top_k, top_p, searches = _filters(seat, reals, wholes)
+    req_index = tl.load(req_indices + row)
+    temperature, top_k, top_p, searches = _filters(req_index, floats, ints)
     if searches:
         best = _load_peaks(peaks, row, CHUNK, CHUNKS)
         token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
         x = tl.load(scores + row * vocab + token, token < vocab, -float("inf"))
         scaled = tl.div_rn(x - tl.max(best), temperature)
-        kept = (token < vocab) & (scaled >= tl.log(tl.load(reals + seat * _REALS + _MIN_P)))
+        kept = (token < vocab) & (scaled >= tl.log(tl.load(floats + req_index * _FLOATS + _MIN_P)))
         tl.atomic_add(
             tallies + 2 * row + 1, tl.sum(tl.where(kept, _mass(scaled), 0)), sem="relaxed"
         )
@@ -156,14 +156,22 @@ def _bisect(listed, length, needed, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def find_cutoff(
-    listed, tallies, cutoffs, seats, reals, wholes, vocab, BLOCK: tl.constexpr, SM: tl.constexpr
+    listed,
+    tallies,
+    cutoffs,
+    req_indices,
+    floats,
+    ints,
+    vocab,
+    BLOCK: tl.constexpr,
+    SM: tl.constexpr,
 ):
     """The ordinal of the lowest scaled score that passes all the filters."""
     chain.follow(SM)
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats + row)
-    _, top_k, top_p, searches = _filters(seat, reals, wholes)
-    cutoff = ranking.ordinal(tl.log(tl.load(reals + seat * _REALS + _MIN_P)))
+    req_index = tl.load(req_indices + row)
+    _, top_k, top_p, searches = _filters(req_index, floats, ints)
+    cutoff = ranking.ordinal(tl.log(tl.load(floats + req_index * _FLOATS + _MIN_P)))
     if searches:
         listed += row * vocab
         length, mass = tl.load(tallies + 2 * row).to(tl.int32), tl.load(tallies + 2 * row + 1)
@@ -186,19 +194,19 @@ def _mix(x):
 
 @triton.jit
 def draw(
-    scores, peaks, cutoffs, winners, seats, positions, reals, wholes, vocab,
+    scores, peaks, cutoffs, winners, req_indices, positions, floats, ints, vocab,
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """The key of each chunk's best token."""
     chain.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    seat = tl.load(seats + row)
+    req_index = tl.load(req_indices + row)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     x = tl.load(scores + row * vocab + token, token < vocab, -float("inf"))
-    temperature = tl.load(reals + seat * _REALS + _TEMPERATURE)
+    temperature = tl.load(floats + req_index * _FLOATS + _TEMPERATURE)
     if temperature != 0:
         x = tl.div_rn(x - tl.max(_load_peaks(peaks, row, CHUNK, CHUNKS)), temperature)
-        seed = wholes + seat * _WHOLES
+        seed = ints + req_index * _INTS
         position = _mix(tl.load(positions + row).to(tl.uint32) + 0x9E3779B9)
         first = _mix(tl.load(seed + _SEED_LOW).to(tl.uint32) ^ position)
         second = _mix(tl.load(seed + _SEED_HIGH).to(tl.uint32) + first)
@@ -211,16 +219,16 @@ def draw(
 
 @triton.jit
 def choose(
-    winners, finite, tokens, seats, wholes, counts, last_tokens, chunks, vocab,
+    winners, finite, tokens, req_indices, ints, counts, last_tokens, chunks, vocab,
     CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     chain.follow(SM)
     row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
-    seat = tl.load(seats + row).to(tl.int64)
+    req_index = tl.load(req_indices + row).to(tl.int64)
     keys = tl.load(winners + row * chunks + chunk, chunk < chunks, ranking.LOWEST)
     token = ranking.index_of(tl.max(keys))
     is_finite = tl.sum(tl.load(finite + row * chunks + chunk, chunk < chunks, 0)) == vocab
     tl.store(tokens + row, tl.where(is_finite, token, _NOT_FINITE))
-    tl.store(last_tokens + seat, token)
-    if tl.load(wholes + seat * _WHOLES + _USES) & _COUNTS:
-        tl.atomic_add(counts + seat * vocab + token, 2, sem="relaxed")
+    tl.store(last_tokens + req_index, token)
+    if tl.load(ints + req_index * _INTS + _USES) & _COUNTS:
+        tl.atomic_add(counts + req_index * vocab + token, 2, sem="relaxed")

@@ -78,8 +78,8 @@ def place_frontier(
 
 @triton.jit(do_not_specialize=["guesses", "nodes"])
 def place_nodes(
-    tokens, scores, parents, masks, node_parents, rows, walk_seats, walk_positions,
-    batch_tokens, positions, seats, guesses, nodes, BLOCK: tl.constexpr, SM: tl.constexpr,
+    tokens, scores, parents, masks, node_parents, rows, walk_indices, walk_positions,
+    batch_tokens, positions, req_indices, guesses, nodes, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     chain.wait(SM)
     r, i, node = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 32)
@@ -100,20 +100,20 @@ def place_nodes(
         tl.store(node_parents + root + child, parent)
     tl.store(masks + root + node, mask, node < nodes)
     tl.store(rows + r, root)
-    tl.store(walk_seats + r, tl.load(seats + r))
+    tl.store(walk_indices + r, tl.load(req_indices + r))
     tl.store(walk_positions + r, tl.load(positions + root))
     _hide(positions + root + node, mask, node < nodes)
 
 
 @triton.jit(do_not_specialize=["depth", "path", "nodes", "padding"])
 def walk(
-    sampled, batch_tokens, positions, node_parents, rows, seats, walk_positions,
+    sampled, batch_tokens, positions, node_parents, rows, req_indices, walk_positions,
     accept_lens, accept_index, accept_tokens, depth, path, nodes, padding, SM: tl.constexpr,
 ):  # fmt: skip
     chain.wait(SM)
     r, node = tl.program_id(0), tl.arange(0, 32)
     root, row, token = r * nodes, tl.load(rows + r), tl.load(sampled + r)
-    goes_on = (depth == 0) | (tl.load(seats + r) != padding)
+    goes_on = (depth == 0) | (tl.load(req_indices + r) != padding)
     inside = (root + node > row) & (node < nodes)
     holds = tl.load(batch_tokens + root + node, inside, -1) == token
     holds &= tl.load(node_parents + root + node, inside, -1) == row - root
@@ -126,7 +126,7 @@ def walk(
             tl.store(rows + r, child)
             tl.store(walk_positions + r, tl.load(positions + child))
         else:
-            tl.store(seats + r, padding)
+            tl.store(req_indices + r, padding)
 
 
 @triton.jit(do_not_specialize=["count", "stride"])

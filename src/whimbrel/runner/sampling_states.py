@@ -7,21 +7,21 @@ import numpy as np
 
 from whimbrel.core.step import Arrival, Chunk
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.sampler import Real, SamplerState, Uses, Whole
+from whimbrel.ops.sampler import FloatParam, IntParam, SamplerState, Uses
 from whimbrel.ops.tensor import Array
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow, and changes nothing
 _SUPPRESSED = -1e9  # finite, so that a grammar which allows nothing else still gets its token
 
 
-class Seats:
-    def __init__(self, ops: Backend, seats: int, vocab_size: int) -> None:
+class SamplingStates:
+    def __init__(self, ops: Backend, max_num_seqs: int, vocab_size: int) -> None:
         self._ops, self._vocab_size = ops, vocab_size
         self.suppressed: list[int] = []  # tokens that no request draws
-        rows = seats + 1  # the last is for padding, and stays greedy
+        rows = max_num_seqs + 1  # the last is for padding, and stays greedy
         self.state = SamplerState(
-            reals=ops.zeros((rows, len(Real)), np.float32),
-            wholes=ops.zeros((rows, len(Whole)), np.int32),
+            floats=ops.zeros((rows, len(FloatParam)), np.float32),
+            ints=ops.zeros((rows, len(IntParam)), np.int32),
             bias=ops.zeros((rows, vocab_size), np.float32),
             counts=ops.zeros((rows, vocab_size), np.int32),
             allowed=ops.zeros((rows, -(-vocab_size // 32)), np.int32),
@@ -29,7 +29,7 @@ class Seats:
         )
 
     def assign(self, arrival: Arrival, *, constrained: bool) -> None:
-        params, seat, state = arrival.request.params, arrival.seat, self.state
+        params, req_index, state = arrival.request.params, arrival.req_index, self.state
         uses = Uses.ALLOWED if constrained else Uses(0)
         if params.logit_bias or self.suppressed:
             uses |= Uses.BIAS
@@ -37,34 +37,38 @@ class Seats:
             if params.logit_bias:
                 bias[list(params.logit_bias)] = list(params.logit_bias.values())
             bias[self.suppressed] = _SUPPRESSED
-            self._ops.write(state.bias[seat], bias)
+            self._ops.write(state.bias[req_index], bias)
         if params.penalizes:
             uses |= Uses.COUNTS
             counts = 2 * np.bincount(np.array(arrival.answer, int), minlength=self._vocab_size)
             counts[arrival.request.prompt] |= 1
-            self._ops.write(state.counts[seat], counts.astype(np.int32))
+            self._ops.write(state.counts[req_index], counts.astype(np.int32))
 
-        reals = {
-            Real.TEMPERATURE: params.temperature if params.temperature >= _GREEDY_BELOW else 0,
-            Real.TOP_P: params.top_p,
-            Real.MIN_P: params.min_p,
-            Real.REPETITION_PENALTY: params.repetition_penalty,
-            Real.FREQUENCY_PENALTY: params.frequency_penalty,
-            Real.PRESENCE_PENALTY: params.presence_penalty,
+        floats = {
+            FloatParam.TEMPERATURE: params.temperature
+            if params.temperature >= _GREEDY_BELOW
+            else 0,
+            FloatParam.TOP_P: params.top_p,
+            FloatParam.MIN_P: params.min_p,
+            FloatParam.REPETITION_PENALTY: params.repetition_penalty,
+            FloatParam.FREQUENCY_PENALTY: params.frequency_penalty,
+            FloatParam.PRESENCE_PENALTY: params.presence_penalty,
         }
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
-        wholes = {
-            Whole.TOP_K: params.top_k if 0 < params.top_k < self._vocab_size else 0,
-            Whole.SEED_LOW: seed % 2**32,
-            Whole.SEED_HIGH: seed >> 32,
-            Whole.USES: uses,
+        ints = {
+            IntParam.TOP_K: params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            IntParam.SEED_LOW: seed % 2**32,
+            IntParam.SEED_HIGH: seed >> 32,
+            IntParam.USES: uses,
         }
-        self._ops.write(state.reals[seat], np.array([reals[c] for c in Real], np.float32))
-        words = np.array([wholes[c] for c in Whole], np.uint32)
-        self._ops.write(state.wholes[seat], words.view(np.int32))
+        self._ops.write(
+            state.floats[req_index], np.array([floats[c] for c in FloatParam], np.float32)
+        )
+        words = np.array([ints[c] for c in IntParam], np.uint32)
+        self._ops.write(state.ints[req_index], words.view(np.int32))
 
     def allow(self, chunks: Sequence[Chunk], masks: Mapping[int, Array]) -> None:
         """`masks` holds the tokens allowed next, by the ids of the requests that have one."""
         for chunk in chunks if masks else ():
             if chunk.request.id in masks:
-                self._ops.write(self.state.allowed[chunk.seat], masks[chunk.request.id])
+                self._ops.write(self.state.allowed[chunk.req_index], masks[chunk.request.id])
