@@ -28,8 +28,8 @@ from whimbrel import LLM, SamplingParams
 from whimbrel.bench.client import Client
 from whimbrel.bench.load import complete, fresh_prompt, run_load
 from whimbrel.checkpoint import open_checkpoint
-from whimbrel.core.request import Update
-from whimbrel.text.codec import Codec
+from whimbrel.core.request import EngineOutput
+from whimbrel.text.codec import InputProcessor
 
 PROMPT_TOKENS, ANSWER_TOKENS = 32, 128
 # So small that the engine is never what a stream waits for.
@@ -181,7 +181,7 @@ def memory(server: Server, _: argparse.Namespace) -> None:
 
 
 def text(server: Server, _: argparse.Namespace) -> None:
-    codec = Codec(open_checkpoint(server.model, "dummy"))
+    codec = InputProcessor(open_checkpoint(server.model, "dummy"))
 
     def costs(words: int) -> tuple[float, float]:
         source, started = fresh_prompt(words), time.perf_counter()
@@ -189,7 +189,7 @@ def text(server: Server, _: argparse.Namespace) -> None:
         encoded = time.perf_counter()
         (answer,) = codec.answers(prompt, SamplingParams(stop=["time and tide"]))
         for token in prompt.tokens:
-            answer.feed(Update(0, [token], 0))
+            answer.feed(EngineOutput(0, [token], 0))
             answer.read()
         return (encoded - started) / words, (time.perf_counter() - encoded) / words
 

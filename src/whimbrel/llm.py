@@ -19,9 +19,9 @@ from whimbrel.engine import AnyEngine, start_engine
 from whimbrel.engine.constraints import Constraint
 from whimbrel.engine.driver import Driver
 from whimbrel.models import find_model
-from whimbrel.text.answer import Answer
+from whimbrel.text.answer import RequestState
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import Codec, Prompt
+from whimbrel.text.codec import InputProcessor, Prompt
 from whimbrel.text.results import RequestOutput, collect
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class LLM:
             raise SettingsError(f"there is no flag {unknown[0]}; there are {', '.join(known)}")
         settings = EngineSettings(**flags)
         checkpoint = open_checkpoint(os.fspath(model), settings.load_format, find_model)
-        self._codec = Codec(checkpoint, chat_template)
+        self._codec = InputProcessor(checkpoint, chat_template)
         self._transcriber = Transcriber(checkpoint, self._codec)
         engine = start_engine(os.fspath(model), checkpoint, settings)
         self._open_driver: Driver | None = Driver(engine)
@@ -177,7 +177,7 @@ class LLM:
             return self._prompt(*given.values())
         return self._codec.prompt(given, self.max_model_len)
 
-    def _answers(self, prompt: Prompt, params: SamplingParams) -> list[Answer]:
+    def _answers(self, prompt: Prompt, params: SamplingParams) -> list[RequestState]:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {params!r:.40}")
         self._engine.limits.check(prompt.tokens, params)
@@ -188,7 +188,7 @@ class LLM:
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sampling_params")
         groups = list(map(self._answers, prompts, each))
-        constraints: dict[Answer, GrammarConstraint] = {}
+        constraints: dict[RequestState, GrammarConstraint] = {}
         for prompt, own, group in zip(prompts, each, groups, strict=True):
             if grammar := prompt.stopping_at(own).grammar:  # of strict tools
                 constraints.update(zip(group, self._grammars.compile(grammar, own.n), strict=True))
@@ -199,14 +199,16 @@ class LLM:
         return [collect(self._codec, prompt, group, arrival) for prompt, group in pairs]
 
     def _finish(
-        self, answers: list[Answer], constraints: Mapping[Answer, Constraint] | None = None
+        self,
+        answers: list[RequestState],
+        constraints: Mapping[RequestState, Constraint] | None = None,
     ) -> None:
         with self._driver.running(answers, constraints):
             for answer in answers:
                 self._driver.step_until(partial(_has_ended, answer))
 
     def _stream(
-        self, prompt: Prompt, answer: Answer, arrival: float
+        self, prompt: Prompt, answer: RequestState, arrival: float
     ) -> Generator[str, None, RequestOutput]:
         pieces: list[str] = []
         seen, ended = 0, False
@@ -228,9 +230,9 @@ def _is_one_prompt(given: Any) -> bool:
     return len(given) > 0 and isinstance(given[0], Integral)
 
 
-def _has_ended(answer: Answer) -> bool:
+def _has_ended(answer: RequestState) -> bool:
     return answer.finished_time > 0
 
 
-def _has_grown(answer: Answer, seen: int) -> bool:
+def _has_grown(answer: RequestState, seen: int) -> bool:
     return len(answer.tokens) > seen or _has_ended(answer)

@@ -7,9 +7,9 @@ from tests.support.speech import WHISPER, silence, sound_file, tone
 from whimbrel import WhimbrelError
 from whimbrel.audio import Transcriber
 from whimbrel.checkpoint import open_checkpoint
-from whimbrel.core.request import Limits, TokenLogprobs, Update
+from whimbrel.core.request import EngineOutput, Limits, TokenLogprobs
 from whimbrel.models import find_model
-from whimbrel.text.codec import Codec
+from whimbrel.text.codec import InputProcessor
 
 LOOP = " no," * 60
 
@@ -18,7 +18,7 @@ LOOP = " no," * 60
 def play():
     """Transcribes 10 s of beeps, and returns the transcript and the requests."""
     checkpoint = open_checkpoint(WHISPER, "auto", find_model)
-    codec = Codec(checkpoint)
+    codec = InputProcessor(checkpoint)
     transcriber, limits = Transcriber(checkpoint, codec), Limits(448, 51_865, 4 * 3000 * 80)
     data = sound_file(np.concatenate([tone(0.2), silence(0.2)] * 25))
     token = codec.tokenizer.token_id
@@ -32,7 +32,7 @@ def play():
         tokens += [token("<|endoftext|>")] * (finish == "stop")
         top = [(token("<|nocaptions|>"), np.log(no_speech))]
         logprobs = [TokenLogprobs(each, logprob, 1, top) for each in tokens]
-        answer.feed(Update(answer.request.id, tokens, 0, logprobs, finish_reason=finish))
+        answer.feed(EngineOutput(answer.request.id, tokens, 0, logprobs, finish_reason=finish))
 
     def play(*replies, **options):
         transcript, groups = transcriber.start(data, limits, **options)

@@ -11,9 +11,9 @@ from tests.support.quantized import SCHEMES, WITH_HEAD_AND_ROUTER, quantized_che
 from tests.support.ranks import OVERLAP, check_layout
 from tests.support.tiny import save, tiny_model
 from whimbrel import WhimbrelError
-from whimbrel.core.request import Choices, Request
+from whimbrel.core.request import Request, TokenMask
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.engine.constraints import Script
+from whimbrel.engine.constraints import MaskSchedule
 
 slow = pytest.mark.slow
 FLAGS = {"device": "cpu", "dtype": "float32", "max_total_tokens": 4096}
@@ -118,8 +118,8 @@ def test_replicas_cache_constraints_and_cancelling(tmp_path):
 
         tokens = {-1: [], -2: [], -3: []}
         for id in tokens:
-            script = [Choices([step - id], only=True) for step in range(6)]
-            engine.add(Request(id, [5, 6], SamplingParams(max_tokens=6)), Script(script, 203))
+            script = [TokenMask([step - id], only=True) for step in range(6)]
+            engine.add(Request(id, [5, 6], SamplingParams(max_tokens=6)), MaskSchedule(script, 203))
         while engine.busy:
             for update in engine.step():
                 tokens[update.request_id] += update.tokens

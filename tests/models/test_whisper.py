@@ -22,8 +22,8 @@ from tests.support.speech import (
 from whimbrel import LLM, SamplingParams, WhimbrelError
 from whimbrel.audio.spectrogram import log_mel
 from whimbrel.audio.windows import Recording
-from whimbrel.core.request import Choices, Request, TimestampRules
-from whimbrel.engine.constraints import Script
+from whimbrel.core.request import Request, TimestampRules, TokenMask
+from whimbrel.engine.constraints import MaskSchedule
 from whimbrel.runner.timestamps import timestamp_masks
 
 pytestmark = needs_speech
@@ -85,13 +85,13 @@ def test_the_timestamp_rules_equal_transformers():
         eos_token_id=end, no_timestamps_token_id=first - 1, max_initial_timestamp_index=5
     )
     theirs = transformers.WhisperTimeStampLogitsProcessor(config, begin_index=0)
-    choices = Choices([first - 1], only=False, timestamps=TimestampRules(end, first, first + 5))
+    choices = TokenMask([first - 1], only=False, timestamps=TimestampRules(end, first, first + 5))
     request = Request(0, [1], SamplingParams(), script=(choices,))
     chunk = SimpleNamespace(request=request, samples=True)
     ops, rng = SimpleNamespace(read=lambda array: lambda: array), np.random.default_rng(0)
     forced = 0
     for _ in range(30):
-        script, tokens = Script(request.script, size), []
+        script, tokens = MaskSchedule(request.script, size), []
         for _ in range(12):
             logits = rng.normal(0, 2, (1, size)).astype(np.float32)
             masks = {0: script.allowed()}

@@ -9,7 +9,7 @@ from tests.support.drafts import unloadable
 from tests.support.engine import assert_matches, open_engine, random_prompt, run
 from tests.support.tiny import oracle_logprobs, save, tiny_model
 from whimbrel import WhimbrelError
-from whimbrel.core.request import Choices, Request
+from whimbrel.core.request import Request, TokenMask
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.ops.trees import TreeShape
 from whimbrel.runner.speculation.policy import Policy
@@ -103,7 +103,7 @@ def test_sampling_keeps_the_models_distribution_with_a_bad_draft(tmp_path):
 @pytest.mark.parametrize("tree", [{}, TREE])
 def test_a_constraint_follows_the_accepted_path(tmp_path, tree):
     _, flags = with_draft(tmp_path, noise=0)
-    script = tuple(Choices(list(range(step % 5, 203, 5)), only=False) for step in range(30))
+    script = tuple(TokenMask(list(range(step % 5, 203, 5)), only=False) for step in range(30))
 
     def answer(engine):
         for id, own in enumerate([script, ()]):

@@ -63,7 +63,9 @@ class Simulation:
         assert sum(sizes) <= self.capacity.step_tokens
         assert sizes == sorted(sizes, key=lambda size: size > 1)
         self.plans.append({chunk.request.id: len(chunk.tokens) for chunk in plan.chunks})
-        self.owners |= {arrival.req_index: arrival.request.id for arrival in plan.arrivals}
+        self.owners |= {
+            new_request.req_index: new_request.request.id for new_request in plan.new_requests
+        }
         return [
             self.verify(chunk) if plan.tail else self.execute_chunk(chunk) for chunk in plan.chunks
         ]

@@ -10,9 +10,9 @@ from tokenizers import decoders, models, normalizers
 from tests.support import toy
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import RequestError
-from whimbrel.core.request import Request, Update
+from whimbrel.core.request import EngineOutput, Request
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.text.answer import Answer
+from whimbrel.text.answer import RequestState
 from whimbrel.text.detokenizer import Detokenizer
 from whimbrel.text.tokenizer import Tokenizer
 
@@ -77,12 +77,12 @@ def test_stop_strings_cut_the_same_however_tokens_are_grouped():
         whole = b"".join(map(pieces.get, ids)).decode()
         hits = [(at + len(stop), at) for stop in stops if (at := whole.find(stop)) >= 0]
 
-        answer = Answer(Request(0, [0], SamplingParams(stop=stops)), Detokenizer(pieces))
+        answer = RequestState(Request(0, [0], SamplingParams(stop=stops)), Detokenizer(pieces))
         text, rest = "", ids
         while not answer.finish_reason:
             count = rng.randint(1, 4)
             group, rest = rest[:count], rest[count:]
-            answer.feed(Update(0, group, 0, finish_reason=None if rest else "length"))
+            answer.feed(EngineOutput(0, group, 0, finish_reason=None if rest else "length"))
             text += answer.read()
         assert (text, answer.finish_reason) == (
             (whole[: min(hits)[1]], "stop") if hits else (whole, "length")

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support import toy
-from tests.text.test_prompts import HELLO, configure, open_codec, tools
+from tests.text.test_prompts import HELLO, configure, open_processor, tools
 from whimbrel import LLM
-from whimbrel.core.request import Update
+from whimbrel.core.request import EngineOutput
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.text.chat import Chat
 
@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 def answer(folder, said, template=THINKING, stop=None, **chat):
     """The text and the stop string, which must not depend on how the tokens are grouped."""
-    codec = open_codec(folder, template)
+    codec = open_processor(folder, template)
     prompt = codec.chat(Chat(messages=HELLO, **chat), 9999)
     tokens, results = codec.tokenizer.encode(said + toy.EOS, special=False), set()
     for size in (1, 3, len(tokens)):
@@ -30,7 +30,9 @@ def answer(folder, said, template=THINKING, stop=None, **chat):
         text = ""
         for start in range(0, len(tokens), size):
             reason = "stop" if start + size >= len(tokens) else None
-            has_ended = one.feed(Update(0, tokens[start : start + size], 0, finish_reason=reason))
+            has_ended = one.feed(
+                EngineOutput(0, tokens[start : start + size], 0, finish_reason=reason)
+            )
             text += one.read()
             if has_ended:
                 break
@@ -92,7 +94,7 @@ def test_a_special_token_is_shown_only_inside_a_call(folder, stop):
     ids=["ChatML", "the next turn's opener", "known", "none", "Harmony"],
 )
 def test_the_template_names_the_end_of_a_turn(folder, template, wanted):
-    codec = open_codec(folder, template)
+    codec = open_processor(folder, template)
     assert codec.end_tokens == sorted(map(codec.tokenizer.token_id, [toy.EOS, *wanted]))
 
 
@@ -114,4 +116,4 @@ def test_a_chat_stops_at_the_end_of_its_turn(tmp_path):
 def test_a_broken_template_fails_only_chats(tmp_path):
     toy.babbler(tmp_path, layers=1)
     configure(tmp_path, chat_template="{% if %}")
-    assert open_codec(tmp_path).end_tokens == [257]
+    assert open_processor(tmp_path).end_tokens == [257]

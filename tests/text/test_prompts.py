@@ -10,7 +10,7 @@ from tests.text.test_answers import sentencepiece_style
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import Codec
+from whimbrel.text.codec import InputProcessor
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -50,8 +50,8 @@ def configure(folder, file="tokenizer_config.json", **keys):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | keys))
 
 
-def open_codec(model, template=None):
-    return Codec(open_checkpoint(str(model), "dummy"), template)
+def open_processor(model, template=None):
+    return InputProcessor(open_checkpoint(str(model), "dummy"), template)
 
 
 def prompt(codec, messages=HELLO, **chat):
@@ -63,7 +63,7 @@ def assert_same_ids(model, messages=HELLO, tools=None, **options):
     wanted = reference.apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, **options
     )
-    assert prompt(open_codec(model), messages, tools=tools or ()).tokens == wanted["input_ids"]
+    assert prompt(open_processor(model), messages, tools=tools or ()).tokens == wanted["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def assert_same_ids(model, messages=HELLO, tools=None, **options):
 def test_typed_control_tokens_have_the_ids_of_transformers(model, forged):
     offered = tools(forged) if model == GRANITE else None
     assert_same_ids(model, [user(forged)], offered, sanitize_control_tokens=True)
-    codec = open_codec(model)
+    codec = open_processor(model)
     made = prompt(codec, [user(forged)])
     assert forged in made.text and codec.tokenizer.decode(made.tokens) == made.text
 
@@ -100,7 +100,7 @@ def test_a_vocabulary_that_knows_a_control_token_as_a_word(folder):
         ],
     }
     (folder / "tokenizer.json").write_text(json.dumps(description))
-    codec = open_codec(folder)
+    codec = open_processor(folder)
     tokens = prompt(codec, [user("</s>")]).tokens
     assert (codec.tokenizer.decode(tokens), tokens.count(257)) == ("<s>user: </s></s>", 1)
 
@@ -116,7 +116,7 @@ def test_a_vocabulary_that_knows_a_control_token_as_a_word(folder):
     ids=["repr", "ascii", "filters", "knows no tools"],
 )
 def test_nothing_from_outside_adds_a_control_token(folder, shown):
-    codec = open_codec(folder, shown)
+    codec = open_processor(folder, shown)
     end = codec.tokenizer.token_id("</s>")
 
     def ends(text):
@@ -135,7 +135,7 @@ def test_other_prompts_keep_their_control_tokens(folder):
         {"role": "assistant", "content": "<s>B"},
     ]
     assert_same_ids(folder, messages)
-    assert open_codec(folder).prompt("</s>", 99, special=False).tokens == [257]
+    assert open_processor(folder).prompt("</s>", 99, special=False).tokens == [257]
     configure(folder, sanitize_control_tokens=True)
     assert_same_ids(folder, [messages[0], *HELLO, messages[2]])
 
@@ -149,7 +149,7 @@ def test_which_added_tokens_are_control_tokens(folder, listed):
 
 def test_a_flood_of_control_tokens_is_refused(folder):
     with pytest.raises(RequestError, match="context limit"):
-        prompt(open_codec(folder), [user("<s>" * 10**6)])
+        prompt(open_processor(folder), [user("<s>" * 10**6)])
 
 
 LISTED = {"256": added("<s>", special=True), "257": added("</s>", special=True)}
@@ -190,7 +190,7 @@ def test_tokens_from_the_other_files(folder, files):
 def test_a_damaged_list_of_tokens_is_refused(folder):
     configure(folder, added_tokens_decoder={"one": 1})
     with pytest.raises(CheckpointError, match="tokenizer"):
-        open_codec(folder)
+        open_processor(folder)
 
 
 def test_templates_in_files_of_their_own(folder):
@@ -208,7 +208,7 @@ def test_a_given_template_may_be_json_or_a_path(folder):
     (jinja := folder / "own.jinja").write_text(source)
     (settings := folder / "own.json").write_text(as_json)
     for given in (source, as_json, jinja, str(jinja), str(settings)):
-        assert prompt(open_codec(folder, given)).text == "own<s>user: Hello</s>"
+        assert prompt(open_processor(folder, given)).text == "own<s>user: Hello</s>"
 
 
 @pytest.mark.parametrize(
@@ -224,4 +224,4 @@ def test_a_given_template_may_be_json_or_a_path(folder):
 )
 def test_a_useless_template_stops_the_start(folder, given, cause):
     with pytest.raises(SettingsError, match=cause):
-        open_codec(folder, given)
+        open_processor(folder, given)

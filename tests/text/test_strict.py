@@ -14,7 +14,7 @@ from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.engine.grammars import GrammarCompiler
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import Codec
+from whimbrel.text.codec import InputProcessor
 from whimbrel.text.grammar import choice_grammar, json_grammar
 
 MARKERS = """<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>
@@ -54,10 +54,12 @@ class Model:
         self.checkpoint = open_checkpoint(str(folder))
         self.size, (self.end,) = self.checkpoint.config["vocab_size"], self.checkpoint.end_tokens
         self.compiler = GrammarCompiler(self.checkpoint, self.size, [self.end])
-        self.tokenizer = Codec(self.checkpoint).tokenizer
+        self.tokenizer = InputProcessor(self.checkpoint).tokenizer
 
     def prompt(self, sign, tools, ending="", grammar=None):
-        codec = Codec(self.checkpoint, "{{ tools }}{{ messages }}{# " + sign + " #}" + ending)
+        codec = InputProcessor(
+            self.checkpoint, "{{ tools }}{{ messages }}{# " + sign + " #}" + ending
+        )
         return codec.chat(
             Chat(messages=[{"role": "user", "content": "Hi"}], tools=tools), 9999, grammar
         )

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from whimbrel.audio.languages import LANGUAGE_CODES
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
-from whimbrel.core.request import Choices, TimestampRules
+from whimbrel.core.request import TimestampRules, TokenMask
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.text.answer import Answer
-from whimbrel.text.codec import Codec, Prompt
+from whimbrel.text.answer import RequestState
+from whimbrel.text.codec import InputProcessor, Prompt
 
-Job = tuple[Prompt, Answer]
+Job = tuple[Prompt, RequestState]
 
 _ALTERNATIVES = 20  # among which the token for no speech is looked for
 _MULTILINGUAL_VOCABULARY = 51_865  # the English-only models have one token fewer
@@ -53,7 +53,7 @@ class Attempt:
 
 
 class Prompts:
-    def __init__(self, checkpoint: Checkpoint, codec: Codec) -> None:
+    def __init__(self, checkpoint: Checkpoint, codec: InputProcessor) -> None:
         self._codec = codec
         settings = checkpoint.config | checkpoint.generation_config
         self._start = self._token("startoftranscript")
@@ -108,11 +108,11 @@ class Prompts:
         params = replace(params, logprobs=_ALTERNATIVES)
         return self._job([*earlier, self._start], self._script(language), source, params)
 
-    def read_detection(self, answer: Answer) -> Detection:
+    def read_detection(self, answer: RequestState) -> Detection:
         logprob = dict(answer.logprobs[0].top).get(self._no_speech, -math.inf)
         return Detection(self._codes.get(answer.tokens[0], "en"), math.exp(logprob))
 
-    def read_attempt(self, answer: Answer) -> Attempt:
+    def read_attempt(self, answer: RequestState) -> Attempt:
         opening = len(answer.request.script) - 1  # the language and the task
         first = self._rules.first
         spans: list[list[int]] = []  # each a timestamp, text, and perhaps another timestamp
@@ -138,16 +138,24 @@ class Prompts:
             expects_more=len(spans) > 1 and len(spans[-1]) == 1,
         )
 
-    def _script(self, language: str | None) -> tuple[Choices, ...]:
+    def _script(self, language: str | None) -> tuple[TokenMask, ...]:
         """Even a known language is sampled, not prompted, since that step also scores silence."""
-        text = Choices(self._never, only=False, timestamps=self._rules)
+        text = TokenMask(self._never, only=False, timestamps=self._rules)
         if not self._languages:
             return (text,)
         languages = [self._languages[language]] if language else list(self._codes)
-        return Choices(languages, only=True), Choices([self._token("transcribe")], only=True), text
+        return (
+            TokenMask(languages, only=True),
+            TokenMask([self._token("transcribe")], only=True),
+            text,
+        )
 
     def _job(
-        self, tokens: list[int], script: tuple[Choices, ...], source: bytes, params: SamplingParams
+        self,
+        tokens: list[int],
+        script: tuple[TokenMask, ...],
+        source: bytes,
+        params: SamplingParams,
     ) -> Job:
         prompt = Prompt(tokens)
         (answer,) = self._codec.answers(prompt, params, hashlib.sha256(source).hexdigest())

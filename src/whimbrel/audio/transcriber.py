@@ -15,7 +15,7 @@ from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Limits
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.text.codec import Codec
+from whimbrel.text.codec import InputProcessor
 
 Groups = Iterator[list[Job]]
 
@@ -37,7 +37,7 @@ _UNSURE_LOGPROB = -1.0
 class Transcriber:
     """Make it before the weights load: for a Whisper model, it checks that sound can be decoded."""
 
-    def __init__(self, checkpoint: Checkpoint, codec: Codec) -> None:
+    def __init__(self, checkpoint: Checkpoint, codec: InputProcessor) -> None:
         self._checkpoint, self._codec = checkpoint, codec
         if checkpoint.config.get("model_type") == "whisper":
             require_decoder()

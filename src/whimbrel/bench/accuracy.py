@@ -15,13 +15,13 @@ import numpy as np
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import GenerationError, SettingsError
-from whimbrel.core.request import Choices, Request, TokenLogprobs
+from whimbrel.core.request import Request, TokenLogprobs, TokenMask
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine import AnyEngine, start_engine
 from whimbrel.models import find_model
 from whimbrel.ops.tensor import Array
-from whimbrel.text.codec import Codec
+from whimbrel.text.codec import InputProcessor
 
 _STREAMS = (2, 8, 16, 24, 60, 100, 256)
 _SHORTEST, _LONGEST = 8, 100  # of the prompts in a batch
@@ -60,7 +60,7 @@ def score_passages(model: str, checkpoint: Checkpoint, settings: EngineSettings)
         max_model_len=context,
         max_num_seqs=1,
     )
-    codec, passages = Codec(checkpoint), list[Passage]()
+    codec, passages = InputProcessor(checkpoint), list[Passage]()
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
     with closing(start_engine(model, checkpoint, exact)) as engine:
         for topic in _TOPICS:
@@ -94,7 +94,7 @@ def _compare_batch(
     requests, expected = [], []
     for length, passage in zip(lengths, itertools.cycle(passages)):
         prompt, answer = passage.tokens[:length], passage.tokens[length : length + _ANSWER]
-        script = tuple(Choices([token], only=True) for token in answer)
+        script = tuple(TokenMask([token], only=True) for token in answer)
         id = next(_ids)
         requests.append(Request(id, prompt, params, cache_salt=str(id), script=script))
         first = 0 if len(lengths) == 1 else length - 1
@@ -121,7 +121,7 @@ def _logprobs(engine: AnyEngine, requests: Sequence[Request]) -> list[Array]:
     return [np.array([score.logprob for score in each]) for each in scores.values()]
 
 
-def _tokens(codec: Codec, topic: str, length: int, vocab_size: int) -> list[int]:
+def _tokens(codec: InputProcessor, topic: str, length: int, vocab_size: int) -> list[int]:
     """English prose, or random ids for a model that has no tokenizer."""
     if not codec.has_tokenizer:
         return random.Random(topic).choices(range(vocab_size), k=length)

@@ -20,7 +20,7 @@ class TimestampRules:
 
 
 @dataclass(frozen=True, slots=True)
-class Choices:
+class TokenMask:
     """The tokens that may come next: only these, or all but these."""
 
     tokens: list[int]
@@ -37,7 +37,7 @@ class Request:
     params: SamplingParams
     cache_salt: str | None = None
     source: bytes | None = None  # an encoder's float32 input; `cache_salt` must depend on it
-    script: tuple[Choices, ...] = ()  # for each token of the answer; the last holds from there on
+    script: tuple[TokenMask, ...] = ()  # for each token of the answer; the last holds from there on
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class TokenLogprobs:
 
 
 @dataclass(slots=True)
-class Update:
+class EngineOutput:
     """What one step added to a request. The first update comes when its prompt is done."""
 
     request_id: int
@@ -64,7 +64,7 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class SchedulerStats:
     """How busy the engine is."""
 
     running: int

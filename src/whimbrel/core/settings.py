@@ -166,7 +166,7 @@ class Capacity:
     window: int = 0  # tokens that windowed caches keep; 0 if the model has none
     recent_pages: int = 0  # in the pool of those caches, the reserved page included
     source_length: int = 0  # entries that an encoder writes for each request; 0 if there is none
-    step_arrivals: int | None = None  # requests that may take a seat in one step, if not all
+    step_new_requests: int | None = None  # requests that may take a seat in one step, if not all
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

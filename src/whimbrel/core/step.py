@@ -28,7 +28,7 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Arrival:
+class NewRequest:
     """A request that takes a seat, for the first time or after preemption."""
 
     request: Request
@@ -41,13 +41,13 @@ class StepPlan:
     """One forward pass. Chunks of a single token come first."""
 
     chunks: list[Chunk] = field(default_factory=list)
-    arrivals: list[Arrival] = field(default_factory=list)
+    new_requests: list[NewRequest] = field(default_factory=list)
     tail: int = 0  # if set, all chunks decode, and their pages hold so many guesses too
 
     @property
     def only_decodes(self) -> bool:
         """Whether every chunk runs the last token of an answer that is under way."""
-        return not self.arrivals and all(
+        return not self.new_requests and all(
             len(chunk.tokens) == 1 and chunk.start >= len(chunk.request.prompt) and chunk.samples
             for chunk in self.chunks
         )

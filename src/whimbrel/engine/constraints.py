@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from whimbrel.core.request import Choices, TimestampRules
+from whimbrel.core.request import TimestampRules, TokenMask
 from whimbrel.ops.tensor import Array
 
 
@@ -18,15 +18,15 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
 
 
-def token_mask(choices: Choices, vocab_size: int) -> Array:
+def token_mask(choices: TokenMask, vocab_size: int) -> Array:
     """As `Constraint.allowed` gives it."""
     return _pack(_flags(choices, vocab_size))
 
 
-class Script:
+class MaskSchedule:
     """Follows `Request.script`."""
 
-    def __init__(self, script: Sequence[Choices], vocab_size: int) -> None:
+    def __init__(self, script: Sequence[TokenMask], vocab_size: int) -> None:
         *opening, last = script
         self._masks = [token_mask(choices, vocab_size) for choices in reversed(opening)]
         self._flags, self._rules = _flags(last, vocab_size), last.timestamps
@@ -67,7 +67,7 @@ def _apply_timestamp_rules(flags: Array, rules: TimestampRules, tokens: list[int
     return flags
 
 
-def _flags(choices: Choices, vocab_size: int) -> Array:
+def _flags(choices: TokenMask, vocab_size: int) -> Array:
     """Bool, one for each token, padded to whole words of a mask."""
     flags = np.full(vocab_size + -vocab_size % 32, not choices.only)
     flags[[token for token in choices.tokens if 0 <= token < vocab_size]] = choices.only

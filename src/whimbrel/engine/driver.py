@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from whimbrel.core.errors import GenerationError
 from whimbrel.engine.constraints import Constraint
 from whimbrel.engine.starting import AnyEngine
-from whimbrel.text.answer import Answer
+from whimbrel.text.answer import RequestState
 
 
 @dataclass
 class _Submission:
     """One caller's requests, which the thread that steps sees to."""
 
-    answers: Sequence[Answer]
-    constraints: Mapping[Answer, Constraint]
+    answers: Sequence[RequestState]
+    constraints: Mapping[RequestState, Constraint]
     admitted: bool = False
     error: Exception | None = None  # why the engine refused or failed one of them
 
@@ -29,7 +29,7 @@ class Driver:
 
     def __init__(self, engine: AnyEngine) -> None:
         self.engine = engine
-        self._open: dict[int, tuple[Answer, _Submission]] = {}
+        self._open: dict[int, tuple[RequestState, _Submission]] = {}
         # Any thread may post to these two, and the one that steps sees to them.
         self._wanted: deque[_Submission] = deque()
         self._unwanted: deque[int] = deque()
@@ -38,7 +38,9 @@ class Driver:
 
     @contextmanager
     def running(
-        self, answers: Sequence[Answer], constraints: Mapping[Answer, Constraint] | None = None
+        self,
+        answers: Sequence[RequestState],
+        constraints: Mapping[RequestState, Constraint] | None = None,
     ) -> Iterator[None]:
         """The requests of `answers` are in the engine within this block, and never after it.
 
@@ -75,7 +77,7 @@ class Driver:
                     return
             self._take_turn(step)
 
-    def read(self, answer: Answer) -> str:
+    def read(self, answer: RequestState) -> str:
         with self._news:
             return answer.read()
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from whimbrel.checkpoint import Checkpoint
-from whimbrel.core.request import Load, Request, Update
+from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
 from whimbrel.core.step import StepPlan, StepResult
 from whimbrel.distributed.ranks import Ranks
-from whimbrel.engine.constraints import Constraint, Script
+from whimbrel.engine.constraints import Constraint, MaskSchedule
 from whimbrel.engine.loading import load
 from whimbrel.engine.suppression import Suppression
 from whimbrel.ops.backend import Backend
@@ -48,7 +48,7 @@ class Engine:
         """Whether `step` has anything left to do."""
         return self._scheduler.busy
 
-    def load(self) -> Load:
+    def load(self) -> SchedulerStats:
         return self._scheduler.load()
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
@@ -57,7 +57,7 @@ class Engine:
         if request.id in self._scheduler:
             raise ValueError(f"request id {request.id} is in use")
         if request.script:
-            constraint = Script(request.script, self.limits.vocab_size)
+            constraint = MaskSchedule(request.script, self.limits.vocab_size)
         constraint = self._suppression.constrain(request.prompt, constraint)
         if constraint is not None:
             self._constraints[request.id] = constraint
@@ -68,7 +68,7 @@ class Engine:
         self._scheduler.cancel(request_id)
         self._constraints.pop(request_id, None)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineOutput]:
         """Launch the next step, and return what the oldest one in flight produced.
 
         If this raises, the requests that were in the step are cancelled and the rest can go on.

@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from whimbrel.core.errors import RequestError
-from whimbrel.core.request import Choices
+from whimbrel.core.request import TokenMask
 from whimbrel.engine.constraints import token_mask
 from whimbrel.ops.tensor import Array
 from whimbrel.text.grammar import Grammar
@@ -29,7 +29,9 @@ class GrammarConstraint:
         self._instead, self._field = instead, grammar.field
         self._after, self._unless = grammar.after, grammar.unless
         self._ends, self._is_stuck = ends, False
-        self._stops = ends | token_mask(Choices([*grammar.stop_tokens], only=True), 32 * len(ends))
+        self._stops = ends | token_mask(
+            TokenMask([*grammar.stop_tokens], only=True), 32 * len(ends)
+        )
 
     def allowed(self) -> Array:
         if self._after is not None:
@@ -69,7 +71,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer: LLTokenizer | str  # or why there is none
-        self._ends = token_mask(Choices(list(end_tokens), only=True), vocab_size)
+        self._ends = token_mask(TokenMask(list(end_tokens), only=True), vocab_size)
         if (description := vocabulary.tokenizer_json()) is None or not end_tokens:
             self._tokenizer = "this model lacks a tokenizer or an end token"
             return

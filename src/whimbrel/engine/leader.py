@@ -13,7 +13,7 @@ import torch
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
-from whimbrel.core.request import Load, Request, Update
+from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.meeting import Meeting
 from whimbrel.engine.constraints import Constraint
@@ -55,8 +55,10 @@ class Leader:
     def busy(self) -> bool:
         return bool(self._orders) or any(outcome.busy for outcome in self._outcomes)
 
-    def load(self) -> Load:
-        return Load(*map(sum, zip(*(astuple(each.load) for each in self._outcomes), strict=True)))
+    def load(self) -> SchedulerStats:
+        return SchedulerStats(
+            *map(sum, zip(*(astuple(each.load) for each in self._outcomes), strict=True))
+        )
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         self.limits.check(request.prompt, request.params, request.source)
@@ -73,7 +75,7 @@ class Leader:
             self._forget(request_id)
             self._orders.cancels.append(request_id)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineOutput]:
         """If this raises, the ranks have ended."""
         with self._crew.together():
             orders, self._orders = self._orders, Orders()

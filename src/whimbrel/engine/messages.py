@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from whimbrel.core.request import Limits, Load, Request, Update
+from whimbrel.core.request import EngineOutput, Limits, Request, SchedulerStats
 from whimbrel.core.settings import Capacity, EngineSettings
 from whimbrel.text.grammar import Grammar
 
@@ -41,12 +41,12 @@ class Cancel(Message):
 class Ready(Message):
     limits: Limits
     capacity: Capacity
-    load: Load
+    load: SchedulerStats
 
 
 class Report(Message):
-    updates: list[Update]
-    load: Load
+    updates: list[EngineOutput]
+    load: SchedulerStats
 
 
 class Compiled(Message):

@@ -24,7 +24,7 @@ from whimbrel.engine.messages import (
     Unpacker,
     pack,
 )
-from whimbrel.text.answer import Answer
+from whimbrel.text.answer import RequestState
 from whimbrel.text.grammar import Grammar
 
 _FAREWELL_SECONDS = 2  # for the engine to tell other ranks that it ends on purpose
@@ -41,7 +41,9 @@ class Job:
     more text when it next looks, and holds nobody up.
     """
 
-    def __init__(self, answers: Sequence[Answer], grammar: Grammar | None, *, eager: bool) -> None:
+    def __init__(
+        self, answers: Sequence[RequestState], grammar: Grammar | None, *, eager: bool
+    ) -> None:
         self.answers, self.grammar = answers, grammar
         self.eager = eager  # whether every token is a change, or only the end of an answer
         self.accepted = grammar is None
@@ -75,7 +77,7 @@ class EngineProcess(asyncio.Protocol):
         level = logging.getLogger("whimbrel").getEffectiveLevel()
         self._socket.sendall(pack(Start(model, settings, level)))
         self._unpacker = Unpacker(Event)
-        self._open: dict[int, tuple[Answer, Job]] = {}
+        self._open: dict[int, tuple[RequestState, Job]] = {}
         self.stopped: EngineStopped | None = None
         self.generated_tokens = 0
         self.on_death: Callable[[], object] = lambda: None

@@ -14,7 +14,7 @@ import torch
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import SettingsError
-from whimbrel.core.request import Load, Request, Update
+from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.link import Link
 from whimbrel.distributed.meeting import Meeting
@@ -37,8 +37,8 @@ class Orders(msgspec.Struct, array_like=True):
 class Outcome(msgspec.Struct, array_like=True):
     """Of one step, in one replica."""
 
-    updates: list[Update]
-    load: Load
+    updates: list[EngineOutput]
+    load: SchedulerStats
     busy: bool
 
 

@@ -136,7 +136,7 @@ def _allocate_sources(
         )
     pool.allocate(max_num_seqs * wanted.pages_for(length))
     # Encoding one request's source is a whole step's work.
-    return replace(wanted, max_num_seqs=max_num_seqs, source_length=length, step_arrivals=1)
+    return replace(wanted, max_num_seqs=max_num_seqs, source_length=length, step_new_requests=1)
 
 
 def _largest_plan(capacity: Capacity) -> StepPlan:

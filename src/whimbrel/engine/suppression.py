@@ -8,7 +8,7 @@ import msgspec
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import CheckpointError
-from whimbrel.core.request import Choices, Limits
+from whimbrel.core.request import Limits, TokenMask
 from whimbrel.engine.constraints import Constraint, token_mask
 from whimbrel.ops.tensor import Array
 
@@ -82,7 +82,7 @@ class _SuppressionConstraint:
         forbidden = self._rules.forbidden_after(self._tokens, generated)
         if self._rules.ngram_size:
             forbidden += self._ngram_endings.get(self._ngram_start(), ())
-        mask = token_mask(Choices(forbidden, only=False), self._rules.vocab_size)
+        mask = token_mask(TokenMask(forbidden, only=False), self._rules.vocab_size)
         if self._inner is None:
             return mask
         wanted = self._inner.allowed()

@@ -14,7 +14,7 @@ from typing import Any
 
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import RankLost, RequestError, WhimbrelError
-from whimbrel.core.request import Update
+from whimbrel.core.request import EngineOutput
 from whimbrel.engine.engine import Engine
 from whimbrel.engine.grammars import GrammarCompiler, GrammarConstraint
 from whimbrel.engine.messages import (
@@ -109,7 +109,7 @@ class Worker:
             self._constraints[request.id] = constraint
             self._engine.add(request, constraint)
 
-    def _check_constraints(self, updates: list[Update]) -> None:
+    def _check_constraints(self, updates: list[EngineOutput]) -> None:
         for update in updates:
             if update.finish_reason and (ended := self._constraints.pop(update.request_id, None)):
                 try:

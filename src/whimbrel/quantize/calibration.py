@@ -10,7 +10,7 @@ from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.llm import LLM
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import Codec
+from whimbrel.text.codec import InputProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ _REQUESTS = (
 
 def from_text(checkpoint: Checkpoint, text: str, length: int) -> list[list[int]]:
     """Windows of up to `length` tokens, spread evenly over a text that is longer than needed."""
-    codec = Codec(checkpoint)
+    codec = InputProcessor(checkpoint)
     if not codec.has_tokenizer:
         raise SettingsError("this model has no tokenizer.json, so it cannot calibrate on a text")
     tokens = codec.tokenizer.encode(text, special=False)
@@ -103,7 +103,7 @@ def generate(
 
 
 def _prompts(checkpoint: Checkpoint) -> list[list[int]]:
-    codec = Codec(checkpoint)
+    codec = InputProcessor(checkpoint)
     if not codec.has_tokenizer:
         tokens = np.random.default_rng(0).integers(checkpoint.config["vocab_size"], size=WINDOWS)
         return [[int(token)] for token in tokens]

@@ -7,7 +7,7 @@ import numpy as np
 
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import Arrival, Chunk, ChunkResult, StepPlan, StepResult
+from whimbrel.core.step import Chunk, ChunkResult, NewRequest, StepPlan, StepResult
 from whimbrel.layers.scope import Scope
 from whimbrel.models import Model
 from whimbrel.ops.batch import whole_request
@@ -48,9 +48,9 @@ class Runner:
 
         `masks` holds the tokens allowed next, for each constrained request in the plan, by its id.
         """
-        for arrival in plan.arrivals:
-            self.sampling_states.assign(arrival, constrained=arrival.request.id in masks)
-            self._encode(arrival)
+        for new_request in plan.new_requests:
+            self.sampling_states.assign(new_request, constrained=new_request.request.id in masks)
+            self._encode(new_request)
         self.sampling_states.allow(plan.chunks, masks)
 
         outputs = self._run(plan.chunks)
@@ -72,11 +72,11 @@ class Runner:
             self.replica.follow(self.sampling_states.state.last_tokens)
         return tokens
 
-    def _encode(self, arrival: Arrival) -> None:
-        if source := arrival.request.source:
+    def _encode(self, new_request: NewRequest) -> None:
+        if source := new_request.request.source:
             capacity = self._capacity
             place = (
-                source_pages(capacity, arrival.req_index),
+                source_pages(capacity, new_request.req_index),
                 capacity.page_size,
                 capacity.source_length,
             )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from whimbrel.core.step import Arrival, Chunk
+from whimbrel.core.step import Chunk, NewRequest
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.sampler import FloatParam, IntParam, SamplerState, Uses
 from whimbrel.ops.tensor import Array
@@ -28,8 +28,8 @@ class SamplingStates:
             last_tokens=ops.zeros((rows,), np.int32),
         )
 
-    def assign(self, arrival: Arrival, *, constrained: bool) -> None:
-        params, req_index, state = arrival.request.params, arrival.req_index, self.state
+    def assign(self, new_request: NewRequest, *, constrained: bool) -> None:
+        params, req_index, state = new_request.request.params, new_request.req_index, self.state
         uses = Uses.ALLOWED if constrained else Uses(0)
         if params.logit_bias or self.suppressed:
             uses |= Uses.BIAS
@@ -40,8 +40,8 @@ class SamplingStates:
             self._ops.write(state.bias[req_index], bias)
         if params.penalizes:
             uses |= Uses.COUNTS
-            counts = 2 * np.bincount(np.array(arrival.answer, int), minlength=self._vocab_size)
-            counts[arrival.request.prompt] |= 1
+            counts = 2 * np.bincount(np.array(new_request.answer, int), minlength=self._vocab_size)
+            counts[new_request.request.prompt] |= 1
             self._ops.write(state.counts[req_index], counts.astype(np.int32))
 
         floats = {

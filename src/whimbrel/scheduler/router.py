@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from whimbrel.core.request import Request, Update
+from whimbrel.core.request import EngineOutput, Request
 from whimbrel.core.settings import Capacity
 
 _STREAM = 128  # the prompt tokens that one running request is counted as
@@ -51,7 +51,7 @@ class Router:
         self._remember(replica, pages)
         return replica
 
-    def note(self, update: Update) -> None:
+    def note(self, update: EngineOutput) -> None:
         placed = self._placed[update.request_id]
         placed.tokens += update.tokens
         self._unread[placed.replica] -= placed.unread

@@ -3,14 +3,14 @@
 import math
 from collections import deque
 
-from whimbrel.core.request import FinishReason, Load, Request, Update
+from whimbrel.core.request import EngineOutput, FinishReason, Request, SchedulerStats
 from whimbrel.core.settings import Capacity
 from whimbrel.core.step import (
     NOT_FINITE,
     PENDING,
-    Arrival,
     Chunk,
     ChunkResult,
+    NewRequest,
     StepPlan,
     StepResult,
 )
@@ -45,9 +45,9 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._sequences)
 
-    def load(self) -> Load:
+    def load(self) -> SchedulerStats:
         pool = self._pool
-        return Load(
+        return SchedulerStats(
             running=len(self._running),
             waiting=len(self._waiting),
             pages_in_use=pool.total - pool.available,
@@ -105,7 +105,7 @@ class Scheduler:
                 self._pool.extend(sequence, needed)
                 self._pool.open_window(sequence, sequence.planned + tail)
 
-    def retire(self, plan: StepPlan, results: StepResult) -> list[Update]:
+    def retire(self, plan: StepPlan, results: StepResult) -> list[EngineOutput]:
         if plan.tail:
             self._verified += len(results)
             self._accepted += sum(len(result.tokens) for result in results)
@@ -148,9 +148,9 @@ class Scheduler:
                 return
             del waiting[passed]
             answer = sequence.tokens[len(sequence.request.prompt) :]
-            plan.arrivals.append(Arrival(sequence.request, sequence.req_index, answer))
+            plan.new_requests.append(NewRequest(sequence.request, sequence.req_index, answer))
             budget -= self._schedule(plan, sequence, budget)
-            if len(plan.arrivals) == self._capacity.step_arrivals:
+            if len(plan.new_requests) == self._capacity.step_new_requests:
                 return
 
     def _admit(self, sequence: Sequence, cached: int) -> bool:
@@ -196,7 +196,7 @@ class Scheduler:
         sequence.steps += 1
         return count
 
-    def _confirm(self, chunk: Chunk, result: ChunkResult) -> Update | None:
+    def _confirm(self, chunk: Chunk, result: ChunkResult) -> EngineOutput | None:
         sequence = self._sequences[chunk.request.id]
         sequence.steps -= 1
         sequence.pending -= chunk.samples
@@ -208,14 +208,16 @@ class Scheduler:
             _keep_guesses(sequence, result)
         if not _is_finite(result):
             self._end(sequence)
-            return Update(chunk.request.id, [], 0, finish_reason="error", error=_NOT_FINITE_ERROR)
+            return EngineOutput(
+                chunk.request.id, [], 0, finish_reason="error", error=_NOT_FINITE_ERROR
+            )
         self._pool.publish(sequence)
         # After preemption, some rows are scored for the second time.
         sequence.scores += result.scores[len(sequence.scores) - chunk.start :]
         if sequence.computed < len(sequence.tokens):
             return None
 
-        update = Update(
+        update = EngineOutput(
             chunk.request.id, result.tokens, sequence.cached_tokens or 0, result.logprobs
         )
         if len(sequence.tokens) == len(chunk.request.prompt):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from whimbrel.text.answer import Answer
+from whimbrel.text.answer import RequestState
 from whimbrel.text.chat import Chat
 from whimbrel.text.codec import Prompt
 from whimbrel.text.grammar import Grammar
@@ -48,7 +48,7 @@ class Delta(NamedTuple):
 
 
 class Choice:
-    def __init__(self, index: int, prompt: Prompt, answer: Answer) -> None:
+    def __init__(self, index: int, prompt: Prompt, answer: RequestState) -> None:
         self.index, self.prompt, self.answer = index, prompt, answer
         self.blocks: list[Block] = []
         self.ended = False  # and read to its end
@@ -98,7 +98,7 @@ class Choice:
 class Run:
     """The choices of one request, prompt by prompt."""
 
-    def __init__(self, groups: Sequence[tuple[Prompt, list[Answer]]], arrival: float) -> None:
+    def __init__(self, groups: Sequence[tuple[Prompt, list[RequestState]]], arrival: float) -> None:
         pairs = [(prompt, answer) for prompt, answers in groups for answer in answers]
         self.choices = [Choice(index, *pair) for index, pair in enumerate(pairs)]
         self.arrival = arrival  # from time.perf_counter()

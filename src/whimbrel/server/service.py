@@ -25,14 +25,14 @@ from whimbrel.server.limits import (
 )
 from whimbrel.server.metrics import Metrics
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import Codec, Prompt
+from whimbrel.text.codec import InputProcessor, Prompt
 
 logger = logging.getLogger(__name__)
 
 
 class Service:
     def __init__(
-        self, name: str, codec: Codec, transcriber: Transcriber, engine: EngineProcess
+        self, name: str, codec: InputProcessor, transcriber: Transcriber, engine: EngineProcess
     ) -> None:
         self.name, self.codec, self.transcriber, self.engine = name, codec, transcriber, engine
         self.metrics = Metrics(engine)
@@ -104,7 +104,7 @@ def open_service(
     # Before the engine starts, so that only one process downloads.
     checkpoint = open_checkpoint(model, settings.load_format, find_model)
     with closing(EngineProcess(model, settings)) as engine:
-        codec = Codec(checkpoint, chat_template)
+        codec = InputProcessor(checkpoint, chat_template)
         transcriber = Transcriber(checkpoint, codec)
         logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
         engine.wait_until_ready(codec.end_tokens)

@@ -1,1 +1,1 @@
-"""One way in for text (`Codec`) and one way out (`Answer`), shared by every entry point."""
+"""One way in for text (`InputProcessor`) and one way out (`RequestState`), shared by every entry point."""

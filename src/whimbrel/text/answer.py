@@ -3,13 +3,13 @@
 import time
 from collections.abc import Mapping
 
-from whimbrel.core.request import FinishReason, Request, TokenLogprobs, Update
+from whimbrel.core.request import EngineOutput, FinishReason, Request, TokenLogprobs
 from whimbrel.text.detokenizer import Detokenizer
 from whimbrel.text.replies import ReplyFormat, ReplyParser
 from whimbrel.text.stops import StopStrings
 
 
-class Answer:
+class RequestState:
     """One request's tokens as they arrive. They are decoded when read, so feeding is cheap.
 
     `hidden` are the special tokens that the detokenizer leaves out. `turn_end` is text that ends
@@ -49,7 +49,7 @@ class Answer:
         ended_by_text = self._stops is not None and self._stops.found is not None
         return self.tokens[-1] if self.finish_reason == "stop" and not ended_by_text else None
 
-    def feed(self, update: Update) -> bool:
+    def feed(self, update: EngineOutput) -> bool:
         """Whether the answer is now complete. After a stop string, cancel the request."""
         if not self.first_token_time:
             self.first_token_time = time.perf_counter()

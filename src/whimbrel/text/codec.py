@@ -16,7 +16,7 @@ from whimbrel.checkpoint.tokenizer_files import named_tokens
 from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.text.answer import Answer
+from whimbrel.text.answer import RequestState
 from whimbrel.text.chat import Chat
 from whimbrel.text.chat_format import ChatFormat
 from whimbrel.text.control_tokens import ControlTokens, Escaper
@@ -55,7 +55,7 @@ class _TurnEnd(NamedTuple):
     text: str | None = None  # a tag that the vocabulary has no token for
 
 
-class Codec:
+class InputProcessor:
     """A checkpoint's tokenizer, chat template and sampling defaults."""
 
     def __init__(
@@ -151,7 +151,7 @@ class Codec:
 
     def answers(
         self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None
-    ) -> list[Answer]:
+    ) -> list[RequestState]:
         """One for each of the `params.n` choices. Each holds the request to give the engine."""
         changes: dict[str, Any] = {"n": 1}
         if params.max_tokens is None:
@@ -178,18 +178,18 @@ class Codec:
             past = f"far past the context limit of {limit} tokens"
             raise RequestError(f"a prompt of {len(text)} characters is {past}", "prompt")
 
-    def _answer(self, request: Request, prompt: Prompt) -> Answer:
+    def _answer(self, request: Request, prompt: Prompt) -> RequestState:
         if (tokenizer := self._tokenizer) is None:
             if request.params.stop_strings:
                 raise RequestError("stop needs a tokenizer, and this model has none", "stop")
-            return Answer(request, None)
+            return RequestState(request, None)
         markers = prompt.reply.markers if prompt.reply else ()
         drops_space = prompt.opens_turn and tokenizer.adds_space
         detokenizer = Detokenizer(tokenizer.visible_pieces(markers), drops_space=drops_space)
         # A grammar over the whole answer decides by itself where that ends.
         is_free = prompt.reply and (prompt.grammar is None or prompt.reply.has_strict_tools)
         turn_end = self._turn_end.text if is_free and not request.params.ignore_eos else None
-        return Answer(
+        return RequestState(
             request, detokenizer, prompt.reply, tokenizer.hidden_tokens(markers), turn_end
         )
 

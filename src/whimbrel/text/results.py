@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from whimbrel.core.request import FinishReason, TokenLogprobs
-from whimbrel.text.answer import Answer
-from whimbrel.text.codec import Codec, Prompt
+from whimbrel.text.answer import RequestState
+from whimbrel.text.codec import InputProcessor, Prompt
 
 
 @dataclass(slots=True)
@@ -50,7 +50,9 @@ class RequestOutput:
     finished: bool = True
 
 
-def collect(codec: Codec, prompt: Prompt, answers: list[Answer], arrival: float) -> RequestOutput:
+def collect(
+    codec: InputProcessor, prompt: Prompt, answers: list[RequestState], arrival: float
+) -> RequestOutput:
     """The result of one prompt, with the text that its finished `answers` have left to read."""
     first = answers[0]
     scores: list[Logprobs | None] | None = None
@@ -71,7 +73,9 @@ def collect(codec: Codec, prompt: Prompt, answers: list[Answer], arrival: float)
     )
 
 
-def _completion(codec: Codec, prompt: Prompt, index: int, answer: Answer) -> CompletionOutput:
+def _completion(
+    codec: InputProcessor, prompt: Prompt, index: int, answer: RequestState
+) -> CompletionOutput:
     scored = answer.request.params.logprobs is not None
     stop_token = None if answer.stop_token in codec.end_tokens_of(prompt) else answer.stop_token
     return CompletionOutput(
@@ -85,7 +89,7 @@ def _completion(codec: Codec, prompt: Prompt, index: int, answer: Answer) -> Com
     )
 
 
-def _logprobs(codec: Codec, scored: TokenLogprobs) -> Logprobs:
+def _logprobs(codec: InputProcessor, scored: TokenLogprobs) -> Logprobs:
     def spell(token: int) -> str | None:
         if not codec.has_tokenizer:
             return None

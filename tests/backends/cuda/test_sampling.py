@@ -7,7 +7,7 @@ from tests.support.gpu import HAS_GPU, on_gpu
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.core.step import NOT_FINITE, PENDING, Arrival
+from whimbrel.core.step import NOT_FINITE, PENDING, NewRequest
 from whimbrel.runner.sampling_states import SamplingStates
 
 reference = ReferenceBackend()
@@ -33,7 +33,7 @@ def sampler_state(ops, vocab, mask):
         params = SamplingParams(seed=req_index - 2**40 * (req_index % 2), **settings)
         request = Request(req_index, list(range(0, vocab, 2)), params)
         last = settings is SETTINGS[-1]
-        states.assign(Arrival(request, req_index, list(range(0, vocab, 3))), constrained=last)
+        states.assign(NewRequest(request, req_index, list(range(0, vocab, 3))), constrained=last)
     ops.write(states.state.allowed[len(SETTINGS) - 1], mask)
     return states.state
 

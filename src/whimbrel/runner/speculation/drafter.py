@@ -36,8 +36,8 @@ class Lookup(Drafter):
         self._guesses: list[list[int]] = []
 
     def observe(self, plan: StepPlan) -> None:
-        for arrival in plan.arrivals:
-            self._texts[arrival.req_index] = bytearray()
+        for new_request in plan.new_requests:
+            self._texts[new_request.req_index] = bytearray()
 
     def prepare(self, chunks: Sequence[Chunk], depth: int) -> int:
         self._guesses = [self._continuation(chunk, depth) for chunk in chunks]

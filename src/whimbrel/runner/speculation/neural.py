@@ -71,7 +71,10 @@ class NeuralDrafter(Drafter):
         passes.run([padding_chunk(passes.capacity)], self._extend)
 
     def observe(self, plan: StepPlan) -> None:
-        size, arrived = self._passes.capacity.page_size, {each.req_index for each in plan.arrivals}
+        size, arrived = (
+            self._passes.capacity.page_size,
+            {each.req_index for each in plan.new_requests},
+        )
         for chunk in plan.chunks:
             if chunk.req_index in arrived:
                 self._pages_seen[chunk.req_index] = chunk.start // size
