@@ -22,7 +22,7 @@ from whimbrel import LLM, SamplingParams, kernels
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.core.request import Request
 from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import IndexVectors, Latents, Sight
+from whimbrel.ops.latent import IndexVectors, KeyRanges, Latents
 from whimbrel.ops.tensor import FLOAT8
 
 HEADS, WIDTH = 64, 128
@@ -95,7 +95,7 @@ def sparse() -> None:
     pages, format = keys // ops.page_size, LatentFormat(512, 64, "bfloat16")
     cache = normal(pages, ops.page_size, 576).astype(ops.dtype)
     shuffled = np.random.default_rng(0).permutation(pages).astype(np.int32)
-    sight = Sight(np.array([keys], np.int32), keys, None, np.zeros(1, np.int32), shuffled)
+    ranges = KeyRanges(np.array([keys], np.int32), keys, None, np.zeros(1, np.int32), shuffled)
     parts = (
         normal(pages, ops.page_size, WIDTH).astype(FLOAT8),
         np.ones((pages, ops.page_size, 1), np.float32),
@@ -105,9 +105,9 @@ def sparse() -> None:
     q, weights = (normal(1, 128, 512), normal(1, 128, 64)), normal(1, HEADS)
 
     def attend(selects: bool) -> None:
-        index = queries, weights, stored, IndexFormat(WIDTH, "fp8"), sight, 2048
+        index = queries, weights, stored, IndexFormat(WIDTH, "fp8"), ranges, 2048
         chosen = ops.latent.select(*index) if selects else None
-        ops.latent.attend(*q, [Latents(cache, sight, chosen)], format, 192**-0.5)
+        ops.latent.attend(*q, [Latents(cache, ranges, chosen)], format, 192**-0.5)
 
     report(
         "sparse decode at 32k tokens", *best(lambda: attend(True), lambda: attend(False)), "dense"

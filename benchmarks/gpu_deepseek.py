@@ -16,7 +16,7 @@ from whimbrel import kernels
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.probe import seconds
 from whimbrel.ops.entries import LatentFormat
-from whimbrel.ops.latent import Latents, Sight
+from whimbrel.ops.latent import KeyRanges, Latents
 from whimbrel.ops.weights import MXFP4_VALUES
 
 WIDTH, TOP, PAGE = 128, 2048, 64
@@ -148,11 +148,11 @@ def latents(requests: int, keys: int, tokens: int, dtype: str, count: int | None
         count
         and torch.rand(len(tables), keys, device="cuda").topk(count).indices.sort().values.int()
     )
-    return Latents(cache, Sight(0 * tables + keys, keys, None, tables, pages.int()), chosen)
+    return Latents(cache, KeyRanges(0 * tables + keys, keys, None, tables, pages.int()), chosen)
 
 
 def attention(keys: Latents, heads: int, dtype: str) -> partial:
-    q = [normal(len(keys.sight.ends), heads, size, dtype=torch.bfloat16) for size in (512, 64)]
+    q = [normal(len(keys.ranges.ends), heads, size, dtype=torch.bfloat16) for size in (512, 64)]
     format = LatentFormat(512, 64, dtype)
     return partial(CudaBackend("bfloat16").latent.attend, *q, [keys], format, 192**-0.5)
 
@@ -169,7 +169,7 @@ def latent_decode(bandwidth: float) -> Iterator[Figure]:
             attention(keys, heads, "bfloat16"),
             flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace),
         )
-        tables = count_to(65), count_to(65) * 64, keys.sight.pages, keys.sight.ends
+        tables = count_to(65), count_to(65) * 64, keys.ranges.pages, keys.ranges.ends
         peer.plan(*tables, heads, 512, 64, PAGE, False, 192**-0.5, torch.bfloat16, torch.bfloat16)
         theirs = partial(peer.run, *ours.args[:2], keys.cache[..., :512], keys.cache[..., 512:])
         check("latent decode", ours(), theirs(), 0.02)
@@ -179,8 +179,8 @@ def latent_decode(bandwidth: float) -> Iterator[Figure]:
 
 def exact_attention(plain: torch.Tensor, rotary: torch.Tensor, keys: Latents) -> torch.Tensor:
     """`[heads, 512]`: that of the last token."""
-    chosen, sight = keys.chosen[-1], keys.sight
-    rows = keys.cache[sight.pages[sight.tables[-1] + chosen // PAGE], chosen % PAGE]
+    chosen, ranges = keys.chosen[-1], keys.ranges
+    rows = keys.cache[ranges.pages[ranges.tables[-1] + chosen // PAGE], chosen % PAGE]
     if rows.dtype == torch.uint8:
         kinds = torch.float8_e4m3fn, torch.float32, torch.bfloat16
         parts = zip(rows.split([512, 16, 128], 1), kinds, strict=True)

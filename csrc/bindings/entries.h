@@ -12,35 +12,35 @@ namespace whimbrel {
 
 constexpr int kWidestEntry = 1 << 14;
 
-inline Turn read_turn(nb::handle turn, int width) {
-  const auto table = field<Array<const float, 2>>(turn, "cos_sin");
+inline PartialRope read_turn(nb::handle rope, int width) {
+  const auto table = field<Array<const float, 2>>(rope, "cos_sin");
   const int positions = extent(table, 0), size = extent(table, 1);
   require(size % 2 == 0 && size <= width, "cos_sin must have an even width, at most the vector's");
   return {rows_of(table, "cos_sin", {positions, size}), positions,
-          field<bool>(turn, "leading") ? 0 : width - size, size, field<bool>(turn, "interleaved")};
+          field<bool>(rope, "leading") ? 0 : width - size, size, field<bool>(rope, "interleaved")};
 }
 
 // For a cache of `pages` by `entries`.
-inline Sight read_sight(nb::handle given, int tokens, int pages, int entries) {
-  Sight sight{};
-  sight.ends = vector_field<int32_t>(given, "ends", tokens);
-  sight.starts = optional_vector_field<int32_t>(given, "starts", tokens);
-  sight.tables = optional_vector_field<int32_t>(given, "tables", tokens);
-  sight.masks = optional_vector_field<int32_t>(given, "masks", tokens);
-  sight.limit = field<int>(given, "limit");
-  require(sight.limit >= 0 && sight.limit <= INT_MAX / 4, "the limit on keys is out of range");
-  if (!sight.tables) {
-    require(pages == 1 && sight.limit <= entries, "without tables, all keys must be in one page");
-    return sight;
+inline KeyRanges read_key_ranges(nb::handle given, int tokens, int pages, int entries) {
+  KeyRanges ranges{};
+  ranges.ends = vector_field<int32_t>(given, "ends", tokens);
+  ranges.starts = optional_vector_field<int32_t>(given, "starts", tokens);
+  ranges.tables = optional_vector_field<int32_t>(given, "tables", tokens);
+  ranges.masks = optional_vector_field<int32_t>(given, "masks", tokens);
+  ranges.limit = field<int>(given, "limit");
+  require(ranges.limit >= 0 && ranges.limit <= INT_MAX / 4, "the limit on keys is out of range");
+  if (!ranges.tables) {
+    require(pages == 1 && ranges.limit <= entries, "without tables, all keys must be in one page");
+    return ranges;
   }
   const auto table = field<Array<const int32_t, 1>>(given, "pages");
-  sight.table_size = extent(table, 0);
-  sight.pages = contiguous(table, "pages", {sight.table_size});
-  sight.stride = field<int>(given, "stride");
+  ranges.table_size = extent(table, 0);
+  ranges.pages = contiguous(table, "pages", {ranges.table_size});
+  ranges.stride = field<int>(given, "stride");
   require(std::has_single_bit(unsigned(entries)), "a page's entries must be a power of two");
-  sight.page_count = pages;
-  sight.entry_shift = std::countr_zero(unsigned(entries));
-  return sight;
+  ranges.page_count = pages;
+  ranges.entry_shift = std::countr_zero(unsigned(entries));
+  return ranges;
 }
 
 inline LatentFormat read_latent_format(nb::handle given) {

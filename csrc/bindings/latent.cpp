@@ -16,7 +16,7 @@ Latents read_latents(nb::handle given, const LatentFormat& format, int tokens) {
   const auto cache = field<Array<const uint8_t, 3>>(given, "cache");
   const int pages = extent(cache, 0), entries = extent(cache, 1);
   Latents keys{grid_of(cache, "cache", {pages, entries, format.row_bytes()}),
-               read_sight(given.attr("sight"), tokens, pages, entries),
+               read_key_ranges(given.attr("ranges"), tokens, pages, entries),
                {},
                0};
   if (const auto chosen = field<std::optional<Array<const int32_t, 2>>>(given, "chosen")) {
@@ -55,7 +55,7 @@ Result<float> attend_latents(Cpu& cpu, const Heads& plain, const Heads& rotary,
 }
 
 IndexArgs read_index(nb::handle q, const Floats2& weights, nb::handle keys, nb::handle format,
-                     nb::handle sight) {
+                     nb::handle ranges) {
   IndexArgs args{};
   args.format = read_index_format(format);
   const ShapedVectors queries =
@@ -67,7 +67,7 @@ IndexArgs read_index(nb::handle q, const Floats2& weights, nb::handle keys, nb::
   args.heads = queries.inner;
   require(args.heads > 0 && args.heads <= kMaxHeads, "the number of heads is out of range");
   args.weights = rows_of(weights, "weights", {queries.outer, args.heads});
-  args.sight = read_sight(sight, queries.outer, cache.outer, cache.inner);
+  args.ranges = read_key_ranges(ranges, queries.outer, cache.outer, cache.inner);
   return args;
 }
 
@@ -79,8 +79,8 @@ void submit_logits(Cpu& cpu, IndexArgs args) {
 }
 
 Result<float> index_logits(Cpu& cpu, nb::handle q, const Floats2& weights, nb::handle keys,
-                           nb::handle format, nb::handle sight, nb::handle columns) {
-  IndexArgs args = read_index(q, weights, keys, format, sight);
+                           nb::handle format, nb::handle ranges, nb::handle columns) {
+  IndexArgs args = read_index(q, weights, keys, format, ranges);
   args.columns = field<int>(columns, "count");
   args.relative = field<bool>(columns, "relative");
   args.clean = field<bool>(columns, "clean");
@@ -101,16 +101,16 @@ Result<float> index_logits(Cpu& cpu, nb::handle q, const Floats2& weights, nb::h
 }
 
 Result<int32_t> select(Cpu& cpu, nb::handle q, const Floats2& weights, nb::handle keys,
-                       nb::handle format, nb::handle sight, int count) {
+                       nb::handle format, nb::handle ranges, int count) {
   require(count > 0, "at least one key must be chosen");
-  IndexArgs args = read_index(q, weights, keys, format, sight);
+  IndexArgs args = read_index(q, weights, keys, format, ranges);
   const int tokens = args.rows.end;
   const auto chosen = cpu.result<int32_t>({weights.shape(0), size_t(count)});
-  const size_t row_bytes = std::max(args.sight.limit, 1) * sizeof(float);
+  const size_t row_bytes = std::max(args.ranges.limit, 1) * sizeof(float);
   const int step = std::max<size_t>(kLogitBytes / row_bytes / kIndexRows, 1) * kIndexRows;
-  const auto logits = cpu.temporary<float>(size_t{1} * std::min(step, tokens) * args.sight.limit);
+  const auto logits = cpu.temporary<float>(size_t{1} * std::min(step, tokens) * args.ranges.limit);
   args.count = count;
-  args.columns = args.sight.limit;
+  args.columns = args.ranges.limit;
   args.logits = {logits.get(), args.columns};
   args.chosen = rows_of(chosen);
   for (int first = 0; first < tokens; first += step) {
@@ -126,9 +126,9 @@ Result<int32_t> select(Cpu& cpu, nb::handle q, const Floats2& weights, nb::handl
 void bind_latent(nb::class_<Cpu>& cpu) {
   cpu.def("attend_latents", attend_latents, "plain"_as_is, "rotary"_as_is, "keys"_a, "format"_a,
           "scale"_a, "whole_values"_a, "sinks"_as_is.none())
-      .def("index_logits", index_logits, "q"_a, "weights"_as_is, "keys"_a, "format"_a, "sight"_a,
+      .def("index_logits", index_logits, "q"_a, "weights"_as_is, "keys"_a, "format"_a, "ranges"_a,
            "columns"_a)
-      .def("select", select, "q"_a, "weights"_as_is, "keys"_a, "format"_a, "sight"_a, "count"_a);
+      .def("select", select, "q"_a, "weights"_as_is, "keys"_a, "format"_a, "ranges"_a, "count"_a);
 }
 
 }  // namespace whimbrel

@@ -27,7 +27,7 @@ const int32_t* check_request(const AttentionArgs& args, int request) {
 Span blocks_seen(const AttentionArgs& args, const AttentionItem& item) {
   int first = item.keys;
   for (int token = item.tokens.begin; token < item.tokens.end && first > 0; ++token) {
-    first = std::min(first, args.sight(args.path(item, token)).begin);
+    first = std::min(first, args.ranges(args.path(item, token)).begin);
   }
   return {first / kKeyBlock, divide_up(item.keys, kKeyBlock)};
 }

@@ -94,7 +94,7 @@ struct AttentionArgs {
   }
 
   // The keys that a token sees, but for those that its mask hides.
-  Span sight(const Path& path) const {
+  Span ranges(const Path& path) const {
     const int position = path.position();
     const int in_window = window && position >= window ? position - window + 1 : 0;
     const int in_chunk = chunk ? position / chunk * chunk : 0;

@@ -13,7 +13,7 @@ struct Place {
   int page, row;
 };
 
-struct Sight {
+struct KeyRanges {
   const int32_t *starts, *ends, *tables, *pages, *masks;  // all but `ends` may be null
   int limit, stride, table_size;
   int page_count, entry_shift;  // of the cache; a page holds `1 << entry_shift` entries
@@ -39,16 +39,16 @@ struct Sight {
   }
 };
 
-struct SightArgs {
+struct KeyRangeArgs {
   const int32_t *positions, *query_starts, *page_starts;
   int32_t *starts, *ends, *tables;
   int tokens, requests, ratio, window;
 };
 
 // One task.
-void find_sights(const SightArgs& args, int, std::byte*);
+void find_key_ranges(const KeyRangeArgs& args, int, std::byte*);
 
-struct Turn {
+struct PartialRope {
   Rows<const float> cos_sin;
   int positions;  // in the table
   int offset, size;
@@ -96,7 +96,7 @@ constexpr size_t entry_scratch(int width) {
 struct RotateArgs {
   Grid<float> x;
   const int32_t* positions;
-  Turn turn;
+  PartialRope rope;
   bool inverse;
   int heads;
   Split tokens;
@@ -106,7 +106,7 @@ struct QueryArgs {
   Grid<const float> q;
   Rows<const float> weights;
   const int32_t* positions;
-  Turn turn;
+  PartialRope rope;
   IndexFormat format;
   float softmax_scale, head_scale;
   IndexVectors out;
@@ -119,7 +119,7 @@ struct QueryArgs {
 struct StoreArgs {
   Rows<const float> x;
   Norm norm;
-  Turn turn;
+  PartialRope rope;
   LatentFormat latent;
   IndexFormat index;
   IndexVectors cache;
@@ -132,7 +132,7 @@ struct CompressArgs {
   Rows<const float> values, gates, bias;
   Grid<float> state;
   const int32_t* slots;
-  Sight sight;
+  KeyRanges ranges;
   Rows<float> out;
   int width, size, ratio;  // `size` is `width`, or half of it if groups overlap
   Split tokens;

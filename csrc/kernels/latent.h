@@ -14,7 +14,7 @@ constexpr int kHeadGroup = 32;   // the most heads that a tier takes at once
 
 struct Latents {
   Grid<const uint8_t> cache;
-  Sight sight;
+  KeyRanges ranges;
   Rows<const int32_t> chosen;  // or null
   int chosen_count;
 };
@@ -52,7 +52,7 @@ struct IndexArgs {
   IndexVectors q, keys;
   Rows<const float> weights;
   IndexFormat format;
-  Sight sight;
+  KeyRanges ranges;
   Rows<const int32_t> blocks;  // or null
   int block_size;
   bool relative, clean;

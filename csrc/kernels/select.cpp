@@ -42,9 +42,9 @@ Threshold find_threshold(uint32_t* ranks, int count, int wanted, int* histogram)
 
 void select_keys(const IndexArgs& args, int task, std::byte* scratch) {
   const int row = args.rows.begin + task;
-  const Span keys = args.sight.range(row);
+  const Span keys = args.ranges.range(row);
   // In unsigned arithmetic, since a start may be any int.
-  const auto relative = [start = args.sight.start(row)](int key) {
+  const auto relative = [start = args.ranges.start(row)](int key) {
     return int32_t(uint32_t(key) - start);
   };
   int32_t* out = args.chosen[row];

@@ -191,35 +191,35 @@ class Attender {
   }
 
   // What one row sees of a block, in keys from the block's start.
-  struct Sight {
+  struct KeyRanges {
     Span keys;
     Path path;
   };
 
   // Turns a row's scores into weights. Those of a row that sees nothing are garbage.
-  WHIMBREL_INLINE void weigh(float* scores, const Sight& sight, int count, float* peak_and_mass) {
-    if (sight.keys.size() <= 0) return void(*peak_and_mass = -kInfinity);
-    for (int i = sight.keys.begin / kLanes * kLanes; args_.soft_cap && i < count; i += kLanes) {
+  WHIMBREL_INLINE void weigh(float* scores, const KeyRanges& ranges, int count, float* peak_and_mass) {
+    if (ranges.keys.size() <= 0) return void(*peak_and_mass = -kInfinity);
+    for (int i = ranges.keys.begin / kLanes * kLanes; args_.soft_cap && i < count; i += kLanes) {
       store(scores + i, soft_cap(load(scores + i), args_.soft_cap));
     }
-    for (int i = 0; i < sight.keys.begin; ++i) scores[i] = -kInfinity;
-    for (uint32_t rest = sight.path.mask; rest; rest &= rest - 1) {
-      const int hidden = sight.path.own - 1 - __builtin_ctz(rest);
+    for (int i = 0; i < ranges.keys.begin; ++i) scores[i] = -kInfinity;
+    for (uint32_t rest = ranges.path.mask; rest; rest &= rest - 1) {
+      const int hidden = ranges.path.own - 1 - __builtin_ctz(rest);
       if (hidden >= 0 && hidden < kKeyBlock) scores[hidden] = -kInfinity;
     }
-    softmax(scores, sight.keys.end, count, peak_and_mass);
+    softmax(scores, ranges.keys.end, count, peak_and_mass);
   }
 
   template <int Height>
   [[gnu::noinline]] void tile(int block, int first) {
-    Sight sights[Height];
+    KeyRanges row_ranges[Height];
     Span keys{kKeyBlock, 0};  // that any row sees
     const int base = block * kKeyBlock;
     for (int r = 0, token = first / args_.group, head = first % args_.group; r < Height; ++r) {
       const Path path = args_.path(item_, item_.tokens.begin + token);
-      const Span all = args_.sight(path);
+      const Span all = args_.ranges(path);
       const Span own{max(all.begin - base, 0), min(all.end - base, kKeyBlock)};
-      sights[r] = {own, {path.own - base, path.mask}};
+      row_ranges[r] = {own, {path.own - base, path.mask}};
       if (own.size() > 0) keys = {min(keys.begin, own.begin), max(keys.end, own.end)};
       if (++head == args_.group) head = 0, ++token;
     }
@@ -237,7 +237,7 @@ class Attender {
       }
     }
     for (int r = 0; r < Height; ++r) {
-      weigh(scores_ + r * kKeyBlock, sights[r], keys.end, fresh_ + r * stride_ + padded_);
+      weigh(scores_ + r * kKeyBlock, row_ranges[r], keys.end, fresh_ + r * stride_ + padded_);
     }
     for (int run = 0; run < padded_; run += kRun) {
       for (int lane = 0; lane < kHalfRun; lane += kLanes) {

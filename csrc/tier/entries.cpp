@@ -11,10 +11,10 @@ constexpr float kSmallestPeak = 1e-4f;
 // Lays out one position's angles so that a turned value is `x * cos + partner * sin`.
 class Angles {
  public:
-  Angles(const Turn& turn, int position, float direction, float* scratch)
-      : size_(turn.size), interleaved_(turn.interleaved), cos_(scratch), sin_(scratch + size_) {
-    check_index("position", position, turn.positions);
-    const float* table = turn.cos_sin[position];
+  Angles(const PartialRope& rope, int position, float direction, float* scratch)
+      : size_(rope.size), interleaved_(rope.interleaved), cos_(scratch), sin_(scratch + size_) {
+    check_index("position", position, rope.positions);
+    const float* table = rope.cos_sin[position];
     for (int pair = 0, half = size_ / 2; pair < half; ++pair) {
       const int a = interleaved_ ? 2 * pair : pair, b = interleaved_ ? a + 1 : a + half;
       cos_[a] = cos_[b] = table[pair];
@@ -159,22 +159,22 @@ void encode_latent(const float* x, const LatentFormat& format, uint8_t* out) {
 
 void rotate(const RotateArgs& args, int task, std::byte* scratch) {
   for (int token = args.tokens[task].begin; token < args.tokens[task].end; ++token) {
-    const Angles angles(args.turn, args.positions[token], args.inverse ? -1 : 1,
+    const Angles angles(args.rope, args.positions[token], args.inverse ? -1 : 1,
                         reinterpret_cast<float*>(scratch));
     for (int head = 0; head < args.heads; ++head)
-      angles.apply(args.x[token][head] + args.turn.offset);
+      angles.apply(args.x[token][head] + args.rope.offset);
   }
 }
 
 void index_queries(const QueryArgs& args, int task, std::byte* scratch) {
   const IndexFormat format = args.format;
-  float *x = reinterpret_cast<float*>(scratch), *turned = x + args.turn.offset;
+  float *x = reinterpret_cast<float*>(scratch), *turned = x + args.rope.offset;
   for (int token = args.tokens[task].begin; token < args.tokens[task].end; ++token) {
-    const Angles angles(args.turn, args.positions[token], 1, x + format.width + 2 * kLanes);
+    const Angles angles(args.rope, args.positions[token], 1, x + format.width + 2 * kLanes);
     for (int head = 0; head < args.heads; ++head) {
       copy_padded(args.q[token][head], format.width, x);
       angles.apply(turned);
-      if (format.encoding != Encoding::kFloat32) round_to_bfloats(turned, args.turn.size);
+      if (format.encoding != Encoding::kFloat32) round_to_bfloats(turned, args.rope.size);
       if (format.hadamard) hadamard(x, format.width);
       const float scale =
           encode_index(x, format, args.out.values[token][head], args.out.scales[token][head]);
@@ -192,7 +192,7 @@ void store_entries(const StoreArgs& args, int task, std::byte* scratch) {
     check_index("cache slot", slot, long{args.pages} * kPageSize);
     float* spare = copy_padded(args.x[token], args.width, x);
     apply(args.norm, x, x);
-    Angles(args.turn, position - (args.ratio - 1), 1, spare).apply(x + args.turn.offset);
+    Angles(args.rope, position - (args.ratio - 1), 1, spare).apply(x + args.rope.offset);
 
     const int page = slot / kPageSize, row = slot % kPageSize / args.ratio;
     if (!args.cache.scales.data) {
@@ -211,12 +211,12 @@ void compress(const CompressArgs& args, int task, std::byte* scratch) {
   float *peaks = reinterpret_cast<float*>(scratch), *masses = peaks + padded,
         *sums = masses + padded;
   for (int token = args.tokens[task].begin; token < args.tokens[task].end; ++token) {
-    const int end = args.sight.range(token).end;
+    const int end = args.ranges.range(token).end;
     std::memset(args.out[token], 0, size * sizeof(float));
     if (end % ratio || !end) continue;
     const int begin = max(end - ratio * (args.width / size), 0);
     for (int position = begin; position < end; ++position) {
-      const auto [page, row] = args.sight.find(token, position);
+      const auto [page, row] = args.ranges.find(token, position);
       const int channel = position < end - ratio ? 0 : args.width - size;
       const float *values = args.state[page][row] + channel, *gates = values + args.width;
       const float* bias = args.bias[position % ratio] + channel;

@@ -74,11 +74,11 @@ class Scorer {
   static constexpr int kHeads = Vectors * kLanes;
 
   float* queries_of(int index) const { return queries_ + index * query_floats_; }
-  long first_column(int row) const { return args_.relative ? args_.sight.start(row) : 0; }
+  long first_column(int row) const { return args_.relative ? args_.ranges.start(row) : 0; }
 
   Span places(int row) const {
     if (args_.blocks.data) return {0, args_.columns};
-    const Span keys = args_.sight.range(row);
+    const Span keys = args_.ranges.range(row);
     if (keys.size() <= args_.count) return {};
     return {keys.begin,
             static_cast<int>(max(0L, min<long>(keys.end, first_column(row) + args_.columns)))};
@@ -99,12 +99,12 @@ class Scorer {
     long key = place;
     if (args_.blocks.data) {
       const int size = args_.block_size;
-      const Span range = args_.sight.range(row);
-      key = long{args_.blocks[row][place / size]} * size + (args_.sight.start(row) & (size - 1)) +
+      const Span range = args_.ranges.range(row);
+      key = long{args_.blocks[row][place / size]} * size + (args_.ranges.start(row) & (size - 1)) +
             place % size;
       if (key < range.begin || key >= range.end) return;
     }
-    const auto [page, entry] = args_.sight.find(row, static_cast<int>(key));
+    const auto [page, entry] = args_.ranges.find(row, static_cast<int>(key));
     prefetch(args_.keys.values[page][entry], 8 * args_.keys.values.inner);
     scales_[index] = widen_vector(args_.keys, page, entry, args_.format, row_);
     put_key(row_, width_, index, keys_);
@@ -141,13 +141,13 @@ class Scorer {
 };
 
 bool share_keys(const IndexArgs& args, int row, int other) {
-  const Sight& sight = args.sight;
-  if (args.blocks.data || sight.mask(row) || sight.mask(other)) return false;
-  return !sight.tables || sight.tables[row] == sight.tables[other];
+  const KeyRanges& ranges = args.ranges;
+  if (args.blocks.data || ranges.mask(row) || ranges.mask(other)) return false;
+  return !ranges.tables || ranges.tables[row] == ranges.tables[other];
 }
 
 void clean(const IndexArgs& args, int row) {
-  const Span keys = args.sight.range(row);
+  const Span keys = args.ranges.range(row);
   float* out = args.logits[row - args.rows.begin];
   for (int column = 0; column < min(keys.begin, args.columns); ++column) out[column] = -kInfinity;
   for (int column = keys.end; column < args.columns; ++column) out[column] = -kInfinity;

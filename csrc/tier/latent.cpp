@@ -13,7 +13,7 @@ class KeyList {
   KeyList(const LatentArgs& args, int token) : args_(args), token_(token) {
     for (int set = 0; set < args.sets; ++set) {
       const Latents& keys = args.keys[set];
-      const int seen = keys.sight.range(token).size();
+      const int seen = keys.ranges.range(token).size();
       counts_[set] = keys.chosen.data ? min(seen, keys.chosen_count) : seen;
     }
   }
@@ -27,11 +27,11 @@ class KeyList {
   const uint8_t* operator[](int index) const {
     const bool second = index >= counts_[0];
     const Latents& keys = args_.keys[second];
-    const Span range = keys.sight.range(token_);
+    const Span range = keys.ranges.range(token_);
     if (second) index -= counts_[0];
     if (keys.chosen.data) index = keys.chosen[token_][index];
     check_index("chosen key", index, range.size());
-    const auto [page, row] = keys.sight.find(token_, range.begin + index);
+    const auto [page, row] = keys.ranges.find(token_, range.begin + index);
     return keys.cache[page][row];
   }
 

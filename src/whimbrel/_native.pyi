@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import Columns, IndexVectors, Latents, Mixing, Sight, Turn
+from whimbrel.ops.latent import Columns, IndexVectors, KeyRanges, Latents, Mixing, PartialRope
 from whimbrel.ops.params import Activation, CacheScales, Norm, Rotary, Routing, Variant
 
 _Array: TypeAlias = NDArray[Any]
@@ -167,13 +167,15 @@ class Cpu:
         self, logits: _Array, tokens: _Array, top: int
     ) -> tuple[_Array, _Array, _Array]: ...
     def grouped_linear(self, x: _Array, weight: Matrix) -> _Array: ...
-    def sight(self, batch: Batch, ratio: int, window: int) -> tuple[_Array, _Array, _Array]: ...
-    def rotate(self, x: _Array, positions: _Array, turn: Turn, inverse: bool) -> None: ...
+    def key_ranges(
+        self, batch: Batch, ratio: int, window: int
+    ) -> tuple[_Array, _Array, _Array]: ...
+    def rotate(self, x: _Array, positions: _Array, rope: PartialRope, inverse: bool) -> None: ...
     def store_latents(
         self,
         x: _Array,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         format: LatentFormat,
         cache: _Array,
         batch: Batch,
@@ -194,7 +196,7 @@ class Cpu:
         q: _Array,
         weights: _Array,
         positions: _Array,
-        turn: Turn,
+        rope: PartialRope,
         format: IndexFormat,
         softmax_scale: float,
         head_scale: float,
@@ -203,7 +205,7 @@ class Cpu:
         self,
         x: _Array,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         format: IndexFormat,
         keys: IndexVectors,
         batch: Batch,
@@ -215,7 +217,7 @@ class Cpu:
         weights: _Array,
         keys: IndexVectors,
         format: IndexFormat,
-        sight: Sight,
+        ranges: KeyRanges,
         columns: Columns,
     ) -> _Array: ...
     def select(
@@ -224,7 +226,7 @@ class Cpu:
         weights: _Array,
         keys: IndexVectors,
         format: IndexFormat,
-        sight: Sight,
+        ranges: KeyRanges,
         count: int,
     ) -> _Array: ...
     def compress(
@@ -234,7 +236,7 @@ class Cpu:
         bias: _Array,
         state: _Array,
         slots: _Array,
-        sight: Sight,
+        ranges: KeyRanges,
         overlap: bool,
     ) -> _Array: ...
     def spread_streams(self, x: _Array, count: int) -> _Array: ...

@@ -12,7 +12,7 @@ from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.entries import IndexFormat, LatentFormat
 from whimbrel.ops.host import HostBackend
-from whimbrel.ops.latent import IndexVectors, Latents, Mixing, Turn, UpProjection
+from whimbrel.ops.latent import IndexVectors, Latents, Mixing, PartialRope, UpProjection
 from whimbrel.ops.params import Norm
 from whimbrel.ops.tensor import BFLOAT16
 from whimbrel.ops.weights import Dense
@@ -51,9 +51,11 @@ def agree(ops, run, slack=1):
     np.testing.assert_allclose(actual.astype(np.float32), expected, 0, bound, equal_nan=False)
 
 
-def turn_for(ops, size, **layout):
+def rope_for(ops, size, **layout):
     angles = np.random.default_rng(0).uniform(0, 7, (LONGEST, size // 2)).astype(np.float32)
-    return Turn(ops.upload(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)), **layout)
+    return PartialRope(
+        ops.upload(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)), **layout
+    )
 
 
 def batch_for(ops, requests, **columns):
@@ -109,7 +111,7 @@ def stored_keys(ops, format, requests, ratio=1):
     batch, width = batch_for(ops, from_start(requests)), format.width
     norm = Norm(ops.upload(numbers(5, width)), 1e-6, True, ops.upload(numbers(6, width)))
     ops.latent.store_index_keys(
-        inputs(ops, batch, 7, width), norm, turn_for(ops, 8), format, keys, batch, ratio
+        inputs(ops, batch, 7, width), norm, rope_for(ops, 8), format, keys, batch, ratio
     )
     return keys
 
@@ -134,12 +136,12 @@ class Attention:
         norm = Norm(ops.upload(numbers(0, self.plain)), 1e-6)
         x = inputs(ops, batch, ratio, self.plain + self.rotary)
         ops.latent.store_latents(
-            x, norm, turn_for(ops, self.rotary), self.format, cache, batch, ratio
+            x, norm, rope_for(ops, self.rotary), self.format, cache, batch, ratio
         )
         return cache
 
     def keys(self, ops, requests, batch, ratio=1, window=None):
-        sight, chosen = ops.latent.sight(batch, ratio, window), None
+        ranges, chosen = ops.latent.key_ranges(batch, ratio, window), None
         if self.count and not window:
             format = IndexFormat(32, "float32")
             q, weights = (
@@ -147,11 +149,11 @@ class Attention:
                 ops.upload(numbers(4, 3 * LONGEST, 8)[host(ops, batch.tokens)]),
             )
             queries = ops.latent.index_queries(
-                q, weights, batch.positions, turn_for(ops, 8), format, (1.0, 1.0)
+                q, weights, batch.positions, rope_for(ops, 8), format, (1.0, 1.0)
             )
             keys = stored_keys(ops, format, requests, ratio)
-            chosen = ops.latent.select(*queries, keys, format, sight, self.count)
-        return Latents(self.cache(ops, requests, ratio), sight, chosen)
+            chosen = ops.latent.select(*queries, keys, format, ranges, self.count)
+        return Latents(self.cache(ops, requests, ratio), ranges, chosen)
 
     def run(self, ops, requests, sets=((1, None),), sinks=None, **columns):
         batch = batch_for(ops, requests, **columns)
@@ -171,7 +173,7 @@ class Suite:
             batch = batch_for(ops, [(7, 3)])
             x = inputs(ops, batch, 0, 3, 50)
             ops.latent.rotate(
-                x[..., 4:], batch.positions, turn_for(ops, 36, **layout), inverse=inverse
+                x[..., 4:], batch.positions, rope_for(ops, 36, **layout), inverse=inverse
             )
             return x
 
@@ -260,7 +262,7 @@ class Suite:
         keys = IndexVectors(*(poisoned_cache(ops, spec) for spec in format.specs()))
         batch, norm = batch_for(ops, [(0, 1)], slots=[-1]), Norm(ops.upload(numbers(0, 32)), 1e-6)
         ops.latent.store_index_keys(
-            inputs(ops, batch, 0, 32), norm, turn_for(ops, 8), format, keys, batch
+            inputs(ops, batch, 0, 32), norm, rope_for(ops, 8), format, keys, batch
         )
         assert all((host(ops, part) == 255).all() for part in keys)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from whimbrel.kernels.tensors import FLOATS, Place, check, check_count, device_of, type_of
 from whimbrel.ops.entries import SCALE_BYTES, IndexFormat
-from whimbrel.ops.latent import Columns, IndexVectors, Sight, Turn
+from whimbrel.ops.latent import Columns, IndexVectors, KeyRanges, PartialRope
 from whimbrel.ops.tensor import FLOAT8, Tensor
 
 Quantized = tuple[Tensor, Tensor | None]
@@ -50,7 +50,7 @@ def fused_indexer_q_rope_quant(
             queries,
             place.take(weights, "float32"),
             place.take(positions, "int32"),
-            Turn(place.take(cos_sin, "float32")),
+            PartialRope(place.take(cos_sin, "float32")),
             format,
             (float(softmax_scale), float(head_scale)),
         )
@@ -78,12 +78,12 @@ def fp8_fp4_mqa_logits(
     if bool(clean_logits) + bool(max_seqlen_k) + (blocks is not None) > 1:
         raise ValueError("clean_logits, max_seqlen_k and blocks exclude each other")
     with _Call(q_out, weights, rank=3) as call:
-        keys, sight = call.dense(kv, ks, ke)
+        keys, ranges = call.dense(kv, ks, ke)
         if max_seqlen_k:
             problem = f"max_seqlen_k ({max_seqlen_k}) is less than the longest ke - ks"
-            call.require(lambda: sight.ends - sight.starts <= max_seqlen_k, problem)
-        columns = Columns(int(max_seqlen_k) or sight.limit, bool(max_seqlen_k), bool(clean_logits))
-        return call.logits(keys, sight, call.candidates(blocks, block_size) or columns)
+            call.require(lambda: ranges.ends - ranges.starts <= max_seqlen_k, problem)
+        columns = Columns(int(max_seqlen_k) or ranges.limit, bool(max_seqlen_k), bool(clean_logits))
+        return call.logits(keys, ranges, call.candidates(blocks, block_size) or columns)
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -122,9 +122,9 @@ def fp8_fp4_paged_mqa_logits(
         tables = call.multiples(requests, max(table.shape[1], 1))
         if each != 1:  # on a GPU every step here is a kernel, and a twentieth of a short call
             tables = tables[call.multiples(requests * each, 1) // max(each, 1)]
-        sight = Sight(lens.reshape(-1), limit, None, tables, table.reshape(-1), run=each)
+        ranges = KeyRanges(lens.reshape(-1), limit, None, tables, table.reshape(-1), run=each)
         return call.logits(
-            keys, sight, call.candidates(blocks, block_size) or Columns(int(max_context_len))
+            keys, ranges, call.candidates(blocks, block_size) or Columns(int(max_context_len))
         )
 
 
@@ -134,8 +134,8 @@ def indexer_topk(
     """Int32 `[T, k]`: the keys with the largest logits, counted from `ks`, and then −1."""
     check_count("k", k, 1)
     with _Call(q_out, weights, rank=3) as call:
-        keys, sight = call.dense(kv, ks, ke)
-        chosen = call.ops.latent.select(call.q, call.weights, keys, call.format, sight, int(k))
+        keys, ranges = call.dense(kv, ks, ke)
+        chosen = call.ops.latent.select(call.q, call.weights, keys, call.format, ranges, int(k))
         return call.give(chosen, weights)
 
 
@@ -174,7 +174,7 @@ class _Call(Place):
         self.q = IndexVectors(self._bytes(values).reshape(self._tokens, heads, size), scales)
         self.weights = self.take(weights, "float32")
 
-    def dense(self, kv: Quantized, ks: Tensor, ke: Tensor) -> tuple[IndexVectors, Sight]:
+    def dense(self, kv: Quantized, ks: Tensor, ke: Tensor) -> tuple[IndexVectors, KeyRanges]:
         (values, scales), size = _pair("kv", kv), self.format.value_bytes
         if device_of("keys", values) and type_of(values) not in self._types:
             raise TypeError(f"q is {self.format.encoding}, but the keys are {type_of(values)}")
@@ -193,7 +193,7 @@ class _Call(Place):
             self._bytes(values).reshape(1, count, size),
             self._bytes(scales).reshape(1, count, SCALE_BYTES),
         )
-        return keys, Sight(self.take(ke, "int32"), count, self.take(ks, "int32"))
+        return keys, KeyRanges(self.take(ke, "int32"), count, self.take(ks, "int32"))
 
     def paged(self, cache: Tensor) -> IndexVectors:
         size = self.format.value_bytes
@@ -221,8 +221,8 @@ class _Call(Place):
             blocks.shape[1] * size, blocks=self.take(blocks, "int32"), block_size=int(size)
         )
 
-    def logits(self, keys: IndexVectors, sight: Sight, columns: Columns) -> Tensor:
-        out = self.ops.latent.index_logits(self.q, self.weights, keys, self.format, sight, columns)
+    def logits(self, keys: IndexVectors, ranges: KeyRanges, columns: Columns) -> Tensor:
+        out = self.ops.latent.index_logits(self.q, self.weights, keys, self.format, ranges, columns)
         return self.give(out, self._like)
 
     def multiples(self, count: int, step: int) -> Tensor:

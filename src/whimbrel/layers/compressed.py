@@ -8,13 +8,13 @@ from whimbrel.checkpoint.sharding import take_columns
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.errors import SettingsError
 from whimbrel.distributed.ranks import widen
-from whimbrel.layers.indexer import Indexer, IndexerShape, sight_of
+from whimbrel.layers.indexer import Indexer, IndexerShape, key_ranges_of
 from whimbrel.layers.linear import Linear, OutputProjection, Projections
 from whimbrel.layers.rope import Rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.entries import LatentFormat
-from whimbrel.ops.latent import Latents, Turn
+from whimbrel.ops.latent import Latents, PartialRope
 from whimbrel.ops.params import Norm
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import take_rows
@@ -87,7 +87,7 @@ class CompressedAttention:
     def __init__(self, scope: Scope, shape: CompressedShape) -> None:
         ops = self._ops = scope.ops
         self._latent, self._shape = ops.latent, shape
-        self._turn = Turn(scope.rope_table(shape.rope, shape.rotary))
+        self._rope = PartialRope(scope.rope_table(shape.rope, shape.rotary))
         self._format = LatentFormat(shape.width - shape.rotary, shape.rotary, scope.cache_dtype)
         self._window = scope.declare_cache(self._format.spec(window=shape.window))
 
@@ -112,7 +112,7 @@ class CompressedAttention:
             own = scope / "compressor.indexer"
             self._index_keys = Compressor(own, shape, index.width)
             self._index_weights = Linear(own / "scorer.weights_proj", index.heads, shape.hidden)
-            self._indexer = Indexer(own / "q_b_proj", index, self._index_keys.norm, self._turn)
+            self._indexer = Indexer(own / "q_b_proj", index, self._index_keys.norm, self._rope)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]` → the same."""
@@ -120,8 +120,8 @@ class CompressedAttention:
         query_latent, row = self._down(x)
         query_latent = ops.rms_norm(query_latent, self._query_norm)
         cache, recent = self._window.storage, self._window.view(batch)
-        latent.store_latents(row, self._key_norm, self._turn, format, cache, recent)
-        keys = [Latents(cache, sight_of(latent, recent, window=shape.window))]
+        latent.store_latents(row, self._key_norm, self._rope, format, cache, recent)
+        keys = [Latents(cache, key_ranges_of(latent, recent, window=shape.window))]
         if shape.ratio:
             keys.append(self._compressed(x, query_latent, batch))
 
@@ -129,17 +129,17 @@ class CompressedAttention:
         q = ops.view(
             ops.rms_norm(self._query(query_latent), self._head_norm), (tokens, heads, width)
         )
-        latent.rotate(q, batch.positions, self._turn)
+        latent.rotate(q, batch.positions, self._rope)
         parts, scale = (q[:, :, : format.plain], q[:, :, format.plain :]), width**-0.5
         mixed = latent.attend(*parts, keys, format, scale, whole_values=True, sinks=self._sinks)
-        latent.rotate(mixed, batch.positions, self._turn, inverse=True)  # values carry RoPE too
+        latent.rotate(mixed, batch.positions, self._rope, inverse=True)  # values carry RoPE too
         return self._output(mixed)
 
     def _compressed(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Latents:
         ratio, cache, chosen = self._shape.ratio, self._entries.storage, None
         entries, norm = self._compressor(x, batch), self._compressor.norm
-        self._latent.store_latents(entries, norm, self._turn, self._format, cache, batch, ratio)
+        self._latent.store_latents(entries, norm, self._rope, self._format, cache, batch, ratio)
         if self._shape.indexer:
             keys, weights = self._index_keys(x, batch), self._index_weights(x)
             chosen = self._indexer(query_latent, keys, weights, batch)
-        return Latents(cache, sight_of(self._latent, batch, ratio), chosen)
+        return Latents(cache, key_ranges_of(self._latent, batch, ratio), chosen)

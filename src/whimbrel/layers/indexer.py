@@ -9,7 +9,7 @@ from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.entries import IndexEncoding, IndexFormat
-from whimbrel.ops.latent import IndexVectors, LatentOps, Sight, Turn
+from whimbrel.ops.latent import IndexVectors, KeyRanges, LatentOps, PartialRope
 from whimbrel.ops.params import Norm
 from whimbrel.ops.tensor import Tensor
 
@@ -25,34 +25,38 @@ class IndexerShape:
     ratio: int = 1  # tokens to a key
 
 
-def sight_of(latent: LatentOps, batch: Batch, ratio: int = 1, window: int | None = None) -> Sight:
+def key_ranges_of(
+    latent: LatentOps, batch: Batch, ratio: int = 1, window: int | None = None
+) -> KeyRanges:
     """Worked out by the first layer that needs it."""
-    if (key := (Sight, ratio, window)) not in batch.memo:
-        batch.memo[key] = latent.sight(batch, ratio, window)
-    sight: Sight = batch.memo[key]
-    return sight
+    if (key := (KeyRanges, ratio, window)) not in batch.memo:
+        batch.memo[key] = latent.key_ranges(batch, ratio, window)
+    ranges: KeyRanges = batch.memo[key]
+    return ranges
 
 
 class Indexer:
     """`scope` is that of the projection from the query latent."""
 
-    def __init__(self, scope: Scope, shape: IndexerShape, key_norm: Norm, turn: Turn) -> None:
+    def __init__(
+        self, scope: Scope, shape: IndexerShape, key_norm: Norm, rope: PartialRope
+    ) -> None:
         self._ops, self._latent, self._shape = scope.ops, scope.ops.latent, shape
-        self._norm, self._turn = key_norm, turn
+        self._norm, self._rope = key_norm, rope
         self._format = _choose_format(scope, shape)
         self._query = Linear(scope, shape.heads * shape.width, shape.query_rank)
         self._caches = [scope.declare_cache(spec) for spec in self._format.specs(shape.ratio)]
 
     def __call__(self, query_latent: Tensor, keys: Tensor, weights: Tensor, batch: Batch) -> Tensor:
         """Store `keys` `[tokens, width]`, and choose for each token: int32 `[tokens, count]`."""
-        latent, shape, format, turn = self._latent, self._shape, self._format, self._turn
+        latent, shape, format, rope = self._latent, self._shape, self._format, self._rope
         stored = IndexVectors(*(cache.storage for cache in self._caches))
-        latent.store_index_keys(keys, self._norm, turn, format, stored, batch, shape.ratio)
+        latent.store_index_keys(keys, self._norm, rope, format, stored, batch, shape.ratio)
         q = self._ops.view(self._query(query_latent), (keys.shape[0], shape.heads, shape.width))
         scales = shape.width**-0.5, shape.heads**-0.5
-        queries, weights = latent.index_queries(q, weights, batch.positions, turn, format, scales)
-        sight = sight_of(latent, batch, shape.ratio)
-        return latent.select(queries, weights, stored, format, sight, shape.count)
+        queries, weights = latent.index_queries(q, weights, batch.positions, rope, format, scales)
+        ranges = key_ranges_of(latent, batch, shape.ratio)
+        return latent.select(queries, weights, stored, format, ranges, shape.count)
 
 
 def _choose_format(scope: Scope, shape: IndexerShape) -> IndexFormat:

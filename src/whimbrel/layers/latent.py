@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from whimbrel.distributed.ranks import widen
-from whimbrel.layers.indexer import Indexer, IndexerShape, sight_of
+from whimbrel.layers.indexer import Indexer, IndexerShape, key_ranges_of
 from whimbrel.layers.linear import Linear, OutputProjection, Projections
 from whimbrel.layers.rope import Rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.entries import LatentFormat
-from whimbrel.ops.latent import Latents, Turn, UpProjection
+from whimbrel.ops.latent import Latents, PartialRope, UpProjection
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Weight
 
@@ -38,7 +38,9 @@ class LatentShape:
 class LatentAttention:
     def __init__(self, scope: Scope, shape: LatentShape) -> None:
         self._ops, self._latent, self._shape = scope.ops, scope.ops.latent, shape
-        self._turn = Turn(scope.rope_table(shape.rope, shape.rotary), interleaved=shape.interleaved)
+        self._rope = PartialRope(
+            scope.rope_table(shape.rope, shape.rotary), interleaved=shape.interleaved
+        )
         self._scale = (shape.plain + shape.rotary) ** -0.5 * shape.rope.score_factor
         self._format = LatentFormat(shape.latent, shape.rotary, scope.cache_dtype)
         self._cache = scope.declare_cache(self._format.spec())
@@ -65,8 +67,8 @@ class LatentAttention:
 
         self._indexer = None
         if index := shape.indexer:
-            turn = Turn(self._turn.cos_sin, leading=True, interleaved=index.interleaved)
-            self._indexer = TokenIndexer(scope / "indexer", index, turn)
+            rope = PartialRope(self._rope.cos_sin, leading=True, interleaved=index.interleaved)
+            self._indexer = TokenIndexer(scope / "indexer", index, rope)
         elif shape.reuses_choice:
             (scope / "indexer").skip()  # a config may share choices among layers trained apart
 
@@ -75,17 +77,17 @@ class LatentAttention:
         ops, latent, shape, tokens = self._ops, self._latent, self._shape, x.shape[0]
         q, row = self._down(x)
         cache = self._cache.storage
-        latent.store_latents(row, self._norm, self._turn, self._format, cache, batch)
+        latent.store_latents(row, self._norm, self._rope, self._format, cache, batch)
         if shape.query_rank:
             q = ops.rms_norm(q, self._query_norm)
             if self._indexer:
                 batch.memo[_CHOSEN] = self._indexer(x, q, batch)
             q = self._query(q)
         q = ops.view(q, (tokens, self._up.heads, shape.plain + shape.rotary))
-        latent.rotate(q, batch.positions, self._turn)
+        latent.rotate(q, batch.positions, self._rope)
 
         chosen = batch.memo[_CHOSEN] if self._indexer or shape.reuses_choice else None
-        keys = Latents(cache, sight_of(latent, batch), chosen)
+        keys = Latents(cache, key_ranges_of(latent, batch), chosen)
         parts = q[:, :, : shape.plain], q[:, :, shape.plain :]
         mixed = latent.attend_projected(*parts, self._up, keys, self._format, self._scale, batch)
         return self._output(ops.view(mixed, (tokens, self._up.heads * shape.value)))
@@ -94,12 +96,12 @@ class LatentAttention:
 class TokenIndexer:
     """The indexer of V3.2 and GLM, which has a key for every token."""
 
-    def __init__(self, scope: Scope, shape: IndexerShape, turn: Turn) -> None:
+    def __init__(self, scope: Scope, shape: IndexerShape, rope: PartialRope) -> None:
         key = (scope / "wk").matrix(shape.width, shape.hidden)
         weights = (scope / "weights_proj").matrix(shape.heads, shape.hidden)
         self._inputs = Projections(scope, [key, weights])
         norm = (scope / "k_norm").norm(shape.width, NormKind(1e-6, centered=True, biased=True))
-        self._indexer = Indexer(scope / "wq_b", shape, norm, turn)
+        self._indexer = Indexer(scope / "wq_b", shape, norm, rope)
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
         keys, weights = self._inputs(x)

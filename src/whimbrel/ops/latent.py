@@ -13,7 +13,7 @@ from whimbrel.ops.weights import Packed
 
 
 @dataclass(frozen=True)
-class Turn:
+class PartialRope:
     """RoPE on part of a vector."""
 
     cos_sin: Tensor  # float32 [positions, rotary]: the cosines, then the sines
@@ -22,7 +22,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Sight:
+class KeyRanges:
     """The entries of a cache that each query may see: `starts[t] ≤ j < ends[t]`, all int32.
 
     With `E` entries to a page, entry `j` is row `j % E` of page
@@ -43,7 +43,7 @@ class Latents(NamedTuple):
     """Keys to attend to: all that are in sight, or only those that `select` chose."""
 
     cache: Tensor  # [pages, entries, row]
-    sight: Sight
+    ranges: KeyRanges
     chosen: Tensor | None = None
 
 
@@ -90,11 +90,13 @@ class LatentOps(ABC):
     """A back end's `latent`. A tensor's last axis is contiguous; the others may have any stride."""
 
     @abstractmethod
-    def sight(self, batch: Batch, ratio: int = 1, window: int | None = None) -> Sight:
+    def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
         """What each token sees of a cache with one entry for every `ratio` tokens."""
 
     @abstractmethod
-    def rotate(self, x: Tensor, positions: Tensor, turn: Turn, *, inverse: bool = False) -> None:
+    def rotate(
+        self, x: Tensor, positions: Tensor, rope: PartialRope, *, inverse: bool = False
+    ) -> None:
         """Turn `[tokens, heads, width]` in place."""
 
     @abstractmethod
@@ -106,7 +108,7 @@ class LatentOps(ABC):
         self,
         x: Tensor,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         format: LatentFormat,
         cache: Tensor,
         batch: Batch,
@@ -157,7 +159,7 @@ class LatentOps(ABC):
         q: Tensor,
         weights: Tensor,
         positions: Tensor,
-        turn: Turn,
+        rope: PartialRope,
         format: IndexFormat,
         scales: tuple[float, float],
     ) -> tuple[IndexVectors, Tensor]:
@@ -172,7 +174,7 @@ class LatentOps(ABC):
         self,
         x: Tensor,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         format: IndexFormat,
         keys: IndexVectors,
         batch: Batch,
@@ -187,7 +189,7 @@ class LatentOps(ABC):
         weights: Tensor,
         keys: IndexVectors,
         format: IndexFormat,
-        sight: Sight,
+        ranges: KeyRanges,
         columns: Columns,
     ) -> Tensor:
         """Float32 `[tokens, columns]`: `Σ weights · max(0, q · key)` over the heads."""
@@ -199,7 +201,7 @@ class LatentOps(ABC):
         weights: Tensor,
         keys: IndexVectors,
         format: IndexFormat,
-        sight: Sight,
+        ranges: KeyRanges,
         count: int,
     ) -> Tensor:
         """Int32 `[tokens, count]`: the keys with the largest logits, the earlier on a tie.

@@ -14,7 +14,7 @@ from whimbrel.backends.cuda import linear, tuning
 from whimbrel.backends.cuda.memory import torch_type
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import Columns, IndexVectors, Latents, Sight
+from whimbrel.ops.latent import Columns, IndexVectors, KeyRanges, Latents
 from whimbrel.ops.params import PLAIN, SILU
 
 FLOAT8 = torch.float8_e4m3fn
@@ -192,8 +192,8 @@ def latent_attention(heads, *, fp8=False, chosen=None):
             q, starts = normal(ops, tokens, heads, 576), ops.zeros((tokens,), np.int32)
             picks = np.random.default_rng(0).random((tokens, length)).argsort()[:, :chosen]
             picks = ops.upload(np.sort(picks).astype(np.int32))
-            sight = Sight(starts + length, length, None, starts, table)
-            latents = [Latents(pages, sight, picks if chosen else None)]
+            ranges = KeyRanges(starts + length, length, None, starts, table)
+            latents = [Latents(pages, ranges, picks if chosen else None)]
 
             def expected():
                 seen = keys[picks]
@@ -228,7 +228,7 @@ def index_logits(heads, *, paged):
             paging = {"tables": starts, "pages": table, "run": tokens} if paged else {}
             arguments = (
                 IndexVectors(q.view(torch.uint8), None), weights, IndexVectors(*stored),
-                IndexFormat(128, "fp8"), Sight(starts + length, length, **paging), Columns(length),
+                IndexFormat(128, "fp8"), KeyRanges(starts + length, length, **paging), Columns(length),
             )  # fmt: skip
 
             def expected():

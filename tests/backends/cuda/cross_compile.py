@@ -28,7 +28,7 @@ from whimbrel.backends.cuda.host_experts import HostExperts
 from whimbrel.backends.cuda.kernels.chain import Early
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import IndexVectors, Latents, Mixing, Turn, UpProjection
+from whimbrel.ops.latent import IndexVectors, Latents, Mixing, PartialRope, UpProjection
 from whimbrel.ops.params import GELU_TANH, SILU, Norm, Rotary, Routing, Variant
 from whimbrel.ops.trees import TreeShape
 from whimbrel.runner.sampling_states import SamplingStates
@@ -139,24 +139,24 @@ def the_rest(ops):
 def deepseek(ops):
     latent, batch = ops.latent, paged_batch(ops, [(500, 1), (0, 256)])
     table, norm = ops.zeros((9, 64), np.float32), Norm(ops.zeros((512,), np.float32), 0.1)
-    q, x, turn = normal(ops, 257, 64, 576)[0], normal(ops, 257, 1024)[0], Turn(table)
-    latent.rotate(q, batch.positions, turn)
-    sight, chosen = latent.sight(batch), None
+    q, x, rope = normal(ops, 257, 64, 576)[0], normal(ops, 257, 1024)[0], PartialRope(table)
+    latent.rotate(q, batch.positions, rope)
+    ranges, chosen = latent.key_ranges(batch), None
     for encoding in ("fp8", "mxfp4"):
         format = IndexFormat(128, encoding, hadamard=True)
         keys = IndexVectors(*(ops.allocate_cache(spec, 16) for spec in format.specs()))
         latent.store_index_keys(
-            x[:, :128], replace(norm, weight=norm.weight[:128]), turn, format, keys, batch
+            x[:, :128], replace(norm, weight=norm.weight[:128]), rope, format, keys, batch
         )
         queries = latent.index_queries(
-            q[..., :128], x[:, :64], batch.positions, turn, format, (1, 1)
+            q[..., :128], x[:, :64], batch.positions, rope, format, (1, 1)
         )
-        chosen = latent.select(*queries, keys, format, sight, 128)
-        latent.select(*queries, keys, format, replace(sight, masks=batch.tokens), 128)
+        chosen = latent.select(*queries, keys, format, ranges, 128)
+        latent.select(*queries, keys, format, replace(ranges, masks=batch.tokens), 128)
     for dtype, own in ("bfloat16", None), ("float8_e4m3fn", chosen):
         format = LatentFormat(512, 64, dtype)
-        keys = Latents(ops.allocate_cache(format.spec(), 16), sight, own)
-        latent.store_latents(x[:, :576], norm, turn, format, keys.cache, batch)
+        keys = Latents(ops.allocate_cache(format.spec(), 16), ranges, own)
+        latent.store_latents(x[:, :576], norm, rope, format, keys.cache, batch)
         latent.attend(q[:1, :, :512], q[:1, :, 512:], [keys], format, 1.0)
     latent.attend(
         q[..., :512], q[..., 512:], [keys, keys], format, 1.0, whole_values=True, sinks=table

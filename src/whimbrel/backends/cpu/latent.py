@@ -7,7 +7,15 @@ import numpy as np
 from whimbrel import _native
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import Columns, IndexVectors, LatentOps, Latents, Mixing, Sight, Turn
+from whimbrel.ops.latent import (
+    Columns,
+    IndexVectors,
+    KeyRanges,
+    LatentOps,
+    Latents,
+    Mixing,
+    PartialRope,
+)
 from whimbrel.ops.params import Norm
 from whimbrel.ops.tensor import Array
 
@@ -16,15 +24,17 @@ class CpuLatentOps(LatentOps):
     def __init__(self, native: _native.Cpu) -> None:
         self._native = native
 
-    def sight(self, batch: Batch, ratio: int = 1, window: int | None = None) -> Sight:
-        starts, ends, tables = self._native.sight(batch, ratio, window or 0)
+    def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
+        starts, ends, tables = self._native.ranges(batch, ratio, window or 0)
         stride = max(ratio // _native.PAGE_SIZE, 1)
-        return Sight(
+        return KeyRanges(
             ends, batch.max_keys // ratio, starts, tables, batch.pages, stride, batch.masks
         )
 
-    def rotate(self, x: Array, positions: Array, turn: Turn, *, inverse: bool = False) -> None:
-        self._native.rotate(x, positions, turn, inverse)
+    def rotate(
+        self, x: Array, positions: Array, rope: PartialRope, *, inverse: bool = False
+    ) -> None:
+        self._native.rotate(x, positions, rope, inverse)
 
     def grouped_linear(self, x: Array, weight: _native.Matrix) -> Array:
         return self._native.grouped_linear(x, weight)
@@ -33,13 +43,13 @@ class CpuLatentOps(LatentOps):
         self,
         x: Array,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         format: LatentFormat,
         cache: Array,
         batch: Batch,
         ratio: int = 1,
     ) -> None:
-        self._native.store_latents(x, norm, turn, format, cache.view(np.uint8), batch, ratio)
+        self._native.store_latents(x, norm, rope, format, cache.view(np.uint8), batch, ratio)
 
     def attend(
         self,
@@ -60,12 +70,12 @@ class CpuLatentOps(LatentOps):
         q: Array,
         weights: Array,
         positions: Array,
-        turn: Turn,
+        rope: PartialRope,
         format: IndexFormat,
         scales: tuple[float, float],
     ) -> tuple[IndexVectors, Array]:
         values, exponents, folded = self._native.index_queries(
-            q, weights, positions, turn, format, *scales
+            q, weights, positions, rope, format, *scales
         )
         return IndexVectors(values, exponents if format.encoding == "mxfp4" else None), folded
 
@@ -73,13 +83,13 @@ class CpuLatentOps(LatentOps):
         self,
         x: Array,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         format: IndexFormat,
         keys: IndexVectors,
         batch: Batch,
         ratio: int = 1,
     ) -> None:
-        self._native.store_index_keys(x, norm, turn, format, keys, batch, ratio)
+        self._native.store_index_keys(x, norm, rope, format, keys, batch, ratio)
 
     def index_logits(
         self,
@@ -87,10 +97,10 @@ class CpuLatentOps(LatentOps):
         weights: Array,
         keys: IndexVectors,
         format: IndexFormat,
-        sight: Sight,
+        ranges: KeyRanges,
         columns: Columns,
     ) -> Array:
-        return self._native.index_logits(q, weights, keys, format, sight, columns)
+        return self._native.index_logits(q, weights, keys, format, ranges, columns)
 
     def select(
         self,
@@ -98,16 +108,16 @@ class CpuLatentOps(LatentOps):
         weights: Array,
         keys: IndexVectors,
         format: IndexFormat,
-        sight: Sight,
+        ranges: KeyRanges,
         count: int,
     ) -> Array:
-        return self._native.select(q, weights, keys, format, sight, count)
+        return self._native.select(q, weights, keys, format, ranges, count)
 
     def compress(
         self, values: Array, gates: Array, bias: Array, state: Array, batch: Batch, *, overlap: bool
     ) -> Array:
         return self._native.compress(
-            values, gates, bias, state, batch.slots, self.sight(batch), overlap
+            values, gates, bias, state, batch.slots, self.key_ranges(batch), overlap
         )
 
     def spread_streams(self, x: Array, count: int) -> Array:

@@ -12,9 +12,9 @@ from whimbrel.backends.cuda.kernels.hopper_attention import PAGE, SPAN, hopper_p
 from whimbrel.backends.cuda.kernels.hopper_fp8 import hopper_fp8_product
 from whimbrel.backends.cuda.kernels.hopper_indexer import KEYS, hopper_index_logits
 from whimbrel.backends.cuda.kernels.hopper_int4 import PIECES, ROWS, hopper_int4_product
+from whimbrel.backends.cuda.key_ranges import as_argument, paging
 from whimbrel.backends.cuda.packing import Matrix
-from whimbrel.backends.cuda.sight import as_argument, paging
-from whimbrel.ops.latent import Columns, Sight
+from whimbrel.ops.latent import Columns, KeyRanges
 
 _LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
@@ -75,7 +75,7 @@ def index_logits(
     weights: Tensor,
     values: Tensor,
     scales: Tensor,
-    sight: Sight,
+    ranges: KeyRanges,
     columns: Columns,
     out: Tensor,
     run: int,
@@ -87,7 +87,7 @@ def index_logits(
         not aligned
         or size < 32
         or scales.stride(1) != 1
-        or (sight.tables is not None and rows < KEYS.value)
+        or (ranges.tables is not None and rows < KEYS.value)
     ):
         return False
     tile, is_fp4 = tuning.hopper_index_tile(heads, run), size < queries.shape[2]
@@ -98,9 +98,9 @@ def index_logits(
     tiles = blocks(tokens, tile.tokens)
     splits = max(min(tuning.hopper_index_splits(card, tiles, run), columns.count // 512), 1)
     card.launch(
-        hopper_index_logits, (tiles, splits), queries, weights, keys, scales, as_argument(sight),
+        hopper_index_logits, (tiles, splits), queries, weights, keys, scales, as_argument(ranges),
         out, tokens, heads, scales.stride()[:1], out.stride(0), splits,
-        is_fp4, paging(sight, rows), columns.relative,
+        is_fp4, paging(ranges, rows), columns.relative,
         tile.tokens, tile.columns // tile.tokens, tile.stages, num_warps=4, maxnreg=128,
     )  # fmt: skip
     return True

@@ -8,9 +8,9 @@ from torch import Tensor
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.card import Card, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import indexer, selection
-from whimbrel.backends.cuda.sight import as_argument, paging, some_tokens
+from whimbrel.backends.cuda.key_ranges import as_argument, paging, some_tokens
 from whimbrel.ops.entries import IndexFormat
-from whimbrel.ops.latent import Columns, IndexVectors, Sight
+from whimbrel.ops.latent import Columns, IndexVectors, KeyRanges
 
 _SCRATCH_BYTES = 2**29
 _ALIGNMENT = 32  # columns
@@ -23,13 +23,13 @@ def logits(
     weights: Tensor,
     keys: IndexVectors,
     format: IndexFormat,
-    sight: Sight,
+    ranges: KeyRanges,
     columns: Columns,
 ) -> Tensor:
     out = card.empty(len(weights), columns.count)
     if columns.clean:
         out.fill_(-torch.inf)
-    _fill(card, *_as_fp8(card, q, weights, keys, format, sight, columns), sight, columns, out)
+    _fill(card, *_as_fp8(card, q, weights, keys, format, ranges, columns), ranges, columns, out)
     return out
 
 
@@ -39,12 +39,12 @@ def select(
     weights: Tensor,
     keys: IndexVectors,
     format: IndexFormat,
-    sight: Sight,
+    ranges: KeyRanges,
     count: int,
 ) -> Tensor:
     """A few rows of logits at a time."""
-    tokens, columns = len(weights), Columns(blocks(max(sight.limit, 1), _ALIGNMENT) * _ALIGNMENT)
-    queries, weights, keys, format = _as_fp8(card, q, weights, keys, format, sight, columns)
+    tokens, columns = len(weights), Columns(blocks(max(ranges.limit, 1), _ALIGNMENT) * _ALIGNMENT)
+    queries, weights, keys, format = _as_fp8(card, q, weights, keys, format, ranges, columns)
     listed = min(max(2 * power_of_two(count), 1024), _MOST_LISTED)
     most = max(_SCRATCH_BYTES // (4 * (columns.count + listed)) // _ALIGNMENT, 1) * _ALIGNMENT
     scratch = card.empty(min(tokens, most), columns.count)
@@ -53,8 +53,8 @@ def select(
     out = card.empty(tokens, count, dtype=torch.int32)
     for first in range(0, tokens, most):
         rows = slice(first, min(first + most, tokens))
-        part = some_tokens(sight, rows)
-        if sight.limit > count:
+        part = some_tokens(ranges, rows)
+        if ranges.limit > count:
             _fill(card, queries[rows], weights[rows], keys, format, part, columns, scratch)
         card.launch(
             selection.select, (rows.stop - first,), scratch, as_argument(part), marks, lists,
@@ -69,7 +69,7 @@ def _as_fp8(
     weights: Tensor,
     keys: IndexVectors,
     format: IndexFormat,
-    sight: Sight,
+    ranges: KeyRanges,
     columns: Columns,
 ) -> tuple[Tensor, Tensor, IndexVectors, IndexFormat]:
     """MXFP4 queries are widened first, and so are keys that many queries will read."""
@@ -78,7 +78,7 @@ def _as_fp8(
         return queries, weights, keys, format
     assert q.scales is not None and keys.scales is not None
     codes, folded = _widen(card, queries.flatten(0, 1), q.scales.flatten(0, 1), weights)
-    if sight.tables is None and columns.blocks is None:
+    if ranges.tables is None and columns.blocks is None:
         values, scales = _widen(card, keys.values[0], keys.scales[0], None)
         keys = IndexVectors(values[None], scales[None, :, None].view(torch.uint8))
         format = replace(format, encoding="fp8")
@@ -103,31 +103,31 @@ def _fill(
     weights: Tensor,
     keys: IndexVectors,
     format: IndexFormat,
-    sight: Sight,
+    ranges: KeyRanges,
     columns: Columns,
     out: Tensor,
 ) -> None:
     assert keys.scales is not None
     (tokens, heads), values, scales = weights.shape, keys.values, keys.scales.view(torch.int32)
-    if not (tokens and sight.limit and columns.count):
+    if not (tokens and ranges.limit and columns.count):
         return
     if format.encoding == "float32":
         queries, values = queries.view(torch.float32), values.view(torch.float32)
-    alone = columns.blocks is not None or sight.masks is not None
-    run = 1 if alone else tokens if sight.tables is None else sight.run
+    alone = columns.blocks is not None or ranges.masks is not None
+    run = 1 if alone else tokens if ranges.tables is None else ranges.run
     tile = tuning.index_tile(card, heads, run, exact=format.encoding == "float32")
     tiles = blocks(tokens, tile.tokens)
     splits = max(min(blocks(tile.splits * card.processors, tiles), columns.count // 512), 1)
     if card.sm == 90 and not alone and format.encoding != "float32":
         from whimbrel.backends.cuda import hopper
 
-        if hopper.index_logits(card, queries, weights, values, scales, sight, columns, out, run):
+        if hopper.index_logits(card, queries, weights, values, scales, ranges, columns, out, run):
             return
     stored = values, scales, (*values.stride()[:2], *scales.stride()[:2])
     card.launch(
-        indexer.index_logits, (tiles, splits), queries, weights, stored, as_argument(sight),
+        indexer.index_logits, (tiles, splits), queries, weights, stored, as_argument(ranges),
         columns.blocks, out, tokens, heads, columns.count, out.stride(0), splits,
-        format.encoding, format.width, paging(sight, values.shape[1]), columns.relative,
+        format.encoding, format.width, paging(ranges, values.shape[1]), columns.relative,
         columns.block_size, tile.tokens, tile.columns // tile.tokens, tile.rows,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -12,18 +12,18 @@ from whimbrel.backends.cuda.card import Card, blocks, power_of_two
 from whimbrel.backends.cuda.flash import FlashInferLatent
 from whimbrel.backends.cuda.kernels import entries
 from whimbrel.backends.cuda.kernels import streams as stream_kernels
+from whimbrel.backends.cuda.key_ranges import as_argument, key_ranges_of, paging, some_tokens
 from whimbrel.backends.cuda.packing import Matrix
-from whimbrel.backends.cuda.sight import as_argument, paging, sight_of, some_tokens
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.entries import LATENT_GROUP, SCALE_BYTES, IndexFormat, LatentFormat
 from whimbrel.ops.latent import (
     Columns,
     IndexVectors,
+    KeyRanges,
     LatentOps,
     Latents,
     Mixing,
-    Sight,
-    Turn,
+    PartialRope,
     UpProjection,
 )
 from whimbrel.ops.params import Norm
@@ -36,16 +36,18 @@ class CudaLatentOps(LatentOps):
     def __init__(self, card: Card, page_size: int, flash: FlashInferLatent | None) -> None:
         self._card, self._page_size, self._flash = card, page_size, flash
 
-    def sight(self, batch: Batch, ratio: int = 1, window: int | None = None) -> Sight:
-        return sight_of(batch, self._page_size, ratio, window)
+    def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
+        return key_ranges_of(batch, self._page_size, ratio, window)
 
-    def rotate(self, x: Tensor, positions: Tensor, turn: Turn, *, inverse: bool = False) -> None:
-        (tokens, heads, width), size = x.shape, turn.cos_sin.shape[1]
-        part = x[..., :size] if turn.leading else x[..., width - size :]
+    def rotate(
+        self, x: Tensor, positions: Tensor, rope: PartialRope, *, inverse: bool = False
+    ) -> None:
+        (tokens, heads, width), size = x.shape, rope.cos_sin.shape[1]
+        part = x[..., :size] if rope.leading else x[..., width - size :]
         self._card.launch(
-            entries.rotate, (tokens, blocks(heads, _HEADS)), part, positions, turn.cos_sin,
+            entries.rotate, (tokens, blocks(heads, _HEADS)), part, positions, rope.cos_sin,
             heads, *x.stride()[:2], -1.0 if inverse else 1.0,
-            _vector(size, turn), _HEADS, power_of_two(size),
+            _vector(size, rope), _HEADS, power_of_two(size),
         )  # fmt: skip
 
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
@@ -62,20 +64,20 @@ class CudaLatentOps(LatentOps):
         self,
         x: Tensor,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         format: LatentFormat,
         cache: Tensor,
         batch: Batch,
         ratio: int = 1,
     ) -> None:
         block = max(power_of_two(x.shape[1]), LATENT_GROUP)
-        self._store(x, norm, turn, _vector(x.shape[1], turn), cache, None, batch, ratio, block)
+        self._store(x, norm, rope, _vector(x.shape[1], rope), cache, None, batch, ratio, block)
 
     def _store(
         self,
         x: Tensor,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         vector: entries.Vector,
         values: Tensor,
         scales: Tensor | None,
@@ -84,7 +86,7 @@ class CudaLatentOps(LatentOps):
         block: int,
     ) -> None:
         self._card.launch(
-            entries.store_entries, (len(x),), x, batch.positions, batch.slots, turn.cos_sin,
+            entries.store_entries, (len(x),), x, batch.positions, batch.slots, rope.cos_sin,
             norm.weight, norm.bias, values, scales, x.stride(0), len(norm.weight), float(norm.eps),
             *values.stride()[:2], *((0, 0) if scales is None else scales.stride()[:2]),
             vector, norm.centered, ratio, self._page_size, block,
@@ -132,7 +134,7 @@ class CudaLatentOps(LatentOps):
         for is_long, spans in groupby(batch.spans, lambda span: span[1] >= long):
             for cached, new in spans if is_long else [(0, sum(new for _, new in spans))]:
                 rows, end = slice(end, end + new), end + new
-                own = keys._replace(sight=some_tokens(keys.sight, rows))
+                own = keys._replace(ranges=some_tokens(keys.ranges, rows))
                 work = plain[rows], rotary[rows], up, own, format, scale
                 if is_long:
                     out[rows] = latent_attention.expanded(self._card, *work, cached)
@@ -145,7 +147,7 @@ class CudaLatentOps(LatentOps):
         q: Tensor,
         weights: Tensor,
         positions: Tensor,
-        turn: Turn,
+        rope: PartialRope,
         format: IndexFormat,
         scales: tuple[float, float],
     ) -> tuple[IndexVectors, Tensor]:
@@ -155,9 +157,9 @@ class CudaLatentOps(LatentOps):
         folded = card.empty(tokens, heads)
         card.launch(
             entries.index_queries, (tokens, blocks(heads, _HEADS)), q, weights, positions,
-            turn.cos_sin, values, exponents.view(torch.int32), folded,
+            rope.cos_sin, values, exponents.view(torch.int32), folded,
             heads, *q.stride()[:2], weights.stride(0), format.value_bytes, *map(float, scales),
-            _vector(width, turn, format), _HEADS, enable_fp_fusion=False,
+            _vector(width, rope, format), _HEADS, enable_fp_fusion=False,
         )  # fmt: skip
         return IndexVectors(values, exponents if format.encoding == "mxfp4" else None), folded
 
@@ -165,15 +167,15 @@ class CudaLatentOps(LatentOps):
         self,
         x: Tensor,
         norm: Norm,
-        turn: Turn,
+        rope: PartialRope,
         format: IndexFormat,
         keys: IndexVectors,
         batch: Batch,
         ratio: int = 1,
     ) -> None:
         assert keys.scales is not None
-        vector, scales = _vector(format.width, turn, format), keys.scales.view(torch.int32)
-        self._store(x, norm, turn, vector, keys.values, scales, batch, ratio, format.width)
+        vector, scales = _vector(format.width, rope, format), keys.scales.view(torch.int32)
+        self._store(x, norm, rope, vector, keys.values, scales, batch, ratio, format.width)
 
     def index_logits(
         self,
@@ -181,10 +183,10 @@ class CudaLatentOps(LatentOps):
         weights: Tensor,
         keys: IndexVectors,
         format: IndexFormat,
-        sight: Sight,
+        ranges: KeyRanges,
         columns: Columns,
     ) -> Tensor:
-        return indexer.logits(self._card, q, weights, keys, format, sight, columns)
+        return indexer.logits(self._card, q, weights, keys, format, ranges, columns)
 
     def select(
         self,
@@ -192,10 +194,10 @@ class CudaLatentOps(LatentOps):
         weights: Tensor,
         keys: IndexVectors,
         format: IndexFormat,
-        sight: Sight,
+        ranges: KeyRanges,
         count: int,
     ) -> Tensor:
-        return indexer.select(self._card, q, weights, keys, format, sight, count)
+        return indexer.select(self._card, q, weights, keys, format, ranges, count)
 
     def compress(
         self,
@@ -210,12 +212,14 @@ class CudaLatentOps(LatentOps):
         card, (ratio, width), groups = self._card, bias.shape, 2 if overlap else 1
         for x, target in zip((values, gates), state.flatten(0, 1).chunk(2, dim=1), strict=True):
             rowwise.put_rows(card, x, target, batch.slots, adds=False)
-        sight = batch.memo.get(Sight) or batch.memo.setdefault(Sight, self.sight(batch))
+        ranges = batch.memo.get(KeyRanges) or batch.memo.setdefault(
+            KeyRanges, self.key_ranges(batch)
+        )
         size, step = width // groups, 4096 // (groups * ratio)
         out = card.empty(len(values), size, dtype=values.dtype)
         card.launch(
             stream_kernels.compress, (len(out), blocks(size, step)), state, bias,
-            as_argument(sight), out, size, ratio, groups, paging(sight, state.shape[1]), step,
+            as_argument(ranges), out, size, ratio, groups, paging(ranges, state.shape[1]), step,
         )  # fmt: skip
         return out
 
@@ -247,7 +251,7 @@ class CudaLatentOps(LatentOps):
         return out
 
 
-def _vector(width: int, turn: Turn, format: IndexFormat | None = None) -> entries.Vector:
-    size = turn.cos_sin.shape[1]
-    plain = entries.Vector(width, 0 if turn.leading else width - size, size, turn.interleaved)
+def _vector(width: int, rope: PartialRope, format: IndexFormat | None = None) -> entries.Vector:
+    size = rope.cos_sin.shape[1]
+    plain = entries.Vector(width, 0 if rope.leading else width - size, size, rope.interleaved)
     return replace(plain, encoding=format.encoding, hadamard=format.hadamard) if format else plain

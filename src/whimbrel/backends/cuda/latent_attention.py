@@ -9,7 +9,7 @@ from torch import Tensor
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.card import Card, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import latent
-from whimbrel.backends.cuda.sight import as_argument, paging
+from whimbrel.backends.cuda.key_ranges import as_argument, paging
 from whimbrel.ops.entries import LatentFormat
 from whimbrel.ops.latent import Latents, UpProjection
 
@@ -40,13 +40,13 @@ def absorbed(
     )
     tiles = tokens * blocks(heads, 64 if on_hopper else tile.rows)
     longest = max(
-        each.sight.limit if each.chosen is None else each.chosen.shape[1] for each in keys
+        each.ranges.limit if each.chosen is None else each.chosen.shape[1] for each in keys
     )
     wanted = card.processors * (1 if on_hopper else 2) // max(tiles, 1)
     splits = max(min(wanted, blocks(longest, 128), _MOST_SPLITS), 1)
     parts = card.empty(tokens, heads, splits, row.mixed, dtype=plain.dtype)
     lse = card.empty(tokens, heads, splits) if splits > 1 else None
-    pagings = [paging(each.sight, each.cache.shape[1]) for each in keys]
+    pagings = [paging(each.ranges, each.cache.shape[1]) for each in keys]
     if on_hopper:
         from whimbrel.backends.cuda.kernels.hopper_latent import hopper_attend
 
@@ -92,7 +92,7 @@ def expanded(
         rows = card.empty(count, head.size, dtype=plain.dtype)
         card.launch(
             latent.gather, (blocks(count, 8),), _as_argument(keys), rows, tokens - 1, first, count,
-            row, paging(keys.sight, keys.cache.shape[1]), _padded(row), 8,
+            row, paging(keys.ranges, keys.cache.shape[1]), _padded(row), 8,
         )  # fmt: skip
         shared = rows[:, : format.plain].expand(heads, -1, -1)
         own, values = torch.bmm(shared, up.keys.values), torch.bmm(shared, up.values.values.mT)
@@ -121,4 +121,4 @@ def _strides(plain: Tensor, rotary: Tensor) -> tuple[int, ...]:
 
 def _as_argument(keys: Latents) -> tuple[Any, ...]:
     count = 0 if keys.chosen is None else keys.chosen.shape[1]
-    return keys.cache, as_argument(keys.sight), keys.chosen, count
+    return keys.cache, as_argument(keys.ranges), keys.chosen, count

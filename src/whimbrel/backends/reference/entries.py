@@ -4,7 +4,7 @@ import numpy as np
 
 from whimbrel.backends.reference.rounding import in_blocks, to_float8
 from whimbrel.ops.entries import LATENT_GROUP, SCALE_BYTES, IndexFormat, LatentFormat
-from whimbrel.ops.latent import IndexVectors, Turn
+from whimbrel.ops.latent import IndexVectors, PartialRope
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8, FLOAT8_MAX, Array
 from whimbrel.ops.weights import MXFP4_GROUP, MXFP4_VALUES, pack_nibbles, unpack_nibbles
 
@@ -13,17 +13,17 @@ _FP4_MAX = np.float32(6)
 _EXPONENT_BIAS = 127
 
 
-def turned(x: Array, turn: Turn) -> Array:
+def turned(x: Array, rope: PartialRope) -> Array:
     """A view of the values that RoPE changes."""
-    size = turn.cos_sin.shape[1]
-    return x[..., :size] if turn.leading else x[..., x.shape[-1] - size :]
+    size = rope.cos_sin.shape[1]
+    return x[..., :size] if rope.leading else x[..., x.shape[-1] - size :]
 
 
-def rotate(x: Array, positions: Array, turn: Turn, *, inverse: bool = False) -> None:
-    cos, sin = np.split(turn.cos_sin[positions][:, None], 2, axis=-1)
+def rotate(x: Array, positions: Array, rope: PartialRope, *, inverse: bool = False) -> None:
+    cos, sin = np.split(rope.cos_sin[positions][:, None], 2, axis=-1)
     sin = -sin if inverse else sin
-    part = turned(x, turn)
-    a, b = (part[..., ::2], part[..., 1::2]) if turn.interleaved else np.split(part, 2, axis=-1)
+    part = turned(x, rope)
+    a, b = (part[..., ::2], part[..., 1::2]) if rope.interleaved else np.split(part, 2, axis=-1)
     a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 

@@ -32,7 +32,7 @@ class Layer:
 
 
 @triton.jit
-def _sight(query, begin, count, length, masks, LAYER: tl.constexpr):
+def _key_ranges(query, begin, count, length, masks, LAYER: tl.constexpr):
     """The first and last key that each of a request's queries sees, and its tree mask.
 
     Queries past `count` repeat the last.
@@ -76,9 +76,9 @@ def _begin(queries, sinks, head, counted):
 
 
 @triton.jit
-def _weigh(scores, peak, total, key, sight, scale, LAYER: tl.constexpr, MASKED: tl.constexpr):
+def _weigh(scores, peak, total, key, ranges, scale, LAYER: tl.constexpr, MASKED: tl.constexpr):
     """A tile's weights, the factor for all before them, and the new peak and total."""
-    lowest, own, mask = sight
+    lowest, own, mask = ranges
     factor = scale * LOG2_E if LAYER.soft_cap is None else LOG2_E
     if LAYER.soft_cap is not None:
         scores = curves.soft_cap(scores * scale, LAYER.soft_cap)
@@ -104,7 +104,7 @@ def fold(scores, factor, peak, total):
 
 @triton.jit
 def _attend(
-    queries, state, source, first, last, sight, scale,
+    queries, state, source, first, last, ranges, scale,
     LAYER: tl.constexpr, BLOCK_N: tl.constexpr, MASKED: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Fold keys `first` to `last` into a softmax. Unless `MASKED`, every row sees them all."""
@@ -125,7 +125,7 @@ def _attend(
             values = float8.widen(values, queries.dtype, SM)
         scores = tl.dot(queries, keys.T, input_precision="ieee")
         weights, decay, peak, total = _weigh(
-            scores, peak, total, start + j, sight, scale, LAYER, MASKED
+            scores, peak, total, start + j, ranges, scale, LAYER, MASKED
         )
         mixed *= decay[:, None]
         mixed = tl.dot(weights.to(values.dtype), values, mixed, input_precision="ieee")
@@ -134,7 +134,7 @@ def _attend(
 
 @triton.jit
 def _attend_pairs(
-    queries, state, source, first, last, sight, scale,
+    queries, state, source, first, last, ranges, scale,
     LAYER: tl.constexpr, BLOCK_N: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """As a masked `_attend`, for an FP8 cache that is read as pairs of bytes.
@@ -159,7 +159,7 @@ def _attend_pairs(
         even_keys, odd_keys = float8.widen_pairs(tl.load(entries, inside, 0).T, SM)
         scores = tl.dot(odd_queries, odd_keys, tl.dot(even_queries, even_keys))
         weights, decay, peak, total = _weigh(
-            scores, peak, total, start + j, sight, scale, LAYER, True
+            scores, peak, total, start + j, ranges, scale, LAYER, True
         )
         even_values, odd_values = float8.widen_pairs(tl.load(entries + VALUES, inside, 0), SM)
         even = tl.dot(weights.to(tl.float16), even_values, even * decay[:, None])
@@ -212,8 +212,8 @@ def prefill(
     token, place = (begin + query).to(tl.int64), head[:, None] * LAYER.dim + d
     queries = _load_queries(q + token * q_stride + place, inside, cache)
 
-    sight = _sight(query, begin, count, tl.load(key_lengths + request), masks, LAYER)
-    lowest, own, _ = sight
+    ranges = _key_ranges(query, begin, count, tl.load(key_lengths + request), masks, LAYER)
+    lowest, own, _ = ranges
     start, end = 0, tl.max(own) + 1
     common = tl.maximum(tl.min(own) + 1 - (_MASK_BITS if LAYER.trees else 0), 0)
     common = common // BLOCK_N * BLOCK_N  # every row sees the keys from `start` to here
@@ -223,9 +223,11 @@ def prefill(
         early = tl.min(lowest) // BLOCK_N * BLOCK_N
         start = tl.cdiv(tl.max(lowest), BLOCK_N) * BLOCK_N
         common, late = tl.maximum(common, start), tl.minimum(start, end)
-        state = _attend(queries, state, source, early, late, sight, scale, LAYER, BLOCK_N, True, SM)
-    state = _attend(queries, state, source, start, common, sight, scale, LAYER, BLOCK_N, False, SM)
-    state = _attend(queries, state, source, common, end, sight, scale, LAYER, BLOCK_N, True, SM)
+        state = _attend(
+            queries, state, source, early, late, ranges, scale, LAYER, BLOCK_N, True, SM
+        )
+    state = _attend(queries, state, source, start, common, ranges, scale, LAYER, BLOCK_N, False, SM)
+    state = _attend(queries, state, source, common, end, ranges, scale, LAYER, BLOCK_N, True, SM)
     out += token * (LAYER.kv_heads * GROUP * LAYER.dim) + place
     tl.store(out, _result(state, value_scale), inside)
 
@@ -241,7 +243,7 @@ def _runs(batch, request, splits, shortest, LAYER: tl.constexpr, QUERIES: tl.con
     count = 1 if QUERIES == 1 else tl.load(query_starts + request + 1) - begin
     start = 0
     if LAYER.window is not None or LAYER.chunk is not None:
-        lowest, _, _ = _sight(tl.arange(0, QUERIES), begin, count, length, masks, LAYER)
+        lowest, _, _ = _key_ranges(tl.arange(0, QUERIES), begin, count, length, masks, LAYER)
         start = tl.min(lowest) // LAYER.page * LAYER.page
     run = tl.maximum(tl.cdiv(length - start, splits * LAYER.page) * LAYER.page, shortest)
     return begin, count, length, start, run, tl.maximum(tl.cdiv(length - start, run), 1)
@@ -286,13 +288,13 @@ def decode(
     token, live = (begin + query).to(tl.int64), query < count
     inside = live[:, None] & (d < LAYER.dim)
     queries = _load_queries(q + (token * q_stride + head * LAYER.dim)[:, None] + d, inside, cache)
-    sight = _sight(query[:, None], begin, count, length, masks, LAYER)
+    ranges = _key_ranges(query[:, None], begin, count, length, masks, LAYER)
     state, source = _begin(queries, sinks, head, split == 0), (cache, table)
     IN_PAIRS: tl.constexpr = KEY_BYTES == BLOCK_D and LAYER.dim == BLOCK_D and BLOCK_D >= 32
     if IN_PAIRS and queries.dtype == tl.float16:
-        state = _attend_pairs(queries, state, source, start, end, sight, scale, LAYER, BLOCK_N, SM)
+        state = _attend_pairs(queries, state, source, start, end, ranges, scale, LAYER, BLOCK_N, SM)
     else:
-        state = _attend(queries, state, source, start, end, sight, scale, LAYER, BLOCK_N, True, SM)
+        state = _attend(queries, state, source, start, end, ranges, scale, LAYER, BLOCK_N, True, SM)
     mixed = _result(state, value_scale)
     HEADS: tl.constexpr = LAYER.kv_heads * LAYER.group
     if runs == 1:

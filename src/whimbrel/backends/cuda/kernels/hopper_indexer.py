@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from whimbrel.backends.cuda.kernels import chain
 from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
 from whimbrel.backends.cuda.kernels.indexer import from_mxfp4, next_turn
-from whimbrel.backends.cuda.kernels.sight import locate, span
+from whimbrel.backends.cuda.kernels.key_ranges import locate, span
 
 KEYS = gl.constexpr(64)
 _SM = gl.constexpr(90)
@@ -70,7 +70,7 @@ def _load_queries(
 
 @gluon.jit(do_not_specialize=["tokens", "splits"])
 def hopper_index_logits(
-    q, weights, keys, scales, sight, out, tokens, heads, scale_strides, out_stride, splits,
+    q, weights, keys, scales, ranges, out, tokens, heads, scale_strides, out_stride, splits,
     FP4: gl.constexpr, PAGING: gl.constexpr, RELATIVE: gl.constexpr,
     BLOCK_T: gl.constexpr, BLOCK_H: gl.constexpr, STAGES: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
@@ -94,7 +94,7 @@ def hopper_index_logits(
     SUMS: gl.constexpr = _sum_heads(zero, BLOCK_T).type.layout
     token = gl.minimum(first + gl.arange(0, BLOCK_T, gl.SliceLayout(0, SUMS)), tokens - 1)
     key = gl.arange(0, KEYS, gl.SliceLayout(1, SUMS))
-    starts, ends = span(sight, token)
+    starts, ends = span(ranges, token)
     out += (token * out_stride - (starts if RELATIVE else 0))[None, :] + key[:, None]
     queries = _load_queries(q, first, tokens, heads, PART, WIDTH, BLOCK_T, BLOCK_H)
     if FP4:
@@ -105,7 +105,7 @@ def hopper_index_logits(
     source, ring = (keys, scales, scale_strides[0]), (buffers, full)
     lead, count = first, gl.to_tensor(0).to(gl.uint32)
     while lead < gl.minimum(first + BLOCK_T, tokens):
-        following, lows, highs = next_turn(sight, token, starts, ends, lead, first + BLOCK_T)
+        following, lows, highs = next_turn(ranges, token, starts, ends, lead, first + BLOCK_T)
         begin, high = gl.min(lows, 0) // KEYS * KEYS, gl.max(highs, 0)
         run = gl.cdiv(gl.maximum(high - begin, 0), splits * KEYS) * KEYS
         begin += gl.program_id(1) * run
@@ -114,16 +114,16 @@ def hopper_index_logits(
             last = (end - 1) // KEYS * KEYS
             for ahead in gl.static_range(STAGES):
                 start = begin + ahead * KEYS
-                early = locate(sight, lead, gl.minimum(start, last), PAGING)
+                early = locate(ranges, lead, gl.minimum(start, last), PAGING)
                 _fetch(source, ring, count + ahead, early, start < end, PAGING)
-            page, row = locate(sight, lead, begin, PAGING)
+            page, row = locate(ranges, lead, begin, PAGING)
             start, targets = begin, out + begin
             distance = ((begin + key)[:, None] - lows[None, :]).to(gl.uint32)  # wraps if before
             seen = gl.maximum(highs - lows, 0).to(gl.uint32)[None, :]
             while start < end:
                 scale_at = scales + page * scale_strides[0] + row
-                page, row = locate(sight, lead, gl.minimum(start + KEYS, last), PAGING)
-                later = locate(sight, lead, gl.minimum(start + STAGES * KEYS, last), PAGING)
+                page, row = locate(ranges, lead, gl.minimum(start + KEYS, last), PAGING)
+                later = locate(ranges, lead, gl.minimum(start + STAGES * KEYS, last), PAGING)
                 own = gl.arange(0, KEYS, gl.SliceLayout(1, OPERAND)) if FP4 else key
                 scale = gl.load(scale_at + own, own < end - start, 0)
                 stage = (count % STAGES).to(gl.int32)

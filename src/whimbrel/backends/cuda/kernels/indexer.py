@@ -9,7 +9,7 @@ import triton.language as tl
 
 from whimbrel.backends.cuda.kernels import chain, float8
 from whimbrel.backends.cuda.kernels.entries import power_of_two
-from whimbrel.backends.cuda.kernels.sight import locate, span
+from whimbrel.backends.cuda.kernels.key_ranges import locate, span
 
 # Eight nibbles become FP8 codes of 64 times their value, less a `drop` of each exponent.
 _NIBBLES_PTX = tl.constexpr("""{
@@ -103,14 +103,14 @@ def _products(keys, page, row, q, ENCODING: tl.constexpr, SM: tl.constexpr):
 
 
 @triton.jit
-def next_turn(sight, token, starts, ends, lead, end):
+def next_turn(ranges, token, starts, ends, lead, end):
     """A block's tokens take a turn for each request, and this one is that of `lead`.
 
     Returns the token that leads the next, and the keys that each token sees in this one.
     """
     following = end
-    if sight[2] is not None:
-        others = (token > lead) & (tl.load(sight[2] + token) != tl.load(sight[2] + lead))
+    if ranges[2] is not None:
+        others = (token > lead) & (tl.load(ranges[2] + token) != tl.load(ranges[2] + lead))
         following = tl.min(tl.where(others, token, end), 0)
     mine = (token >= lead) & (token < following) & (starts < ends)
     return following, tl.where(mine, tl.maximum(starts, 0), 2**30), tl.where(mine, ends, 0)
@@ -118,7 +118,7 @@ def next_turn(sight, token, starts, ends, lead, end):
 
 @triton.jit(do_not_specialize=["tokens", "columns", "splits"])
 def index_logits(
-    q, weights, keys, sight, candidates, out, tokens, heads, columns, out_stride, splits,
+    q, weights, keys, ranges, candidates, out, tokens, heads, columns, out_stride, splits,
     ENCODING: tl.constexpr, WIDTH: tl.constexpr, PAGING: tl.constexpr, RELATIVE: tl.constexpr,
     CANDIDATE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
     SM: tl.constexpr,
@@ -144,12 +144,12 @@ def index_logits(
         queries = float8.operand(tl.load(q), SM), float8.operand(tl.load(q + PART), SM)
     else:
         queries = (tl.load(q) if ENCODING == "float32" else float8.operand(tl.load(q), SM),)
-    starts, ends = span(sight, token)
+    starts, ends = span(ranges, token)
     out += token[None, :] * out_stride - (starts[None, :] if RELATIVE else 0)
 
     lead = first
     while lead < tl.minimum(first + BLOCK_T, tokens):
-        following, lows, highs = next_turn(sight, token, starts, ends, lead, first + BLOCK_T)
+        following, lows, highs = next_turn(ranges, token, starts, ends, lead, first + BLOCK_T)
         low, high = tl.min(lows), tl.max(highs)
         begin, end = low // BLOCK_N * BLOCK_N, high
         if candidates is not None:
@@ -164,7 +164,7 @@ def index_logits(
                     candidates + lead * (columns // CANDIDATE) + c // CANDIDATE, c < columns, -2
                 )
                 j = block * CANDIDATE + (tl.max(starts) & CANDIDATE - 1) + c % CANDIDATE
-            page, row = locate(sight, lead, tl.minimum(tl.maximum(j, low), high - 1), PAGING)
+            page, row = locate(ranges, lead, tl.minimum(tl.maximum(j, low), high - 1), PAGING)
             products, scale = _products(keys, page, row, queries, ENCODING, SM)
             terms = (tl.maximum(products, 0.0) * weight).reshape(BLOCK_N, BLOCK_T, BLOCK_H)
             seen = (j[:, None] >= lows[None, :]) & (j[:, None] < highs[None, :])

@@ -1,6 +1,6 @@
 """Attention over latents, where a token's heads are the rows of one matrix product.
 
-A set of keys travels as `(cache, sight, chosen, count)`: with `chosen`, each token reads only the
+A set of keys travels as `(cache, ranges, chosen, count)`: with `chosen`, each token reads only the
 `count` keys that are listed for it.
 """
 
@@ -12,7 +12,7 @@ import triton.language as tl
 from whimbrel.backends.cuda.kernels import chain, float8
 from whimbrel.backends.cuda.kernels.attention import LOG2_E, NO_SCORE, fold
 from whimbrel.backends.cuda.kernels.entries import GROUP
-from whimbrel.backends.cuda.kernels.sight import locate, span
+from whimbrel.backends.cuda.kernels.key_ranges import locate, span
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Row:
 @triton.jit
 def share(keys, token, split, splits, BLOCK_N: tl.constexpr):
     """Of the keys that a token reads: where they start, and the first and last of this block."""
-    _, sight, chosen, count = keys
-    start, end = span(sight, token)
+    _, ranges, chosen, count = keys
+    start, end = span(ranges, token)
     total = end - start if chosen is None else tl.minimum(end - start, count)
     run = tl.cdiv(total, splits * BLOCK_N) * BLOCK_N
     return start, split * run, tl.minimum(split * run + run, total)
@@ -39,9 +39,9 @@ def share(keys, token, split, splits, BLOCK_N: tl.constexpr):
 @triton.jit
 def row_offsets(keys, token, start, n, ROW: tl.constexpr, PAGING: tl.constexpr):
     """Where a token's `n`-th keys are in the cache."""
-    _, sight, chosen, count = keys
+    _, ranges, chosen, count = keys
     j = start + (n if chosen is None else tl.load(chosen + token * count + n))
-    page, row = locate(sight, token, j, PAGING)
+    page, row = locate(ranges, token, j, PAGING)
     return (page * PAGING.entries + row) * ROW.size
 
 

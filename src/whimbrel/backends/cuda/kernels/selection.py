@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from whimbrel.backends.cuda.kernels import chain, ranking
-from whimbrel.backends.cuda.kernels.sight import span
+from whimbrel.backends.cuda.kernels.key_ranges import span
 
 _LOWEST = tl.constexpr(-(2**31))  # below every ordinal
 _HIGHEST = tl.constexpr(2**31 - 1)  # that of a GPU's NaN
@@ -89,11 +89,13 @@ def _list_likely(row, marks, listed, low, high, count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def select(logits, sight, marks, listed, out, stride, count, BLOCK: tl.constexpr, SM: tl.constexpr):
+def select(
+    logits, ranges, marks, listed, out, stride, count, BLOCK: tl.constexpr, SM: tl.constexpr
+):
     """`marks`, `[tokens, stride / 32]`, and `listed`, `[tokens, BLOCK]`, are scratch."""
     chain.follow(SM)
     token, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    origin, high = span(sight, token)
+    origin, high = span(ranges, token)
     low = tl.maximum(origin, 0)
     row, listed, out = logits + token * stride, listed + token * BLOCK, out + token * count
     if high - low <= count:

@@ -4,24 +4,24 @@ import triton
 import triton.language as tl
 
 from whimbrel.backends.cuda.kernels import chain
-from whimbrel.backends.cuda.kernels.sight import locate, span
+from whimbrel.backends.cuda.kernels.key_ranges import locate, span
 
 
 @triton.jit
 def compress(
-    state, bias, sight, out, size,
+    state, bias, ranges, out, size,
     RATIO: tl.constexpr, GROUPS: tl.constexpr, PAGING: tl.constexpr, BLOCK: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
     """`size` channels come out. Each of the `GROUPS` groups that are pooled has its own."""
     chain.follow(SM)
     token, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    _, end = span(sight, token)
+    _, end = span(ranges, token)
     pooled = tl.zeros((BLOCK,), tl.float32)
     if end % RATIO == 0:
         term, width = tl.arange(0, GROUPS * RATIO), GROUPS * size
         j = end - GROUPS * RATIO + term
-        page, row = locate(sight, token, tl.maximum(j, 0), PAGING)
+        page, row = locate(ranges, token, tl.maximum(j, 0), PAGING)
         channel = (term // RATIO * size)[:, None] + tl.minimum(c, size - 1)[None, :]
         values = state + ((page * PAGING.entries + row) * 2 * width)[:, None] + channel
         gates = tl.load(values + width) + tl.load(bias + (term % RATIO * width)[:, None] + channel)

@@ -1,4 +1,4 @@
-"""From the entries that a token sees to where they are stored. See `ops.latent.Sight`.
+"""From the entries that a token sees to where they are stored. See `ops.latent.KeyRanges`.
 
 A sight travels as the tuple `(starts, ends, tables, pages, masks, 2 · limit + 3)`.
 """
@@ -16,16 +16,16 @@ class Paging:
 
 
 @triton.jit
-def span(sight, token):
-    starts, ends, _, _, _, limit = sight
+def span(ranges, token):
+    starts, ends, _, _, _, limit = ranges
     end = tl.minimum(tl.load(ends + token), (limit - 3) // 2).to(tl.int32)
     return (end * 0 if starts is None else tl.load(starts + token).to(tl.int32)), end
 
 
 @triton.jit
-def locate(sight, token, j, PAGING: tl.constexpr):
+def locate(ranges, token, j, PAGING: tl.constexpr):
     """The page and the row of entries `j`, which must be in sight. The page is 64 bits wide."""
-    _, ends, tables, pages, masks, _ = sight
+    _, ends, tables, pages, masks, _ = ranges
     if masks is not None:
         mask, last = tl.load(masks + token), tl.load(ends + token) - 1
         back = last - j
