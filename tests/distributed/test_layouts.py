@@ -95,8 +95,8 @@ def test_speculation(tmp_path, drafter, layout):
     flags = FLAGS | {"speculative": drafter, "speculative_adaptive": False}
     if drafter != "ngram":
         flags |= {"speculative_steps": 3, "speculative_topk": 2, "speculative_tokens": 7}
-    _, spread = check_layout(tmp_path, flags, layout)
-    assert spread.verified > 0
+    _, dp_metadata = check_layout(tmp_path, flags, layout)
+    assert dp_metadata.verified > 0
 
 
 def test_ranks_agree_on_the_depth_and_on_unseeded_draws(tmp_path):

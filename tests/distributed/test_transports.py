@@ -13,7 +13,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.meeting import Meeting
 from whimbrel.distributed.ranks import Place, Rows
 from whimbrel.distributed.wiring import wire
-from whimbrel.ops.batch import Spread
+from whimbrel.ops.batch import DpMetadata
 
 
 class SixteenBits(ReferenceBackend):
@@ -35,7 +35,9 @@ def test_each_row_gets_the_sum_of_its_experts(counts, groups, top_k):
         x = torch.randn(count, 64, generator=random).bfloat16()
         weights, ids = torch.rand(count, 8, generator=random).topk(top_k)
         slots = torch.arange(count) + 31  # the first is in the reserved page, and so is padding
-        batch = SimpleNamespace(spread=Spread(counts, False), slots=slots, output_rows=None)
+        batch = SimpleNamespace(
+            dp_metadata=DpMetadata(counts, False), slots=slots, output_rows=None
+        )
         owner, place = ranks.expert_places
 
         def compute(rows, shared):

@@ -29,7 +29,7 @@ class LinkedGroup(Group):
         """PyTorch code among the ops. A CUDA graph takes it in, unless it goes through Gloo."""
         views = map(as_torch, tensors)
         if isinstance(self.link, GlooLink):
-            self.ops.in_turn(work, *views)
+            self.ops.host_callback(work, *views)
         else:
             work(*views)
 

@@ -60,9 +60,9 @@ class Gather(_BetweenReplicas):
     def __call__(
         self, rows: Rows, batch: Batch, compute: Compute, shared: Shared | None = None
     ) -> Tensor:
-        assert batch.spread
+        assert batch.dp_metadata
         self._without_padding(rows, batch)
-        counts, link = batch.spread.tokens, self._link
+        counts, link = batch.dp_metadata.tokens, self._link
         part, start = self._part(max(counts)), sum(counts[: self._index])
         pads = 2 * sum(counts) >= len(counts) * max(counts)
         total = link.size * (part.stop - part.start) if pads else sum(counts)
@@ -110,19 +110,19 @@ class AllToAll(_BetweenReplicas):
     def __call__(
         self, rows: Rows, batch: Batch, compute: Compute, shared: Shared | None = None
     ) -> Tensor:
-        assert batch.spread
+        assert batch.dp_metadata
         run, out = self._world.run, self._ops.scratch(*rows.x.shape)
-        if not any(batch.spread.tokens):
+        if not any(batch.dp_metadata.tokens):
             return out
         assert rows.ids is not None
         self._without_padding(rows, batch)
-        part, mates = self._part(batch.spread.tokens[self._index]), self._mates.size
+        part, mates = self._part(batch.dp_metadata.tokens[self._index]), self._mates.size
         own = Rows(*(each[part] for each in _given(rows)))
         trip = _Trip(
-            self._link, [-(-n // mates) for n in batch.spread.tokens for _ in range(mates)]
+            self._link, [-(-n // mates) for n in batch.dp_metadata.tokens for _ in range(mates)]
         )
         spared = (1 - 1 / self._groups) ** rows.ids.shape[1]  # of the ranks, by a random row
-        if spared > _WORTH_COUNTING and not batch.spread.recorded:
+        if spared > _WORTH_COUNTING and not batch.dp_metadata.recorded:
             owners = as_torch(own.ids) // (rows.experts // self._groups)
             trip.count(owners, self._groups, self._world)
 

@@ -33,7 +33,7 @@ class Engine:
     ) -> None:
         self.ops, self._is_alone = ops, ranks.world.place.size == 1
         self._runner, self._speculator, self.limits = load(checkpoint, settings, ops, ranks)
-        self.capacity = self._runner.passes.capacity
+        self.capacity = self._runner.graphs.capacity
         self._suppression = Suppression(checkpoint, self.limits)
         self._runner.sampling_states.suppressed = self._suppression.tokens
         self._scheduler = Scheduler(
@@ -80,7 +80,7 @@ class Engine:
             if plan.chunks:
                 self._launch(plan, tree)
             else:
-                self._runner.passes.rest()
+                self._runner.graphs.rest()
             if len(self._in_flight) <= (self.ops.steps_ahead if plan.chunks and not tree else 0):
                 return []
             plan, wait, started = self._in_flight.popleft()

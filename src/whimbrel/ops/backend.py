@@ -165,7 +165,7 @@ class Backend(RoutedOps):
         """
         return step
 
-    def in_turn(self, work: Callable[..., object], *tensors: Any) -> None:
+    def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
         """Call `work(*tensors)` among the ops, in every replay too. It returns nothing."""
         work(*tensors)
 

@@ -9,14 +9,14 @@ import numpy as np
 from whimbrel.ops.tensor import Array, Tensor
 
 
-class Spread(NamedTuple):
+class DpMetadata(NamedTuple):
     """What the replicas have agreed on for a pass."""
 
     tokens: tuple[int, ...]  # each has at most so many
     recorded: bool  # if so, no size may depend on what the tensors hold
 
 
-class Half(NamedTuple):
+class MicroBatch(NamedTuple):
     """Where a part of a batch differs from the whole. A request may be in both halves."""
 
     tokens: slice
@@ -24,7 +24,7 @@ class Half(NamedTuple):
     query_starts: Tensor
     key_lengths: Tensor
     spans: tuple[tuple[int, int], ...]
-    spread: Spread
+    dp_metadata: DpMetadata
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class Batch:
     recent: "Batch | None" = None
     # The same queries, with the keys that an encoder wrote for their requests.
     sources: "Batch | None" = None
-    spread: Spread | None = None  # if there are other replicas
-    halves: tuple[Half, ...] = ()  # if two are to overlap
+    dp_metadata: DpMetadata | None = None  # if there are other replicas
+    micro_batches: tuple[MicroBatch, ...] = ()  # if two are to overlap
     # What layers work out once for a forward pass.
     memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 

@@ -27,7 +27,7 @@ class HostBackend(Backend):
 
     @property
     def trees(self) -> HostTreeOps:
-        return HostTreeOps(self.in_turn)
+        return HostTreeOps(self.host_callback)
 
     def scratch(self, rows: int, width: int, dtype: DTypeLike | None = None) -> Array:
         return np.empty((rows, width), dtype or np.float32)

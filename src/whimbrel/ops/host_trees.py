@@ -15,7 +15,7 @@ P = ParamSpec("P")
 Method = Callable[Concatenate["HostTreeOps", P], None]
 
 
-def _in_turn(method: Method[P]) -> Method[P]:
+def _as_host_callback(method: Method[P]) -> Method[P]:
     @wraps(method)
     def submit(self: "HostTreeOps", /, *arguments: P.args, **options: P.kwargs) -> None:
         self.submit(lambda: method(self, *arguments, **options))
@@ -32,7 +32,7 @@ class HostTreeOps(TreeOps):
     def __init__(self, submit: Callable[[Callable[[], object]], None]) -> None:
         self.submit = submit  # runs a function in its place among the back end's ops
 
-    @_in_turn
+    @_as_host_callback
     def grow(
         self, tree: Tree, level: int, ids: Array, logprobs: Array, vocabulary: Array | None
     ) -> None:
@@ -58,12 +58,12 @@ class HostTreeOps(TreeOps):
                 tree.frontier_masks[r, place] = child_mask(masks[best // k], distance)
                 tree.frontier_rows[r, place] = r * sources + best // k
 
-    @_in_turn
+    @_as_host_callback
     def place_frontier(self, tree: Tree, batch: Batch) -> None:
         batch.tokens[:] = np.take_along_axis(tree.tokens, tree.frontier, axis=1).ravel()
         _hide(tree.frontier_masks, batch)
 
-    @_in_turn
+    @_as_host_callback
     def place_nodes(self, tree: Tree, batch: Batch, req_indices: Array) -> None:
         count = tree.shape.nodes
         for r, scores in enumerate(tree.scores.tolist()):
@@ -77,7 +77,7 @@ class HostTreeOps(TreeOps):
         _hide(tree.masks, batch)
         tree.req_indices[:], tree.positions[:] = req_indices, batch.positions[::count]
 
-    @_in_turn
+    @_as_host_callback
     def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Array, padding: int) -> None:
         count = tree.shape.nodes
         for r, token in enumerate(sampled.tolist()):
@@ -97,16 +97,16 @@ class HostTreeOps(TreeOps):
             else:
                 tree.req_indices[r] = padding
 
-    @_in_turn
+    @_as_host_callback
     def fill_bonus_tokens(self, tokens: Array, lens: Array, bonus: Array, stride: int) -> None:
         bonus[: len(lens)] = tokens[np.arange(len(lens)) * stride + lens - 1]
 
-    @_in_turn
+    @_as_host_callback
     def fill_accept_out_cache_loc(self, index: Array, slots: Array, out: Array) -> None:
         kept = slots[index[index != -1]]
         out[: len(kept)] = kept
 
-    @_in_turn
+    @_as_host_callback
     def compact(self, cache: Array, slots: Array, tree: Tree) -> None:
         leading = np.arange(tree.shape.nodes) < tree.accept_lens[:, None]
         targets = slots[leading.ravel()]

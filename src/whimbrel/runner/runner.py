@@ -12,10 +12,10 @@ from whimbrel.layers.scope import Scope
 from whimbrel.models import Model
 from whimbrel.ops.batch import whole_request
 from whimbrel.ops.tensor import Array, Tensor
-from whimbrel.runner.halves import Overlapped
+from whimbrel.runner.dp_sync import DpSync
+from whimbrel.runner.graph_runner import PLAIN_DECODE, GraphRunner
 from whimbrel.runner.inputs import Inputs, padding_chunk, source_pages
-from whimbrel.runner.lockstep import Lockstep
-from whimbrel.runner.passes import PLAIN_DECODE, Passes
+from whimbrel.runner.microbatch import Overlapped
 from whimbrel.runner.sampling_states import SamplingStates
 from whimbrel.runner.scores import Scores, hand_out, most_wanted, score
 from whimbrel.runner.timestamps import timestamp_masks
@@ -38,8 +38,8 @@ class Runner:
         ops, ranks = scope.ops, scope.ranks
         self._ops, self._capacity, self.replica = ops, capacity, ranks.replica
         self.model = Overlapped(model, ops, ranks.alternate) if ranks.alternate else model
-        lockstep = Lockstep(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
-        self.passes = Passes(ops, capacity, scope.tables, lockstep, self._forward)
+        dp_sync = DpSync(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
+        self.graphs = GraphRunner(ops, capacity, scope.tables, dp_sync, self._forward)
         self.sampling_states = SamplingStates(ops, capacity.max_num_seqs, vocab_size)
         self._padding = padding_chunk(capacity)
 
@@ -86,11 +86,11 @@ class Runner:
 
     def _run(self, chunks: Sequence[Chunk]) -> _Outputs:
         decoding = all(len(c.tokens) == 1 and c.samples and not c.targets for c in chunks)
-        size = self.passes.padded_size(len(chunks)) if decoding else None
+        size = self.graphs.padded_size(len(chunks)) if decoding else None
         if size is None:
-            return self.passes.run(chunks, self._forward)
+            return self.graphs.run(chunks, self._forward)
         padded = [*chunks, *[self._padding] * (size - len(chunks))]
-        return self.passes.replay(padded, self._forward, PLAIN_DECODE)
+        return self.graphs.replay(padded, self._forward, PLAIN_DECODE)
 
     def _forward(self, inputs: Inputs) -> _Outputs:
         ops, state, samples = self._ops, self.sampling_states.state, inputs.sample_indices.shape[0]

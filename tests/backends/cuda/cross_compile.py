@@ -92,7 +92,7 @@ def host_experts(ops):
     gate_up = host.pack_experts(2, [gate_and_up("dense", 64, 64)] * 2, gated=True)
     down = host.pack_experts(2, [[random_weight("dense", 64, 64)]] * 2)
     x, routes = normal(ops, 1, 64)[0], (ops.zeros((1, 2), kind) for kind in ("f4", "i4"))
-    ops.in_turn = lambda _: None  # nothing is sent, so the host would read garbage
+    ops.host_callback = lambda _: None  # nothing is sent, so the host would read garbage
     host.experts(x, gate_up, down, *routes, SILU, x)
 
 

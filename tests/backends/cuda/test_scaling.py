@@ -68,7 +68,7 @@ def test_nccl_in_graphs_at_world_size_one(tmp_path, form):
     mlp = Transport(world) if form == "all-reduce" else Gather(world, link)
     experts = AllToAll(world, link, 1, turns.pause) if form == "all-to-all" else mlp
     ranks = InLockstep(world, world, mlp, experts, alternate=turns.run)
-    ops.in_turn = None  # which would break a graph in two
+    ops.host_callback = None  # which would break a graph in two
     answers = busy_day(Engine(checkpoint, settings, ops, ranks), 150)
     gc.collect()  # NCCL cannot end while a graph still uses it
     assert_same_answers(answers, busy_day(open_engine(tmp_path, **FLAGS), 150))

@@ -61,7 +61,7 @@ class CpuBackend(HostBackend):
 
     @property
     def trees(self) -> CpuTreeOps:
-        return CpuTreeOps(self.native, self.in_turn)
+        return CpuTreeOps(self.native, self.host_callback)
 
     def scratch(self, rows: int, width: int, dtype: DTypeLike | None = None) -> Array:
         return self.native.scratch(rows, width).view(dtype or np.float32)
@@ -107,7 +107,7 @@ class CpuBackend(HostBackend):
 
         return replay
 
-    def in_turn(self, work: Callable[..., object], *tensors: Any) -> None:
+    def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
         if self._pieces is None:
             work(*tensors)
         else:

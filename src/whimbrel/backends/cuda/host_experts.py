@@ -59,7 +59,7 @@ class HostExperts(RoutedOps):
             self._device.synchronize()
             replay()
 
-        self._device.in_turn(compute)
+        self._device.host_callback(compute)
         stride = 0 if shared is None else shared.stride(0)
         card.launch(staging.receive, grid, sums, shared, out, stride, width, _BLOCK)
         return out

@@ -147,7 +147,7 @@ class DeviceBackend(Backend):
 
         return replay
 
-    def in_turn(self, work: Callable[..., object], *tensors: Any) -> None:
+    def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
         if self._pieces is None:
             work(*tensors)
         else:

@@ -17,8 +17,8 @@ from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.trees import Tree, TreeShape
+from whimbrel.runner.graph_runner import GraphRunner
 from whimbrel.runner.inputs import Inputs, padding_chunk
-from whimbrel.runner.passes import Passes
 from whimbrel.runner.speculation.drafter import Drafter
 
 
@@ -53,26 +53,26 @@ class NeuralDrafter(Drafter):
     """A head's row `i` takes feature `i` and token `i + 1`, so it runs one behind the model."""
 
     def __init__(
-        self, draft: Draft, features: Cache | None, passes: Passes, shape: TreeShape
+        self, draft: Draft, features: Cache | None, graphs: GraphRunner, shape: TreeShape
     ) -> None:
-        """`passes` are the model's."""
-        lockstep = passes.lockstep if draft.spans_replicas else None
-        passes = Passes(passes.ops, passes.capacity, passes.tables, lockstep, self._extend)
-        self._draft, self._features, self._passes, self._ops = draft, features, passes, passes.ops
+        """`graphs` are the model's."""
+        dp_sync = graphs.dp_sync if draft.spans_replicas else None
+        graphs = GraphRunner(graphs.ops, graphs.capacity, graphs.tables, dp_sync, self._extend)
+        self._draft, self._features, self._graphs, self._ops = draft, features, graphs, graphs.ops
         self._behind = int(features is not None)
         self._widest = 1  # the rows of a request that the coming cycle may have to catch up on
         self._done: dict[int, int] = {}  # by seat: the rows that are in the draft's cache
         self._pages_seen: dict[int, int] = {}  # by seat
         self._filled: set[int] = set()  # the pages that hold a row for each of their tokens
-        rows = passes.capacity.max_num_seqs * shape.topk, draft.width
+        rows = graphs.capacity.max_num_seqs * shape.topk, draft.width
         self._carried = self._ops.zeros(rows, self._ops.activation_dtype)  # between levels
         self._zeros = self._ops.zeros(rows[:1], "int32")
         # Now, so that a draft that the back end cannot run is refused at the start.
-        passes.run([padding_chunk(passes.capacity)], self._extend)
+        graphs.run([padding_chunk(graphs.capacity)], self._extend)
 
     def observe(self, plan: StepPlan) -> None:
         size, arrived = (
-            self._passes.capacity.page_size,
+            self._graphs.capacity.page_size,
             {each.req_index for each in plan.new_requests},
         )
         for chunk in plan.chunks:
@@ -83,7 +83,7 @@ class NeuralDrafter(Drafter):
             self._pages_seen[chunk.req_index] = len(chunk.pages)
 
     def prepare(self, chunks: Sequence[Chunk], depth: int) -> int:
-        capacity = self._passes.capacity
+        capacity = self._graphs.capacity
         self._widest = min(depth + 1, *map(self._end, chunks))
         for chunk in chunks:
             done, end = self._done[chunk.req_index], self._end(chunk)
@@ -93,13 +93,13 @@ class NeuralDrafter(Drafter):
             if end - done > self._widest:
                 for start in range(done, end - 1, capacity.step_tokens):
                     rows = self._rows(chunk, start, min(start + capacity.step_tokens, end - 1))
-                    self._passes.run([rows], self._extend)
+                    self._graphs.run([rows], self._extend)
                 done = end - 1
             self._advance(chunk, done)
         return depth
 
     def draft(self, chunks: Sequence[Chunk], tree: Tree) -> None:
-        capacity, k, ends = self._passes.capacity, tree.shape.topk, list(map(self._end, chunks))
+        capacity, k, ends = self._graphs.capacity, tree.shape.topk, list(map(self._end, chunks))
         padding, width = len(tree.rows) - len(chunks), self._widest
         if len(chunks) * width > self._ops.free_rows:  # else one recording serves all widths
             width = max(end - self._done[c.req_index] for c, end in zip(chunks, ends, strict=True))
@@ -107,7 +107,7 @@ class NeuralDrafter(Drafter):
             self._rows(chunk, end - width, end) for chunk, end in zip(chunks, ends, strict=True)
         ]
         batch += [padding_chunk(capacity, width)] * padding
-        self._passes.replay(batch, partial(self._level, tree, 0), (0, tree.shape))
+        self._graphs.replay(batch, partial(self._level, tree, 0), (0, tree.shape))
         for chunk, end in zip(chunks, ends, strict=True):
             self._advance(chunk, end)
         for level in range(1, tree.shape.steps):
@@ -117,7 +117,7 @@ class NeuralDrafter(Drafter):
                 for c, end in zip(chunks, ends, strict=True)
             ]
             batch += [padding_chunk(capacity, k, offset)] * padding
-            self._passes.replay(batch, partial(self._level, tree, level), (level, tree.shape))
+            self._graphs.replay(batch, partial(self._level, tree, level), (level, tree.shape))
 
     def _end(self, chunk: Chunk) -> int:
         return chunk.start + 1 - self._behind
@@ -130,7 +130,7 @@ class NeuralDrafter(Drafter):
 
     def _advance(self, chunk: Chunk, done: int) -> None:
         self._done[chunk.req_index] = done
-        self._filled.update(chunk.pages[: done // self._passes.capacity.page_size])
+        self._filled.update(chunk.pages[: done // self._graphs.capacity.page_size])
 
     def _extend(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         batch, kept = inputs.batch, self._features

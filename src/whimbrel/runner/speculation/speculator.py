@@ -32,7 +32,7 @@ Advance = Callable[[int, int], Array]
 
 class Speculator:
     def __init__(self, speculation: Speculation, runner: Runner, *, adaptive: bool) -> None:
-        self._runner, self._passes, self._ops = runner, runner.passes, runner.passes.ops
+        self._runner, self._graphs, self._ops = runner, runner.graphs, runner.graph_runner.ops
         self._caches, full = speculation.caches, speculation.shape
         self._shapes = [_shallower(full, depth) for depth in range(1, full.steps + 1)]
         self._policy = Policy(self._shapes, self._ops.free_rows) if adaptive else None
@@ -41,7 +41,7 @@ class Speculator:
         self.drafter: Drafter = Lookup(self._ops)
         if speculation.draft:
             self.drafter = NeuralDrafter(
-                speculation.draft, speculation.features, self._passes, full
+                speculation.draft, speculation.features, self._graphs, full
             )
 
     def choose(self, requests: int) -> TreeShape | None:
@@ -72,7 +72,7 @@ class Speculator:
         if not self.drafter.prepare(chunks, shape.steps):
             return None
         prepared, self._misses = time.perf_counter(), 0
-        size = self._passes.padded_size(len(chunks), 1 + shape.tail) or len(chunks)
+        size = self._graphs.padded_size(len(chunks), 1 + shape.tail) or len(chunks)
         if (size, shape) not in self._trees:
             self._trees[size, shape] = _new_tree(self._ops, size, shape)
         tree = self._trees[size, shape]
@@ -80,14 +80,14 @@ class Speculator:
 
         self._runner.sampling_states.allow(chunks, masks)
         nodes = [replace(c, tokens=c.tokens + [0] * (shape.nodes - 1)) for c in chunks]
-        nodes += [padding_chunk(self._passes.capacity, shape.nodes)] * (size - len(chunks))
+        nodes += [padding_chunk(self._graphs.capacity, shape.nodes)] * (size - len(chunks))
         if masks:
-            batch, logits = self._passes.replay(nodes, partial(self._score, tree), ("score", shape))
+            batch, logits = self._graphs.replay(nodes, partial(self._score, tree), ("score", shape))
             self._accept(
                 tree, batch, logits, partial(self._follow_grammars, chunks, masks, advance)
             )
         else:
-            logits = self._passes.replay(nodes, partial(self._verify, tree), ("verify", shape))
+            logits = self._graphs.replay(nodes, partial(self._verify, tree), ("verify", shape))
         results = self._collect(chunks, tree, logits)
         if self._policy:
             lens = [len(result.tokens) for result in results]
@@ -95,7 +95,7 @@ class Speculator:
         return results
 
     def _fits(self, requests: int, shape: TreeShape) -> bool:
-        in_budget = requests * (1 + shape.tail) <= self._passes.capacity.step_tokens
+        in_budget = requests * (1 + shape.tail) <= self._graphs.capacity.step_tokens
         return in_budget and self._ops.recorded_size(requests * shape.nodes) is not None
 
     def _verify(self, tree: Tree, inputs: Inputs) -> Tensor:
@@ -120,7 +120,7 @@ class Speculator:
         ops, trees, sample = self._ops, self._ops.trees, self._runner.sample
         for depth in range(tree.shape.steps + 1):
             sampled = sample(ops.take_rows(logits, tree.rows), tree.req_indices, tree.positions)
-            trees.walk(tree, depth, batch, sampled, self._passes.capacity.max_num_seqs)
+            trees.walk(tree, depth, batch, sampled, self._graphs.capacity.max_num_seqs)
             if between:
                 between(tree, sampled)
         if tree.shape.topk == 1:  # a chain is in its place already

@@ -68,8 +68,8 @@ def _list_likely(row, marks, listed, low, high, count, BLOCK: tl.constexpr):
     first, words, bit = low // 32, tl.cdiv(high, 32), tl.arange(0, 32)[None, :]
     for start in range(first, words, BLOCK // 16):
         word = start + tl.arange(0, BLOCK // 16)
-        passes = tl.load(row + word[:, None] * 32 + bit, (word < words)[:, None]) >= threshold
-        tl.store(marks + word, tl.sum(tl.where(passes, 1 << bit, 0), 1), word < words)
+        graphs = tl.load(row + word[:, None] * 32 + bit, (word < words)[:, None]) >= threshold
+        tl.store(marks + word, tl.sum(tl.where(graphs, 1 << bit, 0), 1), word < words)
     tl.debug_barrier()
 
     passed = 0

@@ -2,7 +2,7 @@ import pytest
 
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.core.step import Chunk
-from whimbrel.runner.halves import HalfBuffer, choose_cut
+from whimbrel.runner.microbatch import MicroBatchBuffer, choose_cut
 
 
 @pytest.mark.parametrize(
@@ -18,8 +18,8 @@ from whimbrel.runner.halves import HalfBuffer, choose_cut
 def test_the_cached_and_new_tokens_of_each_half(lengths, may_divide, expected):
     chunks = [Chunk(None, 0, 7, [0] * length, [], True, []) for length in lengths]
     cut = choose_cut(lengths, may_divide=may_divide)
-    halves = HalfBuffer(ReferenceBackend(), 3).fill(chunks, cut, [None] * 2)
-    for half, spans in zip(halves, expected, strict=True):
-        assert list(half.spans) == spans
-        assert half.key_lengths.tolist() == list(map(sum, spans))
-        assert half.query_starts[-1] == half.tokens.stop - half.tokens.start
+    micro_batches = MicroBatchBuffer(ReferenceBackend(), 3).fill(chunks, cut, [None] * 2)
+    for micro_batch, spans in zip(micro_batches, expected, strict=True):
+        assert list(micro_batch.spans) == spans
+        assert micro_batch.key_lengths.tolist() == list(map(sum, spans))
+        assert micro_batch.query_starts[-1] == micro_batch.tokens.stop - micro_batch.tokens.start

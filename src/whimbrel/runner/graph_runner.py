@@ -10,9 +10,9 @@ from whimbrel.core.settings import Capacity
 from whimbrel.core.step import Chunk
 from whimbrel.layers.tables import Tables
 from whimbrel.ops.backend import Backend
-from whimbrel.runner.halves import HalfBuffer, choose_cut
+from whimbrel.runner.dp_sync import EAGER, PADDED, DpDecision, DpProposal, DpSync
 from whimbrel.runner.inputs import InputBuffer, Inputs, padding_chunk
-from whimbrel.runner.lockstep import EAGER, STRETCHY, Agreement, Lockstep, Wish
+from whimbrel.runner.microbatch import MicroBatchBuffer, choose_cut
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ PLAIN_DECODE = "decode"
 """The key of a network's usual work on one token for each request, which takes any padding."""
 
 
-class Passes:
+class GraphRunner:
     """Those of one network. A pass's result lasts until the next one of any network starts."""
 
     def __init__(
@@ -28,17 +28,17 @@ class Passes:
         ops: Backend,
         capacity: Capacity,
         tables: Tables,
-        lockstep: Lockstep | None,
+        dp_sync: DpSync | None,
         usual: Callable[[Inputs], object],
     ) -> None:
-        """With a `lockstep`, the `usual` work also runs when only other replicas have tokens."""
-        self.ops, self.capacity, self.tables, self.lockstep = ops, capacity, tables, lockstep
+        """With a `dp_sync`, the `usual` work also runs when only other replicas have tokens."""
+        self.ops, self.capacity, self.tables, self.dp_sync = ops, capacity, tables, dp_sync
         self._buffer = InputBuffer(ops, capacity)
         self._recordings: dict[Hashable, Callable[[], Any]] = {}
         self._idle = partial(self._launch, [], usual, PLAIN_DECODE)
-        if lockstep:
-            self._stage = lockstep.add_stage(self._idle)
-            self._halves = HalfBuffer(ops, capacity.max_num_seqs)
+        if dp_sync:
+            self._stage = dp_sync.add_stage(self._idle)
+            self._micro_batches = MicroBatchBuffer(ops, capacity.max_num_seqs)
 
     def padded_size(self, requests: int, rows: int = 1) -> int | None:
         """The requests of `rows` rows each that a recording has room for, if there is one."""
@@ -54,41 +54,45 @@ class Passes:
 
     def rest(self) -> None:
         """In a step in which this replica has nothing to run."""
-        agreement = self._meet([], PLAIN_DECODE)
-        if agreement and any(agreement.whole.tokens):
-            self._idle(agreement)
+        decision = self._meet([], PLAIN_DECODE)
+        if decision and any(decision.whole.tokens):
+            self._idle(decision)
 
-    def _meet(self, chunks: Sequence[Chunk], key: Hashable) -> Agreement | None:
-        if not self.lockstep:
+    def _meet(self, chunks: Sequence[Chunk], key: Hashable) -> DpDecision | None:
+        if not self.dp_sync:
             return None
         lengths = [len(chunk.tokens) for chunk in chunks]
-        forms: dict[Hashable, int] = {None: EAGER, PLAIN_DECODE: STRETCHY}
+        forms: dict[Hashable, int] = {None: EAGER, PLAIN_DECODE: PADDED}
         form = forms[key] if key in forms else 2 + zlib.crc32(repr((key, lengths)).encode())
-        return self.lockstep.meet(self._stage, Wish(sum(lengths), _cut(chunks, key), form))
+        return self.dp_sync.meet(self._stage, DpProposal(sum(lengths), _cut(chunks, key), form))
 
     def _launch(
         self,
         chunks: Sequence[Chunk],
         work: Callable[[Inputs], T],
         key: Hashable,
-        agreement: Agreement | None,
+        decision: DpDecision | None,
     ) -> T:
-        recorded = agreement.whole.recorded if agreement else key is not None
-        if agreement and recorded and key == PLAIN_DECODE:
-            missing = agreement.whole.tokens[0] - len(chunks)
+        recorded = decision.whole.recorded if decision else key is not None
+        if decision and recorded and key == PLAIN_DECODE:
+            missing = decision.whole.tokens[0] - len(chunks)
             chunks = [*chunks, *[padding_chunk(self.capacity)] * missing]
         spans = [(chunk.start, len(chunk.tokens)) for chunk in chunks]
         queries, keys = max((new for _, new in spans), default=1), max(map(sum, spans), default=1)
         self.tables.reach(keys)
         shape = self._buffer.fill(chunks)
-        splits = agreement.halves if agreement else ()
-        halves = self._halves.fill(chunks, _cut(chunks, key), splits) if splits else ()
+        splits = decision.micro_batches if decision else ()
+        micro_batches = (
+            self._micro_batches.fill(chunks, _cut(chunks, key), splits) if splits else ()
+        )
 
         def bound() -> Callable[[], T]:
             known = (self.capacity.context, ()) if key else (keys, spans)
             inputs = self._buffer.inputs(shape, queries, *known)
-            if agreement:
-                batch = replace(inputs.batch, spread=agreement.whole, halves=halves)
+            if decision:
+                batch = replace(
+                    inputs.batch, dp_metadata=decision.whole, micro_batches=micro_batches
+                )
                 inputs = replace(inputs, batch=batch)
             return partial(work, inputs)
 

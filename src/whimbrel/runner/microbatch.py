@@ -11,7 +11,7 @@ from whimbrel.core.step import Chunk
 from whimbrel.models import Model
 from whimbrel.models.base import Tap
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.batch import Batch, Half, Spread
+from whimbrel.ops.batch import Batch, DpMetadata, MicroBatch
 from whimbrel.ops.tensor import Tensor
 
 _IMBALANCE = 0.02  # of the tokens, beyond which a prompt is cut rather than kept whole
@@ -26,18 +26,18 @@ def choose_cut(lengths: Sequence[int], *, may_divide: bool) -> int:
     return border if abs(border - total / 2) <= _IMBALANCE * total else total // 2
 
 
-class HalfBuffer:
+class MicroBatchBuffer:
     """The columns that halves cannot take from the whole batch."""
 
     def __init__(self, ops: Backend, max_num_seqs: int) -> None:
         self._ops, self._table = ops, ops.zeros((4, max_num_seqs + 4 - max_num_seqs % 4), np.int32)
 
     def fill(
-        self, chunks: Sequence[Chunk], cut: int, spreads: Sequence[Spread]
-    ) -> tuple[Half, ...]:
+        self, chunks: Sequence[Chunk], cut: int, spreads: Sequence[DpMetadata]
+    ) -> tuple[MicroBatch, ...]:
         starts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
-        table, halves = np.zeros(self._table.shape, np.int32), []
-        for row, low, high, spread in zip(
+        table, micro_batches = np.zeros(self._table.shape, np.int32), []
+        for row, low, high, dp_metadata in zip(
             (0, 2), (0, cut), (cut, starts[-1]), spreads, strict=True
         ):
             own = [i for i in range(len(chunks)) if max(starts[i], low) < min(starts[i + 1], high)]
@@ -50,9 +50,11 @@ class HalfBuffer:
             table[row + 1, : len(own)] = [sum(span) for span in spans]
             requests = slice(own[0], own[-1] + 1) if own else slice(0, 0)
             columns = self._table[row, : len(own) + 1], self._table[row + 1, : len(own)]
-            halves.append(Half(slice(low, high), requests, *columns, tuple(spans), spread))
+            micro_batches.append(
+                MicroBatch(slice(low, high), requests, *columns, tuple(spans), dp_metadata)
+            )
         self._ops.write(self._table, table)
-        return tuple(halves)
+        return tuple(micro_batches)
 
 
 class Overlapped(Model):
@@ -62,14 +64,14 @@ class Overlapped(Model):
         self._model, self._ops, self._alternate = model, ops, alternate
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
-        if not batch.halves:
+        if not batch.micro_batches:
             return self._model(batch)
         ops, states = self._ops, []
 
-        def run(half: Half) -> None:
-            states.append((half.tokens, self._model(_cut(batch, half))))
+        def run(micro_batch: MicroBatch) -> None:
+            states.append((micro_batch.tokens, self._model(_cut(batch, micro_batch))))
 
-        self._alternate(*(partial(run, half) for half in batch.halves))
+        self._alternate(*(partial(run, micro_batch) for micro_batch in batch.micro_batches))
         hidden = ops.scratch(batch.tokens.shape[0], states[0][1].shape[1])
         for tokens, state in states:
             ops.put_rows(state, hidden[tokens])
@@ -79,21 +81,21 @@ class Overlapped(Model):
         return self._model.logits(hidden)
 
 
-def _cut(batch: Batch, half: Half) -> Batch:
-    tokens, requests = half.tokens, half.requests
+def _cut(batch: Batch, micro_batch: MicroBatch) -> Batch:
+    tokens, requests = micro_batch.tokens, micro_batch.requests
     return replace(
         batch,
         tokens=batch.tokens[tokens],
         positions=batch.positions[tokens],
         slots=batch.slots[tokens],
         masks=None if batch.masks is None else batch.masks[tokens],
-        query_starts=half.query_starts,
-        key_lengths=half.key_lengths,
+        query_starts=micro_batch.query_starts,
+        key_lengths=micro_batch.key_lengths,
         page_starts=batch.page_starts[requests.start : requests.stop + 1],
         output_rows=None,
         decodes=len(range(batch.decodes)[requests]),
-        spans=half.spans if batch.spans else (),
-        recent=batch.recent and _cut(batch.recent, half),
-        spread=half.spread,
-        halves=(),
+        spans=micro_batch.spans if batch.spans else (),
+        recent=batch.recent and _cut(batch.recent, micro_batch),
+        dp_metadata=micro_batch.dp_metadata,
+        micro_batches=(),
     )
