@@ -7,7 +7,7 @@ import zipfile
 import pytest
 import torch
 
-from tests.support.drafts import RandomHead, first_guesses, unloadable
+from tests.support.drafts import RandomHead, first_draft_tokens, unloadable
 from tests.support.engine import open_engine, random_prompt, run
 from tests.support.tiny import edit_config, save, tiny_model
 from whimbrel import WhimbrelError
@@ -23,7 +23,7 @@ def check(head, folder, speculative):
     )
     for tokens, count in (prompt, 3), ([*prompt[:64], 5, 6], 3), (prompt, 9):
         (answer,) = run(engine, [tokens], max_tokens=count, temperature=0)
-        assert first_guesses(engine) == head.guesses(tokens + answer.tokens[:-1], 3)
+        assert first_draft_tokens(engine) == head.draft_tokens(tokens + answer.tokens[:-1], 3)
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,8 @@ def test_a_draft_whose_vocabulary_is_padded_otherwise(tmp_path, size):
         open_engine(tmp_path, device="cpu", speculative=draft, **FIXED)
         for draft in (None, folders[1])
     )
-    plain, guessed = (run(engine, [[202, 195, 3]], max_tokens=50, seed=0) for engine in engines)
-    assert plain == guessed
+    plain, drafted = (run(engine, [[202, 195, 3]], max_tokens=50, seed=0) for engine in engines)
+    assert plain == drafted
 
 
 def test_a_run_that_crosses_an_end(tmp_path):

@@ -48,7 +48,7 @@ class Simulation:
         assert plan.chunks or self.in_flight or not self.scheduler.busy, "stuck"
         if plan.chunks:
             if self.tail and not self.in_flight:
-                self.scheduler.reserve_tail(plan, self.tail)
+                self.scheduler.reserve_lookahead(plan, self.tail)
             self.in_flight.append((plan, self.execute(plan)))
         if len(self.in_flight) > (self.steps_ahead if plan.chunks and not plan.tail else 0):
             for update in self.scheduler.retire(*self.in_flight.popleft()):
@@ -74,9 +74,11 @@ class Simulation:
         """Some guesses are right, and the rest leave their marks in the cache."""
         accepted, tokens = 1 + chunk.start % (self.tail + 1), []
         for node in range(self.tail + 1):
-            guess = [tokens[-1] if node < accepted else "wrong"] if node else chunk.tokens
+            draft_token = [tokens[-1] if node < accepted else "wrong"] if node else chunk.tokens
             result = self.execute_chunk(
-                replace(chunk, start=chunk.start + node, tokens=guess, samples=node < accepted)
+                replace(
+                    chunk, start=chunk.start + node, tokens=draft_token, samples=node < accepted
+                )
             )
             tokens += result.tokens
         return ChunkResult(tokens)

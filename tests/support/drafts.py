@@ -33,7 +33,7 @@ class RandomHead(nn.Module):
         randomized(self)
 
     @torch.no_grad()
-    def guesses(self, tokens, count):
+    def draft_tokens(self, tokens, count):
         """A greedy chain after `tokens`."""
         (target,), flags, tokens = self.targets, self.flags, list(tokens)
         states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
@@ -137,7 +137,7 @@ def unloadable(model, folder):
     return folder
 
 
-def first_guesses(engine):
+def first_draft_tokens(engine):
     """Of the first request in the last cycle of a chain."""
     (tree,) = engine._speculator._trees.values()
     return engine.ops.read(tree.tokens)()[0].tolist()

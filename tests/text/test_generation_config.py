@@ -49,8 +49,8 @@ def test_forbidden_tokens(folder, rule):
     set_defaults(folder, do_sample=False, **RULES[rule](free))
     wanted = generated(folder)
     assert wanted != free
-    guesses = {"speculative": "ngram", "speculative_adaptive": False}
-    with load(folder, **guesses if rule == "no repeated pairs" else {}) as llm:
+    draft_tokens = {"speculative": "ngram", "speculative_adaptive": False}
+    with load(folder, **draft_tokens if rule == "no repeated pairs" else {}) as llm:
         (result,) = llm.generate([PROMPT], llm.default_params(max_tokens=48))
     assert result.outputs[0].token_ids == wanted
 

@@ -113,7 +113,7 @@ class Engine:
         ids = (chunk.request.id for chunk in plan.chunks) if self._constraints else ()
         masks = {id: self._constraints[id].allowed() for id in ids if id in self._constraints}
         if tree:
-            self._scheduler.reserve_tail(plan, tree.tail)
+            self._scheduler.reserve_lookahead(plan, tree.tail)
         if speculator:
             speculator.drafter.observe(plan)
             if tree and plan.tail and (results := speculator.run(plan, tree, masks, self._advance)):

@@ -36,8 +36,8 @@ class HostTreeOps(TreeOps):
     def grow(
         self, tree: Tree, level: int, ids: Array, logprobs: Array, vocabulary: Array | None
     ) -> None:
-        k, first = tree.shape.topk, tree.shape.first_guess(level)
-        new, sources = slice(first, tree.shape.first_guess(level + 1)), k if level else 1
+        k, first = tree.shape.topk, tree.shape.first_draft_token(level)
+        new, sources = slice(first, tree.shape.first_draft_token(level + 1)), k if level else 1
         tokens = ids if vocabulary is None else vocabulary[ids]
         tree.tokens[:, new] = tokens.reshape(-1, sources * k)
         for r, choices in enumerate(logprobs.reshape(-1, sources, k).tolist()):
@@ -68,11 +68,11 @@ class HostTreeOps(TreeOps):
         count = tree.shape.nodes
         for r, scores in enumerate(tree.scores.tolist()):
             node_of, masks = {-1: 0}, [0]
-            for node, guess in enumerate(sorted(_best(scores, count - 1)), 1):
-                node_of[guess], parent = node, node_of[int(tree.parents[r, guess])]
+            for node, draft_token in enumerate(sorted(_best(scores, count - 1)), 1):
+                node_of[draft_token], parent = node, node_of[int(tree.parents[r, draft_token])]
                 masks.append(child_mask(masks[parent], node - parent))
                 tree.node_parents[r, node] = parent
-                batch.tokens[r * count + node] = tree.tokens[r, guess]
+                batch.tokens[r * count + node] = tree.tokens[r, draft_token]
             tree.masks[r], tree.rows[r] = masks, r * count
         _hide(tree.masks, batch)
         tree.req_indices[:], tree.positions[:] = req_indices, batch.positions[::count]

@@ -14,15 +14,15 @@ class TreeShape(NamedTuple):
     nodes: int  # that are verified, the root included
 
     @property
-    def guesses(self) -> int:
-        return self.first_guess(self.steps)
+    def draft_tokens(self) -> int:
+        return self.first_draft_token(self.steps)
 
     @property
     def tail(self) -> int:
         """The slots after the root that drafting or verifying writes."""
         return max(self.nodes - 1, (self.steps - 1) * self.topk)
 
-    def first_guess(self, level: int) -> int:
+    def first_draft_token(self, level: int) -> int:
         return level and self.topk + (level - 1) * self.topk**2
 
 

@@ -87,7 +87,7 @@ class Scheduler:
         plan.chunks.sort(key=lambda chunk: len(chunk.tokens) > 1)
         return plan
 
-    def reserve_tail(self, plan: StepPlan, tail: int) -> None:
+    def reserve_lookahead(self, plan: StepPlan, tail: int) -> None:
         """Give the newest plan room for `tail` guesses after each token, if that harms nobody.
 
         Such a plan must be retired before the next is made, since its length is not known.
@@ -205,7 +205,7 @@ class Scheduler:
             return None
         sequence.computed = chunk.start + len(chunk.tokens)
         if len(result.tokens) > 1:
-            _keep_guesses(sequence, result)
+            _keep_accepted(sequence, result)
         if not _is_finite(result):
             self._end(sequence)
             return EngineOutput(
@@ -250,7 +250,7 @@ class Scheduler:
         self._free_indices.append(sequence.req_index)
 
 
-def _keep_guesses(sequence: Sequence, result: ChunkResult) -> None:
+def _keep_accepted(sequence: Sequence, result: ChunkResult) -> None:
     """Cut the accepted run where plain decoding would end. All but its last token are cached."""
     stops = (i + 1 for i, token in enumerate(result.tokens) if token in sequence.stop_tokens)
     count = min(next(stops, len(result.tokens)), sequence.limit - len(sequence.tokens))

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.drafts import RandomHead, first_guesses
+from tests.support.drafts import RandomHead, first_draft_tokens
 from tests.support.engine import assert_engine_matches, open_engine, random_prompt, run
 from tests.support.gpu import HALF, HAS_GPU, needs_gpu, on_gpu
 from tests.support.quantized import SCHEMES, quantized_checkpoint
@@ -176,7 +176,7 @@ def test_an_eagle_head(tmp_path):
         save(target, tmp_path), device="cuda", speculative_adaptive=False, **flags, **SMALL
     )
     (answer,) = run(engine, [prompt := random_prompt(70)], max_tokens=9, temperature=0)
-    assert first_guesses(engine) == head.guesses(prompt + answer.tokens[:-1], 3)
+    assert first_draft_tokens(engine) == head.draft_tokens(prompt + answer.tokens[:-1], 3)
 
 
 @needs_gpu

@@ -24,7 +24,7 @@ class CudaTreeOps(TreeOps):
             trees.grow, (len(tree.rows),), ids, logprobs, vocabulary,
             tree.tokens, tree.scores, tree.parents,
             tree.frontier, tree.frontier_masks, tree.frontier_rows,
-            ids.stride(0), shape.first_guess(level), shape.guesses,
+            ids.stride(0), shape.first_draft_token(level), shape.draft_tokens,
             k, k if level else 0, level + 1 < shape.steps, max(power_of_two(k * k), 2), num_warps=1,
         )  # fmt: skip
 
@@ -33,17 +33,17 @@ class CudaTreeOps(TreeOps):
         self._launch(
             trees.place_frontier, (len(tree.rows),), tree.tokens, tree.frontier,
             tree.frontier_masks,
-            batch.tokens, batch.positions, tree.shape.guesses, k, max(power_of_two(k), 2),
+            batch.tokens, batch.positions, tree.shape.draft_tokens, k, max(power_of_two(k), 2),
             num_warps=1,
         )  # fmt: skip
 
     def place_nodes(self, tree: Tree, batch: Batch, req_indices: Tensor) -> None:
-        guesses = tree.shape.guesses
+        draft_tokens = tree.shape.draft_tokens
         self._launch(
             trees.place_nodes, (len(tree.rows),), tree.tokens, tree.scores, tree.parents,
             tree.masks, tree.node_parents, tree.rows, tree.req_indices, tree.positions,
             batch.tokens, batch.positions, req_indices,
-            guesses, tree.shape.nodes, max(power_of_two(guesses), 32), num_warps=1,
+            draft_tokens, tree.shape.nodes, max(power_of_two(draft_tokens), 32), num_warps=1,
         )  # fmt: skip
 
     def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int) -> None:

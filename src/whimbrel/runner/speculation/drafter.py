@@ -27,26 +27,26 @@ class Drafter(ABC):
         """Fill in the guesses. `tree` may have room for more requests, as padding."""
 
 
-class Lookup(Drafter):
+class NgramDrafter(Drafter):
     """Guesses that the latest tokens will go on as they did the last time they were seen."""
 
     def __init__(self, ops: Backend) -> None:
         self._ops = ops
         self._texts: dict[int, bytearray] = {}  # by seat; bytes, for the speed of `rfind`
-        self._guesses: list[list[int]] = []
+        self._draft_tokens: list[list[int]] = []
 
     def observe(self, plan: StepPlan) -> None:
         for new_request in plan.new_requests:
             self._texts[new_request.req_index] = bytearray()
 
     def prepare(self, chunks: Sequence[Chunk], depth: int) -> int:
-        self._guesses = [self._continuation(chunk, depth) for chunk in chunks]
-        return depth if any(self._guesses) else 0
+        self._draft_tokens = [self._continuation(chunk, depth) for chunk in chunks]
+        return depth if any(self._draft_tokens) else 0
 
     def draft(self, chunks: Sequence[Chunk], tree: Tree) -> None:
         tokens = np.zeros(tree.tokens.shape, np.int32)
-        for row, guesses in zip(tokens, self._guesses, strict=False):
-            row[: len(guesses)] = guesses
+        for row, draft_tokens in zip(tokens, self._draft_tokens, strict=False):
+            row[: len(draft_tokens)] = draft_tokens
         self._ops.write(tree.tokens, tokens)
 
     def _continuation(self, chunk: Chunk, depth: int) -> list[int]:

@@ -68,5 +68,5 @@ def _shape(settings: EngineSettings, usual: TreeShape) -> TreeShape:
     steps = settings.speculative_steps or (
         max(nodes - 1, 1) if nodes and topk == 1 else usual.steps
     )
-    every = 1 + TreeShape(steps, topk, 0).guesses
+    every = 1 + TreeShape(steps, topk, 0).draft_tokens
     return TreeShape(steps, topk, nodes or (every if topk == 1 else min(_TREE.nodes, every)))

@@ -85,12 +85,12 @@ class Policy:
         if 0 not in timed:
             return []
         work = [self._free_rows + requests * nodes for nodes in self._nodes]
-        guessed = [rows / work[0] - 1 + _DRAFT_COST * depth for depth, rows in enumerate(work)]
+        drafted = [rows / work[0] - 1 + _DRAFT_COST * depth for depth, rows in enumerate(work)]
         costs, correction = [1.0], 1.0
         for depth in range(1, len(work)):
             if depth in timed:
-                correction = (timed[depth] / timed[0] - 1) / guessed[depth]
-            costs.append(1 + max(guessed[depth] * correction, _LEAST_COST))
+                correction = (timed[depth] / timed[0] - 1) / drafted[depth]
+            costs.append(1 + max(drafted[depth] * correction, _LEAST_COST))
         return costs
 
 

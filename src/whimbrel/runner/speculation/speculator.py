@@ -19,7 +19,7 @@ from whimbrel.ops.trees import Tree, TreeShape
 from whimbrel.runner.inputs import Inputs, padding_chunk
 from whimbrel.runner.runner import Runner
 from whimbrel.runner.scores import hand_out, most_wanted, score
-from whimbrel.runner.speculation.drafter import Drafter, Lookup
+from whimbrel.runner.speculation.drafter import Drafter, NgramDrafter
 from whimbrel.runner.speculation.loading import Speculation
 from whimbrel.runner.speculation.neural import NeuralDrafter
 from whimbrel.runner.speculation.policy import Policy
@@ -38,7 +38,7 @@ class Speculator:
         self._policy = Policy(self._shapes, self._ops.free_rows) if adaptive else None
         self._misses = self._pause = 0
         self._trees: dict[tuple[int, TreeShape], Tree] = {}
-        self.drafter: Drafter = Lookup(self._ops)
+        self.drafter: Drafter = NgramDrafter(self._ops)
         if speculation.draft:
             self.drafter = NeuralDrafter(
                 speculation.draft, speculation.features, self._graphs, full
@@ -167,7 +167,9 @@ class Speculator:
 
 def _shallower(full: TreeShape, depth: int) -> TreeShape:
     shape = full._replace(steps=depth)
-    return shape._replace(nodes=1 + min(-(-(full.nodes - 1) * depth // full.steps), shape.guesses))
+    return shape._replace(
+        nodes=1 + min(-(-(full.nodes - 1) * depth // full.steps), shape.draft_tokens)
+    )
 
 
 def _new_tree(ops: Backend, requests: int, shape: TreeShape) -> Tree:
@@ -176,8 +178,10 @@ def _new_tree(ops: Backend, requests: int, shape: TreeShape) -> Tree:
     def zeros(*columns: int) -> Tensor:
         return ops.zeros((requests, *columns), np.int32)
 
-    chain = np.tile(np.arange(shape.guesses, dtype=np.int32) - 1, (requests, 1))
-    guesses = zeros(shape.guesses), ops.zeros(chain.shape, np.float32), ops.upload(chain)
+    chain = np.tile(np.arange(shape.draft_tokens, dtype=np.int32) - 1, (requests, 1))
+    draft_tokens = zeros(shape.draft_tokens), ops.zeros(chain.shape, np.float32), ops.upload(chain)
     path = shape.steps + 1
     sizes = [(shape.topk,)] * 3 + [(shape.nodes,)] * 2 + [()] * 4 + [(path,)] * 2
-    return Tree(shape, *guesses, *(zeros(*size) for size in sizes), *[ops.view(zeros(path), (-1,))])
+    return Tree(
+        shape, *draft_tokens, *(zeros(*size) for size in sizes), *[ops.view(zeros(path), (-1,))]
+    )

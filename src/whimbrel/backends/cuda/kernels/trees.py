@@ -29,7 +29,7 @@ def _hide(positions, mask, inside):
 @triton.jit(do_not_specialize=["first", "guesses"])
 def grow(
     ids, logprobs, vocabulary, tokens, scores, parents, frontier, frontier_masks, frontier_rows,
-    stride, first, guesses,
+    stride, first, draft_tokens,
     K: tl.constexpr, SOURCES: tl.constexpr, MOVES: tl.constexpr, BLOCK: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
@@ -46,8 +46,8 @@ def grow(
     if SOURCES:
         parent = tl.load(frontier + r * K + i // K, inside, 0)
         mask, back = tl.load(frontier_masks + r * K + i // K, inside, 0), K - i // K
-        score += tl.load(scores + r * guesses + parent)
-    place = r * guesses + first + i
+        score += tl.load(scores + r * draft_tokens + parent)
+    place = r * draft_tokens + first + i
     tl.store(tokens + place, token, inside)
     tl.store(scores + place, score, inside)
     tl.store(parents + place, parent, inside)
@@ -65,36 +65,38 @@ def grow(
 
 @triton.jit(do_not_specialize=["guesses"])
 def place_frontier(
-    tokens, frontier, masks, batch_tokens, positions, guesses,
+    tokens, frontier, masks, batch_tokens, positions, draft_tokens,
     K: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     chain.wait(SM)
     r, inside = tl.program_id(0), tl.arange(0, BLOCK) < K
     row = r * K + tl.arange(0, BLOCK)
-    guess = tl.load(frontier + row, inside, 0)
-    tl.store(batch_tokens + row, tl.load(tokens + r * guesses + guess), inside)
+    draft_token = tl.load(frontier + row, inside, 0)
+    tl.store(batch_tokens + row, tl.load(tokens + r * draft_tokens + draft_token), inside)
     _hide(positions + row, tl.load(masks + row, inside, 0), inside)
 
 
 @triton.jit(do_not_specialize=["guesses", "nodes"])
 def place_nodes(
     tokens, scores, parents, masks, node_parents, rows, walk_indices, walk_positions,
-    batch_tokens, positions, req_indices, guesses, nodes, BLOCK: tl.constexpr, SM: tl.constexpr,
+    batch_tokens, positions, req_indices, draft_tokens, nodes, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     chain.wait(SM)
     r, i, node = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 32)
-    inside, root = i < guesses, r * nodes
-    ordinals = tl.where(inside, ranking.ordinal(tl.load(scores + r * guesses + i, inside)), _TAKEN)
+    inside, root = i < draft_tokens, r * nodes
+    ordinals = tl.where(
+        inside, ranking.ordinal(tl.load(scores + r * draft_tokens + i, inside)), _TAKEN
+    )
     for _ in range(nodes - 1):
         _best, ordinals = ranking.take_best(ordinals, i)
     kept = inside & (ordinals == _TAKEN)
     node_of = tl.where(kept, tl.cumsum(kept.to(tl.int32)), 0)
-    tl.store(batch_tokens + root + node_of, tl.load(tokens + r * guesses + i, kept), kept)
+    tl.store(batch_tokens + root + node_of, tl.load(tokens + r * draft_tokens + i, kept), kept)
 
-    guess_parents, mask = tl.load(parents + r * guesses + i, inside, -1), node * 0
+    draft_parents, mask = tl.load(parents + r * draft_tokens + i, inside, -1), node * 0
     for child in range(1, nodes):
-        guess = tl.sum(tl.where(node_of == child, guess_parents, 0))
-        parent = tl.sum(tl.where(i == guess, node_of, 0))
+        draft_token = tl.sum(tl.where(node_of == child, draft_parents, 0))
+        parent = tl.sum(tl.where(i == draft_token, node_of, 0))
         own = _child_mask(tl.sum(tl.where(node == parent, mask, 0)), child - parent)
         mask = tl.where(node == child, own, mask)
         tl.store(node_parents + root + child, parent)
