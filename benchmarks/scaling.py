@@ -53,7 +53,7 @@ def tensor() -> None:
         LLM(MODELS["1.7b"], threads=2, **flags) as one,
     ):
         share, whole = (llm._engine.ops.packer.nbytes / 1e6 for llm in (two, one))
-        second = resident_megabytes(two._engine._crew.processes[0].pid)
+        second = resident_megabytes(two._engine._processes.processes[0].pid)
         print(f"a rank's weights: {share:.0f} of {whole:.0f} MB; its process has {second:.0f} MB")
         compare("1.7B int4, 2 ranks over 1: prefill", [two, one], lambda t: t.prefill(512))
         compare("1.7B int4, 2 ranks over 1: decode", [two, one], lambda t: t.decode(1, 1, 16), 31)

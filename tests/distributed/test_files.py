@@ -13,8 +13,8 @@ from tests.support.tiny import save, tiny_model
 from whimbrel.checkpoint import digests, open_checkpoint
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import EngineSettings
-from whimbrel.distributed.meeting import Meeting
 from whimbrel.distributed.ranks import Place
+from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import wire
 from whimbrel.engine.device import open_backend
 from whimbrel.engine.loading import load
@@ -29,10 +29,10 @@ def errors_of(models, drafts=None, **flags):
 
     def rank(at):
         settings = EngineSettings(**FLAGS | flags, tp=size, speculative=drafts and str(drafts[at]))
-        meeting = Meeting(store, Place(at, size), Place(at, size))
+        rendezvous = Rendezvous(store, Place(at, size), Place(at, size))
         checkpoint = open_checkpoint(str(models[at]))
         ops = open_backend(settings, checkpoint)
-        ranks, _ = wire(meeting, meeting.gloo("hosts", meeting.world), ops, settings)
+        ranks, _ = wire(rendezvous, rendezvous.gloo("hosts", rendezvous.world), ops, settings)
         try:
             load(checkpoint, settings, ops, ranks)
         except CheckpointError as error:

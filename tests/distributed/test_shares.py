@@ -19,8 +19,8 @@ from whimbrel import WhimbrelError
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.checkpoint.sharding import Share, take_columns
 from whimbrel.core.settings import EngineSettings
-from whimbrel.distributed.meeting import Meeting
 from whimbrel.distributed.ranks import Place
+from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import wire
 from whimbrel.engine import Engine
 from whimbrel.engine.device import open_backend
@@ -39,10 +39,10 @@ def in_threads(model, size, work, **flags):
     store, settings = dist.HashStore(), EngineSettings(**FLAGS | flags, tp=size)
 
     def rank(at):
-        meeting = Meeting(store, Place(at, size), Place(at, size))
+        rendezvous = Rendezvous(store, Place(at, size), Place(at, size))
         checkpoint = open_checkpoint(str(model))
         ops = open_backend(settings, checkpoint)
-        ranks, _ = wire(meeting, meeting.gloo("hosts", meeting.world), ops, settings)
+        ranks, _ = wire(rendezvous, rendezvous.gloo("hosts", rendezvous.world), ops, settings)
         return work(Engine(checkpoint, settings, ops, ranks))
 
     with ThreadPoolExecutor(size) as pool:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from whimbrel.backends.cuda.memory import torch_type
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.core.settings import EngineSettings
-from whimbrel.distributed.meeting import Meeting
 from whimbrel.distributed.ranks import Place, Rows
+from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import wire
 from whimbrel.ops.batch import DpMetadata
 
@@ -29,8 +29,10 @@ def test_each_row_gets_the_sum_of_its_experts(counts, groups, top_k):
     store, settings = dist.HashStore(), EngineSettings(tp=4, dp=2, ep=groups)
 
     def rank(at):
-        meeting = Meeting(store, Place(at, 4), Place(at, 4))
-        ranks, _ = wire(meeting, meeting.gloo("hosts", meeting.world), SixteenBits(), settings)
+        rendezvous = Rendezvous(store, Place(at, 4), Place(at, 4))
+        ranks, _ = wire(
+            rendezvous, rendezvous.gloo("hosts", rendezvous.world), SixteenBits(), settings
+        )
         random, count = torch.Generator().manual_seed(at // 2), counts[at // 2]
         x = torch.randn(count, 64, generator=random).bfloat16()
         weights, ids = torch.rand(count, 8, generator=random).topk(top_k)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whimbrel.distributed.link import Link
+from whimbrel.distributed.communicator import Communicator
 
 _SMALL = 2**16  # bytes whose sending takes less time than a round trip
 
@@ -53,7 +53,7 @@ class _Peer:
         return partial(self._backend.recv([x], self._rank, tag).wait, self._patience)
 
 
-class GlooLink(Link):
+class GlooCommunicator(Communicator):
     """A GPU's tensors pass through the host."""
 
     def __init__(self, backend: Any, patience: timedelta) -> None:

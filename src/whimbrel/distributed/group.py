@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from whimbrel.distributed.gloo import GlooLink
-from whimbrel.distributed.link import Link
+from whimbrel.distributed.communicator import Communicator
+from whimbrel.distributed.gloo import GlooCommunicator
 from whimbrel.distributed.ranks import Group, Place
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.tensor import Tensor
@@ -19,30 +19,30 @@ def as_torch(x: Tensor) -> torch.Tensor:
     return view
 
 
-class LinkedGroup(Group):
-    def __init__(self, ops: Backend, link: Link, hosts: GlooLink) -> None:
-        """`link` carries tensors, and `hosts` what the hosts need to know."""
-        self.ops, self.link, self.hosts = ops, link, hosts
-        self.place = Place(link.rank, link.size)
+class ProcessGroup(Group):
+    def __init__(self, ops: Backend, comm: Communicator, hosts: GlooCommunicator) -> None:
+        """`comm` carries tensors, and `hosts` what the hosts need to know."""
+        self.ops, self.comm, self.hosts = ops, comm, hosts
+        self.place = Place(comm.rank, comm.size)
 
     def run(self, work: Callable[..., object], *tensors: Tensor) -> None:
         """PyTorch code among the ops. A CUDA graph takes it in, unless it goes through Gloo."""
         views = map(as_torch, tensors)
-        if isinstance(self.link, GlooLink):
+        if isinstance(self.comm, GlooCommunicator):
             self.ops.host_callback(work, *views)
         else:
             work(*views)
 
     def sum(self, x: Tensor) -> Tensor:
         if x.shape[0]:
-            self.run(self.link.all_reduce, x)
+            self.run(self.comm.all_reduce, x)
         return x
 
     def join(self, x: Tensor, width: int, unit: int = 1) -> Tensor:
-        spans = [Place(rank, self.link.size).span(width, unit) for rank in range(self.link.size)]
+        spans = [Place(rank, self.comm.size).span(width, unit) for rank in range(self.comm.size)]
 
         def work(own: torch.Tensor, out: torch.Tensor) -> None:
-            blocks = self.link.all_gather(pad(own, (0, spans[0].stop - own.shape[1])))
+            blocks = self.comm.all_gather(pad(own, (0, spans[0].stop - own.shape[1])))
             for span, block in zip(spans, blocks.split(len(own)), strict=True):
                 out[:, span] = block[:, : span.stop - span.start]
 
@@ -53,7 +53,7 @@ class LinkedGroup(Group):
 
     def follow(self, x: Tensor) -> None:
         if x.shape[0]:
-            self.run(self.link.broadcast, x)
+            self.run(self.comm.broadcast, x)
 
     def look_up(self, ids: Tensor, span: slice, find: Callable[[Tensor], Tensor]) -> Tensor:
         def count_from_start(given: torch.Tensor, own: torch.Tensor) -> None:
@@ -61,7 +61,7 @@ class LinkedGroup(Group):
 
         def add_up(given: torch.Tensor, rows: torch.Tensor) -> None:
             rows.masked_fill_(((given < span.start) | (given >= span.stop))[:, None], 0)
-            self.link.all_reduce(rows)
+            self.comm.all_reduce(rows)
 
         if not ids.shape[0]:
             return find(ids)

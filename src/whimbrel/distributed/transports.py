@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import pad
 
 from whimbrel.core.cache import RESERVED_PAGE
-from whimbrel.distributed.group import LinkedGroup, as_torch
-from whimbrel.distributed.link import Link
+from whimbrel.distributed.communicator import Communicator
+from whimbrel.distributed.group import ProcessGroup, as_torch
 from whimbrel.distributed.ranks import Compute, Place, Rows, Shared, Transport
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Tensor
@@ -17,11 +17,11 @@ _WORTH_COUNTING = 0.2  # of the traffic
 
 
 class _BetweenReplicas(Transport):
-    def __init__(self, world: LinkedGroup, replica: Link | None) -> None:
+    def __init__(self, world: ProcessGroup, replica: Communicator | None) -> None:
         """`replica` is None if each has one rank."""
-        self._world, self._ops, self._link, self._replica = world, world.ops, world.link, replica
+        self._world, self._ops, self._comm, self._replica = world, world.ops, world.comm, replica
         self._mates = Place(replica.rank, replica.size) if replica else Place()
-        self._index = world.link.rank // self._mates.size  # of the replica
+        self._index = world.comm.rank // self._mates.size  # of the replica
 
     def _without_padding(self, rows: Rows, batch: Batch) -> None:
         """Route nowhere the rows that only fill up a recording."""
@@ -53,7 +53,7 @@ class Gather(_BetweenReplicas):
     that would be mostly padding, the sum form adds up buffers that are zero but for one's own rows.
     """
 
-    def __init__(self, world: LinkedGroup, replica: Link | None) -> None:
+    def __init__(self, world: ProcessGroup, replica: Communicator | None) -> None:
         super().__init__(world, replica)
         self.place = world.place
 
@@ -62,26 +62,26 @@ class Gather(_BetweenReplicas):
     ) -> Tensor:
         assert batch.dp_metadata
         self._without_padding(rows, batch)
-        counts, link = batch.dp_metadata.tokens, self._link
+        counts, comm = batch.dp_metadata.tokens, self._comm
         part, start = self._part(max(counts)), sum(counts[: self._index])
         pads = 2 * sum(counts) >= len(counts) * max(counts)
-        total = link.size * (part.stop - part.start) if pads else sum(counts)
+        total = comm.size * (part.stop - part.start) if pads else sum(counts)
         given = _given(rows)
 
         def gather(*tensors: torch.Tensor) -> None:
             words = _pack(*tensors[: len(given)])
             if pads:
-                words = link.all_gather(_padded(words[part], part.stop - part.start))
+                words = comm.all_gather(_padded(words[part], part.stop - part.start))
             else:
                 words = _padded(words[: 0 if self._mates.at else None], total, start)
-                link.all_reduce(words)
+                comm.all_reduce(words)
             _unpack(words, *tensors[len(given) :])
 
         def scatter(partial: torch.Tensor, out: torch.Tensor) -> None:
             if pads:
-                self._rejoin(link.reduce_scatter(partial), out)
+                self._rejoin(comm.reduce_scatter(partial), out)
             else:
-                link.all_reduce(partial)
+                comm.all_reduce(partial)
                 out.copy_(partial[start : start + len(out)])
 
         everyone, out = self._room(total, rows), self._ops.scratch(*rows.x.shape)
@@ -101,7 +101,11 @@ class AllToAll(_BetweenReplicas):
     """
 
     def __init__(
-        self, world: LinkedGroup, replica: Link | None, groups: int, pause: Callable[[], None]
+        self,
+        world: ProcessGroup,
+        replica: Communicator | None,
+        groups: int,
+        pause: Callable[[], None],
     ) -> None:
         """`pause` lets the other half of a step compute."""
         super().__init__(world, replica)
@@ -119,7 +123,7 @@ class AllToAll(_BetweenReplicas):
         part, mates = self._part(batch.dp_metadata.tokens[self._index]), self._mates.size
         own = Rows(*(each[part] for each in _given(rows)))
         trip = _Trip(
-            self._link, [-(-n // mates) for n in batch.dp_metadata.tokens for _ in range(mates)]
+            self._comm, [-(-n // mates) for n in batch.dp_metadata.tokens for _ in range(mates)]
         )
         spared = (1 - 1 / self._groups) ** rows.ids.shape[1]  # of the ranks, by a random row
         if spared > _WORTH_COUNTING and not batch.dp_metadata.recorded:
@@ -140,20 +144,20 @@ class AllToAll(_BetweenReplicas):
 class _Trip:
     """The rows of one rank in one layer, there and back."""
 
-    def __init__(self, link: Link, rows: list[int]) -> None:
+    def __init__(self, comm: Communicator, rows: list[int]) -> None:
         """Each rank has at most so many `rows`."""
-        self._link, self._rows = link, rows[link.rank]
+        self._comm, self._rows = comm, rows[comm.rank]
         self._order: torch.Tensor | None = None  # of the rows that are sent, rank by rank
-        self._sent, self._received = [self._rows] * link.size, rows
+        self._sent, self._received = [self._rows] * comm.size, rows
         self._waits: list[Callable[[], torch.Tensor]] = []
 
     @property
     def arrivals(self) -> int:
         return sum(self._received)
 
-    def count(self, owners: torch.Tensor, groups: int, world: LinkedGroup) -> None:
+    def count(self, owners: torch.Tensor, groups: int, world: ProcessGroup) -> None:
         """Send a row only where it is needed. `owners` has the group of each of its experts."""
-        ranks = torch.arange(self._link.size) // (self._link.size // groups)
+        ranks = torch.arange(self._comm.size) // (self._comm.size // groups)
         needed = (owners.cpu()[None] == ranks[:, None, None]).any(-1)  # [ranks, rows]
         self._order, self._sent = needed.nonzero()[:, 1].to(owners.device), needed.sum(1).tolist()
         self._received = world.hosts.tell_each(self._sent)
@@ -161,24 +165,24 @@ class _Trip:
     def dispatch(self, *parts: torch.Tensor) -> None:
         words = _pack(*parts)
         if self._order is None:
-            words = _padded(words, self._rows).repeat(self._link.size, 1)
+            words = _padded(words, self._rows).repeat(self._comm.size, 1)
         else:
             words = words[self._order]
-        self._waits.append(self._link.all_to_all(words, self._sent, self._received))
+        self._waits.append(self._comm.all_to_all(words, self._sent, self._received))
 
     def receive(self, *parts: torch.Tensor) -> None:
         _unpack(self._waits.pop()(), *parts)
 
     def combine(self, outputs: torch.Tensor) -> None:
         # A copy, since a recording may reuse the memory of `outputs` while this is in flight.
-        self._waits.append(self._link.all_to_all(outputs.clone(), self._received, self._sent))
+        self._waits.append(self._comm.all_to_all(outputs.clone(), self._received, self._sent))
 
     def total(self, shared: torch.Tensor | None = None) -> torch.Tensor:
         """Adds up in the order of the ranks."""
         terms = self._waits.pop()()
         total: torch.Tensor
         if self._order is None:
-            total = terms.unflatten(0, (self._link.size, self._rows)).sum(0, dtype=torch.float32)
+            total = terms.unflatten(0, (self._comm.size, self._rows)).sum(0, dtype=torch.float32)
         else:
             total = terms.new_zeros(self._rows, terms.shape[1], dtype=torch.float32)
             blocks = self._order.split(self._sent), terms.float().split(self._sent)

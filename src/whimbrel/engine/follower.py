@@ -10,38 +10,40 @@ from typing import NoReturn
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.core.settings import EngineSettings
-from whimbrel.distributed.meeting import Meeting
+from whimbrel.distributed.heartbeat import NOTICE_SECONDS, Heartbeat
 from whimbrel.distributed.ranks import Place
-from whimbrel.distributed.watch import NOTICE_SECONDS, Watch
+from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.engine.messages import Start, Unpacker
 from whimbrel.engine.rank import Rank
 
 logger = logging.getLogger("whimbrel.engine")
 
 
-def follow(meeting: Meeting, model: str, settings: EngineSettings, *, speaks: bool) -> NoReturn:
+def follow(
+    rendezvous: Rendezvous, model: str, settings: EngineSettings, *, speaks: bool
+) -> NoReturn:
     """Step until the first rank is done. Unless this one `speaks`, the first reports for it."""
 
     def end(on_purpose: bool) -> NoReturn:
-        reason = meeting.complaint() or (None if on_purpose else "another rank has ended")
+        reason = rendezvous.reported_error() or (None if on_purpose else "another rank has ended")
         if speaks and reason:
             logger.error("error: %s", reason)
         os._exit(1 if reason else 0)  # the main thread may be deep in a collective
 
     try:
         checkpoint = open_checkpoint(model, settings.load_format)
-        if not meeting.arrive():
+        if not rendezvous.arrive():
             end(True)
-        Watch(meeting, end)
-        rank = Rank(meeting, checkpoint, settings)
+        Heartbeat(rendezvous, end)
+        rank = Rank(rendezvous, checkpoint, settings)
         while True:
             rank.step()
     except Exception as error:
         if isinstance(error, RuntimeError):
             time.sleep(NOTICE_SECONDS)
         if not isinstance(error, WhimbrelError):
-            logger.exception("rank %d failed", meeting.world.at)
-        meeting.complain(str(error))
+            logger.exception("rank %d failed", rendezvous.world.at)
+        rendezvous.report_error(str(error))
         end(False)
 
 
@@ -60,8 +62,8 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("whimbrel").setLevel(start.log_level)
     port, rank = map(int, sys.argv[1:])
-    meeting = Meeting.visit(port, Place(rank, start.settings.tp))
-    follow(meeting, start.model, start.settings, speaks=False)
+    rendezvous = Rendezvous.visit(port, Place(rank, start.settings.tp))
+    follow(rendezvous, start.model, start.settings, speaks=False)
 
 
 if __name__ == "__main__":

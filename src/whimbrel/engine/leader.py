@@ -15,11 +15,11 @@ from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
-from whimbrel.distributed.meeting import Meeting
+from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.engine.constraints import Constraint
-from whimbrel.engine.crew import Crew
 from whimbrel.engine.messages import Start
-from whimbrel.engine.rank import Orders, Outcome, Rank
+from whimbrel.engine.rank import Rank, RankInput, RankOutput
+from whimbrel.engine.rank_processes import RankProcesses
 from whimbrel.scheduler.router import Router
 
 
@@ -31,33 +31,35 @@ class Leader:
         model: str,
         checkpoint: Checkpoint,
         settings: EngineSettings,
-        meeting: Meeting | None,
+        rendezvous: Rendezvous | None,
         on_loss: Callable[[str], object] | None,
     ) -> None:
-        """Without a `meeting`, it starts the other ranks itself."""
-        self._crew = crew = Crew(meeting or Meeting.open(settings.tp), on_loss)
-        self.dismiss = weakref.finalize(self, crew.dismiss)
-        with ExitStack() as undo, crew.together():
+        """Without a `rendezvous`, it starts the other ranks itself."""
+        self._processes = processes = RankProcesses(
+            rendezvous or Rendezvous.open(settings.tp), on_loss
+        )
+        self.shutdown = weakref.finalize(self, processes.shutdown)
+        with ExitStack() as undo, processes.together():
             undo.callback(torch.set_num_threads, torch.get_num_threads())  # which a rank sets
-            if not meeting:
-                crew.spawn(Start(model, settings, logging.WARNING))
-            crew.gather()
-            self._rank = Rank(crew.meeting, checkpoint, settings, crew.links.append)
+            if not rendezvous:
+                processes.spawn(Start(model, settings, logging.WARNING))
+            processes.gather()
+            self._rank = Rank(processes.rendezvous, checkpoint, settings, processes.comms.append)
             self._undo = undo.pop_all()
         engine = self._rank.engine
         self.ops, self.limits, self.capacity = engine.ops, engine.limits, engine.capacity
         self._router = Router(settings.dp, self.capacity, prefix_cache=settings.prefix_cache)
-        self._outcomes = [Outcome([], engine.load(), False)] * settings.dp
-        self._orders = Orders()
+        self._outputs = [RankOutput([], engine.load(), False)] * settings.dp
+        self._rank_input = RankInput()
         self._constraints: dict[int, Constraint] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._orders) or any(outcome.busy for outcome in self._outcomes)
+        return bool(self._rank_input) or any(output.busy for output in self._outputs)
 
     def load(self) -> SchedulerStats:
         return SchedulerStats(
-            *map(sum, zip(*(astuple(each.load) for each in self._outcomes), strict=True))
+            *map(sum, zip(*(astuple(each.load) for each in self._outputs), strict=True))
         )
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
@@ -65,34 +67,34 @@ class Leader:
         if request.id in self._router:
             raise ValueError(f"request id {request.id} is in use")
         request = _in_plain_types(request)
-        self._orders.adds.append((self._router.place(request), request))
+        self._rank_input.adds.append((self._router.place(request), request))
         if constraint is not None:
             self._constraints[request.id] = constraint
-            self._orders.masks[request.id] = constraint.allowed().tobytes()
+            self._rank_input.masks[request.id] = constraint.allowed().tobytes()
 
     def cancel(self, request_id: int) -> None:
         if request_id in self._router:
             self._forget(request_id)
-            self._orders.cancels.append(request_id)
+            self._rank_input.cancels.append(request_id)
 
     def step(self) -> list[EngineOutput]:
         """If this raises, the ranks have ended."""
-        with self._crew.together():
-            orders, self._orders = self._orders, Orders()
-            self._outcomes = self._rank.step(orders)
-        updates = [update for outcome in self._outcomes for update in outcome.updates]
+        with self._processes.together():
+            rank_input, self._rank_input = self._rank_input, RankInput()
+            self._outputs = self._rank.step(rank_input)
+        updates = [update for output in self._outputs for update in output.updates]
         for update in updates:
             self._router.note(update)
             if update.finish_reason:
                 self._forget(update.request_id)
             elif constraint := self._constraints.get(update.request_id):
                 constraint.accept(update.tokens[-1])
-                self._orders.masks[update.request_id] = constraint.allowed().tobytes()
+                self._rank_input.masks[update.request_id] = constraint.allowed().tobytes()
         return updates
 
     def close(self) -> None:
         self._rank.engine.close()
-        self.dismiss()
+        self.shutdown()
         self._undo.close()
 
     def _forget(self, request_id: int) -> None:

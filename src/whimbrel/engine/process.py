@@ -27,7 +27,7 @@ from whimbrel.engine.messages import (
 from whimbrel.text.answer import RequestState
 from whimbrel.text.grammar import Grammar
 
-_FAREWELL_SECONDS = 2  # for the engine to tell other ranks that it ends on purpose
+_EXIT_SECONDS = 2  # for the engine to tell other ranks that it ends on purpose
 
 
 class EngineStopped(WhimbrelError):
@@ -128,7 +128,7 @@ class EngineProcess(asyncio.Protocol):
     def close(self) -> None:
         self.stop()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_FAREWELL_SECONDS)
+            self._process.wait(_EXIT_SECONDS)
         self._process.kill()
         self._process.wait()
         self._socket.close()

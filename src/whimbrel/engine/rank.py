@@ -16,16 +16,16 @@ from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
-from whimbrel.distributed.link import Link
-from whimbrel.distributed.meeting import Meeting
+from whimbrel.distributed.communicator import Communicator
 from whimbrel.distributed.placement import Placement
+from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import wire
 from whimbrel.engine.device import open_backend
 from whimbrel.engine.engine import Engine
 from whimbrel.ops.tensor import Array
 
 
-class Orders(msgspec.Struct, array_like=True):
+class RankInput(msgspec.Struct, array_like=True):
     adds: list[tuple[int, Request]] = []  # each with its replica
     cancels: list[int] = []
     masks: dict[int, bytes] = {}  # what constrained requests may do next, where that has changed
@@ -34,7 +34,7 @@ class Orders(msgspec.Struct, array_like=True):
         return bool(self.adds or self.cancels or self.masks)
 
 
-class Outcome(msgspec.Struct, array_like=True):
+class RankOutput(msgspec.Struct, array_like=True):
     """Of one step, in one replica."""
 
     updates: list[EngineOutput]
@@ -57,50 +57,54 @@ class _Relayed:
 class Rank:
     def __init__(
         self,
-        meeting: Meeting,
+        rendezvous: Rendezvous,
         checkpoint: Checkpoint,
         settings: EngineSettings,
-        on_link: Callable[[Link], None] = lambda _: None,
+        on_communicator: Callable[[Communicator], None] = lambda _: None,
     ) -> None:
         torch.set_num_threads(1)  # its pool would spin beside ours
-        self._placement, self._replicas = Placement(meeting.host), settings.dp
-        self._replica, self._rank_in_replica = divmod(meeting.world.at, settings.tp // settings.dp)
+        self._placement, self._replicas = Placement(rendezvous.host), settings.dp
+        self._replica, self._rank_in_replica = divmod(
+            rendezvous.world.at, settings.tp // settings.dp
+        )
         self._constraints: dict[int, _Relayed] = {}
         with self._placement.held():
-            self._hosts = meeting.gloo("hosts", meeting.world)
+            self._hosts = rendezvous.gloo("hosts", rendezvous.world)
             own = replace(settings, threads=settings.threads or self._placement.threads)
-            ops = open_backend(own, checkpoint, meeting.host.at)
+            ops = open_backend(own, checkpoint, rendezvous.host.at)
             self._check_alike(settings, checkpoint, ops.hardware)
-            ranks, links = wire(meeting, self._hosts, ops, settings)
-            for link in links:
-                on_link(link)
+            ranks, comms = wire(rendezvous, self._hosts, ops, settings)
+            for comm in comms:
+                on_communicator(comm)
             self.engine = Engine(checkpoint, settings, ops, ranks)
 
-    def step(self, orders: Orders | None = None) -> list[Outcome]:
-        """The first rank gives the `orders`, and gets an outcome from each replica."""
+    def step(self, rank_input: RankInput | None = None) -> list[RankOutput]:
+        """The first rank gives the `rank_input`, and gets an outcome from each replica."""
         with self._placement.held():
-            if data := self._hosts.announce(msgspec.msgpack.encode(orders) if orders else b""):
-                self._obey(msgspec.msgpack.decode(data, type=Orders))
-            outcome = Outcome(self.engine.step(), self.engine.load(), self.engine.busy)
-            for update in outcome.updates if self._constraints else ():
+            if data := self._hosts.announce(
+                msgspec.msgpack.encode(rank_input) if rank_input else b""
+            ):
+                self._handle(msgspec.msgpack.decode(data, type=RankInput))
+            output = RankOutput(self.engine.step(), self.engine.load(), self.engine.busy)
+            for update in output.updates if self._constraints else ():
                 if update.finish_reason:
                     self._constraints.pop(update.request_id, None)
             if self._replicas == 1:
-                return [outcome]
+                return [output]
             reports = self._hosts.collect(
-                b"" if self._rank_in_replica else msgspec.msgpack.encode(outcome)
+                b"" if self._rank_in_replica else msgspec.msgpack.encode(output)
             )
-            return [msgspec.msgpack.decode(report, type=Outcome) for report in reports]
+            return [msgspec.msgpack.decode(report, type=RankOutput) for report in reports]
 
-    def _obey(self, orders: Orders) -> None:
-        for replica, request in orders.adds:
+    def _handle(self, rank_input: RankInput) -> None:
+        for replica, request in rank_input.adds:
             if replica == self._replica:
-                if request.id in orders.masks:
+                if request.id in rank_input.masks:
                     self._constraints[request.id] = _Relayed()
                 self.engine.add(request, self._constraints.get(request.id))
-        for request_id in orders.masks.keys() & self._constraints.keys():
-            self._constraints[request_id].mask = orders.masks[request_id]
-        for request_id in orders.cancels:
+        for request_id in rank_input.masks.keys() & self._constraints.keys():
+            self._constraints[request_id].mask = rank_input.masks[request_id]
+        for request_id in rank_input.cancels:
             self.engine.cancel(request_id)
             self._constraints.pop(request_id, None)
 

@@ -31,30 +31,30 @@ def start_engine(
         return Engine(checkpoint, settings, open_backend(settings, checkpoint), Ranks())
     _require_extra()
     follow_if_asked(model, settings)
-    from whimbrel.distributed.meeting import Meeting
+    from whimbrel.distributed.rendezvous import Rendezvous
     from whimbrel.engine.leader import Leader
 
-    meeting = None if _torchrun_rank() is None else Meeting.of_torchrun(settings.tp)
-    return Leader(model, checkpoint, settings, meeting, on_loss)
+    rendezvous = None if _torchrun_rank() is None else Rendezvous.of_torchrun(settings.tp)
+    return Leader(model, checkpoint, settings, rendezvous, on_loss)
 
 
 def follow_if_asked(model: str, settings: EngineSettings) -> None:
     """Under `torchrun`, this returns only on the first rank."""
     if settings.tp > 1 and _torchrun_rank():
         _require_extra()
-        from whimbrel.distributed.meeting import Meeting
+        from whimbrel.distributed.rendezvous import Rendezvous
         from whimbrel.engine.follower import follow
 
-        follow(Meeting.of_torchrun(settings.tp), model, settings, speaks=True)
+        follow(Rendezvous.of_torchrun(settings.tp), model, settings, speaks=True)
 
 
 def release_followers(settings: EngineSettings) -> None:
     """After a command that may never have needed an engine. `torchrun` ends one that fails."""
     has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if settings.tp > 1 and _torchrun_rank() == 0 and has_store:
-        from whimbrel.distributed.meeting import Meeting
+        from whimbrel.distributed.rendezvous import Rendezvous
 
-        Meeting.of_torchrun(settings.tp).call_off()
+        Rendezvous.of_torchrun(settings.tp).call_off()
 
 
 def _torchrun_rank() -> int | None:

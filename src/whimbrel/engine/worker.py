@@ -39,16 +39,18 @@ _STACK_BYTES = 2**28  # the compiler recurses through a grammar; untouched stack
 
 Compiling = Future[list[GrammarConstraint]]
 
-_farewells: list[Callable[[], object]] = []  # to be called before a wanted exit
+_exit_hooks: list[Callable[[], object]] = []  # to be called before a wanted exit
 
 
 class Worker:
     def __init__(self, start: Start, server: socket.socket, inbox: SimpleQueue[Any]) -> None:
         self._server, self._inbox, self._is_ready = server, inbox, False
         checkpoint = open_checkpoint(start.model, start.settings.load_format)
-        self._engine = engine = start_engine(start.model, checkpoint, start.settings, self._mourn)
+        self._engine = engine = start_engine(
+            start.model, checkpoint, start.settings, self._on_rank_lost
+        )
         if not isinstance(engine, Engine):
-            _farewells.append(engine.dismiss)
+            _exit_hooks.append(engine.shutdown)
         # Now, since this holds the GIL and would freeze running streams later.
         ends: EndTokens = inbox.get()
         started = time.perf_counter()
@@ -65,9 +67,9 @@ class Worker:
         self._is_ready = True
         while True:
             if not engine.busy:
-                self._obey(inbox.get())
+                self._handle(inbox.get())
             while not inbox.empty():
-                self._obey(inbox.get())
+                self._handle(inbox.get())
             updates = engine.step() if engine.busy else []
             if self._constraints:
                 self._check_constraints(updates)
@@ -75,7 +77,7 @@ class Worker:
                 self._send(Report(updates, load))
                 reported = load
 
-    def _obey(self, command: Command | tuple[Add, Compiling]) -> None:
+    def _handle(self, command: Command | tuple[Add, Compiling]) -> None:
         match command:
             case Add(requests, None):
                 for request in requests:
@@ -117,7 +119,7 @@ class Worker:
                 except RequestError as error:
                     self._send(Failed(update.request_id, str(error), error.field))
 
-    def _mourn(self, reason: str) -> None:
+    def _on_rank_lost(self, reason: str) -> None:
         """Another rank is gone, and the main thread may be idle or stuck."""
         if self._is_ready:
             logger.error("%s", reason)
@@ -140,8 +142,8 @@ def _listen(server: socket.socket, inbox: SimpleQueue[Any]) -> None:
         pass
     except Exception:
         logger.exception("the engine could not read a command")
-    for farewell in _farewells:
-        farewell()
+    for exit_hook in _exit_hooks:
+        exit_hook()
     os._exit(0)
 
 
@@ -159,7 +161,7 @@ def main() -> None:
         worker.run()
     except WhimbrelError as error:
         if isinstance(error, RankLost):
-            time.sleep(1)  # `_mourn` is about to report it
+            time.sleep(1)  # `_on_rank_lost` is about to report it
         if worker:
             logger.error("%s", error)
         else:

@@ -37,7 +37,7 @@ class _Server(uvicorn.Server):
         self.engine_died = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._engine.on_death = self._mourn
+        self._engine.on_death = self._on_rank_lost
         await self._engine.connect()
         await super().startup(sockets)
         self._on_ready()
@@ -47,7 +47,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
         self._engine.stop()
 
-    def _mourn(self) -> None:
+    def _on_rank_lost(self) -> None:
         logger.error("the engine's process has died; the server ends in %d s", _GRACE_SECONDS)
         self.engine_died = True
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, setattr, self, "should_exit", True)

@@ -14,10 +14,10 @@ from tests.support.ranks import OVERLAP, busy_day, check_layout
 from tests.support.tiny import save, tiny_model
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.settings import EngineSettings
-from whimbrel.distributed.group import LinkedGroup
-from whimbrel.distributed.meeting import Meeting
+from whimbrel.distributed.group import ProcessGroup
 from whimbrel.distributed.overlap import Turns
 from whimbrel.distributed.ranks import Ranks, Transport
+from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.transports import AllToAll, Gather
 from whimbrel.engine import Engine
 from whimbrel.engine.device import open_backend
@@ -62,11 +62,11 @@ class InLockstep(Ranks):
 def test_nccl_in_graphs_at_world_size_one(tmp_path, form):
     save(tiny_model("qwen3_moe", mlp_only_layers=[0]), tmp_path)
     checkpoint, settings = open_checkpoint(str(tmp_path)), EngineSettings(**FLAGS)
-    ops, meeting, turns = open_backend(settings, checkpoint), Meeting.open(1), Turns()
-    link = meeting.nccl("world", meeting.world)
-    world = LinkedGroup(ops, link, meeting.gloo("hosts", meeting.world))
-    mlp = Transport(world) if form == "all-reduce" else Gather(world, link)
-    experts = AllToAll(world, link, 1, turns.pause) if form == "all-to-all" else mlp
+    ops, rendezvous, turns = open_backend(settings, checkpoint), Rendezvous.open(1), Turns()
+    comm = rendezvous.nccl("world", rendezvous.world)
+    world = ProcessGroup(ops, comm, rendezvous.gloo("hosts", rendezvous.world))
+    mlp = Transport(world) if form == "all-reduce" else Gather(world, comm)
+    experts = AllToAll(world, comm, 1, turns.pause) if form == "all-to-all" else mlp
     ranks = InLockstep(world, world, mlp, experts, alternate=turns.run)
     ops.host_callback = None  # which would break a graph in two
     answers = busy_day(Engine(checkpoint, settings, ops, ranks), 150)

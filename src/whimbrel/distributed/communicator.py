@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 
-class Link(ABC):
+class Communicator(ABC):
     def __init__(self, backend: Any) -> None:
         """`backend` is one of `torch.distributed`'s."""
         self._backend = backend
@@ -42,7 +42,7 @@ class Link(ABC):
         """Fail whatever is waiting for a rank that is gone."""
 
 
-class NcclLink(Link):
+class NcclCommunicator(Communicator):
     def all_reduce(self, x: Tensor) -> None:
         self._backend.allreduce([x]).wait()
 

@@ -13,18 +13,20 @@ import torch
 import torch.distributed as dist
 
 from whimbrel.core.errors import SettingsError
-from whimbrel.distributed.gloo import GlooLink
-from whimbrel.distributed.link import NcclLink
+from whimbrel.distributed.communicator import NcclCommunicator
+from whimbrel.distributed.gloo import GlooCommunicator
 from whimbrel.distributed.ranks import Place
 
 _LOOPBACK = "127.0.0.1"
 _GATHERING = timedelta(minutes=30)  # other hosts may still be downloading the model
 _CONNECTING = timedelta(minutes=2)  # once all are known to be there
-_FOREVER = timedelta(days=3650)  # an idle rank waits in a collective, and `Watch` finds the dead
+_FOREVER = timedelta(
+    days=3650
+)  # an idle rank waits in a collective, and `Heartbeat` finds the dead
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     store: Any
     world: Place
     host: Place  # among the ranks of this host
@@ -82,18 +84,18 @@ class Meeting:
         """As the first rank: release any that still wait."""
         self.store.compare_set("go", "", "no")
 
-    def complain(self, reason: str) -> None:
+    def report_error(self, reason: str) -> None:
         """Leave the reason why this rank ends, unless another has."""
         with suppress(RuntimeError):  # the store may be gone
             self.store.compare_set("complaint", "", f"rank {self.world.at}: {reason}")
 
-    def complaint(self) -> str | None:
+    def reported_error(self) -> str | None:
         with suppress(RuntimeError):
             if self.store.check(["complaint"]):
                 return str(self.store.get("complaint").decode())
         return None
 
-    def gloo(self, name: str, place: Place, patience: timedelta | None = None) -> GlooLink:
+    def gloo(self, name: str, place: Place, patience: timedelta | None = None) -> GlooCommunicator:
         """Returns once all of `place` have asked for this name."""
         gloo: Any = dist.ProcessGroupGloo
         interface = os.environ.get("GLOO_SOCKET_IFNAME") if self.spans_hosts else None
@@ -102,22 +104,22 @@ class Meeting:
         options._threads, options._timeout = 1, _CONNECTING
         with _starting_polite_threads():
             options._devices = [gloo.create_device(**where)]
-        return GlooLink(
+        return GlooCommunicator(
             gloo(dist.PrefixStore(name, self.store), *place, options), patience or _FOREVER
         )
 
-    def nccl(self, name: str, place: Place) -> NcclLink:
+    def nccl(self, name: str, place: Place) -> NcclCommunicator:
         if not self.spans_hosts:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = _GATHERING
-        link = NcclLink(nccl(dist.PrefixStore(name, self.store), *place, options))
+        comm = NcclCommunicator(nccl(dist.PrefixStore(name, self.store), *place, options))
         # NCCL connects on first use, which must not be in a graph.
         words = torch.zeros(place.size, device="cuda")
-        link.all_reduce(words)
-        link.all_to_all(words, [1] * place.size, [1] * place.size)()
-        return link
+        comm.all_reduce(words)
+        comm.all_to_all(words, [1] * place.size, [1] * place.size)()
+        return comm
 
 
 @contextmanager

@@ -8,24 +8,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from whimbrel.core.errors import RankLost
-from whimbrel.distributed.link import Link
-from whimbrel.distributed.meeting import Meeting
-from whimbrel.distributed.watch import NOTICE_SECONDS, Watch
+from whimbrel.distributed.communicator import Communicator
+from whimbrel.distributed.heartbeat import NOTICE_SECONDS, Heartbeat
+from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.engine.messages import Start, pack
 
 
-class Crew:
-    def __init__(self, meeting: Meeting, on_loss: Callable[[str], object] | None) -> None:
+class RankProcesses:
+    def __init__(self, rendezvous: Rendezvous, on_loss: Callable[[str], object] | None) -> None:
         """`on_loss` is told the reason, on another thread, as soon as a rank is gone."""
-        self.meeting, self._on_loss = meeting, on_loss
-        self.links: list[Link] = []  # to abort
+        self.rendezvous, self._on_loss = rendezvous, on_loss
+        self.comms: list[Communicator] = []  # to abort
         self.processes: list[subprocess.Popen[bytes]] = []
-        self._watch: Watch | None = None
+        self._heartbeat: Heartbeat | None = None
         self._failure = ""
 
     def spawn(self, start: Start) -> None:
-        for rank in range(1, self.meeting.world.size):
-            words = "whimbrel.engine.follower", str(self.meeting.store.port), str(rank)
+        for rank in range(1, self.rendezvous.world.size):
+            words = "whimbrel.engine.follower", str(self.rendezvous.store.port), str(rank)
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", *words],
                 stdin=subprocess.PIPE,  # which closes when this process ends, however it does
@@ -40,11 +40,13 @@ class Crew:
                 process.stdin.write(pack(start))
 
     def gather(self) -> None:
-        while not self.meeting.begin():
-            if self.meeting.complaint() or any(process.poll() for process in self.processes):
+        while not self.rendezvous.begin():
+            if self.rendezvous.reported_error() or any(
+                process.poll() for process in self.processes
+            ):
                 raise RankLost(self._reason())
             time.sleep(0.02)
-        self._watch = Watch(self.meeting, self._end)
+        self._heartbeat = Heartbeat(self.rendezvous, self._end)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -53,29 +55,29 @@ class Crew:
         try:
             yield
         except BaseException as error:
-            watch = self._watch if isinstance(error, RuntimeError) else None
-            if lost := watch and watch.lost.wait(NOTICE_SECONDS):
+            heartbeat = self._heartbeat if isinstance(error, RuntimeError) else None
+            if lost := heartbeat and heartbeat.lost.wait(NOTICE_SECONDS):
                 self._failure = self._reason()
             else:
                 self._failure = f"the ranks ended after {error!r}"
-                self.meeting.complain(str(error) or repr(error))
-            self.dismiss()
+                self.rendezvous.report_error(str(error) or repr(error))
+            self.shutdown()
             if lost:
                 raise RankLost(self._failure) from error
             raise
         self._check()  # a collective that was aborted returns nonsense
 
-    def dismiss(self) -> None:
-        if self._watch:
-            self._watch.leave()
+    def shutdown(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.leave()
         self._kill()
 
     def _check(self) -> None:
-        if self._failure or (self._watch and self._watch.lost.is_set()):
+        if self._failure or (self._heartbeat and self._heartbeat.lost.is_set()):
             raise RankLost(self._failure or self._reason())
 
     def _reason(self) -> str:
-        return self.meeting.complaint() or "another rank has ended"
+        return self.rendezvous.reported_error() or "another rank has ended"
 
     def _end(self, on_purpose: bool) -> None:
         if not on_purpose:
@@ -89,5 +91,5 @@ class Crew:
             process.wait()
             assert process.stdin
             process.stdin.close()
-        for link in self.links:
-            link.abort()
+        for comm in self.comms:
+            comm.abort()
