@@ -55,9 +55,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
 
-    card, bandwidth = torch.cuda.get_device_name(), memory_bandwidth()
+    gpu, bandwidth = torch.cuda.get_device_name(), memory_bandwidth()
     versions = f"PyTorch {torch.__version__}, Triton {triton.__version__}"
-    print(f"{card}, {bandwidth / 1e12:.2f} TB/s, {versions}", flush=True)
+    print(f"{gpu}, {bandwidth / 1e12:.2f} TB/s, {versions}", flush=True)
     figures = []
     for case in options.cases or CASES:
         gc.collect()
@@ -66,7 +66,7 @@ def main() -> None:
             print(figure, flush=True)
             figures.append(asdict(figure))
     if options.json:
-        report = {"card": card, "bandwidth": bandwidth, "versions": versions, "figures": figures}
+        report = {"card": gpu, "bandwidth": bandwidth, "versions": versions, "figures": figures}
         options.json.write_text(json.dumps(report, indent=1) + "\n")
 
 

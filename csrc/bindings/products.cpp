@@ -47,7 +47,7 @@ class Product {
 
   int strips() const { return strips_.parts; }
 
-  void submit(Rows<const float> x, Rows<float> out, const Finish& finish,
+  void submit(Rows<const float> x, Rows<float> out, const Epilogue& epilogue,
               const Sorting& sorting = {}) {
     const int size = arithmetic_ == Arithmetic::kInt8      ? 1
                      : arithmetic_ == Arithmetic::kFloat32 ? 4
@@ -63,7 +63,7 @@ class Product {
                             m_.block, m_.input_order, sorting.sources,           sorting.experts};
     cpu_.submit(cpu_.kernels.prepare, first, first.rows.parts, inputs * sizeof(float));
     const MultiplyArgs second{
-        m_,        prepared, out,    sorting.expert_shift,           finish, sorting.segments,
+        m_,        prepared, out,    sorting.expert_shift,           epilogue, sorting.segments,
         segments_, strips_,  grain_, cpu_.kernels.prefers_one_stream};
     const Tasks tasks = sorting.tasks ? Tasks(sorting.tasks) : Tasks(segments_.parts * strips());
     cpu_.submit(cpu_.kernels.multiply, second, tasks, kProductScratch);
@@ -78,14 +78,14 @@ class Product {
 };
 
 Result<float> multiply(Cpu& cpu, const Floats2& x, const OwnedMatrix& weight,
-                       const Finish& finish) {
+                       const Epilogue& epilogue) {
   const Matrix& m = weight.layout;
   require(m.experts == 1, "weight is a stack of experts, not one matrix");
   const int rows = extent(x, 0);
   const auto input = rows_of(x, "x", {rows, m.columns});
   const auto out = cpu.result<float>({x.shape(0), size_t(m.outputs())});
   if (rows) {
-    Product(cpu, weight, rows, divide_up(rows, kSegmentRows)).submit(input, rows_of(out), finish);
+    Product(cpu, weight, rows, divide_up(rows, kSegmentRows)).submit(input, rows_of(out), epilogue);
   }
   return out;
 }
@@ -214,11 +214,11 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
   const auto hidden = cpu.temporary<float>(size_t{1} * rows * stride);
   const auto terms = cpu.temporary<float>(size_t{1} * rows * term_stride);
   const Rows<const float> gates{hidden.get(), stride}, ups{hidden.get() + inner, stride};
-  const Finish finish{.activation = read_activation(activation)};
-  first.submit(input, {hidden.get(), stride}, finish, {token_of, expert_of, segments.get(), tasks});
+  const Epilogue epilogue{.activation = read_activation(activation)};
+  first.submit(input, {hidden.get(), stride}, epilogue, {token_of, expert_of, segments.get(), tasks});
   if (!gate_up.layout.gated) {  // packed by a caller who could not know what it was for
     const GateArgs args{
-        gates, ups, {hidden.get(), stride}, finish.activation, inner, cpu.split(rows, inner)};
+        gates, ups, {hidden.get(), stride}, epilogue.activation, inner, cpu.split(rows, inner)};
     cpu.submit(cpu.kernels.gate, args, args.rows.parts);
   }
   second.submit(gates, {terms.get(), term_stride}, {},

@@ -56,7 +56,7 @@ struct Segment {
 };
 
 // What becomes of a sum: a gated matrix applies the activation, and any other the rest.
-struct Finish {
+struct Epilogue {
   float scale = 1;
   float soft_cap = 0;  // for none
   Activation activation{};
@@ -67,7 +67,7 @@ struct MultiplyArgs {
   Prepared prepared;
   Rows<float> out;
   ptrdiff_t expert_shift;  // moves the results of expert e by e times this many elements
-  Finish finish;
+  Epilogue epilogue;
   const Segment* segments;  // or null, for `rows` of expert 0
   Split rows;
   Split strips;  // of `grain` panels; task = segment * strips.parts + strip

@@ -42,7 +42,7 @@ Routine choose(const MultiplyArgs& args, int rows) {
   return {multiply_integers, panels};
 }
 
-void write_out(const Strip& strip, const Finish finish) {
+void write_out(const Strip& strip, const Epilogue epilogue) {
   const Matrix& m = strip.matrix;
   if (m.has_bias) {
     for (int vector = 0; vector < strip.panels * kPanelVectors; ++vector) {
@@ -61,9 +61,9 @@ void write_out(const Strip& strip, const Finish finish) {
     const float* sums = strip.sums_at(0, row);
     for (int i = 0; i < width; i += kLanes) {
       const float* sum = sums + i / kPanel * step * stride + i % kPanel;
-      const Floats value = gated ? activate(load(sum), load(sum + stride), finish.activation)
-                                 : load(sum) * finish.scale;
-      store_first(out + i, width - i, finish.soft_cap ? soft_cap(value, finish.soft_cap) : value);
+      const Floats value = gated ? activate(load(sum), load(sum + stride), epilogue.activation)
+                                 : load(sum) * epilogue.scale;
+      store_first(out + i, width - i, epilogue.soft_cap ? soft_cap(value, epilogue.soft_cap) : value);
     }
   }
 }
@@ -97,7 +97,7 @@ void multiply(const MultiplyArgs& args, int task, std::byte* scratch) {
         width, reads_one_stream(args, rows)};
     std::memset(sums, 0, panels * stride * sizeof(float));
     routine.run(strip);
-    write_out(strip, args.finish);
+    write_out(strip, args.epilogue);
   }
 }
 

@@ -10,8 +10,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from whimbrel.backends.cuda import CudaBackend
-from whimbrel.backends.cuda.card import Card
-from whimbrel.backends.cuda.kernels import chain
+from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.cuda.memory import as_array
 from whimbrel.engine.device import count_gpus
 from whimbrel.ops.batch import Batch
@@ -30,7 +30,7 @@ def on_gpu(*values):
     return pytest.param(*values, marks=needs_gpu)
 
 
-class CardlessBackend(CudaBackend):
+class HostOnlyBackend(CudaBackend):
     """The same ops over host memory, without streams or graphs."""
 
     def write(self, tensor, array):
@@ -62,7 +62,7 @@ def _mend_interpreter():
     """Triton's interpreter sets itself up again at every call, which takes most of its time, and
     in version 3.6 it reads loop bounds in a way that NumPy 2.4 refuses.
     """
-    for function in (tl.sum, chain.wait):  # which see `triton.language` under its two names
+    for function in (tl.sum, pdl.wait):  # which see `triton.language` under its two names
         interpreter._patch_lang(function.fn)
     interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
@@ -72,8 +72,8 @@ def open_gpu(dtype, attention_backend="auto", host=None):
     if HAS_GPU:
         return CudaBackend(dtype, attention_backend, host=host)
     _mend_interpreter()
-    card = Card("Triton's interpreter", torch.device("cpu"), 0, 4, 2**30, 2**16)
-    return CardlessBackend(dtype, attention_backend, card, host)
+    gpu = Gpu("Triton's interpreter", torch.device("cpu"), 0, 4, 2**30, 2**16)
+    return HostOnlyBackend(dtype, attention_backend, gpu, host)
 
 
 def normal(ops, *shape, seed=0):

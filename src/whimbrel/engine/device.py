@@ -54,14 +54,14 @@ def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
         raise SettingsError(f"{asker}, but no NVIDIA GPU with a working driver is visible")
     try:
         from whimbrel.backends.cuda import CudaBackend
-        from whimbrel.backends.cuda.card import Card
+        from whimbrel.backends.cuda.gpu import Gpu
     except ModuleNotFoundError as error:
         raise SettingsError(
             f'the GPU needs the package {error.name}: pip install "whimbrel[cuda]"'
         ) from error
-    card = Card.current(local_rank % count_gpus() if settings.tp > 1 else None)
+    gpu = Gpu.current(local_rank % count_gpus() if settings.tp > 1 else None)
     host = _open_cpu(settings, dtype) if settings.cpu_experts else None
-    return CudaBackend(dtype, settings.attention_backend, card, host)
+    return CudaBackend(dtype, settings.attention_backend, gpu, host)
 
 
 def _dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:

@@ -21,9 +21,9 @@ FLOAT8 = torch.float8_e4m3fn
 
 
 def normal(ops, *shape, dtype=None):
-    if ops.card.device.type == "meta":  # only shapes matter there, and this is much quicker
-        return ops.card.empty(*shape, dtype=dtype or torch_type(ops.dtype))
-    return torch.randn(shape, device=ops.card.device).to(dtype or torch_type(ops.dtype))
+    if ops.gpu.device.type == "meta":  # only shapes matter there, and this is much quicker
+        return ops.gpu.empty(*shape, dtype=dtype or torch_type(ops.dtype))
+    return torch.randn(shape, device=ops.gpu.device).to(dtype or torch_type(ops.dtype))
 
 
 def as_floats(ops, parts):
@@ -59,7 +59,7 @@ def product(name, rows, columns, kind="linear"):
             x = normal(ops, tokens, columns)
 
             def expected():
-                in_fp8 = linear.rounds_inputs(ops.card, x, packed)
+                in_fp8 = linear.rounds_inputs(ops.gpu, x, packed)
                 y = torch.nn.functional.linear(
                     through_fp8(x.float()) if in_fp8 else x.float(), *floats()
                 )
@@ -81,7 +81,7 @@ def experts(name, hidden, inner, count, top_k):
     downs = [[random_weight(name, hidden, inner, seed)] for seed in range(distinct)]
 
     def case(ops):
-        device, index = ops.card.device, torch.arange(count, device=ops.card.device) % distinct
+        device, index = ops.gpu.device, torch.arange(count, device=ops.gpu.device) % distinct
         stacks = []
         for parts in gate_ups, downs:
             few = ops.pack_experts(distinct, parts, gated=parts is gate_ups)
@@ -94,11 +94,11 @@ def experts(name, hidden, inner, count, top_k):
                 normal(ops, tokens, hidden),
                 normal(ops, tokens, top_k, dtype=torch.float32),
             )
-            ids = ops.card.empty(tokens, top_k, dtype=torch.int32)
+            ids = ops.gpu.empty(tokens, top_k, dtype=torch.int32)
             if device.type != "meta":
                 ids.copy_(torch.rand(tokens, top_k, device=device).square() * (count + 1) - 1.5)
 
-            tile = tuning.hopper_expert_tile(ops.card, *stacks, ids.numel(), x.itemsize)
+            tile = tuning.hopper_expert_tile(ops.gpu, *stacks, ids.numel(), x.itemsize)
             in_fp8 = tile is not None and tile.fp8_inputs
 
             def expected():
@@ -141,7 +141,7 @@ def attention(requests_of, heads, kv_heads, dim, variant=PLAIN, *, fp8=False):
             q = normal(ops, len(batch.tokens), heads, dim)
             entries = normal(ops, len(slots), *spec.entry_shape, dtype=FLOAT8 if fp8 else None)
             pages = ops.allocate_cache(spec, 1 + len(batch.pages))
-            if ops.card.device.type != "meta":
+            if ops.gpu.device.type != "meta":
                 pages.view(torch.uint8).fill_(255)
                 pages[slots // 64, :, :, slots % 64] = entries.view(pages.dtype)
             scale = 1.5 * dim**-0.5  # sharp enough that one wrong key shows

@@ -20,12 +20,12 @@ from tests.backends.cuda import cases
 from tests.backends.cuda.hazards import find_hazards
 from tests.backends.cuda.sweep import border_sizes
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
-from tests.support.gpu import CardlessBackend, normal, paged_batch
+from tests.support.gpu import HostOnlyBackend, normal, paged_batch
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.backends.cuda import hopper_gemm, kernels, latent_attention, tuning
-from whimbrel.backends.cuda.card import Card
+from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.host_experts import HostExperts
-from whimbrel.backends.cuda.kernels.chain import Early
+from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.entries import IndexFormat, LatentFormat
 from whimbrel.ops.latent import IndexVectors, Latents, Mixing, PartialRope, UpProjection
@@ -50,15 +50,15 @@ def open_compiler(name, dtype="bfloat16"):
     )
     compiled = []
 
-    class CompilingCard(Card):
+    class CompilingGpu(Gpu):
         def _run(self, kernel, grid, *arguments, **options):
             binary = kernel.warmup(*arguments, grid=grid, **options)
             compiled.append(binary)
             needed = binary.metadata.shared
             assert needed <= self.shared_memory, f"{binary.name} needs {needed} bytes: {options}"
 
-    card = CompilingCard(name, torch.device("cpu"), sm, 132, 2**36, SHARED_KIB[name] * 1024)
-    return CardlessBackend(dtype, card=card), compiled
+    gpu = CompilingGpu(name, torch.device("cpu"), sm, 132, 2**36, SHARED_KIB[name] * 1024)
+    return HostOnlyBackend(dtype, gpu=gpu), compiled
 
 
 def products(ops, formats, token_counts, columns=2048):
@@ -74,7 +74,7 @@ def every_tile(ops, formats):
         kind = "logits" if name == "int8" else "gated"
         for case in cases.product(name, 8192, 2048, kind), cases.experts(name, 256, 256, 4, 2):
             trial = case(ops)
-            for size in border_sizes(case, 600, ops.card):
+            for size in border_sizes(case, 600, ops.gpu):
                 trial(size).run()
 
 
@@ -127,7 +127,7 @@ def the_rest(ops):
     ops.gelu(x)
     ops.scale_rows(x, logits[:, :1])
     ops.route(logits[:, :256], Routing(8, True, "sigmoid", 2.5, 8, 4, logits[0]))
-    hopper_gemm.stage_inputs(ops.card, x, tuning.Tile(1, 1, 1, fp8_inputs=True))
+    hopper_gemm.stage_inputs(ops.gpu, x, tuning.Tile(1, 1, 1, fp8_inputs=True))
     ops.take_rows(x, ids)
     ops.linear(x, ops.pack([random_weight("int4-shuffled", 64, 4096)]))
     ops.logits(normal(ops, 256, 256)[0], ops.pack([random_weight("dense", 256, 256)]), 2.0, 30.0)
@@ -166,7 +166,7 @@ def deepseek(ops):
         for shape in ((512, 128), (128, 512))
     )
     parts, up = (q[:, :2, :128], q[:, :2, 512:]), UpProjection(*stacks, 2)
-    latent_attention.expanded(ops.card, *parts, up, keys._replace(chosen=None), format, 1.0, 0)
+    latent_attention.expanded(ops.gpu, *parts, up, keys._replace(chosen=None), format, 1.0, 0)
 
     state = ops.allocate_cache(CacheSpec((1024,), "float32"), 16)
     latent.compress(*x.chunk(2, 1), ops.zeros((128, 512), np.float32), state, batch, overlap=False)
@@ -207,7 +207,9 @@ def main(name):
     products(ops, BASIC, [1, 16, 32, 256])
     products(ops, ["int6", "int8-asymmetric"], [256])  # the most scales
     products(ops, ["int4"], [1], columns=8192)  # more than Hopper's kernel takes in one step
-    with patch.object(tuning, "early_blocks", return_value=Early(132, 32)):  # as if it were large
+    with patch.object(
+        tuning, "l2_prefetch", return_value=L2Prefetch(132, 32)
+    ):  # as if it were large
         products(ops, ["dense", "int4"], [1])
     experts(ops, ["dense", "int4"])
     host_experts(ops)

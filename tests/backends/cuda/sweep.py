@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import torch
 
-from tests.support.gpu import HAS_GPU, CardlessBackend
-from whimbrel.backends.cuda.card import Card
+from tests.support.gpu import HAS_GPU, HostOnlyBackend
+from whimbrel.backends.cuda.gpu import Gpu
 
 LAUNCHES = 50 if HAS_GPU else 1
-H100 = Card("H100", torch.device("meta"), 90, 132, 80 * 2**30, 227 * 1024)
+H100 = Gpu("H100", torch.device("meta"), 90, 132, 80 * 2**30, 227 * 1024)
 
 _TOLERANCE = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 2e-5}
 _EVERY_SIZE_UP_TO = 300  # past it, sizes are tried a few percent apart, and changes are bisected
@@ -29,18 +29,18 @@ class Trial(NamedTuple):
     slack: float = 1.0  # a factor on the tolerance
 
 
-def border_sizes(case, most, card=H100, dtype="bfloat16"):
+def border_sizes(case, most, gpu=H100, dtype="bfloat16"):
     """1, `most`, and each pair of neighbouring sizes that launch differently."""
     launches = []
 
-    class NotingCard(Card):
+    class NotingGpu(Gpu):
         def _run(self, kernel, grid, *arguments, **options):
             named = dict(zip(kernel.arg_names, arguments, strict=False))
             constants = [value for name, value in named.items() if name.isupper()]
             launches.append((kernel.fn.__name__, constants, options, named.get("splits", 1) > 1))
 
-    facts = {field.name: getattr(card, field.name) for field in fields(card)}
-    trial = case(CardlessBackend(dtype, card=NotingCard(**facts | {"device": H100.device})))
+    facts = {field.name: getattr(gpu, field.name) for field in fields(gpu)}
+    trial = case(HostOnlyBackend(dtype, gpu=NotingGpu(**facts | {"device": H100.device})))
 
     @cache
     def choice(size):
@@ -63,7 +63,7 @@ def border_sizes(case, most, card=H100, dtype="bfloat16"):
 def sweep(ops, case, most):
     """At each border: the result is right, and has the same bits in every launch and replay."""
     trial_at, failures = case(ops), []
-    for size in border_sizes(case, most, ops.card, ops.dtype):
+    for size in border_sizes(case, most, ops.gpu, ops.dtype):
         trial = trial_at(size)
         first = trial.run().clone()
         changed = [_count_changes(run, first) for run in (trial.run, ops.record(trial.run))]

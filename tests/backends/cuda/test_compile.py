@@ -10,9 +10,9 @@ from tests.backends.cuda import cross_compile
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", cross_compile.SHARED_KIB)
-def test_kernels_compile_and_fit(card, request):
-    command = [sys.executable, "-m", cross_compile.__name__, card]
+@pytest.mark.parametrize("gpu", cross_compile.SHARED_KIB)
+def test_kernels_compile_and_fit(gpu, request):
+    command = [sys.executable, "-m", cross_compile.__name__, gpu]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(
         command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True

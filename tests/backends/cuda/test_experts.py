@@ -47,8 +47,8 @@ def test_other_routers(half, routing):
     logits = random.normal(-2, 4, (12, 15)).astype(np.float32)
     tokens = random.integers(5, size=12, dtype=np.int32)
     arrays = {name: value for name, value in vars(routing).items() if isinstance(value, np.ndarray)}
-    on_card = replace(routing, **{name: half.upload(value) for name, value in arrays.items()})
-    weights, ids = half.route(half.upload(logits), on_card, half.upload(tokens))
+    on_device = replace(routing, **{name: half.upload(value) for name, value in arrays.items()})
+    weights, ids = half.route(half.upload(logits), on_device, half.upload(tokens))
     expected_weights, expected_ids = reference.route(logits, routing, tokens)
     np.testing.assert_array_equal(half.read(ids)(), expected_ids)
     np.testing.assert_allclose(half.read(weights)(), expected_weights, rtol=1e-5)

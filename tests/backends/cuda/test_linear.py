@@ -24,7 +24,7 @@ def as_fp8(x):
 def check_products(ops, parts, tokens, activation=SILU):
     packed, plain = ops.pack(parts, gated=True), reference.pack(parts)
     x, host = strided(ops, tokens, parts[0].shape[1])
-    if linear.rounds_inputs(ops.card, x, packed):
+    if linear.rounds_inputs(ops.gpu, x, packed):
         host = as_fp8(host)
     assert_close(ops, ops.linear(x, packed), reference.linear(host, plain))
     expected = reference.gated_linear(host, plain, activation)
@@ -53,7 +53,7 @@ def test_split_columns_give_the_same_bits_each_time(half, name):
     first, second = (half.linear(x, packed) for _ in range(2))
     assert_close(half, first, host @ weight.dequantize().T)
     assert first.equal(second)
-    assert not half.card.counters.any()
+    assert not half.gpu.counters.any()
 
 
 @needs_gpu
@@ -87,9 +87,9 @@ def test_another_activation(half, tokens):
 
 def test_inputs_are_rounded_to_fp8_in_the_order_of_the_weights(half):
     (x, host), weight = strided(half, 35, 200), random_weight("fp8-block", 16, 200)
-    codes, scales = hopper_gemm.stage_inputs(half.card, x, Tile(1, 1, 1, fp8_inputs=True))
+    codes, scales = hopper_gemm.stage_inputs(half.gpu, x, Tile(1, 1, 1, fp8_inputs=True))
     scaled = packing.Matrix("fp8", 200, codes.view(torch.int32)[None], 128, scales.repeat(1, 2, 1))
-    rows = half.read(linear.expand(half.card, scaled, torch.float32))()
+    rows = half.read(linear.expand(half.gpu, scaled, torch.float32))()
     assert np.mean(np.isclose(rows, as_fp8(host), rtol=1e-6)) > 0.999  # ties apart
     if HAS_GPU:
         check_products(half, [weight, weight], 301)

@@ -14,7 +14,7 @@ from tests.support.gpu import HALF, HAS_GPU, needs_gpu, on_gpu
 from tests.support.quantized import SCHEMES, quantized_checkpoint
 from tests.support.tiny import FAMILIES, oracle_logprobs, randomized, rounded, save, tiny_model
 from whimbrel.backends.cuda import CudaBackend
-from whimbrel.backends.cuda.card import Card
+from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import Request
@@ -105,10 +105,10 @@ def test_format_of_experts(tmp_path, name):
 def test_replay_equals_eager_amid_nan(tmp_path, monkeypatch, model_type):
     """A large batch, then small padded ones. All fresh memory, pages included, holds NaN."""
     save(tiny_model(model_type, head_dim=8 if "deepseek" in model_type else 64), tmp_path)
-    empty = Card.empty
+    empty = Gpu.empty
 
-    def poisoned(card, *shape, **options):
-        tensor = empty(card, *shape, **options)
+    def poisoned(gpu, *shape, **options):
+        tensor = empty(gpu, *shape, **options)
         return tensor.fill_(np.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
 
     def answers():
@@ -120,7 +120,7 @@ def test_replay_equals_eager_amid_nan(tmp_path, monkeypatch, model_type):
         ]
 
     with monkeypatch.context() as patch:
-        patch.setattr(Card, "empty", poisoned)
+        patch.setattr(Gpu, "empty", poisoned)
         amid_nan = answers()
     replayed = answers()
     monkeypatch.setattr(CudaBackend, "record", lambda _, step: step)

@@ -11,7 +11,7 @@ from tests.backends.cuda.test_sampling import SETTINGS, reference, sampler_state
 from tests.backends.cuda.weights import BASIC, FORMATS
 from tests.support.gpu import needs_gpu, open_gpu
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.card import Card
+from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.ops.params import PLAIN, Variant
 
 # Rows and columns from SmolLM2-135M and 360M, gpt-oss and Llama-3.1-8B.
@@ -36,7 +36,7 @@ def no_hazards(monkeypatch):
         binary = kernel.run(*arguments, grid=grid, warmup=False, **options)
         binaries[binary.hash] = binary
 
-    monkeypatch.setattr(Card, "_run", run)
+    monkeypatch.setattr(Gpu, "_run", run)
     torch.manual_seed(0)
     yield
     for name in binaries.keys() - _searched:
@@ -45,15 +45,15 @@ def no_hazards(monkeypatch):
 
 
 def test_a_new_tile_makes_new_borders(monkeypatch):
-    case, choose = cases.product("dense", 960, 576), tuning.product_tile
+    case, choose = cases.product("dense", 960, 576), tuning.gemm_tile
     before = border_sizes(case, 300)
     assert {1, 2, 16, 17, 32, 33, 300} <= set(before)
 
-    def with_new_tile(card, weight, tokens, *others, **options):
-        tile = choose(card, weight, tokens, *others, **options)
+    def with_new_tile(gpu, weight, tokens, *others, **options):
+        tile = choose(gpu, weight, tokens, *others, **options)
         return tile._replace(stages=9) if 5 <= tokens < 9 else tile
 
-    monkeypatch.setattr(tuning, "product_tile", with_new_tile)
+    monkeypatch.setattr(tuning, "gemm_tile", with_new_tile)
     assert set(border_sizes(case, 300)) - set(before) == {4, 5, 8, 9}
 
 

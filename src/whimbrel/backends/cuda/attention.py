@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.card import Card, blocks, power_of_two
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import attention
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.params import Variant
@@ -52,17 +52,17 @@ class Attention:
         return [feature for feature, needed in needs.items() if needed]
 
 
-def decode(card: Card, work: Attention, requests: range, tokens: int, queries: int) -> None:
+def decode(gpu: Gpu, work: Attention, requests: range, tokens: int, queries: int) -> None:
     """For `requests`, which have `tokens` queries in all and at most `queries` each."""
     q, batch, layer = work.q, work.batch, work.layer
     heads, width = q.shape[1], max(power_of_two(layer.dim), 16)
     tile = tuning.decode_tile(queries * layer.group, width, q.itemsize, work.cache.itemsize)
     sequences, tiles = len(requests) * layer.kv_heads, blocks(queries * layer.group, tile.rows)
-    splits, shortest = tuning.decode_splits(card, sequences * tiles, layer.page)
+    splits, shortest = tuning.decode_splits(gpu, sequences * tiles, layer.page)
     splits = max(min(splits, blocks(batch.max_keys, shortest)), 1)
-    parts, lse = card.empty(tokens, heads, splits, layer.dim), card.empty(tokens, heads, splits)
+    parts, lse = gpu.empty(tokens, heads, splits, layer.dim), gpu.empty(tokens, heads, splits)
     runs, most = (requests.start, splits, shortest), 1 if queries == 1 else FEW_QUERIES
-    card.launch(
+    gpu.launch(
         attention.decode, (sequences, splits, tiles), q, work.cache, work.out, parts, lse,
         batch.query_starts, batch.key_lengths, batch.page_starts, batch.pages,
         work.masks, work.variant.sinks, *runs, q.stride(0),
@@ -71,19 +71,19 @@ def decode(card: Card, work: Attention, requests: range, tokens: int, queries: i
     )  # fmt: skip
     if splits > 1:
         together, padded = (8, 4) if splits <= 4 else (1, max(power_of_two(splits), 16))
-        card.launch(
+        gpu.launch(
             attention.merge, (len(requests), blocks(heads, together), queries),
             parts, lse, work.out, batch.query_starts, batch.key_lengths, work.masks, *runs,
             layer, most, together, padded, width,
         )  # fmt: skip
 
 
-def prefill(card: Card, work: Attention) -> None:
+def prefill(gpu: Gpu, work: Attention) -> None:
     q, batch, layer = work.q, work.batch, work.layer
     width, requests = max(power_of_two(layer.dim), 16), len(batch.key_lengths)
-    tile = tuning.prefill_tile(card, width, q.itemsize)
+    tile = tuning.prefill_tile(gpu, width, q.itemsize)
     tiles = (len(q) - batch.decodes) * layer.group // tile.rows + requests - batch.decodes
-    card.launch(
+    gpu.launch(
         attention.prefill, (tiles * layer.kv_heads,), q, work.cache, work.out,
         batch.query_starts, batch.key_lengths, batch.page_starts, batch.pages,
         work.masks, work.variant.sinks, batch.decodes, requests, q.stride(0),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from whimbrel.backends.cuda.attention import Attention
-from whimbrel.backends.cuda.card import Card
+from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.core.errors import SettingsError
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.entries import LatentFormat
@@ -21,11 +21,11 @@ _WORKSPACE = 2**28  # bytes
 
 
 class FlashInferPrefill:
-    def __init__(self, card: Card, dtype: torch.dtype) -> None:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
         if dtype == torch.float32:
             raise SettingsError("attention_backend flashinfer cannot run dtype float32")
         flashinfer = _import_flashinfer()
-        workspace = torch.zeros(_WORKSPACE, dtype=torch.uint8, device=card.device)
+        workspace = torch.zeros(_WORKSPACE, dtype=torch.uint8, device=gpu.device)
         self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND")
         self._batch: Batch | None = None
         self._layer: object = None
@@ -38,7 +38,7 @@ class FlashInferPrefill:
             lacking.append(f"heads of size {dim}")
         _refuse(lacking)
 
-    def __call__(self, card: Card, work: Attention) -> None:
+    def __call__(self, gpu: Gpu, work: Attention) -> None:
         layer, first = (work.layer, work.scale), work.batch.decodes
         if work.batch is not self._batch or layer != self._layer:
             self._plan(work)
@@ -70,8 +70,8 @@ class FlashInferPrefill:
 class FlashInferLatent:
     """Absorbed attention for the steps that are not recorded."""
 
-    def __init__(self, card: Card) -> None:
-        self._card, self._wrapper = card, None
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._wrapper = gpu, None
         self._planned: Tensor | None = None  # the positions of that step's batch
 
     @staticmethod
@@ -89,7 +89,7 @@ class FlashInferLatent:
         (_, heads, width), page = plain.shape, cache.shape[1]
         wrapper: Any = self._wrapper
         if wrapper is None:
-            workspace = torch.zeros(_WORKSPACE, dtype=torch.uint8, device=self._card.device)
+            workspace = torch.zeros(_WORKSPACE, dtype=torch.uint8, device=self._gpu.device)
             wrapper = self._wrapper = _import_flashinfer().mla.BatchMLAPagedAttentionWrapper(
                 workspace
             )

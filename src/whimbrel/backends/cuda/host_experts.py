@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from whimbrel.backends.cuda.card import blocks
+from whimbrel.backends.cuda.gpu import blocks
 from whimbrel.backends.cuda.kernels import staging
 from whimbrel.backends.cuda.memory import DeviceBackend
 from whimbrel.core.settings import Quantization
@@ -41,13 +41,13 @@ class HostExperts(RoutedOps):
         activation: Activation,
         shared: Tensor | None = None,
     ) -> Tensor:
-        card, (tokens, width), top_k = self._device.card, x.shape, ids.shape[1]
-        out = card.empty(tokens, width, dtype=x.dtype)
+        gpu, (tokens, width), top_k = self._device.gpu, x.shape, ids.shape[1]
+        out = gpu.empty(tokens, width, dtype=x.dtype)
         if not tokens:
             return out
         rows, sums, factors, chosen = self._stage(tokens, width, width, top_k, top_k)
         chosen, grid = chosen.view(torch.int32), (tokens, blocks(max(width, top_k), _BLOCK))
-        card.launch(
+        gpu.launch(
             staging.send, grid, x, weights.contiguous(), ids.contiguous(), rows, factors, chosen,
             x.stride(0), width, top_k, _BLOCK,
         )  # fmt: skip
@@ -61,14 +61,14 @@ class HostExperts(RoutedOps):
 
         self._device.host_callback(compute)
         stride = 0 if shared is None else shared.stride(0)
-        card.launch(staging.receive, grid, sums, shared, out, stride, width, _BLOCK)
+        gpu.launch(staging.receive, grid, sums, shared, out, stride, width, _BLOCK)
         return out
 
     def _stage(self, rows: int, *widths: int) -> list[Tensor]:
         """Pinned memory. Every layer uses the same, since the host waits for each."""
         size = rows * sum(widths)
         if not self._staging or len(self._staging[-1]) < size:
-            pinned = self._device.card.device.type == "cuda"
+            pinned = self._device.gpu.device.type == "cuda"
             self._staging.append(torch.empty(1 << size.bit_length(), pin_memory=pinned))
         parts = self._staging[-1][:size].split([rows * width for width in widths])
         return [part.view(rows, -1) for part in parts]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.card import Card, blocks, power_of_two
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import indexer, selection
 from whimbrel.backends.cuda.key_ranges import as_argument, paging, some_tokens
 from whimbrel.ops.entries import IndexFormat
@@ -18,7 +18,7 @@ _MOST_LISTED = 16384  # keys that the top-k holds in registers
 
 
 def logits(
-    card: Card,
+    gpu: Gpu,
     q: IndexVectors,
     weights: Tensor,
     keys: IndexVectors,
@@ -26,15 +26,15 @@ def logits(
     ranges: KeyRanges,
     columns: Columns,
 ) -> Tensor:
-    out = card.empty(len(weights), columns.count)
+    out = gpu.empty(len(weights), columns.count)
     if columns.clean:
         out.fill_(-torch.inf)
-    _fill(card, *_as_fp8(card, q, weights, keys, format, ranges, columns), ranges, columns, out)
+    _fill(gpu, *_as_fp8(gpu, q, weights, keys, format, ranges, columns), ranges, columns, out)
     return out
 
 
 def select(
-    card: Card,
+    gpu: Gpu,
     q: IndexVectors,
     weights: Tensor,
     keys: IndexVectors,
@@ -44,19 +44,19 @@ def select(
 ) -> Tensor:
     """A few rows of logits at a time."""
     tokens, columns = len(weights), Columns(blocks(max(ranges.limit, 1), _ALIGNMENT) * _ALIGNMENT)
-    queries, weights, keys, format = _as_fp8(card, q, weights, keys, format, ranges, columns)
+    queries, weights, keys, format = _as_fp8(gpu, q, weights, keys, format, ranges, columns)
     listed = min(max(2 * power_of_two(count), 1024), _MOST_LISTED)
     most = max(_SCRATCH_BYTES // (4 * (columns.count + listed)) // _ALIGNMENT, 1) * _ALIGNMENT
-    scratch = card.empty(min(tokens, most), columns.count)
-    lists = card.empty(len(scratch), listed, dtype=torch.int32)
-    marks = card.empty(len(scratch), columns.count // _ALIGNMENT, dtype=torch.int32)
-    out = card.empty(tokens, count, dtype=torch.int32)
+    scratch = gpu.empty(min(tokens, most), columns.count)
+    lists = gpu.empty(len(scratch), listed, dtype=torch.int32)
+    marks = gpu.empty(len(scratch), columns.count // _ALIGNMENT, dtype=torch.int32)
+    out = gpu.empty(tokens, count, dtype=torch.int32)
     for first in range(0, tokens, most):
         rows = slice(first, min(first + most, tokens))
         part = some_tokens(ranges, rows)
         if ranges.limit > count:
-            _fill(card, queries[rows], weights[rows], keys, format, part, columns, scratch)
-        card.launch(
+            _fill(gpu, queries[rows], weights[rows], keys, format, part, columns, scratch)
+        gpu.launch(
             selection.select, (rows.stop - first,), scratch, as_argument(part), marks, lists,
             out[rows], columns.count, count, listed, num_warps=tuning.selection_warps(listed),
         )  # fmt: skip
@@ -64,7 +64,7 @@ def select(
 
 
 def _as_fp8(
-    card: Card,
+    gpu: Gpu,
     q: IndexVectors,
     weights: Tensor,
     keys: IndexVectors,
@@ -77,20 +77,20 @@ def _as_fp8(
     if format.encoding != "mxfp4":
         return queries, weights, keys, format
     assert q.scales is not None and keys.scales is not None
-    codes, folded = _widen(card, queries.flatten(0, 1), q.scales.flatten(0, 1), weights)
+    codes, folded = _widen(gpu, queries.flatten(0, 1), q.scales.flatten(0, 1), weights)
     if ranges.tables is None and columns.blocks is None:
-        values, scales = _widen(card, keys.values[0], keys.scales[0], None)
+        values, scales = _widen(gpu, keys.values[0], keys.scales[0], None)
         keys = IndexVectors(values[None], scales[None, :, None].view(torch.uint8))
         format = replace(format, encoding="fp8")
     return codes.view(*weights.shape, format.width), folded.view(weights.shape), keys, format
 
 
 def _widen(
-    card: Card, packed: Tensor, exponents: Tensor, factors: Tensor | None
+    gpu: Gpu, packed: Tensor, exponents: Tensor, factors: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     count, width, words = len(packed), 2 * packed.shape[1], exponents.view(torch.int32)
-    codes, scales = card.empty(count, width, dtype=torch.uint8), card.empty(count)
-    card.launch(
+    codes, scales = gpu.empty(count, width, dtype=torch.uint8), gpu.empty(count)
+    gpu.launch(
         indexer.widen_mxfp4, (blocks(count, 64),), packed, words, factors, codes, scales,
         count, packed.stride(0), words.stride(0), width, 64,
     )  # fmt: skip
@@ -98,7 +98,7 @@ def _widen(
 
 
 def _fill(
-    card: Card,
+    gpu: Gpu,
     queries: Tensor,
     weights: Tensor,
     keys: IndexVectors,
@@ -115,16 +115,16 @@ def _fill(
         queries, values = queries.view(torch.float32), values.view(torch.float32)
     alone = columns.blocks is not None or ranges.masks is not None
     run = 1 if alone else tokens if ranges.tables is None else ranges.run
-    tile = tuning.index_tile(card, heads, run, exact=format.encoding == "float32")
+    tile = tuning.index_tile(gpu, heads, run, exact=format.encoding == "float32")
     tiles = blocks(tokens, tile.tokens)
-    splits = max(min(blocks(tile.splits * card.processors, tiles), columns.count // 512), 1)
-    if card.sm == 90 and not alone and format.encoding != "float32":
+    splits = max(min(blocks(tile.splits * gpu.processors, tiles), columns.count // 512), 1)
+    if gpu.sm == 90 and not alone and format.encoding != "float32":
         from whimbrel.backends.cuda import hopper
 
-        if hopper.index_logits(card, queries, weights, values, scales, ranges, columns, out, run):
+        if hopper.index_logits(gpu, queries, weights, values, scales, ranges, columns, out, run):
             return
     stored = values, scales, (*values.stride()[:2], *scales.stride()[:2])
-    card.launch(
+    gpu.launch(
         indexer.index_logits, (tiles, splits), queries, weights, stored, as_argument(ranges),
         columns.blocks, out, tokens, heads, columns.count, out.stride(0), splits,
         format.encoding, format.width, paging(ranges, values.shape[1]), columns.relative,

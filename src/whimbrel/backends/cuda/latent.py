@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from whimbrel.backends.cuda import indexer, latent_attention, linear, rowwise
-from whimbrel.backends.cuda.card import Card, blocks, power_of_two
 from whimbrel.backends.cuda.flash import FlashInferLatent
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import entries
 from whimbrel.backends.cuda.kernels import streams as stream_kernels
 from whimbrel.backends.cuda.key_ranges import as_argument, key_ranges_of, paging, some_tokens
@@ -33,8 +33,8 @@ _BLOCK = 1024
 
 
 class CudaLatentOps(LatentOps):
-    def __init__(self, card: Card, page_size: int, flash: FlashInferLatent | None) -> None:
-        self._card, self._page_size, self._flash = card, page_size, flash
+    def __init__(self, gpu: Gpu, page_size: int, flash: FlashInferLatent | None) -> None:
+        self._gpu, self._page_size, self._flash = gpu, page_size, flash
 
     def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
         return key_ranges_of(batch, self._page_size, ratio, window)
@@ -44,7 +44,7 @@ class CudaLatentOps(LatentOps):
     ) -> None:
         (tokens, heads, width), size = x.shape, rope.cos_sin.shape[1]
         part = x[..., :size] if rope.leading else x[..., width - size :]
-        self._card.launch(
+        self._gpu.launch(
             entries.rotate, (tokens, blocks(heads, _HEADS)), part, positions, rope.cos_sin,
             heads, *x.stride()[:2], -1.0 if inverse else 1.0,
             _vector(size, rope), _HEADS, power_of_two(size),
@@ -54,9 +54,9 @@ class CudaLatentOps(LatentOps):
         if weight.format != "dense":
             groups = range(weight.experts)
             return torch.stack(
-                [linear.linear(self._card, x[:, g], weight.one(g)) for g in groups], 1
+                [linear.linear(self._gpu, x[:, g], weight.one(g)) for g in groups], 1
             )
-        out = self._card.empty(*x.shape[:2], weight.rows, dtype=x.dtype)
+        out = self._gpu.empty(*x.shape[:2], weight.rows, dtype=x.dtype)
         torch.bmm(x.transpose(0, 1), weight.values.mT, out=out.transpose(0, 1))
         return out
 
@@ -85,7 +85,7 @@ class CudaLatentOps(LatentOps):
         ratio: int,
         block: int,
     ) -> None:
-        self._card.launch(
+        self._gpu.launch(
             entries.store_entries, (len(x),), x, batch.positions, batch.slots, rope.cos_sin,
             norm.weight, norm.bias, values, scales, x.stride(0), len(norm.weight), float(norm.eps),
             *values.stride()[:2], *((0, 0) if scales is None else scales.stride()[:2]),
@@ -107,7 +107,7 @@ class CudaLatentOps(LatentOps):
         if self._flash:
             self._flash.check(keys, format)
         options = format, scale, whole_values, sinks
-        return latent_attention.absorbed(self._card, plain, rotary, keys, *options)
+        return latent_attention.absorbed(self._gpu, plain, rotary, keys, *options)
 
     def attend_projected(
         self,
@@ -130,14 +130,14 @@ class CudaLatentOps(LatentOps):
             mixed: Tensor = super().attend_projected(plain, rotary, up, keys, format, scale, batch)
             return mixed
 
-        out, end = self._card.empty(*plain.shape[:2], up.values.rows, dtype=plain.dtype), 0
+        out, end = self._gpu.empty(*plain.shape[:2], up.values.rows, dtype=plain.dtype), 0
         for is_long, spans in groupby(batch.spans, lambda span: span[1] >= long):
             for cached, new in spans if is_long else [(0, sum(new for _, new in spans))]:
                 rows, end = slice(end, end + new), end + new
                 own = keys._replace(ranges=some_tokens(keys.ranges, rows))
                 work = plain[rows], rotary[rows], up, own, format, scale
                 if is_long:
-                    out[rows] = latent_attention.expanded(self._card, *work, cached)
+                    out[rows] = latent_attention.expanded(self._gpu, *work, cached)
                 else:
                     out[rows] = super().attend_projected(*work, batch)
         return out
@@ -151,11 +151,11 @@ class CudaLatentOps(LatentOps):
         format: IndexFormat,
         scales: tuple[float, float],
     ) -> tuple[IndexVectors, Tensor]:
-        card, (tokens, heads, width) = self._card, q.shape
-        values = card.empty(tokens, heads, format.value_bytes, dtype=torch.uint8)
-        exponents = card.empty(tokens, heads, SCALE_BYTES, dtype=torch.uint8)
-        folded = card.empty(tokens, heads)
-        card.launch(
+        gpu, (tokens, heads, width) = self._gpu, q.shape
+        values = gpu.empty(tokens, heads, format.value_bytes, dtype=torch.uint8)
+        exponents = gpu.empty(tokens, heads, SCALE_BYTES, dtype=torch.uint8)
+        folded = gpu.empty(tokens, heads)
+        gpu.launch(
             entries.index_queries, (tokens, blocks(heads, _HEADS)), q, weights, positions,
             rope.cos_sin, values, exponents.view(torch.int32), folded,
             heads, *q.stride()[:2], weights.stride(0), format.value_bytes, *map(float, scales),
@@ -186,7 +186,7 @@ class CudaLatentOps(LatentOps):
         ranges: KeyRanges,
         columns: Columns,
     ) -> Tensor:
-        return indexer.logits(self._card, q, weights, keys, format, ranges, columns)
+        return indexer.logits(self._gpu, q, weights, keys, format, ranges, columns)
 
     def select(
         self,
@@ -197,7 +197,7 @@ class CudaLatentOps(LatentOps):
         ranges: KeyRanges,
         count: int,
     ) -> Tensor:
-        return indexer.select(self._card, q, weights, keys, format, ranges, count)
+        return indexer.select(self._gpu, q, weights, keys, format, ranges, count)
 
     def compress(
         self,
@@ -209,15 +209,15 @@ class CudaLatentOps(LatentOps):
         *,
         overlap: bool,
     ) -> Tensor:
-        card, (ratio, width), groups = self._card, bias.shape, 2 if overlap else 1
+        gpu, (ratio, width), groups = self._gpu, bias.shape, 2 if overlap else 1
         for x, target in zip((values, gates), state.flatten(0, 1).chunk(2, dim=1), strict=True):
-            rowwise.put_rows(card, x, target, batch.slots, adds=False)
+            rowwise.put_rows(gpu, x, target, batch.slots, adds=False)
         ranges = batch.memo.get(KeyRanges) or batch.memo.setdefault(
             KeyRanges, self.key_ranges(batch)
         )
         size, step = width // groups, 4096 // (groups * ratio)
-        out = card.empty(len(values), size, dtype=values.dtype)
-        card.launch(
+        out = gpu.empty(len(values), size, dtype=values.dtype)
+        gpu.launch(
             stream_kernels.compress, (len(out), blocks(size, step)), state, bias,
             as_argument(ranges), out, size, ratio, groups, paging(ranges, state.shape[1]), step,
         )  # fmt: skip
@@ -229,12 +229,12 @@ class CudaLatentOps(LatentOps):
     def read_streams(
         self, streams: Tensor, logits: Tensor, mixing: Mixing
     ) -> tuple[Tensor, Tensor]:
-        card, (tokens, n, width) = self._card, streams.shape
+        gpu, (tokens, n, width) = self._gpu, streams.shape
         out, routes = (
-            card.empty(tokens, width, dtype=streams.dtype),
-            card.empty(tokens, logits.shape[1] - n),
+            gpu.empty(tokens, width, dtype=streams.dtype),
+            gpu.empty(tokens, logits.shape[1] - n),
         )
-        card.launch(
+        gpu.launch(
             stream_kernels.read_streams, (tokens,), streams, logits, mixing.scales, mixing.bias,
             out, routes if routes.shape[1] else None, logits.stride(0), width,
             float(mixing.norm_eps), float(mixing.eps), mixing.iterations, n, power_of_two(n),
@@ -243,8 +243,8 @@ class CudaLatentOps(LatentOps):
         return out, routes
 
     def write_streams(self, x: Tensor, streams: Tensor, routes: Tensor) -> Tensor:
-        (tokens, n, width), out = streams.shape, self._card.empty(*streams.shape, dtype=x.dtype)
-        self._card.launch(
+        (tokens, n, width), out = streams.shape, self._gpu.empty(*streams.shape, dtype=x.dtype)
+        self._gpu.launch(
             stream_kernels.write_streams, (tokens, blocks(width, _BLOCK)), x, streams, routes, out,
             x.stride(0), width, n, power_of_two(n), _BLOCK,
         )  # fmt: skip

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.card import Card, blocks, power_of_two
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import latent
 from whimbrel.backends.cuda.key_ranges import as_argument, paging
 from whimbrel.ops.entries import LatentFormat
@@ -21,7 +21,7 @@ _MOST_SPLITS = 32
 
 
 def absorbed(
-    card: Card,
+    gpu: Gpu,
     plain: Tensor,
     rotary: Tensor,
     keys: Sequence[Latents],
@@ -32,9 +32,9 @@ def absorbed(
 ) -> Tensor:
     (tokens, heads, _), first = plain.shape, keys[0]
     row = _row(first.cache, format, format.plain + format.rotary * whole_values)
-    strides, tile = _strides(plain, rotary), tuning.latent_tile(card, heads, plain.itemsize)
+    strides, tile = _strides(plain, rotary), tuning.latent_tile(gpu, heads, plain.itemsize)
     on_hopper = (
-        (card.sm, plain.itemsize, format.plain, format.rotary) == (90, 2, 512, 64)
+        (gpu.sm, plain.itemsize, format.plain, format.rotary) == (90, 2, 512, 64)
         and not (whole_values or keys[1:] or sinks is not None)
         and not any(each % 16 for each in (*strides, plain.data_ptr(), rotary.data_ptr()))
     )
@@ -42,20 +42,20 @@ def absorbed(
     longest = max(
         each.ranges.limit if each.chosen is None else each.chosen.shape[1] for each in keys
     )
-    wanted = card.processors * (1 if on_hopper else 2) // max(tiles, 1)
+    wanted = gpu.processors * (1 if on_hopper else 2) // max(tiles, 1)
     splits = max(min(wanted, blocks(longest, 128), _MOST_SPLITS), 1)
-    parts = card.empty(tokens, heads, splits, row.mixed, dtype=plain.dtype)
-    lse = card.empty(tokens, heads, splits) if splits > 1 else None
+    parts = gpu.empty(tokens, heads, splits, row.mixed, dtype=plain.dtype)
+    lse = gpu.empty(tokens, heads, splits) if splits > 1 else None
     pagings = [paging(each.ranges, each.cache.shape[1]) for each in keys]
     if on_hopper:
         from whimbrel.backends.cuda.kernels.hopper_latent import hopper_attend
 
-        card.launch(
+        gpu.launch(
             hopper_attend, (tiles, 1, splits), plain, rotary, _as_argument(first), parts, lse,
             heads, strides, splits, float(scale), row, pagings[0], num_warps=4, maxnreg=168,
         )  # fmt: skip
     else:
-        card.launch(
+        gpu.launch(
             latent.attend, (tiles, 1, splits), plain, rotary,
             _as_argument(first), _as_argument(keys[1]) if keys[1:] else None, sinks, parts, lse,
             heads, strides, splits, float(scale), row, *[*pagings, None][:2], _padded(row),
@@ -63,17 +63,17 @@ def absorbed(
         )  # fmt: skip
     if lse is None:
         return parts[:, :, 0]
-    out = card.empty(tokens, heads, row.mixed, dtype=plain.dtype)
+    out = gpu.empty(tokens, heads, row.mixed, dtype=plain.dtype)
     sizes = max(power_of_two(splits), 2), power_of_two(row.mixed)
     warps = 1 if splits <= 4 else 4
-    card.launch(
+    gpu.launch(
         latent.merge, (tokens * heads,), parts, lse, out, splits, row.mixed, *sizes, num_warps=warps
     )
     return out
 
 
 def expanded(
-    card: Card,
+    gpu: Gpu,
     plain: Tensor,
     rotary: Tensor,
     up: UpProjection,
@@ -84,19 +84,19 @@ def expanded(
 ) -> Tensor:
     """For the tokens of one request, which has `cached` more before them. Float32."""
     (tokens, heads, width), value = plain.shape, up.values.rows
-    row, tile = _row(keys.cache, format, format.plain), tuning.expanded_tile(card, plain.itemsize)
+    row, tile = _row(keys.cache, format, format.plain), tuning.expanded_tile(gpu, plain.itemsize)
     head = latent.Row(width, format.rotary, format.plain + format.rotary, 0, value)
-    out, lse = card.empty(tokens, heads, value), card.empty(tokens, heads)
+    out, lse = gpu.empty(tokens, heads, value), gpu.empty(tokens, heads)
     for first in range(0, cached + tokens, _CHUNK):
         count = min(_CHUNK, cached + tokens - first)
-        rows = card.empty(count, head.size, dtype=plain.dtype)
-        card.launch(
+        rows = gpu.empty(count, head.size, dtype=plain.dtype)
+        gpu.launch(
             latent.gather, (blocks(count, 8),), _as_argument(keys), rows, tokens - 1, first, count,
             row, paging(keys.ranges, keys.cache.shape[1]), _padded(row), 8,
         )  # fmt: skip
         shared = rows[:, : format.plain].expand(heads, -1, -1)
         own, values = torch.bmm(shared, up.keys.values), torch.bmm(shared, up.values.values.mT)
-        card.launch(
+        gpu.launch(
             latent.attend_expanded, (heads, blocks(tokens, tile.rows)),
             plain, rotary, own, rows[:, format.plain :], values, out, lse,
             tokens, count, cached - first, _strides(plain, rotary), float(scale),

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from whimbrel.backends.cuda.card import Card, blocks, power_of_two
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.errors import SettingsError
 from whimbrel.ops.backend import Backend
@@ -20,7 +20,7 @@ from whimbrel.ops.tensor import FLOAT8, Array
 
 T = TypeVar("T")
 
-_LARGE_CARD = 38 * 2**30
+_LARGE_GPU = 38 * 2**30
 # For what comes after the caches: graphs and their results, kernels' code, and fragmentation.
 _SPARE_BYTES, _SPARE_SHARE = 2**30, 0.03
 _BUCKET_STEP = 32
@@ -47,28 +47,28 @@ class DeviceBackend(Backend):
     free_rows = 128
     steps_ahead = 1
 
-    def __init__(self, dtype: DTypeLike, card: Card) -> None:
-        self.dtype, self.card = np.dtype(dtype), card
-        self.description = self.hardware = card.name
+    def __init__(self, dtype: DTypeLike, gpu: Gpu) -> None:
+        self.dtype, self.gpu = np.dtype(dtype), gpu
+        self.description = self.hardware = gpu.name
         self._dtype = torch_type(dtype)
         self._last_graph: torch.cuda.CUDAGraph | None = None
         self._pieces: list[Callable[[], object]] | None = None  # of the recording being made
-        card.counters  # noqa: B018 (made now, since a recording must not own them)
-        if card.memory > _LARGE_CARD:
+        gpu.counters  # noqa: B018 (made now, since a recording must not own them)
+        if gpu.memory > _LARGE_GPU:
             self.step_tokens = 8192
 
     @cached_property
     def _recording_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.card.device)
+        return torch.cuda.Stream(self.gpu.device)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        return torch.zeros(shape, dtype=torch_type(dtype), device=self.card.device)
+        return torch.zeros(shape, dtype=torch_type(dtype), device=self.gpu.device)
 
     def scratch(self, rows: int, width: int, dtype: DTypeLike | None = None) -> Tensor:
-        return self.card.empty(rows, width, dtype=torch_type(dtype or self.dtype))
+        return self.gpu.empty(rows, width, dtype=torch_type(dtype or self.dtype))
 
     def upload(self, array: Array) -> Tensor:
-        return to_device(array, self.card.device)
+        return to_device(array, self.gpu.device)
 
     def write(self, tensor: Tensor, array: Array) -> None:
         # PyTorch reuses pinned memory only once the copies out of it are done.
@@ -98,14 +98,14 @@ class DeviceBackend(Backend):
         *heads, width = spec.entry_shape
         entries = spec.page_entries(self.page_size)
         dtype = torch.uint8 if np.dtype(spec.dtype) == FLOAT8 else torch_type(spec.dtype)
-        return self.card.empty(pages, *heads, entries, width, dtype=dtype)
+        return self.gpu.empty(pages, *heads, entries, width, dtype=dtype)
 
     def free_memory(self) -> int:
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.card.device)[0]
+        return torch.cuda.mem_get_info(self.gpu.device)[0]
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
-        device = self.card.device
+        device = self.gpu.device
         free = self.free_memory()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
@@ -113,12 +113,12 @@ class DeviceBackend(Backend):
             largest_step()
         except torch.OutOfMemoryError:
             raise SettingsError(
-                f"the weights leave {free / 2**20:.0f} MiB on the {self.card.name}, too little for "
+                f"the weights leave {free / 2**20:.0f} MiB on the {self.gpu.name}, too little for "
                 "one step: lower max_num_batched_tokens or max_num_seqs"
             ) from None
         step = torch.cuda.max_memory_reserved(device) - before
         gc.collect()  # the step's runner is in a cycle, and its tables would count twice
-        spare = _SPARE_BYTES + int(_SPARE_SHARE * self.card.memory)
+        spare = _SPARE_BYTES + int(_SPARE_SHARE * self.gpu.memory)
         return max(self.free_memory() - step - spare, 0)
 
     def recorded_size(self, requests: int) -> int | None:
@@ -134,7 +134,7 @@ class DeviceBackend(Backend):
             self._begin_graph()
             try:
                 if is_first:  # one block that all can be cut from, in any order of sizes
-                    self.card.empty(min(_SPARE_BYTES, self.card.memory // 32), dtype=torch.uint8)
+                    self.gpu.empty(min(_SPARE_BYTES, self.gpu.memory // 32), dtype=torch.uint8)
                 result: T = _borrowed(step())
             finally:
                 self._end_graph()
@@ -174,7 +174,7 @@ class DeviceBackend(Backend):
         torch.cuda.current_stream().synchronize()
 
     def close(self) -> None:
-        torch.cuda.synchronize(self.card.device)
+        torch.cuda.synchronize(self.gpu.device)
 
 
 def _borrowed(result: Any) -> Any:

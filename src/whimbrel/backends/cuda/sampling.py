@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from whimbrel.backends.cuda.card import Card, blocks, power_of_two
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import logprobs, sampling
 from whimbrel.ops.sampler import SamplerState
 
@@ -11,9 +11,9 @@ _CHUNK = 2048  # tokens of one row that a block takes
 _REQUESTS = 256
 
 
-def fill_pending(card: Card, tokens: Tensor, req_indices: Tensor, state: SamplerState) -> None:
+def fill_pending(gpu: Gpu, tokens: Tensor, req_indices: Tensor, state: SamplerState) -> None:
     grid = (blocks(len(req_indices), _REQUESTS),)
-    card.launch(
+    gpu.launch(
         sampling.fill_pending,
         grid,
         tokens,
@@ -25,48 +25,48 @@ def fill_pending(card: Card, tokens: Tensor, req_indices: Tensor, state: Sampler
 
 
 def sample(
-    card: Card, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
+    gpu: Gpu, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
 ) -> Tensor:
     rows, vocab = logits.shape
     chunks = blocks(vocab, _CHUNK)
     grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.floats, state.ints)
-    scores, listed = card.empty(rows, vocab), card.empty(rows, vocab)
-    peaks = card.empty(rows, chunks * _CHUNK // sampling.STRETCH.value)
-    tallies, winners = (card.empty(rows, width, dtype=torch.int64) for width in (2, chunks))
-    cutoffs, tokens = (card.empty(rows, dtype=torch.int32) for _ in range(2))
-    finite = card.empty(rows, chunks, dtype=torch.int32)
-    card.launch(
+    scores, listed = gpu.empty(rows, vocab), gpu.empty(rows, vocab)
+    peaks = gpu.empty(rows, chunks * _CHUNK // sampling.STRETCH.value)
+    tallies, winners = (gpu.empty(rows, width, dtype=torch.int64) for width in (2, chunks))
+    cutoffs, tokens = (gpu.empty(rows, dtype=torch.int32) for _ in range(2))
+    finite = gpu.empty(rows, chunks, dtype=torch.int32)
+    gpu.launch(
         sampling.adjust, grid, logits, scores, peaks, tallies, finite, req_indices, *settings,
         state.bias, state.counts, state.allowed, logits.stride(0), vocab, _CHUNK,
     )  # fmt: skip
-    card.launch(
+    gpu.launch(
         sampling.shortlist, grid, scores, peaks, tallies, listed, req_indices, *settings, vocab,
         _CHUNK, padded,
     )  # fmt: skip
-    card.launch(
+    gpu.launch(
         sampling.find_cutoff, (rows,), listed, tallies, cutoffs, req_indices, *settings, vocab, _CHUNK,
         num_warps=16,
     )  # fmt: skip
-    card.launch(
+    gpu.launch(
         sampling.draw, grid, scores, peaks, cutoffs, winners, req_indices, positions, *settings, vocab,
         _CHUNK, padded, num_warps=8,
     )  # fmt: skip
-    card.launch(
+    gpu.launch(
         sampling.choose, (rows,), winners, finite, tokens, req_indices, state.ints, state.counts,
         state.last_tokens, chunks, vocab, padded, num_warps=1,
     )  # fmt: skip
     return tokens
 
 
-def score(card: Card, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+def score(gpu: Gpu, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
     rows, vocab = logits.shape
     chunks = blocks(vocab, _CHUNK)
-    notes = [card.empty(rows, chunks, dtype=t) for t in (torch.int64, torch.float32, torch.int32)]
-    ids, values = card.empty(rows, 1 + top, dtype=torch.int32), card.empty(rows, 1 + top)
-    ranks = card.empty(rows, dtype=torch.int32)
+    notes = [gpu.empty(rows, chunks, dtype=t) for t in (torch.int64, torch.float32, torch.int32)]
+    ids, values = gpu.empty(rows, 1 + top, dtype=torch.int32), gpu.empty(rows, 1 + top)
+    ranks = gpu.empty(rows, dtype=torch.int32)
     sizes = logits.stride(0), vocab
-    card.launch(logprobs.survey, (rows, chunks), logits, tokens, *notes, *sizes, _CHUNK)
-    card.launch(
+    gpu.launch(logprobs.survey, (rows, chunks), logits, tokens, *notes, *sizes, _CHUNK)
+    gpu.launch(
         logprobs.list_best, (rows,), logits, tokens, *notes, ids, values, ranks, *sizes, top,
         _CHUNK, power_of_two(chunks),
     )  # fmt: skip

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from whimbrel.backends.cuda.card import Card, blocks, power_of_two
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import trees
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.trees import Tree, TreeOps
@@ -13,8 +13,8 @@ _BLOCK = 1024
 
 
 class CudaTreeOps(TreeOps):
-    def __init__(self, card: Card) -> None:
-        self._launch = card.launch
+    def __init__(self, gpu: Gpu) -> None:
+        self._launch = gpu.launch
 
     def grow(
         self, tree: Tree, level: int, ids: Tensor, logprobs: Tensor, vocabulary: Tensor | None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, curves, float8
+from whimbrel.backends.cuda.kernels import epilogue, float8, pdl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _MASK_BITS = tl.constexpr(31)
@@ -81,7 +81,7 @@ def _weigh(scores, peak, total, key, ranges, scale, LAYER: tl.constexpr, MASKED:
     lowest, own, mask = ranges
     factor = scale * LOG2_E if LAYER.soft_cap is None else LOG2_E
     if LAYER.soft_cap is not None:
-        scores = curves.soft_cap(scores * scale, LAYER.soft_cap)
+        scores = epilogue.soft_cap(scores * scale, LAYER.soft_cap)
     if MASKED:
         key = key[None, :]
         seen = key <= own
@@ -197,7 +197,7 @@ def prefill(
     SM: tl.constexpr,
 ):  # fmt: skip
     """The requests from `first` on. Late rows see the most keys, so they start first."""
-    chain.follow(SM)
+    pdl.follow(SM)
     GROUP: tl.constexpr = LAYER.group
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, tile = index % LAYER.kv_heads, index // LAYER.kv_heads
@@ -220,11 +220,11 @@ def prefill(
     source = cache + kv_head * LAYER.page * LAYER.dim, pages + tl.load(page_starts + request)
     state = _begin(queries, sinks, head, True)
     if LAYER.window is not None or LAYER.chunk is not None:
-        early = tl.min(lowest) // BLOCK_N * BLOCK_N
+        prefetch = tl.min(lowest) // BLOCK_N * BLOCK_N
         start = tl.cdiv(tl.max(lowest), BLOCK_N) * BLOCK_N
         common, late = tl.maximum(common, start), tl.minimum(start, end)
         state = _attend(
-            queries, state, source, early, late, ranges, scale, LAYER, BLOCK_N, True, SM
+            queries, state, source, prefetch, late, ranges, scale, LAYER, BLOCK_N, True, SM
         )
     state = _attend(queries, state, source, start, common, ranges, scale, LAYER, BLOCK_N, False, SM)
     state = _attend(queries, state, source, common, end, ranges, scale, LAYER, BLOCK_N, True, SM)
@@ -261,7 +261,7 @@ def decode(
     A request of several runs is left for `merge`: in `parts`, `[tokens from first, heads, splits,
     dim]`, with their natural log-sum-exps in `part_lse`.
     """
-    chain.release(SM)
+    pdl.release(SM)
     request, kv_head = first + tl.program_id(0) // LAYER.kv_heads, tl.program_id(0) % LAYER.kv_heads
     split, tile = tl.program_id(1), tl.program_id(2)
     batch = query_starts, key_lengths, masks
@@ -278,8 +278,8 @@ def decode(
         page = tl.load(table + start // LAYER.page).to(tl.int64)
         ahead = cache + (2 * page + lane) * (LAYER.kv_heads * LAYER.page * LAYER.dim)
         size = tl.minimum(end - start, LAYER.page) * KEY_BYTES
-        chain.prefetch(ahead, tl.where(lane < 2, size, 0), SM)
-    chain.wait(SM)
+        pdl.prefetch(ahead, tl.where(lane < 2, size, 0), SM)
+    pdl.wait(SM)
     if tile * BLOCK_M >= count * LAYER.group:
         return
 
@@ -312,11 +312,11 @@ def merge(
     BLOCK_H: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Joins the runs that `decode` wrote for some heads of one query, and reads no others."""
-    chain.release(SM)
+    pdl.release(SM)
     HEADS: tl.constexpr = LAYER.kv_heads * LAYER.group
     batch, request = (query_starts, key_lengths, masks), first + tl.program_id(0)
     begin, count, _, _, _, runs = _runs(batch, request, splits, shortest, LAYER, QUERIES)
-    chain.wait(SM)
+    pdl.wait(SM)
     if runs > 1 and tl.program_id(2) < count:
         token = (begin + tl.program_id(2)).to(tl.int64)
         head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None, None]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, float8
+from whimbrel.backends.cuda.kernels import float8, pdl
 from whimbrel.ops.entries import LATENT_GROUP
 
 GROUP = tl.constexpr(LATENT_GROUP)
@@ -54,7 +54,7 @@ def rotate(
     VECTOR: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """`x` holds only the values that turn."""
-    chain.follow(SM)
+    pdl.follow(SM)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     rows = x + token * token_stride + head * head_stride
@@ -130,7 +130,7 @@ def index_queries(
     heads, token_stride, head_stride, weight_stride, value_bytes, first_scale, second_scale,
     VECTOR: tl.constexpr, BLOCK_H: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.follow(SM)
+    pdl.follow(SM)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     rows, live, place = (
@@ -171,7 +171,7 @@ def store_entries(
     BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Norms, turns and stores a token's latent or, given `scales`, its key for the indexer."""
-    chain.follow(SM)
+    pdl.follow(SM)
     token, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     position, slot = tl.load(positions + token), tl.load(slots + token).to(tl.int64)
     if (position + 1) % RATIO != 0 or slot < 0:

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from whimbrel.backends.cuda.kernels import chain
+from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.cuda.kernels.attention import LOG2_E, find_request
 from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
 
@@ -230,7 +230,7 @@ def hopper_prefill(
     """`q` describes `[tokens, heads · dim]` and `cache` `[rows, dim]`, in blocks of one page."""
     rings = _ring(q, 1), _ring(cache, _STAGES), _ring(cache, _STAGES)
     fence_async_shared()
-    chain.follow(SM)
+    pdl.follow(SM)
     batch = query_starts, key_lengths, page_starts, first, requests, tiles
     scale *= LOG2_E
     gl.warp_specialize(

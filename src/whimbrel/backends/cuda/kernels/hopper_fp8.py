@@ -7,7 +7,7 @@ A thread takes 16 bytes of each of a few rows, and the 16 inputs that belong to 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from whimbrel.backends.cuda.kernels import chain, curves, float8
+from whimbrel.backends.cuda.kernels import epilogue, float8, pdl
 from whimbrel.backends.cuda.kernels.products import weight_rows
 
 PIECE = gl.constexpr(16)  # columns that a thread takes in one step
@@ -48,34 +48,34 @@ def _multiply_pieces(x, piece, columns, words, SM: gl.constexpr):
 
 
 @gluon.jit
-def hopper_fp8_product(
+def hopper_fp8_gemv(
     x, values, scales, bias, out, experts, rows, columns, width, x_stride,
-    GROUP: gl.constexpr, SHARE: gl.constexpr, FINISH: gl.constexpr, BLOCK_N: gl.constexpr,
+    GROUP: gl.constexpr, SHARE: gl.constexpr, EPILOGUE: gl.constexpr, BLOCK_N: gl.constexpr,
     ONCE: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
     """Output `m` is `x[m // SHARE]` times `experts[m]`. If `ONCE`, one step takes a whole row.
 
     Without experts, a block has its first weights before its input exists.
     """
-    chain.release(SM)
+    pdl.release(SM)
     WARPS: gl.constexpr = gl.num_warps()
     PIECES: gl.constexpr = 32 * WARPS
     WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 32, 1], [1, WARPS, 1], [2, 1, 0])
     SUMS: gl.constexpr = gl.SliceLayout(2, WORDS)
     first, m, expert = gl.program_id(0) * BLOCK_N, gl.program_id(1), 0
     if experts is not None:
-        chain.wait(SM)
+        pdl.wait(SM)
         expert = gl.load(experts + m).to(gl.int64)
         if expert < 0:
             return
         values += expert * rows * gl.multiple_of(width // 4, 16)
         scales += expert * rows * (width // GROUP)
-    n = weight_rows(first + gl.arange(0, BLOCK_N, gl.SliceLayout(1, SUMS)), rows, FINISH)[:, None]
+    n = weight_rows(first + gl.arange(0, BLOCK_N, gl.SliceLayout(1, SUMS)), rows, EPILOGUE)[:, None]
     piece = gl.arange(0, PIECES, gl.SliceLayout(0, SUMS))[None, :]
     matrix = values, scales, rows, width, GROUP // PIECE
     words, scale = _load_pieces(matrix, n, piece, WORDS)
     if experts is None:
-        chain.wait(SM)
+        pdl.wait(SM)
 
     x += m // SHARE * x_stride
     if ONCE:
@@ -90,9 +90,9 @@ def hopper_fp8_product(
     PAIRS: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [1, WARPS], [1, 0]))
     y = gl.convert_layout(gl.sum(sums, 1), PAIRS)
     if bias is not None:
-        own = weight_rows(first + gl.arange(0, BLOCK_N, PAIRS), rows, FINISH)
+        own = weight_rows(first + gl.arange(0, BLOCK_N, PAIRS), rows, EPILOGUE)
         y += gl.load(bias + expert * rows + own)
-    y = gl.ravel(curves.finish(y[None, :], FINISH))
+    y = gl.ravel(epilogue.apply(y[None, :], EPILOGUE))
     outputs = rows // (BLOCK_N // y.shape[0])
     place = gl.program_id(0) * y.shape[0] + gl.arange(0, y.shape[0], y.type.layout)
     gl.store(out + m * outputs + place, y, place < outputs)

@@ -24,8 +24,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from whimbrel.backends.cuda.kernels import chain, curves, weights
-from whimbrel.backends.cuda.kernels.curves import Finish
+from whimbrel.backends.cuda.kernels import epilogue, pdl, weights
+from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
 
 HALF = gl.constexpr(64)  # rows: those of the matrix instruction
@@ -41,7 +41,7 @@ class Gemm:
     tokens: int  # of a tile
     consumers: int
     stages: int
-    finish: Finish
+    epilogue: Epilogue
 
 
 @gluon.jit
@@ -73,7 +73,7 @@ def _locate(job, sizes, table, GEMM: gl.constexpr):
 def _first_row(place, rows, HALF_INDEX: gl.constexpr, GEMM: gl.constexpr):
     """The first row of one of a tile's halves. Consumer `c` has the halves `2c` and `2c + 1`."""
     half = 2 * GEMM.consumers * place[0] + HALF_INDEX
-    if GEMM.finish.activation is None:
+    if GEMM.epilogue.activation is None:
         row = half * HALF
     else:
         row = half // 2 * HALF + HALF_INDEX % 2 * (rows // 2)
@@ -98,7 +98,7 @@ def _copy_weights(sources, buffers, barriers, sizes, table, rows, GEMM: gl.const
     SCALES: gl.constexpr = 0 if scales is None else scales.block_type.nbytes
     SIZE: gl.constexpr = values.block_type.nbytes + SCALES * (1 if offsets is None else 2)
     if table is not None:
-        chain.wait(_SM)
+        pdl.wait(_SM)
     count = 0
     for job in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
         first, last, place = _locate(job, sizes, table, GEMM)
@@ -120,7 +120,7 @@ def _copy_weights(sources, buffers, barriers, sizes, table, rows, GEMM: gl.const
 @gluon.jit
 def _copy_inputs(x, buffers, barriers, sizes, table, GEMM: gl.constexpr):
     SIZE: gl.constexpr = x.block_type.nbytes
-    chain.wait(_SM)
+    pdl.wait(_SM)
     count = 0
     for job in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
         first, last, place = _locate(job, sizes, table, GEMM)
@@ -261,17 +261,17 @@ def _store(sums, out, order, first_row, width, place):
 
 @gluon.jit
 def _write(low, high, outputs, rows, place, CONSUMER: gl.constexpr, GEMM: gl.constexpr):
-    FINISH: gl.constexpr = GEMM.finish
+    EPILOGUE: gl.constexpr = GEMM.epilogue
     out, order, terms = outputs
     low_row = _first_row(place, rows, 2 * CONSUMER, GEMM)
     high_row = _first_row(place, rows, 2 * CONSUMER + 1, GEMM)
     low = _complete(low, terms, low_row, rows, place)
     high = _complete(high, terms, high_row, rows, place)
-    if FINISH.activation is None:
-        _store(curves.finish(low, FINISH), out, order, low_row, rows, place)
-        _store(curves.finish(high, FINISH), out, order, high_row, rows, place)
+    if EPILOGUE.activation is None:
+        _store(epilogue.apply(low, EPILOGUE), out, order, low_row, rows, place)
+        _store(epilogue.apply(high, EPILOGUE), out, order, high_row, rows, place)
     else:
-        _store(curves.activate(low, high, FINISH), out, order, low_row, rows // 2, place)
+        _store(epilogue.activate(low, high, EPILOGUE), out, order, low_row, rows // 2, place)
 
 
 @gluon.jit
@@ -281,7 +281,7 @@ def _consume(shared, sizes, table, outputs, scratch, rows, INDEX: gl.constexpr, 
     TOKENS: gl.constexpr = GEMM.tokens
     DEPTH: gl.constexpr = 256 // x.dtype.primitive_bitwidth
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, DEPTH])
-    chain.wait(_SM)
+    pdl.wait(_SM)
     count = 0
     for job in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
         first, last, place = _locate(job, sizes, table, GEMM)
@@ -327,7 +327,7 @@ def hopper_gemm(
     place of `scales`. With a `table` from `group_by_expert`, `x` has the rows of each of its tiles
     in turn, and so has `out`, unless an `order` says where they go.
     """
-    chain.release(SM)
+    pdl.release(SM)
     STAGES: gl.constexpr = GEMM.stages
     SLOTS: gl.constexpr = 2 * GEMM.consumers * STAGES
     matrix = (

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from whimbrel.backends.cuda.kernels import chain
+from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
 from whimbrel.backends.cuda.kernels.indexer import from_mxfp4, next_turn
 from whimbrel.backends.cuda.kernels.key_ranges import locate, span
@@ -29,7 +29,7 @@ def _fetch(source, ring, count, place, wanted, PAGING: gl.constexpr):
     keys, scales, scale_stride = source
     buffers, full = ring
     if PAGING.entries > 0:  # few tokens read these keys, so their scales are not in L2 yet
-        chain.touch(scales + place[0] * scale_stride + place[1] + gl.arange(0, KEYS, _LANES), _SM)
+        pdl.touch(scales + place[0] * scale_stride + place[1] + gl.arange(0, KEYS, _LANES), _SM)
     stage = (count % buffers.shape[0]).to(gl.int32)
     mbarrier.expect(full.index(stage), keys.block_type.nbytes, pred=wanted)
     corner = [place[0].to(gl.int32), place[1], 0]
@@ -84,7 +84,7 @@ def hopper_index_logits(
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for each in gl.static_range(STAGES):
         mbarrier.init(full.index(each), count=1)
-    chain.follow(SM)
+    pdl.follow(SM)
     first = (gl.cdiv(tokens, BLOCK_T) - 1 - gl.program_id(0)).to(gl.int64) * BLOCK_T
     column, head = _owner(gl.arange(0, COLUMNS, gl.SliceLayout(0, PRODUCTS)), BLOCK_T)
     place = gl.minimum(first + column, tokens - 1) * heads + head
@@ -114,8 +114,8 @@ def hopper_index_logits(
             last = (end - 1) // KEYS * KEYS
             for ahead in gl.static_range(STAGES):
                 start = begin + ahead * KEYS
-                early = locate(ranges, lead, gl.minimum(start, last), PAGING)
-                _fetch(source, ring, count + ahead, early, start < end, PAGING)
+                prefetch = locate(ranges, lead, gl.minimum(start, last), PAGING)
+                _fetch(source, ring, count + ahead, prefetch, start < end, PAGING)
             page, row = locate(ranges, lead, begin, PAGING)
             start, targets = begin, out + begin
             distance = ((begin + key)[:, None] - lows[None, :]).to(gl.uint32)  # wraps if before

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from whimbrel.backends.cuda.kernels import chain, curves
+from whimbrel.backends.cuda.kernels import epilogue, pdl
 from whimbrel.backends.cuda.kernels.products import weight_rows
 
 ROWS, PIECES = gl.constexpr(16), gl.constexpr(8)  # the shape of the matrix instruction's result
@@ -32,7 +32,7 @@ def _index(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def _load_pieces(
-    matrix, start, GROUP: gl.constexpr, PIECE: gl.constexpr, FINISH: gl.constexpr,
+    matrix, start, GROUP: gl.constexpr, PIECE: gl.constexpr, EPILOGUE: gl.constexpr,
     SUMS: gl.constexpr,
 ):  # fmt: skip
     """From column `start`: runs of words `[warps, rows, 16]` and scales `[warps, rows, pieces]`."""
@@ -40,7 +40,7 @@ def _load_pieces(
     WARPS: gl.constexpr = gl.num_warps()
     WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
     first = gl.program_id(0) * ROWS
-    n = weight_rows(first + _index(ROWS, 1, WORDS), rows, FINISH).to(gl.int64)
+    n = weight_rows(first + _index(ROWS, 1, WORDS), rows, EPILOGUE).to(gl.int64)
     k = start // _RUN * 16 + _index(WARPS, 0, WORDS) * PIECE + _index(16, 2, WORDS)
     stride, words = width // _RUN * 16, ()
     for run in gl.static_range(0, PIECE, 16):
@@ -48,7 +48,7 @@ def _load_pieces(
             values + n * stride + k + run, k + run < stride, eviction_policy="evict_first"
         )
         words = words + (own,)  # noqa: RUF005
-    n = weight_rows(first + _index(ROWS, 1, SUMS), rows, FINISH)
+    n = weight_rows(first + _index(ROWS, 1, SUMS), rows, EPILOGUE)
     k = start + (_index(WARPS, 0, SUMS) * PIECES + _index(PIECES, 2, SUMS)) * PIECE
     return words, gl.load(scales + k // GROUP * rows + n, k < width, 0)
 
@@ -100,29 +100,29 @@ def _multiply_pieces(x, start, columns, words, pairs):
 
 
 @gluon.jit
-def hopper_int4_product(
+def hopper_int4_gemv(
     x, values, scales, bias, out, rows, columns, width,
-    GROUP: gl.constexpr, PIECE: gl.constexpr, FINISH: gl.constexpr, ONCE: gl.constexpr,
-    EARLY: gl.constexpr, SM: gl.constexpr,
+    GROUP: gl.constexpr, PIECE: gl.constexpr, EPILOGUE: gl.constexpr, ONCE: gl.constexpr,
+    PREFETCH: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
     """A block has its first weights before its input exists: all of them, if `ONCE`."""
-    chain.release(SM)
+    pdl.release(SM)
     WARPS: gl.constexpr = gl.num_warps()
     STEP: gl.constexpr = WARPS * PIECES * PIECE
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     matrix = values, scales, rows, width
-    words, pairs = _load_pieces(matrix, 0, GROUP, PIECE, FINISH, SUMS)
-    if EARLY.blocks > 0 and gl.program_id(0) < EARLY.blocks:
+    words, pairs = _load_pieces(matrix, 0, GROUP, PIECE, EPILOGUE, SUMS)
+    if PREFETCH.blocks > 0 and gl.program_id(0) < PREFETCH.blocks:
         lane = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
         count = rows.to(gl.int64) * (width // 8)
-        chain.prefetch_spread(values, count, gl.program_id(0), lane, EARLY, SM)
-    chain.wait(SM)
+        pdl.prefetch_spread(values, count, gl.program_id(0), lane, PREFETCH, SM)
+    pdl.wait(SM)
     if ONCE:
         sums = _multiply_pieces(x, 0, columns, words, pairs)
     else:
         sums = gl.zeros(pairs.shape, gl.float32, SUMS)
         for start in range(0, width, STEP):
-            following = _load_pieces(matrix, start + STEP, GROUP, PIECE, FINISH, SUMS)
+            following = _load_pieces(matrix, start + STEP, GROUP, PIECE, EPILOGUE, SUMS)
             sums += _multiply_pieces(x, start, columns, words, pairs)
             words, pairs = following
 
@@ -130,7 +130,7 @@ def hopper_int4_product(
     y = gl.convert_layout(gl.sum(gl.sum(sums, 2), 0), PAIRS)
     if bias is not None:
         n = gl.program_id(0) * ROWS + gl.arange(0, ROWS, PAIRS)
-        y += gl.load(bias + weight_rows(n, rows, FINISH))
-    y = gl.ravel(curves.finish(y[None, :], FINISH))
+        y += gl.load(bias + weight_rows(n, rows, EPILOGUE))
+    y = gl.ravel(epilogue.apply(y[None, :], EPILOGUE))
     n = gl.program_id(0) * y.shape[0] + gl.arange(0, y.shape[0], y.type.layout)
     gl.store(out + n, y, n < rows // (ROWS // y.shape[0]))

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from whimbrel.backends.cuda.kernels import chain
+from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.cuda.kernels.attention import LOG2_E, NO_SCORE, fold
 from whimbrel.backends.cuda.kernels.entries import GROUP
 from whimbrel.backends.cuda.kernels.hopper_attention import as_operand, per_row
@@ -229,7 +229,7 @@ def hopper_attend(
         gl.allocate_shared_memory(gl.float32, [TILE], _PLAIN_SHARED),
         _barriers(1, 1).index(0),
     )
-    chain.follow(SM)
+    pdl.follow(SM)
     blocks, split = gl.cdiv(heads, TILE), gl.program_id(2)
     token, head = (gl.program_id(0) // blocks).to(gl.int64), gl.program_id(0) % blocks * TILE
     span = share(keys, token, split, splits, TILE)

@@ -7,7 +7,7 @@ brought to the scale of the largest; only a block 2¹² times smaller than that 
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, float8
+from whimbrel.backends.cuda.kernels import float8, pdl
 from whimbrel.backends.cuda.kernels.entries import power_of_two
 from whimbrel.backends.cuda.kernels.key_ranges import locate, span
 
@@ -71,7 +71,7 @@ def widen_mxfp4(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """To FP8 vectors with their even values first. Each scale is multiplied by its factor."""
-    chain.follow(SM)
+    pdl.follow(SM)
     n = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count - 1).to(tl.int64)
     d = tl.arange(0, WIDTH // 2)[None, :]
     nibbles = tl.load(packed + n[:, None] * stride + d)
@@ -128,7 +128,7 @@ def index_logits(
     Queries are FP8 for MXFP4 keys too, as `widen_mxfp4` writes them. Nothing out of sight is read
     or written. With `candidates` or masks, `BLOCK_T` is 1.
     """
-    chain.follow(SM)
+    pdl.follow(SM)
     first = (tl.cdiv(tokens, BLOCK_T) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK_T
     token, column = (
         tl.minimum(first + tl.arange(0, BLOCK_T), tokens - 1),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, float8
+from whimbrel.backends.cuda.kernels import float8, pdl
 from whimbrel.backends.cuda.kernels.attention import LOG2_E, NO_SCORE, fold
 from whimbrel.backends.cuda.kernels.entries import GROUP
 from whimbrel.backends.cuda.kernels.key_ranges import locate, span
@@ -101,7 +101,7 @@ def attend(
     BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """`out` is `[tokens, heads, splits, value]`. With several splits, `lse` is for `merge`."""
-    chain.follow(SM)
+    pdl.follow(SM)
     tiles = tl.cdiv(heads, BLOCK_H)
     token, split = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(2)
     head = tl.program_id(0) % tiles * BLOCK_H + tl.arange(0, BLOCK_H)
@@ -142,7 +142,7 @@ def merge(
     parts, lse, out, splits, width, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr
 ):
     """One head of one token."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row, split, d = (
         tl.program_id(0).to(tl.int64),
         tl.arange(0, BLOCK_S)[:, None],
@@ -164,7 +164,7 @@ def gather(
     SM: tl.constexpr,
 ):  # fmt: skip
     """`count` of the latents that `token` sees, from `first`, as floats side by side."""
-    chain.follow(SM)
+    pdl.follow(SM)
     n = tl.minimum(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), count - 1)
     rows = keys[0] + row_offsets(keys, token, first, n, ROW, PAGING)
     plain, rotary = _load_rows(rows[:, None], out.dtype.element_ty, ROW, BLOCKS, SM)
@@ -185,7 +185,7 @@ def attend_expanded(
     Here `ROW` has the sizes of one head, and `size` is the stride of `rotary_keys`. Query `t` sees
     the keys up to `t + lead`.
     """
-    chain.follow(SM)
+    pdl.follow(SM)
     head, heads = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
     t, j = tl.minimum(first + tl.arange(0, BLOCK_M), tokens - 1), tl.arange(0, BLOCK_N)

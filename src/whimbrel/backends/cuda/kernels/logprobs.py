@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, ranking
+from whimbrel.backends.cuda.kernels import pdl, ranking
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def survey(
     logits, tokens, bests, masses, above, stride, vocab, CHUNK: tl.constexpr, SM: tl.constexpr
 ):
     """Of each chunk: its best key, its mass relative to that, and how many beat the row's token."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     logits += row * stride
     x, keys = _load_chunk(logits, chunk, vocab, CHUNK)
@@ -36,7 +36,7 @@ def list_best(
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Takes the best of the chunks' bests `top` times, and rereads only the chunk that gave it."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
     logits += row * stride
     ids += row * (1 + top)

@@ -7,23 +7,23 @@ ends with both halves of its outputs.
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, curves
+from whimbrel.backends.cuda.kernels import epilogue, pdl
 from whimbrel.backends.cuda.kernels.weights import columns_per_element, load_weights
 
 
 @triton.jit
-def weight_rows(i, rows, FINISH: tl.constexpr):
+def weight_rows(i, rows, EPILOGUE: tl.constexpr):
     """The rows at places `i`. Those past the end repeat the last, and are never stored."""
-    if FINISH.activation is not None:
+    if EPILOGUE.activation is not None:
         i = i // 2 + i % 2 * (rows // 2)
     return tl.minimum(i, rows - 1)
 
 
 @triton.jit
-def _store(y, out, m, live, block, rows, FINISH: tl.constexpr):
+def _store(y, out, m, live, block, rows, EPILOGUE: tl.constexpr):
     """`y` is `[tokens, rows]` of one block."""
-    y = curves.finish(y, FINISH)
-    if FINISH.activation is not None:
+    y = epilogue.apply(y, EPILOGUE)
+    if EPILOGUE.activation is not None:
         rows //= 2
     n = block * y.shape[1] + tl.arange(0, y.shape[1])
     pointers = out + m[:, None].to(tl.int64) * rows + n[None, :]
@@ -31,32 +31,32 @@ def _store(y, out, m, live, block, rows, FINISH: tl.constexpr):
 
 
 @triton.jit
-def vector_product(
+def gemv(
     x, values, bias, out, experts, rows, columns, x_stride,
-    SHARE: tl.constexpr, FINISH: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    EARLY: tl.constexpr, SM: tl.constexpr,
+    SHARE: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PREFETCH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Dense weights, a token at a time: output `m` is `x[m // SHARE]` times `experts[m]`.
 
     No block waits for another, and each has its first weights before its input exists.
     """
-    chain.release(SM)
+    pdl.release(SM)
     block, m = tl.program_id(0), tl.program_id(1)
-    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, FINISH).to(tl.int64)
+    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, EPILOGUE).to(tl.int64)
     if experts is not None:
-        chain.wait(SM)
+        pdl.wait(SM)
         expert = tl.load(experts + m)
         if expert < 0:
             return
         n += expert * rows
-    if EARLY.blocks > 0 and block < EARLY.blocks:
+    if PREFETCH.blocks > 0 and block < PREFETCH.blocks:
         count = rows.to(tl.int64) * columns
-        chain.prefetch_spread(values, count, block, tl.arange(0, 128), EARLY, SM)
+        pdl.prefetch_spread(values, count, block, tl.arange(0, 128), PREFETCH, SM)
     k = tl.arange(0, BLOCK_K)[None, :]
     values += n[:, None] * columns + k
     weights = tl.load(values, k < columns, 0.0, eviction_policy="evict_first")
     if experts is None:
-        chain.wait(SM)
+        pdl.wait(SM)
 
     x += m // SHARE * x_stride + k
     sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -70,27 +70,27 @@ def vector_product(
     if bias is not None:
         y += tl.load(bias + n)
     token = m + tl.arange(0, 1)
-    _store(y[None, :], out, token, token >= 0, block, rows, FINISH)
+    _store(y[None, :], out, token, token >= 0, block, rows, EPILOGUE)
 
 
 @triton.jit
 def _fetch_ahead(
     values, scales, span, rows, width,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, FINISH: tl.constexpr, BLOCK_N: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK_N: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
     """Brings the first line of each of a block's rows to L2, and their first scales."""
     place, start, end = span
     PER_WORD: tl.constexpr = columns_per_element(FORMAT)
     lane = tl.arange(0, 256)
-    row = weight_rows(place + lane, rows, FINISH).to(tl.int64)
+    row = weight_rows(place + lane, rows, EPILOGUE).to(tl.int64)
     size = (end - start) // PER_WORD * (values.dtype.element_ty.primitive_bitwidth // 8)
     size = tl.where(lane < BLOCK_N, tl.minimum(size, 128), 0)
-    chain.prefetch(values + (row * width + start) // PER_WORD, size, SM)
+    pdl.prefetch(values + (row * width + start) // PER_WORD, size, SM)
     if FORMAT != "dense":
-        row = weight_rows(place + lane % 16 * (BLOCK_N // 16) + lane % 2, rows, FINISH)
+        row = weight_rows(place + lane % 16 * (BLOCK_N // 16) + lane % 2, rows, EPILOGUE)
         group = tl.minimum(start // GROUP + lane // 16, end // GROUP - 1)
-        chain.touch(scales + group * rows + row, SM)
+        pdl.touch(scales + group * rows + row, SM)
 
 
 @triton.jit
@@ -107,10 +107,10 @@ def _await_product(sums, SM: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["tokens", "splits"])
-def tile_product(
+def gemm(
     x, values, scales, offsets, bias, out, partials, counters, tiles, order,
     tokens, rows, columns, width, x_stride, splits,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, SHARE: tl.constexpr, FINISH: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, SHARE: tl.constexpr, EPILOGUE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
@@ -118,7 +118,7 @@ def tile_product(
 
     With `tiles` and `order` from `group_by_expert`, output `m` is `x[m // SHARE]` times its expert.
     """
-    chain.release(SM)
+    pdl.release(SM)
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     steps = tl.cdiv(width, BLOCK_K)
     first, last = split * steps // splits, (split + 1) * steps // splits
@@ -130,10 +130,10 @@ def tile_product(
         live = m < tokens
         if EVEN:
             span = block * BLOCK_N, first * BLOCK_K, last * BLOCK_K
-            _fetch_ahead(values, scales, span, rows, width, FORMAT, GROUP, FINISH, BLOCK_N, SM)
-        chain.wait(SM)
+            _fetch_ahead(values, scales, span, rows, width, FORMAT, GROUP, EPILOGUE, BLOCK_N, SM)
+        pdl.wait(SM)
     else:
-        chain.wait(SM)
+        pdl.wait(SM)
         row_blocks = tl.cdiv(rows, BLOCK_N)
         block = tile % row_blocks
         entry = tiles + tile // row_blocks * 3
@@ -153,7 +153,7 @@ def tile_product(
             bias += expert * rows
 
     dtype: tl.constexpr = x.dtype.element_ty
-    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, FINISH)
+    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, EPILOGUE)
     k = tl.arange(0, BLOCK_K)[None, :]
     x += (m // SHARE)[:, None].to(tl.int64) * x_stride + k
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -186,4 +186,4 @@ def tile_product(
                 y += tl.load(part, live[:, None] & (some + i < splits), 0.0, cache_modifier=".cg")
     if bias is not None:
         y += tl.load(bias + n)[None, :]
-    _store(y, out, m, live, block, rows, FINISH)
+    _store(y, out, m, live, block, rows, EPILOGUE)

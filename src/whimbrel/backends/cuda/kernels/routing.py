@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, curves, ranking
+from whimbrel.backends.cuda.kernels import epilogue, pdl, ranking
 
 _TAKEN = tl.constexpr(-(2**31))  # below every ordinal
 
@@ -35,7 +35,7 @@ def _score(x, among, RULE: tl.constexpr):
     elif RULE.scoring == "sigmoid":
         scores = 1 / (1 + tl.exp(-x))
     else:
-        scores = tl.sqrt(curves.softplus(x))
+        scores = tl.sqrt(epilogue.softplus(x))
     return scores
 
 
@@ -59,7 +59,7 @@ def route(
     SM: tl.constexpr,
 ):  # fmt: skip
     """One warp takes one token, and sees its experts as `[groups, experts of a group]`."""
-    chain.follow(SM)
+    pdl.follow(SM)
     TOP_K: tl.constexpr = RULE.top_k
     EACH: tl.constexpr = RULE.experts // RULE.groups
     token, slot = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
@@ -97,7 +97,7 @@ def group_by_expert(
     An expert whose pairs begin at `b` owns the tiles from `b // TILE + expert`. That leaves some
     tiles empty, but lets every expert find its place without waiting for the others.
     """
-    chain.follow(SM)
+    pdl.follow(SM)
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
@@ -125,7 +125,7 @@ def combine(
     TOP_K: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """`terms` is `[pairs, width]`. A pair with id −1 was never written."""
-    chain.follow(SM)
+    pdl.follow(SM)
     token, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(TOP_K):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, curves, float8
+from whimbrel.backends.cuda.kernels import epilogue, float8, pdl
 
 
 @triton.jit
@@ -15,11 +15,11 @@ def rms_norm(
 
     A block takes one group of `width` columns of one row.
     """
-    chain.release(SM)
+    pdl.release(SM)
     row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK) < width
     i = tl.program_id(1) * width + tl.arange(0, BLOCK)
     gain = tl.load(weight + i, inside)
-    chain.wait(SM)
+    pdl.wait(SM)
     values = tl.load(x + row * x_stride + i, inside, 0.0).to(tl.float32)
     if residual is not None:
         residual += row * residual_stride + i
@@ -46,18 +46,18 @@ def _piece(width, BLOCK: tl.constexpr):
 @triton.jit
 def gate(
     gates, ups, out, gate_stride, up_stride, width,
-    FINISH: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
+    EPILOGUE: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.follow(SM)
+    pdl.follow(SM)
     row, i = _piece(width, BLOCK)
     first = tl.load(gates + row * gate_stride + i, i < width, 0.0).to(tl.float32)
     second = tl.load(ups + row * up_stride + i, i < width, 0.0).to(tl.float32)
-    tl.store(out + row * width + i, curves.activate(first, second, FINISH), i < width)
+    tl.store(out + row * width + i, epilogue.activate(first, second, EPILOGUE), i < width)
 
 
 @triton.jit
 def gelu(x, out, x_stride, width, BLOCK: tl.constexpr, SM: tl.constexpr):
-    chain.follow(SM)
+    pdl.follow(SM)
     row, i = _piece(width, BLOCK)
     values = tl.load(x + row * x_stride + i, i < width, 0.0).to(tl.float32)
     tl.store(out + row * width + i, values * (1 + tl.erf(values * 0.5**0.5)) / 2, i < width)
@@ -67,7 +67,7 @@ def gelu(x, out, x_stride, width, BLOCK: tl.constexpr, SM: tl.constexpr):
 def scale_rows(
     x, factors, out, x_stride, factor_stride, width, BLOCK: tl.constexpr, SM: tl.constexpr
 ):
-    chain.follow(SM)
+    pdl.follow(SM)
     row, i = _piece(width, BLOCK)
     values = tl.load(x + row * x_stride + i, i < width, 0.0).to(tl.float32)
     tl.store(out + row * width + i, values * tl.load(factors + row * factor_stride), i < width)
@@ -75,7 +75,7 @@ def scale_rows(
 
 @triton.jit
 def take_rows(x, rows, out, x_stride, width, BLOCK: tl.constexpr, SM: tl.constexpr):
-    chain.follow(SM)
+    pdl.follow(SM)
     row, i = _piece(width, BLOCK)
     x += tl.load(rows + row).to(tl.int64) * x_stride
     tl.store(out + row * width + i, tl.load(x + i, i < width), i < width)
@@ -87,7 +87,7 @@ def put_rows(
     ADDS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Over what is there, or added to it."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row, i = _piece(width, BLOCK)
     values = tl.load(x + row * x_stride + i, i < width)
     target += (row if rows is None else tl.load(rows + row).to(tl.int64)) * target_stride + i
@@ -102,7 +102,7 @@ def reorder(
     SHARE: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Row `m` of `out` is `x[m // SHARE]`, its columns in the order that `experts[m]` wants."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row, i = _piece(width, BLOCK)
     if experts is not None:
         orders += tl.maximum(tl.load(experts + row), 0) * width
@@ -118,7 +118,7 @@ def rope_store(
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """A token's first blocks rotate its queries in place; the others store its keys and values."""
-    chain.release(SM)
+    pdl.release(SM)
     HALF: tl.constexpr = DIM // 2
     QUERY_BLOCKS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     token, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -153,7 +153,7 @@ def rope_store(
 def _rotated(source, inside, cos, sin, gain, eps, i, HALF: tl.constexpr, SM: tl.constexpr):
     if gain is not None:
         a_gain, b_gain = tl.load(gain + i, i < HALF, 0.0), tl.load(gain + HALF + i, i < HALF, 0.0)
-    chain.wait(SM)
+    pdl.wait(SM)
     a = tl.load(source, inside, 0.0).to(tl.float32)
     b = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     if gain is not None:

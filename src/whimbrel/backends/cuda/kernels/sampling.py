@@ -8,7 +8,7 @@ Gumbel noise and `choose` takes the largest. Rows are cut into chunks to fill th
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, ranking
+from whimbrel.backends.cuda.kernels import pdl, ranking
 from whimbrel.core import step
 from whimbrel.ops.sampler import FloatParam, IntParam, Uses
 
@@ -29,7 +29,7 @@ _UNIT = tl.constexpr(2.0**40)
 
 @triton.jit(do_not_specialize=["count"])
 def fill_pending(tokens, req_indices, last_tokens, count, BLOCK: tl.constexpr, SM: tl.constexpr):
-    chain.follow(SM)
+    pdl.follow(SM)
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     pending = tl.load(tokens + i, i < count, 0) == _PENDING
     tl.store(tokens + i, tl.load(last_tokens + tl.load(req_indices + i, i < count, 0)), pending)
@@ -41,7 +41,7 @@ def adjust(
     stride, vocab, CHUNK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """`finite` `[rows, chunks]` counts the logits of each chunk that are finite."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     req_index = tl.load(req_indices + row).to(tl.int64)
     uses = tl.load(ints + req_index * _INTS + _USES)
@@ -101,7 +101,7 @@ def shortlist(
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """A row's `tallies` are the length of its list and the mass of all that passes min-p."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row = tl.program_id(0).to(tl.int64)
     req_index = tl.load(req_indices + row)
     temperature, top_k, top_p, searches = _filters(req_index, floats, ints)
@@ -167,7 +167,7 @@ def find_cutoff(
     SM: tl.constexpr,
 ):
     """The ordinal of the lowest scaled score that passes all the filters."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row = tl.program_id(0).to(tl.int64)
     req_index = tl.load(req_indices + row)
     _, top_k, top_p, searches = _filters(req_index, floats, ints)
@@ -198,7 +198,7 @@ def draw(
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """The key of each chunk's best token."""
-    chain.follow(SM)
+    pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     req_index = tl.load(req_indices + row)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
@@ -222,7 +222,7 @@ def choose(
     winners, finite, tokens, req_indices, ints, counts, last_tokens, chunks, vocab,
     CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.follow(SM)
+    pdl.follow(SM)
     row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
     req_index = tl.load(req_indices + row).to(tl.int64)
     keys = tl.load(winners + row * chunks + chunk, chunk < chunks, ranking.LOWEST)

@@ -8,7 +8,7 @@ thousands are tied, the k-th is found bit by bit over the whole row.
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, ranking
+from whimbrel.backends.cuda.kernels import pdl, ranking
 from whimbrel.backends.cuda.kernels.key_ranges import span
 
 _LOWEST = tl.constexpr(-(2**31))  # below every ordinal
@@ -93,7 +93,7 @@ def select(
     logits, ranges, marks, listed, out, stride, count, BLOCK: tl.constexpr, SM: tl.constexpr
 ):
     """`marks`, `[tokens, stride / 32]`, and `listed`, `[tokens, BLOCK]`, are scratch."""
-    chain.follow(SM)
+    pdl.follow(SM)
     token, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     origin, high = span(ranges, token)
     low = tl.maximum(origin, 0)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain
+from whimbrel.backends.cuda.kernels import pdl
 
 
 @triton.jit
@@ -11,7 +11,7 @@ def send(
     x, weights, ids, host_x, host_weights, host_ids, x_stride, width,
     TOP_K: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.follow(SM)
+    pdl.follow(SM)
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     tl.store(host_x + row * width + i, tl.load(x + row * x_stride + i, i < width), i < width)
     pair = row * TOP_K + i
@@ -21,7 +21,7 @@ def send(
 
 @triton.jit
 def receive(sums, shared, out, shared_stride, width, BLOCK: tl.constexpr, SM: tl.constexpr):
-    chain.follow(SM)
+    pdl.follow(SM)
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(sums + row * width + i, i < width, cache_modifier=".cv")
     if shared is not None:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain
+from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.cuda.kernels.key_ranges import locate, span
 
 
@@ -14,7 +14,7 @@ def compress(
     SM: tl.constexpr,
 ):  # fmt: skip
     """`size` channels come out. Each of the `GROUPS` groups that are pooled has its own."""
-    chain.follow(SM)
+    pdl.follow(SM)
     token, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     _, end = span(ranges, token)
     pooled = tl.zeros((BLOCK,), tl.float32)
@@ -43,7 +43,7 @@ def read_streams(
     streams, logits, scales, bias, out, routes, logit_stride, width, norm_eps, eps, iterations,
     N: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.follow(SM)
+    pdl.follow(SM)
     token, n, c = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK)
     streams += (token * N + n) * width + c[None, :]
     squares = tl.zeros((BLOCK_N, BLOCK), tl.float32)
@@ -77,7 +77,7 @@ def write_streams(
     x, streams, routes, out, x_stride, width,
     N: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.follow(SM)
+    pdl.follow(SM)
     token, n = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_N)[:, None]
     c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     routes += token * (N + N * N) + n

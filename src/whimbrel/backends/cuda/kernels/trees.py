@@ -6,7 +6,7 @@ Later kernels read positions and masks before they wait, so those that write the
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, ranking
+from whimbrel.backends.cuda.kernels import pdl, ranking
 
 _TAKEN = tl.constexpr(-(2**31))  # below every ordinal
 
@@ -34,7 +34,7 @@ def grow(
     SM: tl.constexpr,
 ):  # fmt: skip
     """`SOURCES` is 0 below the root, and else `K`."""
-    chain.wait(SM)
+    pdl.wait(SM)
     r, i = tl.program_id(0), tl.arange(0, BLOCK)
     rows, inside = r * max(SOURCES, 1) + i // K, i < max(SOURCES, 1) * K
     token = tl.load(ids + rows * stride + i % K, inside, 0)
@@ -68,7 +68,7 @@ def place_frontier(
     tokens, frontier, masks, batch_tokens, positions, draft_tokens,
     K: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.wait(SM)
+    pdl.wait(SM)
     r, inside = tl.program_id(0), tl.arange(0, BLOCK) < K
     row = r * K + tl.arange(0, BLOCK)
     draft_token = tl.load(frontier + row, inside, 0)
@@ -81,7 +81,7 @@ def place_nodes(
     tokens, scores, parents, masks, node_parents, rows, walk_indices, walk_positions,
     batch_tokens, positions, req_indices, draft_tokens, nodes, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.wait(SM)
+    pdl.wait(SM)
     r, i, node = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 32)
     inside, root = i < draft_tokens, r * nodes
     ordinals = tl.where(
@@ -112,7 +112,7 @@ def walk(
     sampled, batch_tokens, positions, node_parents, rows, req_indices, walk_positions,
     accept_lens, accept_index, accept_tokens, depth, path, nodes, padding, SM: tl.constexpr,
 ):  # fmt: skip
-    chain.wait(SM)
+    pdl.wait(SM)
     r, node = tl.program_id(0), tl.arange(0, 32)
     root, row, token = r * nodes, tl.load(rows + r), tl.load(sampled + r)
     goes_on = (depth == 0) | (tl.load(req_indices + r) != padding)
@@ -133,7 +133,7 @@ def walk(
 
 @triton.jit(do_not_specialize=["count", "stride"])
 def fill_bonus_tokens(tokens, lens, bonus, count, stride, BLOCK: tl.constexpr, SM: tl.constexpr):
-    chain.follow(SM)
+    pdl.follow(SM)
     r = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
     last = tl.load(lens + r, r < count, 0) - 1
     inside = (last >= 0) & (last < stride)
@@ -145,7 +145,7 @@ def fill_accept_out_cache_loc(
     index, slots, out, size, available, BLOCK: tl.constexpr, SM: tl.constexpr
 ):
     """Each block counts for itself what the blocks before it keep."""
-    chain.follow(SM)
+    pdl.follow(SM)
     start, i = tl.program_id(0) * BLOCK, tl.arange(0, BLOCK)
     earlier = i * 0
     for before in range(0, start, BLOCK):
@@ -162,7 +162,7 @@ def compact(
     PAGE: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """`cache` is `[pages, groups, PAGE, width]`. Entries move to the front, in ascending order."""
-    chain.wait(SM)
+    pdl.wait(SM)
     r, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     earlier = tl.arange(0, 128) * 0
     for before in range(0, r, 128):

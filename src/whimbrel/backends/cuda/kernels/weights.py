@@ -10,7 +10,7 @@ Compiled, the reshapes below move no data.
 import triton
 import triton.language as tl
 
-from whimbrel.backends.cuda.kernels import chain, float8
+from whimbrel.backends.cuda.kernels import float8, pdl
 
 
 @triton.constexpr_function
@@ -139,7 +139,7 @@ def expand_rows(
     SM: tl.constexpr,
 ):  # fmt: skip
     """`out[i] = scale · weights[ids[i]]`, or all the weights if `ids` is `None`."""
-    chain.follow(SM)
+    pdl.follow(SM)
     dtype: tl.constexpr = out.dtype.element_ty
     pieces = tl.cdiv(width, BLOCK_K)
     i = tl.program_id(0) // pieces * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -168,7 +168,7 @@ def stage_inputs(
     a `table` from `group_by_expert`, `out` has `TILE` rows for each tile, and only those in use are
     written. They come from the same rows of `x`, or from `x[order // SHARE]`.
     """
-    chain.follow(SM)
+    pdl.follow(SM)
     row = tl.program_id(0).to(tl.int64)
     source = row
     if table is not None:

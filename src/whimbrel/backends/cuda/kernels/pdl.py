@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
-class Early(NamedTuple):
+class L2Prefetch(NamedTuple):
     """A product's first blocks, which fetch weights for the rest while attention runs."""
 
     blocks: int = 0
@@ -58,14 +58,14 @@ def prefetch(pointers, size, SM: tl.constexpr):
 
 
 @triton.jit
-def prefetch_spread(values, count, block, lane, EARLY: tl.constexpr, SM: tl.constexpr):
+def prefetch_spread(values, count, block, lane, PREFETCH: tl.constexpr, SM: tl.constexpr):
     """Ask L2 for this block's pieces of 4 KiB among `count` values. `lane` numbers its threads.
 
     They are spread evenly: hits in a row would leave memory idle again.
     """
-    gap = count // (EARLY.blocks * EARLY.pieces) // 8 * 8
-    size = 4096 * (lane < EARLY.pieces).to(tl.int32)
-    prefetch(values + (lane * EARLY.blocks + block) * gap, size, SM)
+    gap = count // (PREFETCH.blocks * PREFETCH.pieces) // 8 * 8
+    size = 4096 * (lane < PREFETCH.pieces).to(tl.int32)
+    prefetch(values + (lane * PREFETCH.blocks + block) * gap, size, SM)
 
 
 @triton.jit

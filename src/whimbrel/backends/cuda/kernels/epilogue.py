@@ -9,7 +9,7 @@ from whimbrel.ops.params import Activation
 
 
 @dataclass(frozen=True)
-class Finish:
+class Epilogue:
     """What a kernel is compiled to do with a product's sums, in this order."""
 
     activation: Activation | None = None  # for a gated matrix
@@ -18,28 +18,28 @@ class Finish:
 
 
 @triton.jit
-def finish(y, FINISH: tl.constexpr):
+def apply(y, EPILOGUE: tl.constexpr):
     """For sums `[tokens, rows]`, in which a gated matrix's gate and up rows take turns."""
-    if FINISH.activation is not None:
+    if EPILOGUE.activation is not None:
         gate, up = y.reshape(y.shape[0], y.shape[1] // 2, 2).split()
-        y = activate(gate, up, FINISH)
-    y *= FINISH.scale
-    if FINISH.soft_cap is not None:
-        y = soft_cap(y, FINISH.soft_cap)
+        y = activate(gate, up, EPILOGUE)
+    y *= EPILOGUE.scale
+    if EPILOGUE.soft_cap is not None:
+        y = soft_cap(y, EPILOGUE.soft_cap)
     return y
 
 
 @triton.jit
-def activate(gate, up, FINISH: tl.constexpr):
+def activate(gate, up, EPILOGUE: tl.constexpr):
     """As `Activation` states it. Terms that change nothing are not compiled."""
-    LIMIT: tl.constexpr = FINISH.activation.limit
+    LIMIT: tl.constexpr = EPILOGUE.activation.limit
     if float("inf") > LIMIT:
         gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
-    if FINISH.activation.shift != 0:
-        up += FINISH.activation.shift
-    argument = gate * FINISH.activation.slope
-    if FINISH.activation.cubic != 0:
-        argument += gate * gate * gate * FINISH.activation.cubic
+    if EPILOGUE.activation.shift != 0:
+        up += EPILOGUE.activation.shift
+    argument = gate * EPILOGUE.activation.slope
+    if EPILOGUE.activation.cubic != 0:
+        argument += gate * gate * gate * EPILOGUE.activation.cubic
     return gate / (1 + tl.exp(-argument)) * up
 
 

@@ -13,7 +13,7 @@ _COUNTERS = 4096
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     device: torch.device
     sm: int  # the compute capability, as in sm_90; 0 rules out PTX
@@ -42,7 +42,7 @@ class Card:
         return cls(facts.name, device, sm, facts.multi_processor_count, facts.total_memory, shared)
 
     @property
-    def is_roomy(self) -> bool:
+    def has_large_shared_memory(self) -> bool:
         """Whether blocks get the shared memory of a Hopper card, twice that of a desktop's."""
         return self.shared_memory > 200 * 1024
 
@@ -55,7 +55,7 @@ class Card:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        """From sm_90, a kernel starts before the last one ends: see `kernels.chain`."""
+        """From sm_90, a kernel starts before the last one ends: see `kernels.pdl`."""
         if 0 not in grid:
             if self.sm >= 90:
                 options["launch_pdl"] = True
