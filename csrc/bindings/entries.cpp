@@ -19,15 +19,15 @@ auto ranges(Cpu& cpu, nb::handle batch, int ratio, int window) {
   const auto column = [&] { return cpu.result<int32_t>({size_t(tokens)}); };
   const auto starts = column(), ends = column(), tables = column();
   const KeyRangeArgs args{vector_field<int32_t>(batch, "positions", tokens),
-                       vector_field<int32_t>(batch, "query_starts", requests + 1),
-                       vector_field<int32_t>(batch, "page_starts", requests + 1),
-                       starts.data(),
-                       ends.data(),
-                       tables.data(),
-                       tokens,
-                       requests,
-                       ratio,
-                       window};
+                          vector_field<int32_t>(batch, "query_starts", requests + 1),
+                          vector_field<int32_t>(batch, "page_starts", requests + 1),
+                          starts.data(),
+                          ends.data(),
+                          tables.data(),
+                          tokens,
+                          requests,
+                          ratio,
+                          window};
   cpu.submit(find_key_ranges, args, 1);
   return std::tuple(starts, ends, tables);
 }

@@ -2,7 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/cpu.h"
-#include "runtime/tiers.h"
+#include "runtime/isa.h"
 
 namespace whimbrel {
 namespace {
@@ -11,18 +11,18 @@ using namespace nb::literals;
 
 constexpr int kMaxThreads = 1024;
 
-std::vector<std::string> tier_names() {
+std::vector<std::string> isa_names() {
   std::vector<std::string> names;
-  for (const Tier& tier : supported_tiers()) names.push_back(tier.name);
+  for (const Isa& isa : supported_isas()) names.push_back(isa.name);
   return names;
 }
 
 void construct(Cpu* cpu, const std::string& name, int threads, bool exact) {
-  const auto& tiers = supported_tiers();
-  const auto tier = std::ranges::find(tiers, name, &Tier::name);
-  require(tier != tiers.end(), "this machine lacks that instruction set");
+  const auto& isas = supported_isas();
+  const auto isa = std::ranges::find(isas, name, &Isa::name);
+  require(isa != isas.end(), "this machine lacks that instruction set");
   require(threads >= 1 && threads <= kMaxThreads, "the thread count is out of range");
-  new (cpu) Cpu(*tier->kernels, threads, exact);
+  new (cpu) Cpu(*isa->kernels, threads, exact);
 }
 
 void start_recording(Cpu& cpu) {
@@ -59,7 +59,7 @@ void probe_arithmetic(Cpu& cpu, Arithmetic arithmetic, int64_t operations) {
 
 void bind(nb::module_& module) {
   module.attr("MAX_THREADS") = kMaxThreads;
-  module.def("tiers", tier_names);
+  module.def("isas", isa_names);
   nb::enum_<Element>(module, "Element")
       .value("float32", Element::kFloat32)
       .value("float16", Element::kFloat16)
@@ -72,7 +72,7 @@ void bind(nb::module_& module) {
   nb::class_<Recording>(module, "Recording");
 
   nb::class_<Cpu> cpu(module, "Cpu");
-  cpu.def("__init__", construct, "tier"_a, "threads"_a, "exact"_a)
+  cpu.def("__init__", construct, "isa"_a, "threads"_a, "exact"_a)
       .def("stop", [](Cpu& self) { self.pool.stop(); })
       .def("start_recording", start_recording)
       .def("cut_recording", cut_recording)

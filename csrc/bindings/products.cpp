@@ -215,7 +215,8 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
   const auto terms = cpu.temporary<float>(size_t{1} * rows * term_stride);
   const Rows<const float> gates{hidden.get(), stride}, ups{hidden.get() + inner, stride};
   const Epilogue epilogue{.activation = read_activation(activation)};
-  first.submit(input, {hidden.get(), stride}, epilogue, {token_of, expert_of, segments.get(), tasks});
+  first.submit(input, {hidden.get(), stride}, epilogue,
+               {token_of, expert_of, segments.get(), tasks});
   if (!gate_up.layout.gated) {  // packed by a caller who could not know what it was for
     const GateArgs args{
         gates, ups, {hidden.get(), stride}, epilogue.activation, inner, cpu.split(rows, inner)};

@@ -29,7 +29,8 @@ void replace_pending(const PendingArgs& args, int, std::byte*) {
 void fill_pending(Cpu& cpu, const Array<int32_t, 1>& tokens, const Indices& req_indices,
                   const Indices& last_tokens) {
   const int count = extent(req_indices, 0), req_count = extent(last_tokens, 0);
-  const PendingArgs args{contiguous(tokens, "tokens", {count}), contiguous(req_indices, "seats", {count}),
+  const PendingArgs args{contiguous(tokens, "tokens", {count}),
+                         contiguous(req_indices, "seats", {count}),
                          contiguous(last_tokens, "last_tokens", {req_count}), count, req_count};
   cpu.submit(replace_pending, args, 1);
 }

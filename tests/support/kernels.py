@@ -7,8 +7,8 @@ from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.ops.tensor import BFLOAT16
 
 
-def backends(tier, dtype="bfloat16", threads=2):
-    return CpuBackend(dtype, threads, tier), ReferenceBackend(dtype)
+def backends(isa, dtype="bfloat16", threads=2):
+    return CpuBackend(dtype, threads, isa), ReferenceBackend(dtype)
 
 
 def activations(rng, *shape):

@@ -10,7 +10,7 @@ from whimbrel.backends.cpu import instruction_sets
 
 
 @pytest.fixture(params=instruction_sets())
-def tier(request):
+def isa(request):
     return request.param
 
 

@@ -71,8 +71,8 @@ class Layer:
         ("float16", 4, 2, 32, False),
     ],
 )
-def test_matches_the_reference(tier, rng, dtype, heads, kv_heads, dim, norms):
-    layer, both = Layer(rng, heads, kv_heads, dim, norms=norms), backends(tier, dtype)
+def test_matches_the_reference(isa, rng, dtype, heads, kv_heads, dim, norms):
+    layer, both = Layer(rng, heads, kv_heads, dim, norms=norms), backends(isa, dtype)
     caches = [layer.cache(ops) for ops in both]
     # A norm's last bit can tip the rounding of a key.
     tolerance = 3e-3 if norms and dtype != "float32" else 1e-5
@@ -96,24 +96,24 @@ VARIANTS = {
 @pytest.mark.parametrize(
     "variant", [*VARIANTS.values(), Variant(causal=False)], ids=[*VARIANTS, "cross"]
 )
-def test_variants_match_the_reference(tier, rng, variant):
-    layer, both = Layer(rng, 3, 1, 16), backends(tier, "float32")
+def test_variants_match_the_reference(isa, rng, variant):
+    layer, both = Layer(rng, 3, 1, 16), backends(isa, "float32")
     caches = [layer.cache(ops) for ops in both]
     for spans in [[(0, 0, 260)], [(1, 0, 1), (0, 260, 261)], [(0, 261, 264)]]:
         pairs = zip(both, caches, strict=True)
         assert_close(*(layer.step(*pair, spans, variant) for pair in pairs))
 
 
-def test_pages_before_the_window_are_not_read(tier, rng):
-    layer, cpu, variant = Layer(rng, 3, 1, 16), CpuBackend("bfloat16", 2, tier), Variant(window=33)
+def test_pages_before_the_window_are_not_read(isa, rng):
+    layer, cpu, variant = Layer(rng, 3, 1, 16), CpuBackend("bfloat16", 2, isa), Variant(window=33)
     cache = layer.cache(cpu)
     whole = layer.step(cpu, cache, [(0, 0, 230)], variant)
     layer.tables[0, :5] = 0  # which holds NaN
     assert_same_bits(layer.step(cpu, cache, [(0, 192, 230)], variant), whole[192:])
 
 
-def test_no_keys_give_zeros(tier, rng):
-    layer, cpu = Layer(rng, 3, 1, 16), CpuBackend("bfloat16", 2, tier)
+def test_no_keys_give_zeros(isa, rng):
+    layer, cpu = Layer(rng, 3, 1, 16), CpuBackend("bfloat16", 2, isa)
     lengths = np.array([0, 2], np.int32)
     out = layer.step(
         cpu, layer.cache(cpu), [(0, 0, 3), (1, 0, 2)], Variant(causal=False), key_lengths=lengths
@@ -122,8 +122,8 @@ def test_no_keys_give_zeros(tier, rng):
     assert out[3:].all()
 
 
-def test_an_fp8_cache_scales_and_saturates(tier, rng):
-    layer, both = Layer(rng, 4, 2, 48), backends(tier)
+def test_an_fp8_cache_scales_and_saturates(isa, rng):
+    layer, both = Layer(rng, 4, 2, 48), backends(isa)
     layer.rotary = Rotary(None, query_scales=rng.uniform(1, 2, 200).astype(np.float32))
     variant = Variant(scales=CacheScales(key=0.004, value=0.005))  # the largest do not fit
     caches = [layer.cache(ops, "float8_e4m3fn") for ops in both]
@@ -135,9 +135,9 @@ def test_an_fp8_cache_scales_and_saturates(tier, rng):
 @pytest.mark.parametrize(
     "variant", [PLAIN, Variant(window=2), Variant(chunk=64)], ids=["plain", "window", "chunk"]
 )
-def test_a_tree_node_sees_its_own_branch(tier, rng, variant):
+def test_a_tree_node_sees_its_own_branch(isa, rng, variant):
     """Nodes with the parents (-, 0, 0, 2, 1), across a block's border."""
-    layer, (cpu, reference) = Layer(rng, 3, 1, 16), backends(tier, "float32")
+    layer, (cpu, reference) = Layer(rng, 3, 1, 16), backends(isa, "float32")
     tree = {
         "masks": np.array([0, 0, 0b1, 0b10, 0b11], np.int32),
         "positions": np.array([126, 127, 127, 128, 128], np.int32),
@@ -156,9 +156,9 @@ def test_a_tree_node_sees_its_own_branch(tier, rng, variant):
 @pytest.mark.parametrize(
     ("dtype", "name"), [("float32", "plain"), *(("bfloat16", name) for name in VARIANTS)]
 )
-def test_bits_depend_on_neither_chunks_nor_splits_nor_threads(tier, rng, dtype, name):
+def test_bits_depend_on_neither_chunks_nor_splits_nor_threads(isa, rng, dtype, name):
     layer = Layer(rng, 3, 1, 32)
-    alone, crowd = CpuBackend(dtype, 1, tier), CpuBackend(dtype, 3, tier)
+    alone, crowd = CpuBackend(dtype, 1, isa), CpuBackend(dtype, 3, isa)
     whole = layer.step(alone, layer.cache(alone), [(0, 0, 300)], VARIANTS[name])
     cache, borders = layer.cache(crowd), [0, 1, 50, 127, 128, 129, 255, 258, 259, 299, 300]
     for index, (start, end) in enumerate(pairwise(borders)):

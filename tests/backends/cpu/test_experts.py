@@ -31,10 +31,10 @@ def routes(rng, tokens):
 
 @pytest.mark.parametrize("name", ["int4-64", "int8-64-symmetric", "bfloat16", "fp8-128", "mxfp4"])
 @pytest.mark.parametrize("ordered", [False, True])
-def test_exact_mode_matches_the_reference(tier, rng, name, ordered):
+def test_exact_mode_matches_the_reference(isa, rng, name, ordered):
     if ordered and not name.startswith("int"):
         pytest.skip("only grouped integers have an input order")
-    cpu, reference = backends(tier, "float32")
+    cpu, reference = backends(isa, "float32")
     pack, x, shared = stacks(rng, name, ordered), *activations(rng, 2, 12, HIDDEN)
     arguments = *routes(rng, 12), SILU, shared
     expected = reference.experts(x, *pack(reference), *arguments)
@@ -42,9 +42,9 @@ def test_exact_mode_matches_the_reference(tier, rng, name, ordered):
 
 
 @pytest.mark.parametrize("name", ["int4-64", "int8-64-symmetric", "mxfp4"])
-def test_integer_experts_follow_the_formula(tier, rng, name):
+def test_integer_experts_follow_the_formula(isa, rng, name):
     """Held against the linears: a last-bit difference in `h` could round it to another integer."""
-    cpu = CpuBackend("bfloat16", 2, tier)
+    cpu = CpuBackend("bfloat16", 2, isa)
     gate_up = [[random_weight(name, rng, INNER, HIDDEN) for _ in "gu"] for _ in range(EXPERTS)]
     down = [[random_weight(name, rng, HIDDEN, INNER)] for _ in range(EXPERTS)]
     x, (weights, ids) = activations(rng, 12, HIDDEN), routes(rng, 12)
@@ -59,8 +59,8 @@ def test_integer_experts_follow_the_formula(tier, rng, name):
 
 
 @pytest.mark.parametrize("name", ["int4-64", "bfloat16"])
-def test_a_token_gets_the_same_bits_in_any_batch(tier, rng, name):
-    cpu = CpuBackend("bfloat16", 3, tier)
+def test_a_token_gets_the_same_bits_in_any_batch(isa, rng, name):
+    cpu = CpuBackend("bfloat16", 3, isa)
     packed, x, (weights, ids) = (
         stacks(rng, name)(cpu),
         activations(rng, 125, HIDDEN),
@@ -75,8 +75,8 @@ def test_a_token_gets_the_same_bits_in_any_batch(tier, rng, name):
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-def test_routing(tier, rng, normalize):
-    cpu, reference = backends(tier)
+def test_routing(isa, rng, normalize):
+    cpu, reference = backends(isa)
     logits = np.round(activations(rng, 40, 19) * 2)  # with many ties
     (weights, ids), expected = (
         ops.route(logits, Routing(4, normalize)) for ops in (cpu, reference)

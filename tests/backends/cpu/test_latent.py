@@ -8,8 +8,8 @@ from whimbrel.backends.cpu import CpuBackend
 
 
 @pytest.fixture
-def ops(tier):
-    return CpuBackend("float32", 2, tier)
+def ops(isa):
+    return CpuBackend("float32", 2, isa)
 
 
 class TestAgainstTheReference(latent.Suite):
@@ -17,8 +17,8 @@ class TestAgainstTheReference(latent.Suite):
 
 
 @pytest.mark.parametrize("count", [None, 300])
-def test_bits_depend_on_neither_company_nor_threads(tier, count):
-    alone, crowd = (backends(tier, threads=threads)[0] for threads in (1, 3))
+def test_bits_depend_on_neither_company_nor_threads(isa, count):
+    alone, crowd = (backends(isa, threads=threads)[0] for threads in (1, 3))
     case = latent.Attention(heads=5, plain=16, rotary=8, dtype="bfloat16", count=count)
     whole = case.run(alone, [(560, 14)])
     for first in (560, 571):

@@ -17,8 +17,8 @@ def dtype_for(name):
 
 @pytest.mark.parametrize("exact", [False, True], ids=["rounded", "exact"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_format_matches_the_reference_at_any_row_count(tier, rng, name, exact):
-    cpu, reference = backends(tier, "float32" if exact else dtype_for(name))
+def test_every_format_matches_the_reference_at_any_row_count(isa, rng, name, exact):
+    cpu, reference = backends(isa, "float32" if exact else dtype_for(name))
     columns = width_for(name, 330)
     parts = [
         random_weight(name, rng, 50, columns, bias=True),
@@ -33,9 +33,9 @@ def test_every_format_matches_the_reference_at_any_row_count(tier, rng, name, ex
 
 
 @pytest.mark.parametrize("name", ["int4-64", "bfloat16"])
-def test_bits_depend_on_neither_tile_nor_segment_nor_threads(tier, rng, name):
+def test_bits_depend_on_neither_tile_nor_segment_nor_threads(isa, rng, name):
     part, x = random_weight(name, rng, 290, 192), activations(rng, 259, 192)
-    alone, crowd = CpuBackend("bfloat16", 1, tier), CpuBackend("bfloat16", 3, tier)
+    alone, crowd = CpuBackend("bfloat16", 1, isa), CpuBackend("bfloat16", 3, isa)
     whole, weight = alone.linear(x, alone.pack([part])), crowd.pack([part])
     for rows in (*range(1, 19), 25, 32, 33, 34, 259):
         assert_same_bits(crowd.linear(x[-rows:], weight), whole[-rows:])
@@ -43,7 +43,7 @@ def test_bits_depend_on_neither_tile_nor_segment_nor_threads(tier, rng, name):
 
 @pytest.mark.parametrize("bits", [4, 6, 8])
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_integer_sums_are_exact_even_at_the_extremes(tier, rng, bits, symmetric):
+def test_integer_sums_are_exact_even_at_the_extremes(isa, rng, bits, symmetric):
     top = 2**bits - 1
     codes = rng.integers(0, top + 1, (40, 256), np.uint8)
     zeros = np.full((40, 2), top // 2 + 1) if symmetric else rng.integers(0, top + 1, (40, 2))
@@ -54,7 +54,7 @@ def test_integer_sums_are_exact_even_at_the_extremes(tier, rng, bits, symmetric)
     x[:, ::128], x[0], x[1] = 127, 127, -127  # every block's scale is 1
     stored = pack_nibbles(codes) if bits == 4 else codes
     stored_zeros = top // 2 + 1 if symmetric else zeros.astype(np.uint8)
-    cpu = CpuBackend("bfloat16", 2, tier)
+    cpu = CpuBackend("bfloat16", 2, isa)
     weight = cpu.pack([GroupedInt(stored, bits, 128, np.ones((40, 2), np.float16), stored_zeros)])
     expected = x @ (codes - np.repeat(zeros, 128, axis=1)).T
     for rows in (2, 20, 40):
@@ -63,22 +63,22 @@ def test_integer_sums_are_exact_even_at_the_extremes(tier, rng, bits, symmetric)
         )
 
 
-def test_worked_example(tier):
+def test_worked_example(isa):
     codes, scale = (
         pack_nibbles(np.array([[9, 6, 15, 0]], np.uint8)),
         np.full((1, 1), 0.5, np.float16),
     )
     x = np.array([[1, -0.25, 0.1, 0], [0, 0, 0, 0]], np.float32)
     for dtype, expected in (("bfloat16", 282 / 127 / 2), ("float32", 1.1)):
-        cpu = CpuBackend(dtype, 1, tier)
+        cpu = CpuBackend(dtype, 1, isa)
         y = cpu.linear(x, cpu.pack([GroupedInt(codes, 4, 4, scale, 8)]))
         np.testing.assert_allclose(y, [[expected], [0]], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["int4-64", "bfloat16"])
 @pytest.mark.parametrize("rows", [2, 21, 35])
-def test_gated(tier, rng, name, rows):
-    cpu, reference = backends(tier)
+def test_gated(isa, rng, name, rows):
+    cpu, reference = backends(isa)
     parts = [random_weight(name, rng, 70, 128, bias=True) for _ in range(2)]
     x = activations(rng, rows, 128)
     fused = cpu.gated_linear(x, cpu.pack(parts, gated=True), SILU)
@@ -87,8 +87,8 @@ def test_gated(tier, rng, name, rows):
     assert_same_bits(cpu.gate(gate, up, SILU), fused)
 
 
-def test_input_order_strided_rows_and_scale(tier, rng):
-    cpu, reference = backends(tier)
+def test_input_order_strided_rows_and_scale(isa, rng):
+    cpu, reference = backends(isa)
     part = random_weight("int4-64", rng, 30, 128, input_order=rng.permutation(128).astype(np.int32))
     x = activations(rng, 6, 200)[::-2, 8:136]
     weight, expected = cpu.pack([part]), reference.pack([part])
@@ -98,8 +98,8 @@ def test_input_order_strided_rows_and_scale(tier, rng):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_embedding_reads_the_packed_matrix(tier, rng, name):
-    cpu = CpuBackend(dtype_for(name), 2, tier)
+def test_embedding_reads_the_packed_matrix(isa, rng, name):
+    cpu = CpuBackend(dtype_for(name), 2, isa)
     part = random_weight(name, rng, 45, width_for(name, 150))
     tokens = np.array([44, 0, 17, 17], np.int32)
     assert_close(cpu.embed(tokens, cpu.pack([part]), 3.0), part.dequantize()[tokens] * 3, 1e-6)
@@ -109,12 +109,12 @@ def test_embedding_reads_the_packed_matrix(tier, rng, name):
 @pytest.mark.parametrize(
     ("dtype", "columns"), [(BFLOAT16, 576), (np.float16, 256), (np.float32, 70)]
 )
-def test_quantizing_while_loading_gives_the_reference_codes(tier, rng, scheme, dtype, columns):
+def test_quantizing_while_loading_gives_the_reference_codes(isa, rng, scheme, dtype, columns):
     values = rng.normal(0, 1, (24, columns)) * np.logspace(-7, 2, 24)[:, None]
     values[3], values[4], values[5] = 0, np.abs(values[20]), -np.abs(values[20])
     values[6] = values[20] * np.logspace(-6, 0, columns)  # reaches FP8's subnormals
     weight = Dense(values.astype(dtype))
-    actual = CpuBackend("bfloat16", 2, tier).packer.quantize(weight, scheme)
+    actual = CpuBackend("bfloat16", 2, isa).packer.quantize(weight, scheme)
     np.testing.assert_array_equal(actual.dequantize(), quantize(weight, scheme).dequantize())
 
 
@@ -138,8 +138,8 @@ def test_bad_arguments_raise(rng):
 
 
 @pytest.mark.parametrize("column", [0, 127])
-def test_a_nan_is_never_swallowed(tier, rng, column):
-    cpu, x = CpuBackend("bfloat16", 1, tier), activations(rng, 2, 128)
+def test_a_nan_is_never_swallowed(isa, rng, column):
+    cpu, x = CpuBackend("bfloat16", 1, isa), activations(rng, 2, 128)
     x[0, column] = np.nan
     y = cpu.linear(x, cpu.pack([random_weight("int4-64", rng, 16, 128)]))
     assert np.isnan(y[0]).all()

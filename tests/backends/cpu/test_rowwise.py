@@ -6,35 +6,33 @@ from whimbrel.ops.params import GELU_TANH, Activation, Norm, Routing
 from whimbrel.ops.weights import Dense
 
 
-def agree(tier, op, *arguments):
-    cpu, reference = backends(tier, "float32")
+def agree(isa, op, *arguments):
+    cpu, reference = backends(isa, "float32")
     assert_close(getattr(cpu, op)(*arguments), getattr(reference, op)(*arguments))
 
 
 @pytest.mark.parametrize("shape", [(54,), (3, 18)])
 @pytest.mark.parametrize("centered", [False, True])
-def test_norms(tier, rng, shape, centered):
+def test_norms(isa, rng, shape, centered):
     bias = activations(rng, *shape) if centered else None
     norm = Norm(activations(rng, *shape), 1e-5, centered, bias)
-    agree(tier, "rms_norm", activations(rng, 5, 60)[:, 3:57] + 2, norm)
+    agree(isa, "rms_norm", activations(rng, 5, 60)[:, 3:57] + 2, norm)
 
 
 @pytest.mark.parametrize("activation", [GELU_TANH, Activation(1.702, limit=2.0, shift=1.0)])
-def test_activations(tier, rng, activation):
-    agree(tier, "gate", 3 * activations(rng, 4, 37), 3 * activations(rng, 4, 37), activation)
+def test_activations(isa, rng, activation):
+    agree(isa, "gate", 3 * activations(rng, 4, 37), 3 * activations(rng, 4, 37), activation)
 
 
-def test_gelu_and_row_factors(tier, rng):
+def test_gelu_and_row_factors(isa, rng):
     x = 3 * activations(rng, 4, 37)
-    agree(tier, "gelu", x)
-    agree(tier, "scale_rows", x, activations(rng, 4, 1))
+    agree(isa, "gelu", x)
+    agree(isa, "scale_rows", x, activations(rng, 4, 1))
 
 
-def test_capped_logits(tier, rng):
+def test_capped_logits(isa, rng):
     x, weight = activations(rng, 3, 32), Dense(activations(rng, 21, 32))
-    assert_close(
-        *(ops.logits(x, ops.pack([weight]), 0.5, 2.0) for ops in backends(tier, "float32"))
-    )
+    assert_close(*(ops.logits(x, ops.pack([weight]), 0.5, 2.0) for ops in backends(isa, "float32")))
 
 
 BIAS = np.linspace(-0.3, 0.3, 12, dtype=np.float32)

@@ -16,13 +16,13 @@ from whimbrel.ops.params import SILU, Norm, Routing
 
 def test_the_expected_tiers_are_under_test():
     """CI names them, so that a build or an emulator that lacks one cannot pass unnoticed."""
-    expected = os.environ.get("EXPECTED_TIERS", "portable").split()
+    expected = os.environ.get("EXPECTED_ISAS", "portable").split()
     assert set(expected) <= set(instruction_sets())
 
 
 @pytest.mark.parametrize(("rows", "width"), [(0, 16), (1, 7), (40, 576)])
-def test_norms(tier, rng, rows, width):
-    cpu, reference = backends(tier)
+def test_norms(isa, rng, rows, width):
+    cpu, reference = backends(isa)
     x, norm = activations(rng, rows, width + 3)[:, 3:], Norm(activations(rng, width), 1e-2)
     assert_close(cpu.rms_norm(x, norm), reference.rms_norm(x, norm))
     residual = activations(rng, rows, width)
@@ -54,8 +54,8 @@ def small_model(cpu, rng):
     return forward
 
 
-def test_replay_follows_its_buffers_and_equals_eager(tier, rng):
-    cpu = CpuBackend("bfloat16", 3, tier)
+def test_replay_follows_its_buffers_and_equals_eager(isa, rng):
+    cpu = CpuBackend("bfloat16", 3, isa)
     forward, tokens = small_model(cpu, rng), np.full(3, -5, np.int32)
     replay = cpu.record(lambda: forward(tokens))  # runs nothing, or the ids would be refused
     for _ in range(4):
@@ -90,9 +90,9 @@ def test_pool_survives_crowding_sleep_errors_and_stopping(rng):
 
 
 def test_the_variable_caps_the_tier(monkeypatch):
-    for tier in instruction_sets():
-        monkeypatch.setenv("WHIMBREL_ISA", tier)
-        assert CpuBackend("bfloat16", 1).tier == tier
+    for isa in instruction_sets():
+        monkeypatch.setenv("WHIMBREL_ISA", isa)
+        assert CpuBackend("bfloat16", 1).isa == isa
     monkeypatch.setenv("WHIMBREL_ISA", "amx")
     assert instruction_set() == instruction_sets()[-1]
     monkeypatch.setenv("WHIMBREL_ISA", "sse")

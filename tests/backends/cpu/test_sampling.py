@@ -45,8 +45,8 @@ PENALTIES = {"repetition_penalty": 1.4, "frequency_penalty": 0.5, "presence_pena
     ],
     ids=str,
 )
-def test_draws_the_reference_tokens(tier, rng, settings):
-    cpu, reference = backends(tier)
+def test_draws_the_reference_tokens(isa, rng, settings):
+    cpu, reference = backends(isa)
     state = make_state(rng, 24, **settings)
     expected = copy.deepcopy(state)
     logits = np.round(activations(rng, 24, VOCAB) * 16) / 8  # with many ties
@@ -62,8 +62,8 @@ def test_draws_the_reference_tokens(tier, rng, settings):
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
-def test_frequencies_follow_the_filtered_softmax(tier, rng, varying):
-    cpu, draws = backends(tier)[0], 6000
+def test_frequencies_follow_the_filtered_softmax(isa, rng, varying):
+    cpu, draws = backends(isa)[0], 6000
     state = make_state(rng, draws, vocab=6, temperature=0.5, top_p=0.9)
     state.ints[:, IntParam.SEED_LOW] = np.arange(draws) * (varying == "seed")
     state.ints[:, IntParam.SEED_HIGH] = 0
@@ -80,10 +80,10 @@ def test_frequencies_follow_the_filtered_softmax(tier, rng, varying):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_row_that_is_not_finite_is_marked(tier, rng, value):
+def test_a_row_that_is_not_finite_is_marked(isa, rng, value):
     logits, req_indices = np.ones((4, VOCAB), np.float32), np.arange(4, dtype=np.int32)
     logits[0] = logits[1, 5] = logits[2, -1] = value
-    for ops in backends(tier):
+    for ops in backends(isa):
         state = make_state(rng, 4, top_p=0.5, top_k=3)
         tokens = ops.sample(logits, req_indices, req_indices, state)
         assert (tokens == NOT_FINITE).tolist() == [True, True, True, False]
@@ -94,20 +94,20 @@ def test_a_row_that_is_not_finite_is_marked(tier, rng, value):
 
 
 @pytest.mark.parametrize("top", [0, 1, 20, VOCAB])
-def test_logprobs(tier, rng, top):
+def test_logprobs(isa, rng, top):
     logits = np.round(activations(rng, 4, VOCAB) * 16) / 4
     logits[0].sort()  # each vector beats the last
     tokens = rng.integers(0, VOCAB, 4, np.int32)
-    actual, expected = (ops.logprobs(logits, tokens, top) for ops in backends(tier))
+    actual, expected = (ops.logprobs(logits, tokens, top) for ops in backends(isa))
     np.testing.assert_array_equal(actual[0], expected[0])
     assert_close(actual[1], expected[1], 1e-6)
     np.testing.assert_array_equal(actual[2], expected[2])
 
 
-def test_pending_tokens_come_from_their_seats(tier, rng):
+def test_pending_tokens_come_from_their_seats(isa, rng):
     state = make_state(rng, 3)
     state.last_tokens[:] = 10, 11, 12
-    for ops in backends(tier):
+    for ops in backends(isa):
         tokens = np.array([PENDING, 5, PENDING, 6], np.int32)
         ops.fill_pending(tokens, np.array([2, 1, 0], np.int32), state)
         assert tokens.tolist() == [12, 5, 10, 6]

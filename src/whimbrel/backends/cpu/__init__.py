@@ -1,6 +1,6 @@
 """The ops on our own C++ kernels, in `csrc/`."""
 
 from whimbrel.backends.cpu.backend import CpuBackend
-from whimbrel.backends.cpu.tiers import instruction_set, instruction_sets
+from whimbrel.backends.cpu.isa import instruction_set, instruction_sets
 
 __all__ = ["CpuBackend", "instruction_set", "instruction_sets"]

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from whimbrel import _native
+from whimbrel.backends.cpu.isa import instruction_set
 from whimbrel.backends.cpu.latent import CpuLatentOps
 from whimbrel.backends.cpu.packing import Packer
-from whimbrel.backends.cpu.tiers import instruction_set
 from whimbrel.backends.cpu.trees import CpuTreeOps
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.errors import SettingsError
@@ -40,15 +40,15 @@ class CpuBackend(HostBackend):
     page_size = _native.PAGE_SIZE
 
     def __init__(
-        self, dtype: DTypeLike, threads: int | None = None, tier: str | None = None
+        self, dtype: DTypeLike, threads: int | None = None, isa: str | None = None
     ) -> None:
         self.dtype = np.dtype(dtype)
-        self.threads, self.tier = threads or usable_cores(), tier or instruction_set()
+        self.threads, self.isa = threads or usable_cores(), isa or instruction_set()
         if self.threads > _native.MAX_THREADS:
             raise SettingsError(f"threads may be at most {_native.MAX_THREADS}, not {threads}")
-        self.hardware = self.tier
-        self.description = f"{self.tier}, {self.threads} thread{'s' * (self.threads > 1)}"
-        self.native = _native.Cpu(self.tier, self.threads, exact=self.dtype == np.float32)
+        self.hardware = self.isa
+        self.description = f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
+        self.native = _native.Cpu(self.isa, self.threads, exact=self.dtype == np.float32)
         self.packer = Packer(self.native, self.dtype)
         self._pieces: list[Callable[[], object]] | None = None  # of the recording being made
 
