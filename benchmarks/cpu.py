@@ -68,7 +68,7 @@ def run_case(case: str, options: argparse.Namespace) -> list[dict]:
         limits = max(probes, key=lambda probe, shape=shape: probe.tokens_per_second(*shape))
         limit = limits.tokens_per_second(*shape)
         rows.append({"case": case, "work": work.title, **rates, "limit": limit})
-        rows[-1] |= {"tier": ours.llm._engine.ops.isa, "bandwidth": limits.bandwidth}
+        rows[-1] |= {"isa": ours.llm._engine.ops.isa, "bandwidth": limits.bandwidth}
         rate = rates.pop(ours.name)
         peers = "".join(
             f"  {peer} {each:7.1f} ({rate / each:.2f}x)" for peer, each in rates.items()

@@ -66,7 +66,7 @@ def main() -> None:
             print(figure, flush=True)
             figures.append(asdict(figure))
     if options.json:
-        report = {"card": gpu, "bandwidth": bandwidth, "versions": versions, "figures": figures}
+        report = {"gpu": gpu, "bandwidth": bandwidth, "versions": versions, "figures": figures}
         options.json.write_text(json.dumps(report, indent=1) + "\n")
 
 

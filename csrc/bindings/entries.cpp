@@ -12,7 +12,7 @@ using namespace nb::literals;
 using Floats2 = Array<const float, 2>;
 using Indices = Array<const int32_t, 1>;
 
-auto ranges(Cpu& cpu, nb::handle batch, int ratio, int window) {
+auto key_ranges(Cpu& cpu, nb::handle batch, int ratio, int window) {
   const int tokens = extent(field<Indices>(batch, "positions"), 0);
   const int requests = extent(field<Indices>(batch, "key_lengths"), 0);
   require(ratio > 0 && window >= 0, "the ratio or the window is out of range");
@@ -133,13 +133,13 @@ Result<float> compress(Cpu& cpu, const Floats2& values, const Floats2& gates, co
 }  // namespace
 
 void bind_entries(nb::class_<Cpu>& cpu) {
-  cpu.def("ranges", ranges)
-      .def("rotate", rotate, "x"_as_is, "positions"_as_is, "turn"_a, "inverse"_a)
-      .def("index_queries", index_queries, "q"_as_is, "weights"_as_is, "positions"_as_is, "turn"_a,
+  cpu.def("key_ranges", key_ranges)
+      .def("rotate", rotate, "x"_as_is, "positions"_as_is, "rope"_a, "inverse"_a)
+      .def("index_queries", index_queries, "q"_as_is, "weights"_as_is, "positions"_as_is, "rope"_a,
            "format"_a, "softmax_scale"_a, "head_scale"_a)
-      .def("store_latents", store_latents, "x"_as_is, "norm"_a, "turn"_a, "format"_a, "cache"_as_is,
+      .def("store_latents", store_latents, "x"_as_is, "norm"_a, "rope"_a, "format"_a, "cache"_as_is,
            "batch"_a, "ratio"_a)
-      .def("store_index_keys", store_index_keys, "x"_as_is, "norm"_a, "turn"_a, "format"_a,
+      .def("store_index_keys", store_index_keys, "x"_as_is, "norm"_a, "rope"_a, "format"_a,
            "keys"_a, "batch"_a, "ratio"_a)
       .def("compress", compress, "values"_as_is, "gates"_as_is, "bias"_as_is, "state"_as_is,
            "slots"_as_is, "ranges"_a, "overlap"_a);

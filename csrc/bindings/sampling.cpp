@@ -21,7 +21,7 @@ struct PendingArgs {
 void replace_pending(const PendingArgs& args, int, std::byte*) {
   for (int i = 0; i < args.count; ++i) {
     if (args.tokens[i] != kPending) continue;
-    check_index("seat", args.req_indices[i], args.req_count);
+    check_index("request", args.req_indices[i], args.req_count);
     args.tokens[i] = args.last_tokens[args.req_indices[i]];
   }
 }
@@ -30,7 +30,7 @@ void fill_pending(Cpu& cpu, const Array<int32_t, 1>& tokens, const Indices& req_
                   const Indices& last_tokens) {
   const int count = extent(req_indices, 0), req_count = extent(last_tokens, 0);
   const PendingArgs args{contiguous(tokens, "tokens", {count}),
-                         contiguous(req_indices, "seats", {count}),
+                         contiguous(req_indices, "req_indices", {count}),
                          contiguous(last_tokens, "last_tokens", {req_count}), count, req_count};
   cpu.submit(replace_pending, args, 1);
 }
@@ -44,15 +44,15 @@ Result<int32_t> sample(Cpu& cpu, const Floats2& logits, const Indices& req_indic
   require(vocab > 0, "the vocabulary is empty");
   const auto tokens = cpu.result<int32_t>({logits.shape(0)});
   const SampleArgs args{rows_of(logits, "logits", {rows, vocab}),
-                        contiguous(req_indices, "seats", {rows}),
+                        contiguous(req_indices, "req_indices", {rows}),
                         contiguous(positions, "positions", {rows}),
                         tokens.data(),
                         vocab,
                         count,
                         reinterpret_cast<const FloatParams*>(
-                            contiguous(floats, "reals", {count, sizeof(FloatParams) / 4})),
+                            contiguous(floats, "floats", {count, sizeof(FloatParams) / 4})),
                         reinterpret_cast<const IntParams*>(
-                            contiguous(ints, "wholes", {count, sizeof(IntParams) / 4})),
+                            contiguous(ints, "ints", {count, sizeof(IntParams) / 4})),
                         rows_of(bias, "bias", {count, vocab}),
                         rows_of(counts, "counts", {count, vocab}),
                         rows_of(allowed, "allowed", {count, divide_up(vocab, 32)}),
@@ -81,9 +81,9 @@ auto logprobs(Cpu& cpu, const Floats2& logits, const Indices& tokens, int top) {
 }  // namespace
 
 void bind_sampling(nb::class_<Cpu>& cpu) {
-  cpu.def("fill_pending", fill_pending, "tokens"_as_is, "seats"_as_is, "last_tokens"_as_is)
-      .def("sample", sample, "logits"_as_is, "seats"_as_is, "positions"_as_is, "reals"_as_is,
-           "wholes"_as_is, "bias"_as_is, "counts"_as_is, "allowed"_as_is, "last_tokens"_as_is)
+  cpu.def("fill_pending", fill_pending, "tokens"_as_is, "req_indices"_as_is, "last_tokens"_as_is)
+      .def("sample", sample, "logits"_as_is, "req_indices"_as_is, "positions"_as_is, "floats"_as_is,
+           "ints"_as_is, "bias"_as_is, "counts"_as_is, "allowed"_as_is, "last_tokens"_as_is)
       .def("logprobs", logprobs, "logits"_as_is, "tokens"_as_is, "top"_a);
 }
 

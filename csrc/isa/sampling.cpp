@@ -164,7 +164,7 @@ Candidate* find_best(const Row& row, int vocab, int top) {
 
 void sample(const SampleArgs& args, int task, std::byte* scratch) {
   const int req_index = args.req_indices[task], vocab = args.vocab;
-  check_index("seat", req_index, args.req_count);
+  check_index("request", req_index, args.req_count);
   const FloatParams floats = args.floats[req_index];
   const IntParams ints = args.ints[req_index];
   const float *source = args.logits[task], *bias = args.bias[req_index];

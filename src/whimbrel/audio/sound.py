@@ -85,7 +85,7 @@ def _audio_decoders() -> str:
     names = []
     for name in av.codecs_available:
         with suppress(av.codec.codec.UnknownCodecError):  # the name of an encoder
-            if (codec := av.InputProcessor(name, "r")).type == "audio":
+            if (codec := av.Codec(name, "r")).type == "audio":
                 names.append(codec.name)
     return ",".join(names)
 

@@ -116,7 +116,7 @@ def test_pending_tokens_come_from_their_seats(isa, rng):
 def test_bad_arguments_raise(rng):
     cpu, logits = backends("portable")[0], activations(rng, 1, VOCAB)
     index = np.array([VOCAB], np.int32)
-    with pytest.raises(ValueError, match="seat 1003"):
+    with pytest.raises(ValueError, match="request 1003"):
         cpu.sample(logits, index, index, make_state(rng, 2))
     with pytest.raises(ValueError, match="token id 1003"):
         cpu.logprobs(logits, index, 0)

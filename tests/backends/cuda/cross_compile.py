@@ -233,7 +233,7 @@ def main(name):
 
 HOPPER_ONLY = {
     f"hopper_{name}"
-    for name in ("prefill", "attend", "index_logits", "int4_product", "fp8_product", "gemm")
+    for name in ("prefill", "attend", "index_logits", "int4_gemv", "fp8_gemv", "gemm")
 }
 
 if __name__ == "__main__":

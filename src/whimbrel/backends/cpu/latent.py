@@ -25,7 +25,7 @@ class CpuLatentOps(LatentOps):
         self._native = native
 
     def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
-        starts, ends, tables = self._native.ranges(batch, ratio, window or 0)
+        starts, ends, tables = self._native.key_ranges(batch, ratio, window or 0)
         stride = max(ratio // _native.PAGE_SIZE, 1)
         return KeyRanges(
             ends, batch.max_keys // ratio, starts, tables, batch.pages, stride, batch.masks

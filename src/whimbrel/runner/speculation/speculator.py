@@ -32,7 +32,7 @@ Advance = Callable[[int, int], Array]
 
 class Speculator:
     def __init__(self, speculation: Speculation, runner: Runner, *, adaptive: bool) -> None:
-        self._runner, self._graphs, self._ops = runner, runner.graphs, runner.graph_runner.ops
+        self._runner, self._graphs, self._ops = runner, runner.graphs, runner.graphs.ops
         self._caches, full = speculation.caches, speculation.shape
         self._shapes = [_shallower(full, depth) for depth in range(1, full.steps + 1)]
         self._policy = Policy(self._shapes, self._ops.free_rows) if adaptive else None

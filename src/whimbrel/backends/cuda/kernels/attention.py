@@ -220,11 +220,11 @@ def prefill(
     source = cache + kv_head * LAYER.page * LAYER.dim, pages + tl.load(page_starts + request)
     state = _begin(queries, sinks, head, True)
     if LAYER.window is not None or LAYER.chunk is not None:
-        prefetch = tl.min(lowest) // BLOCK_N * BLOCK_N
+        early = tl.min(lowest) // BLOCK_N * BLOCK_N
         start = tl.cdiv(tl.max(lowest), BLOCK_N) * BLOCK_N
         common, late = tl.maximum(common, start), tl.minimum(start, end)
         state = _attend(
-            queries, state, source, prefetch, late, ranges, scale, LAYER, BLOCK_N, True, SM
+            queries, state, source, early, late, ranges, scale, LAYER, BLOCK_N, True, SM
         )
     state = _attend(queries, state, source, start, common, ranges, scale, LAYER, BLOCK_N, False, SM)
     state = _attend(queries, state, source, common, end, ranges, scale, LAYER, BLOCK_N, True, SM)

@@ -26,7 +26,7 @@ def _hide(positions, mask, inside):
     tl.store(positions, position - hidden, inside)
 
 
-@triton.jit(do_not_specialize=["first", "guesses"])
+@triton.jit(do_not_specialize=["first", "draft_tokens"])
 def grow(
     ids, logprobs, vocabulary, tokens, scores, parents, frontier, frontier_masks, frontier_rows,
     stride, first, draft_tokens,
@@ -63,7 +63,7 @@ def grow(
         tl.store(frontier_rows + r * K + rank, rows, best)
 
 
-@triton.jit(do_not_specialize=["guesses"])
+@triton.jit(do_not_specialize=["draft_tokens"])
 def place_frontier(
     tokens, frontier, masks, batch_tokens, positions, draft_tokens,
     K: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
@@ -76,7 +76,7 @@ def place_frontier(
     _hide(positions + row, tl.load(masks + row, inside, 0), inside)
 
 
-@triton.jit(do_not_specialize=["guesses", "nodes"])
+@triton.jit(do_not_specialize=["draft_tokens", "nodes"])
 def place_nodes(
     tokens, scores, parents, masks, node_parents, rows, walk_indices, walk_positions,
     batch_tokens, positions, req_indices, draft_tokens, nodes, BLOCK: tl.constexpr, SM: tl.constexpr,
