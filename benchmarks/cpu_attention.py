@@ -173,7 +173,7 @@ def whisper() -> None:
     import torch
     import transformers
 
-    from whimbrel.audio.sound import RATE, read_sound
+    from whimbrel.media.sound import RATE, read_sound
 
     name, data = "openai/whisper-base", io.BytesIO()
     spoken = read_sound(subprocess.check_output(["espeak-ng", "-s", "120", "--stdout", SPEECH]))

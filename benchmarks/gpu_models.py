@@ -22,7 +22,7 @@ from gpu_reference import DummyModel
 
 from whimbrel import LLM, SamplingParams
 from whimbrel.bench.limits import host_bandwidth
-from whimbrel.text.results import RequestOutput
+from whimbrel.frontend.results import RequestOutput
 
 _LLAMA = {
     "model_type": "llama",

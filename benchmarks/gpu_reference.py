@@ -10,7 +10,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from whimbrel.backends.cuda.memory import to_device
 from whimbrel.backends.cuda.rounding import quantize
 from whimbrel.checkpoint import open_checkpoint
-from whimbrel.text.results import RequestOutput
+from whimbrel.frontend.results import RequestOutput
 
 # For the mean difference of logprobs. A model that computes something else is off by 2 or more.
 _LOGPROB_TOLERANCE = 0.5

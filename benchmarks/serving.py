@@ -29,7 +29,7 @@ from whimbrel.bench.client import Client
 from whimbrel.bench.load import complete, fresh_prompt, run_load
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.request import EngineOutput
-from whimbrel.text.codec import InputProcessor
+from whimbrel.frontend.processor import InputProcessor
 
 PROMPT_TOKENS, ANSWER_TOKENS = 32, 128
 # So small that the engine is never what a stream waits for.
@@ -181,13 +181,13 @@ def memory(server: Server, _: argparse.Namespace) -> None:
 
 
 def text(server: Server, _: argparse.Namespace) -> None:
-    codec = InputProcessor(open_checkpoint(server.model, "dummy"))
+    processor = InputProcessor(open_checkpoint(server.model, "dummy"))
 
     def costs(words: int) -> tuple[float, float]:
         source, started = fresh_prompt(words), time.perf_counter()
-        prompt = codec.prompt(source, 2 * words)
+        prompt = processor.prompt(source, 2 * words)
         encoded = time.perf_counter()
-        (answer,) = codec.answers(prompt, SamplingParams(stop=["time and tide"]))
+        (answer,) = processor.answers(prompt, SamplingParams(stop=["time and tide"]))
         for token in prompt.tokens:
             answer.feed(EngineOutput(0, [token], 0))
             answer.read()

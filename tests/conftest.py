@@ -3,7 +3,7 @@
 import os
 import signal
 
-from whimbrel.engine.device import count_gpus
+from whimbrel.loader.device import count_gpus
 
 # A background job inherits Ctrl-C as ignored, and the tests that send it would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -43,20 +43,20 @@ Result<int32_t> sample(Cpu& cpu, const Floats2& logits, const Indices& req_indic
   const int rows = extent(logits, 0), vocab = extent(logits, 1), count = extent(last_tokens, 0);
   require(vocab > 0, "the vocabulary is empty");
   const auto tokens = cpu.result<int32_t>({logits.shape(0)});
-  const SampleArgs args{rows_of(logits, "logits", {rows, vocab}),
-                        contiguous(req_indices, "req_indices", {rows}),
-                        contiguous(positions, "positions", {rows}),
-                        tokens.data(),
-                        vocab,
-                        count,
-                        reinterpret_cast<const FloatParams*>(
-                            contiguous(floats, "floats", {count, sizeof(FloatParams) / 4})),
-                        reinterpret_cast<const IntParams*>(
-                            contiguous(ints, "ints", {count, sizeof(IntParams) / 4})),
-                        rows_of(bias, "bias", {count, vocab}),
-                        rows_of(counts, "counts", {count, vocab}),
-                        rows_of(allowed, "allowed", {count, divide_up(vocab, 32)}),
-                        contiguous(last_tokens, "last_tokens", {count})};
+  const SampleArgs args{
+      rows_of(logits, "logits", {rows, vocab}),
+      contiguous(req_indices, "req_indices", {rows}),
+      contiguous(positions, "positions", {rows}),
+      tokens.data(),
+      vocab,
+      count,
+      reinterpret_cast<const FloatParams*>(
+          contiguous(floats, "floats", {count, sizeof(FloatParams) / 4})),
+      reinterpret_cast<const IntParams*>(contiguous(ints, "ints", {count, sizeof(IntParams) / 4})),
+      rows_of(bias, "bias", {count, vocab}),
+      rows_of(counts, "counts", {count, vocab}),
+      rows_of(allowed, "allowed", {count, divide_up(vocab, 32)}),
+      contiguous(last_tokens, "last_tokens", {count})};
   cpu.submit(cpu.kernels.sample, args, rows, sampling_scratch(vocab));
   return tokens;
 }

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from whimbrel.core.errors import WhimbrelError
     from whimbrel.core.sampling import SamplingParams
+    from whimbrel.frontend.results import CompletionOutput, RequestOutput
     from whimbrel.llm import LLM
-    from whimbrel.text.results import CompletionOutput, RequestOutput
 
 __all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "WhimbrelError"]
 
 # Loaded on first use, so that importing one kernel or printing the help costs nothing more.
 _HOMES = {
     "LLM": "whimbrel.llm",
-    "CompletionOutput": "whimbrel.text.results",
-    "RequestOutput": "whimbrel.text.results",
+    "CompletionOutput": "whimbrel.frontend.results",
+    "RequestOutput": "whimbrel.frontend.results",
     "SamplingParams": "whimbrel.core.sampling",
     "WhimbrelError": "whimbrel.core.errors",
 }

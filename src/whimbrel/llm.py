@@ -10,19 +10,20 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from whimbrel.audio import Transcriber, Transcript
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import RequestError, SettingsError, WhimbrelError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine import AnyEngine, start_engine
 from whimbrel.engine.constraints import Constraint
-from whimbrel.engine.driver import Driver
+from whimbrel.executor.starting import AnyEngine, start_engine
+from whimbrel.frontend.driver import Driver
+from whimbrel.frontend.processor import InputProcessor, Prompt
+from whimbrel.frontend.request_state import RequestState
+from whimbrel.frontend.results import RequestOutput, collect
+from whimbrel.frontend.transcriber import Transcriber
+from whimbrel.media.transcript import Transcript
 from whimbrel.models import find_model
-from whimbrel.text.answer import RequestState
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import InputProcessor, Prompt
-from whimbrel.text.results import RequestOutput, collect
 
 if TYPE_CHECKING:
     from whimbrel.engine.grammars import GrammarCompiler, GrammarConstraint
@@ -51,8 +52,8 @@ class LLM:
             raise SettingsError(f"there is no flag {unknown[0]}; there are {', '.join(known)}")
         settings = EngineSettings(**flags)
         checkpoint = open_checkpoint(os.fspath(model), settings.load_format, find_model)
-        self._codec = InputProcessor(checkpoint, chat_template)
-        self._transcriber = Transcriber(checkpoint, self._codec)
+        self._processor = InputProcessor(checkpoint, chat_template)
+        self._transcriber = Transcriber(checkpoint, self._processor)
         engine = start_engine(os.fspath(model), checkpoint, settings)
         self._open_driver: Driver | None = Driver(engine)
 
@@ -63,10 +64,10 @@ class LLM:
 
     def default_params(self, **changes: Any) -> SamplingParams:
         """The sampling settings that the model's authors recommend, with `changes`."""
-        return SamplingParams(**self._codec.defaults | changes)
+        return SamplingParams(**self._processor.defaults | changes)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self._codec.tokenizer.encode(text, special=add_special_tokens)
+        return self._processor.tokenizer.encode(text, special=add_special_tokens)
 
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None
@@ -99,7 +100,9 @@ class LLM:
             continue_final_message=continue_final_message,
             variables=chat_template_kwargs or {},
         )
-        prompts = [self._codec.chat(chat(messages=each), self.max_model_len) for each in several]
+        prompts = [
+            self._processor.chat(chat(messages=each), self.max_model_len) for each in several
+        ]
         if sampling_params is None:
             sampling_params = self.default_params(max_tokens=None)
         return self._run(prompts, sampling_params, arrival)
@@ -114,7 +117,7 @@ class LLM:
         if _is_one_prompt(given):
             prepared = self._prompt(given)
         else:
-            prepared = self._codec.chat(Chat(messages=given), self.max_model_len)
+            prepared = self._processor.chat(Chat(messages=given), self.max_model_len)
         answer, *others = self._answers(prepared, params)
         if others:
             raise RequestError("stream gives one answer, so n must be 1", "n")
@@ -167,7 +170,9 @@ class LLM:
     def _grammars(self) -> "GrammarCompiler":
         from whimbrel.engine.grammars import GrammarCompiler
 
-        return GrammarCompiler(self._codec, self._engine.limits.vocab_size, self._codec.end_tokens)
+        return GrammarCompiler(
+            self._processor, self._engine.limits.vocab_size, self._processor.end_tokens
+        )
 
     def _prompt(self, given: PromptLike) -> Prompt:
         if isinstance(given, Mapping):  # vLLM's TokensPrompt and TextPrompt
@@ -175,13 +180,13 @@ class LLM:
                 message = "a prompt given as a dict needs one key: prompt or prompt_token_ids"
                 raise RequestError(message, "prompt")
             return self._prompt(*given.values())
-        return self._codec.prompt(given, self.max_model_len)
+        return self._processor.prompt(given, self.max_model_len)
 
     def _answers(self, prompt: Prompt, params: SamplingParams) -> list[RequestState]:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {params!r:.40}")
         self._engine.limits.check(prompt.tokens, params)
-        return self._codec.answers(prompt, params)
+        return self._processor.answers(prompt, params)
 
     def _run(self, prompts: list[Prompt], params: Any, arrival: float) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
@@ -196,7 +201,7 @@ class LLM:
         for constraint in constraints.values():
             constraint.check()
         pairs = zip(prompts, groups, strict=True)
-        return [collect(self._codec, prompt, group, arrival) for prompt, group in pairs]
+        return [collect(self._processor, prompt, group, arrival) for prompt, group in pairs]
 
     def _finish(
         self,
@@ -219,7 +224,7 @@ class LLM:
                 if piece := self._driver.read(answer):
                     pieces.append(piece)
                     yield piece
-        result = collect(self._codec, prompt, [answer], arrival)
+        result = collect(self._processor, prompt, [answer], arrival)
         result.outputs[0].text = "".join(pieces)
         return result
 

@@ -16,9 +16,9 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Place
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import wire
-from whimbrel.engine.device import open_backend
-from whimbrel.engine.loading import load
 from whimbrel.layers import checks
+from whimbrel.loader.device import open_backend
+from whimbrel.loader.loading import load
 
 FLAGS = {"device": "cpu", "dtype": "float32", "threads": 1, "max_total_tokens": 512}
 

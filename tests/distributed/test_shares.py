@@ -23,7 +23,7 @@ from whimbrel.distributed.ranks import Place
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import wire
 from whimbrel.engine import Engine
-from whimbrel.engine.device import open_backend
+from whimbrel.loader.device import open_backend
 from whimbrel.ops.weights import Mxfp4
 
 FLAGS = {"device": "cpu", "dtype": "float32", "threads": 1, "max_total_tokens": 512}

@@ -20,10 +20,10 @@ from tests.support.speech import (
     speech,
 )
 from whimbrel import LLM, SamplingParams, WhimbrelError
-from whimbrel.audio.spectrogram import log_mel
-from whimbrel.audio.windows import Recording
 from whimbrel.core.request import Request, TimestampRules, TokenMask
 from whimbrel.engine.constraints import MaskSchedule
+from whimbrel.media.spectrogram import log_mel
+from whimbrel.media.windows import Recording
 from whimbrel.runner.timestamps import timestamp_masks
 
 pytestmark = needs_speech

@@ -10,7 +10,7 @@ from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine import start_engine
+from whimbrel.executor.starting import start_engine
 
 _ids = itertools.count()
 

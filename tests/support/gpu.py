@@ -13,7 +13,7 @@ from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.cuda.memory import as_array
-from whimbrel.engine.device import count_gpus
+from whimbrel.loader.device import count_gpus
 from whimbrel.ops.batch import Batch
 
 HAS_GPU = count_gpus() > 0

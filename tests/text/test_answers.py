@@ -12,7 +12,7 @@ from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import EngineOutput, Request
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.text.answer import RequestState
+from whimbrel.frontend.request_state import RequestState
 from whimbrel.text.detokenizer import Detokenizer
 from whimbrel.text.tokenizer import Tokenizer
 

@@ -22,11 +22,11 @@ def folder(tmp_path_factory):
 
 def answer(folder, said, template=THINKING, stop=None, **chat):
     """The text and the stop string, which must not depend on how the tokens are grouped."""
-    codec = open_processor(folder, template)
-    prompt = codec.chat(Chat(messages=HELLO, **chat), 9999)
-    tokens, results = codec.tokenizer.encode(said + toy.EOS, special=False), set()
+    processor = open_processor(folder, template)
+    prompt = processor.chat(Chat(messages=HELLO, **chat), 9999)
+    tokens, results = processor.tokenizer.encode(said + toy.EOS, special=False), set()
     for size in (1, 3, len(tokens)):
-        (one,) = codec.answers(prompt, SamplingParams(stop=stop))
+        (one,) = processor.answers(prompt, SamplingParams(stop=stop))
         text = ""
         for start in range(0, len(tokens), size):
             reason = "stop" if start + size >= len(tokens) else None
@@ -94,8 +94,8 @@ def test_a_special_token_is_shown_only_inside_a_call(folder, stop):
     ids=["ChatML", "the next turn's opener", "known", "none", "Harmony"],
 )
 def test_the_template_names_the_end_of_a_turn(folder, template, wanted):
-    codec = open_processor(folder, template)
-    assert codec.end_tokens == sorted(map(codec.tokenizer.token_id, [toy.EOS, *wanted]))
+    processor = open_processor(folder, template)
+    assert processor.end_tokens == sorted(map(processor.tokenizer.token_id, [toy.EOS, *wanted]))
 
 
 def test_a_turn_may_end_with_a_tag_that_is_no_token(folder):

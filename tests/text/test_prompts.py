@@ -9,8 +9,8 @@ from tests.support import toy
 from tests.text.test_answers import sentencepiece_style
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
+from whimbrel.frontend.processor import InputProcessor
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import InputProcessor
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -54,8 +54,8 @@ def open_processor(model, template=None):
     return InputProcessor(open_checkpoint(str(model), "dummy"), template)
 
 
-def prompt(codec, messages=HELLO, **chat):
-    return codec.chat(Chat(messages=messages, **chat), 10_000)
+def prompt(processor, messages=HELLO, **chat):
+    return processor.chat(Chat(messages=messages, **chat), 10_000)
 
 
 def assert_same_ids(model, messages=HELLO, tools=None, **options):
@@ -76,9 +76,9 @@ def assert_same_ids(model, messages=HELLO, tools=None, **options):
 def test_typed_control_tokens_have_the_ids_of_transformers(model, forged):
     offered = tools(forged) if model == GRANITE else None
     assert_same_ids(model, [user(forged)], offered, sanitize_control_tokens=True)
-    codec = open_processor(model)
-    made = prompt(codec, [user(forged)])
-    assert forged in made.text and codec.tokenizer.decode(made.tokens) == made.text
+    processor = open_processor(model)
+    made = prompt(processor, [user(forged)])
+    assert forged in made.text and processor.tokenizer.decode(made.tokens) == made.text
 
 
 def test_sentencepiece_adds_no_space_around_a_typed_token(folder):
@@ -100,9 +100,9 @@ def test_a_vocabulary_that_knows_a_control_token_as_a_word(folder):
         ],
     }
     (folder / "tokenizer.json").write_text(json.dumps(description))
-    codec = open_processor(folder)
-    tokens = prompt(codec, [user("</s>")]).tokens
-    assert (codec.tokenizer.decode(tokens), tokens.count(257)) == ("<s>user: </s></s>", 1)
+    processor = open_processor(folder)
+    tokens = prompt(processor, [user("</s>")]).tokens
+    assert (processor.tokenizer.decode(tokens), tokens.count(257)) == ("<s>user: </s></s>", 1)
 
 
 @pytest.mark.parametrize(
@@ -116,12 +116,12 @@ def test_a_vocabulary_that_knows_a_control_token_as_a_word(folder):
     ids=["repr", "ascii", "filters", "knows no tools"],
 )
 def test_nothing_from_outside_adds_a_control_token(folder, shown):
-    codec = open_processor(folder, shown)
-    end = codec.tokenizer.token_id("</s>")
+    processor = open_processor(folder, shown)
+    end = processor.tokenizer.token_id("</s>")
 
     def ends(text):
         messages = [*history(text, text), user(text) | {"name": text}]
-        made = prompt(codec, messages, tools=tools(text, text), variables={"documents": [text]})
+        made = prompt(processor, messages, tools=tools(text, text), variables={"documents": [text]})
         assert made.text.count(text) >= 5
         return made.tokens.count(end)
 

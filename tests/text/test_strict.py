@@ -13,8 +13,8 @@ from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.engine.grammars import GrammarCompiler
+from whimbrel.frontend.processor import InputProcessor
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import InputProcessor
 from whimbrel.text.grammar import choice_grammar, json_grammar
 
 MARKERS = """<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>
@@ -57,10 +57,10 @@ class Model:
         self.tokenizer = InputProcessor(self.checkpoint).tokenizer
 
     def prompt(self, sign, tools, ending="", grammar=None):
-        codec = InputProcessor(
+        processor = InputProcessor(
             self.checkpoint, "{{ tools }}{{ messages }}{# " + sign + " #}" + ending
         )
-        return codec.chat(
+        return processor.chat(
             Chat(messages=[{"role": "user", "content": "Hi"}], tools=tools), 9999, grammar
         )
 

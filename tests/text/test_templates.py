@@ -7,9 +7,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tests.support import toy
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import CheckpointError, RequestError
+from whimbrel.frontend.processor import InputProcessor
 from whimbrel.text.chat import Chat
 from whimbrel.text.chat_format import ChatFormat
-from whimbrel.text.codec import InputProcessor
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FUNCTION = {"name": "look", "description": "<é>", "parameters": {"type": "object", "a": 1}}
@@ -46,7 +46,7 @@ def render(source, messages, **chat):
 
 @pytest.mark.parametrize("model", [toy.SMOLLM, GRANITE])
 def test_real_templates_give_the_ids_of_transformers(model):
-    codec = InputProcessor(open_checkpoint(model, "dummy"))
+    processor = InputProcessor(open_checkpoint(model, "dummy"))
     reference = transformers.AutoTokenizer.from_pretrained(model)
     talk = turns("system|Be brief.", "user| Hi, 🐦 ", "assistant|Hello.\n", "user|<b>&")
     cases = [{"messages": talk}, {"messages": talk[1:2]}]
@@ -57,7 +57,7 @@ def test_real_templates_give_the_ids_of_transformers(model):
     for case in cases:
         options = {"add_generation_prompt": True} | case
         wanted = reference.apply_chat_template(options.pop("messages"), **options)["input_ids"]
-        assert codec.chat(Chat(**case), 1000).tokens == wanted
+        assert processor.chat(Chat(**case), 1000).tokens == wanted
 
 
 def test_the_features_of_transformers_jinja():

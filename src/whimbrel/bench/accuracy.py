@@ -18,10 +18,10 @@ from whimbrel.core.errors import GenerationError, SettingsError
 from whimbrel.core.request import Request, TokenLogprobs, TokenMask
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine import AnyEngine, start_engine
+from whimbrel.executor.starting import AnyEngine, start_engine
+from whimbrel.frontend.processor import InputProcessor
 from whimbrel.models import find_model
 from whimbrel.ops.tensor import Array
-from whimbrel.text.codec import InputProcessor
 
 _STREAMS = (2, 8, 16, 24, 60, 100, 256)
 _SHORTEST, _LONGEST = 8, 100  # of the prompts in a batch
@@ -60,12 +60,12 @@ def score_passages(model: str, checkpoint: Checkpoint, settings: EngineSettings)
         max_model_len=context,
         max_num_seqs=1,
     )
-    codec, passages = InputProcessor(checkpoint), list[Passage]()
+    processor, passages = InputProcessor(checkpoint), list[Passage]()
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
     with closing(start_engine(model, checkpoint, exact)) as engine:
         for topic in _TOPICS:
             length = min(context, _LONGEST + _ANSWER) if passages else context
-            tokens = _tokens(codec, topic, length, config.vocab_size)
+            tokens = _tokens(processor, topic, length, config.vocab_size)
             (logprobs,) = _logprobs(engine, [Request(next(_ids), tokens, params)])
             passages.append(Passage(tokens, logprobs))
     return passages
@@ -121,9 +121,9 @@ def _logprobs(engine: AnyEngine, requests: Sequence[Request]) -> list[Array]:
     return [np.array([score.logprob for score in each]) for each in scores.values()]
 
 
-def _tokens(codec: InputProcessor, topic: str, length: int, vocab_size: int) -> list[int]:
+def _tokens(processor: InputProcessor, topic: str, length: int, vocab_size: int) -> list[int]:
     """English prose, or random ids for a model that has no tokenizer."""
-    if not codec.has_tokenizer:
+    if not processor.has_tokenizer:
         return random.Random(topic).choices(range(vocab_size), k=length)
-    tokens = codec.tokenizer.encode(" ".join(topics[topic].split()), special=True)
+    tokens = processor.tokenizer.encode(" ".join(topics[topic].split()), special=True)
     return list(itertools.islice(itertools.cycle(tokens), length))

@@ -25,7 +25,7 @@ def check(
     """Compare logprobs, at several batch sizes and lengths, with the exact float32 path."""
     from whimbrel.bench.accuracy import compare, score_passages
     from whimbrel.checkpoint import open_checkpoint
-    from whimbrel.engine import start_engine
+    from whimbrel.executor.starting import start_engine
     from whimbrel.models import find_model
 
     settings = EngineSettings(**flags)

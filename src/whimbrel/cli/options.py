@@ -86,7 +86,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         if flags["tp"] == 1 or not arguments["model"]:
             command(**arguments, flags=flags)
             return
-        from whimbrel.engine.starting import follow_if_asked, release_followers
+        from whimbrel.executor.starting import follow_if_asked, release_followers
 
         follow_if_asked(arguments["model"], settings := EngineSettings(**flags))
         command(**arguments, flags=flags)

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from whimbrel.text.results import RequestOutput
+    from whimbrel.frontend.results import RequestOutput
 
 # A model's answer must not be able to move the cursor or retitle the window.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})

@@ -37,7 +37,7 @@ def transcribe(
     flags: options.Flags,
 ) -> None:
     """Print what is said in a recording, with a Whisper model."""
-    from whimbrel.audio.sound import require_decoder
+    from whimbrel.media.sound import require_decoder
 
     require_decoder()  # before the model is downloaded
     with options.open_llm(model, flags) as llm:

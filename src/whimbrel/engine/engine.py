@@ -11,8 +11,8 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.core.step import StepPlan, StepResult
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.engine.constraints import Constraint, MaskSchedule
-from whimbrel.engine.loading import load
 from whimbrel.engine.suppression import Suppression
+from whimbrel.loader.loading import load
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.trees import TreeShape

@@ -7,10 +7,10 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.grammar import Grammar
 from whimbrel.core.request import TokenMask
 from whimbrel.engine.constraints import token_mask
 from whimbrel.ops.tensor import Array
-from whimbrel.text.grammar import Grammar
 
 
 class Vocabulary(Protocol):

@@ -8,9 +8,9 @@ import numpy as np
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.frontend.processor import InputProcessor
 from whimbrel.llm import LLM
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import InputProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +60,10 @@ _REQUESTS = (
 
 def from_text(checkpoint: Checkpoint, text: str, length: int) -> list[list[int]]:
     """Windows of up to `length` tokens, spread evenly over a text that is longer than needed."""
-    codec = InputProcessor(checkpoint)
-    if not codec.has_tokenizer:
+    processor = InputProcessor(checkpoint)
+    if not processor.has_tokenizer:
         raise SettingsError("this model has no tokenizer.json, so it cannot calibrate on a text")
-    tokens = codec.tokenizer.encode(text, special=False)
+    tokens = processor.tokenizer.encode(text, special=False)
     if not text.strip():
         raise SettingsError("the calibration text is empty")
     if len(tokens) < WINDOWS * WINDOW_TOKENS:
@@ -72,7 +72,7 @@ def from_text(checkpoint: Checkpoint, text: str, length: int) -> list[list[int]]
             len(tokens),
             WINDOWS * WINDOW_TOKENS,
         )
-    lead = codec.tokenizer.encode("")[:1]  # a BOS, if the model expects one
+    lead = processor.tokenizer.encode("")[:1]  # a BOS, if the model expects one
     step = length - len(lead)
     starts = range(0, len(tokens), step)
     chosen = np.linspace(0, len(starts) - 1, min(len(starts), _MOST_TEXT_WINDOWS)).round()
@@ -103,16 +103,16 @@ def generate(
 
 
 def _prompts(checkpoint: Checkpoint) -> list[list[int]]:
-    codec = InputProcessor(checkpoint)
-    if not codec.has_tokenizer:
+    processor = InputProcessor(checkpoint)
+    if not processor.has_tokenizer:
         tokens = np.random.default_rng(0).integers(checkpoint.config["vocab_size"], size=WINDOWS)
         return [[int(token)] for token in tokens]
 
     def as_chat(request: str) -> list[int]:
         try:
             chat = Chat(messages=[{"role": "user", "content": request}])
-            return codec.chat(chat, WINDOW_TOKENS).tokens
+            return processor.chat(chat, WINDOW_TOKENS).tokens
         except RequestError:  # a base model has no template
-            return codec.tokenizer.encode(request)
+            return processor.tokenizer.encode(request)
 
-    return [*map(codec.tokenizer.encode, _OPENINGS), *map(as_chat, _REQUESTS)]
+    return [*map(processor.tokenizer.encode, _OPENINGS), *map(as_chat, _REQUESTS)]

@@ -3,7 +3,7 @@
 import logging
 
 from whimbrel.core.errors import GenerationError, RequestError, WhimbrelError
-from whimbrel.engine.process import EngineStopped
+from whimbrel.frontend.process import EngineStopped
 from whimbrel.text.chat import Json
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from whimbrel.engine.process import Job
+from whimbrel.frontend.process import Job
 from whimbrel.server.api.adapter import Adapter
 from whimbrel.server.body import decode_json
 from whimbrel.server.errors import ApiError

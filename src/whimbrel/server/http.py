@@ -10,7 +10,7 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from whimbrel.engine.process import EngineProcess, EngineStopped
+from whimbrel.frontend.process import EngineProcess, EngineStopped
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from whimbrel.engine.process import EngineProcess
-from whimbrel.server.generation import Run
+from whimbrel.frontend.generation import Run
+from whimbrel.frontend.process import EngineProcess
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 

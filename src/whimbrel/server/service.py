@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from whimbrel.audio import Transcriber
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine.process import EngineProcess, Job
+from whimbrel.frontend.generation import Generation, Run
+from whimbrel.frontend.process import EngineProcess, Job
+from whimbrel.frontend.processor import InputProcessor, Prompt
+from whimbrel.frontend.transcriber import Transcriber
 from whimbrel.models import find_model
 from whimbrel.server.errors import ApiError
-from whimbrel.server.generation import Generation, Run
 from whimbrel.server.limits import (
     MAX_BIASES,
     MAX_CHOICES,
@@ -25,16 +26,20 @@ from whimbrel.server.limits import (
 )
 from whimbrel.server.metrics import Metrics
 from whimbrel.text.chat import Chat
-from whimbrel.text.codec import InputProcessor, Prompt
 
 logger = logging.getLogger(__name__)
 
 
 class Service:
     def __init__(
-        self, name: str, codec: InputProcessor, transcriber: Transcriber, engine: EngineProcess
+        self, name: str, processor: InputProcessor, transcriber: Transcriber, engine: EngineProcess
     ) -> None:
-        self.name, self.codec, self.transcriber, self.engine = name, codec, transcriber, engine
+        self.name, self.processor, self.transcriber, self.engine = (
+            name,
+            processor,
+            transcriber,
+            engine,
+        )
         self.metrics = Metrics(engine)
         self.decoding_sound = asyncio.Semaphore(MAX_DECODINGS)
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)
@@ -48,13 +53,13 @@ class Service:
         """Tokenise and check everything, so that the engine has nothing left to refuse."""
         limits = self.engine.limits
         given = {name: value for name, value in generation.sampling.items() if value is not None}
-        params = SamplingParams(**{"max_tokens": None, **self.codec.defaults, **given})
+        params = SamplingParams(**{"max_tokens": None, **self.processor.defaults, **given})
         _check_size(1 if isinstance(generation.source, Chat) else len(generation.source), params)
         groups = []
         for prompt in self._prompts(generation):
             limits.check(prompt.tokens, params)
             prompt = prompt.stopping_at(params)
-            groups.append((prompt, self.codec.answers(prompt, params, generation.cache_salt)))
+            groups.append((prompt, self.processor.answers(prompt, params, generation.cache_salt)))
         return Run(groups, arrival)
 
     @contextmanager
@@ -75,10 +80,10 @@ class Service:
     def _prompts(self, generation: Generation) -> Iterator[Prompt]:
         source, context = generation.source, self.engine.limits.context
         if isinstance(source, Chat):
-            yield self.codec.chat(source, context, generation.grammar)
+            yield self.processor.chat(source, context, generation.grammar)
             return
         for given in source:
-            prompt = self.codec.prompt(given, context, special=generation.add_special_tokens)
+            prompt = self.processor.prompt(given, context, special=generation.add_special_tokens)
             yield replace(prompt, grammar=generation.grammar)
 
 
@@ -104,14 +109,14 @@ def open_service(
     # Before the engine starts, so that only one process downloads.
     checkpoint = open_checkpoint(model, settings.load_format, find_model)
     with closing(EngineProcess(model, settings)) as engine:
-        codec = InputProcessor(checkpoint, chat_template)
-        transcriber = Transcriber(checkpoint, codec)
+        processor = InputProcessor(checkpoint, chat_template)
+        transcriber = Transcriber(checkpoint, processor)
         logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
-        engine.wait_until_ready(codec.end_tokens)
+        engine.wait_until_ready(processor.end_tokens)
         checkpoint.check_unchanged()  # or this tokenizer could be another model's than the engine's
         plan = engine.capacity
         logger.info(
             "plan: a context of %d tokens, %d requests at once, %d tokens a step",
             *(plan.context, plan.max_num_seqs, plan.step_tokens),
         )
-        yield Service(name or model, codec, transcriber, engine)
+        yield Service(name or model, processor, transcriber, engine)

@@ -1,1 +1,1 @@
-"""One way in for text (`InputProcessor`) and one way out (`RequestState`), shared by every entry point."""
+"""Tokenizers, chat templates, grammars and the parsers of replies."""

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.grammar import Grammar
 from whimbrel.text.chat import Json
 from whimbrel.text.replies.parser import FORCED_ARGUMENTS, FORCED_NAME
 
@@ -15,16 +15,6 @@ MAX_PROPERTIES = 2048  # in one schema: compiling optional ones takes quadratic 
 # With free whitespace, a model that would rather not answer can fill the context with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-
-
-@dataclass(frozen=True)
-class Grammar:
-    source: str
-    field: str  # of the request, to name in errors
-    after: int | None = None  # the token that ends free reasoning, if the answer starts with that
-    unless: int | None = None  # a first token that lifts the grammar: the opener of a tool call
-    instead: str | None = None  # the source of a grammar that takes over from that token on
-    stop_tokens: tuple[int, ...] = ()  # of the request, which must wait for a complete match
 
 
 def json_grammar(schema: Json, field: str) -> Grammar:

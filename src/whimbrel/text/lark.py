@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 
+from whimbrel.core.grammar import Grammar
 from whimbrel.text.chat import Json
-from whimbrel.text.grammar import Grammar, check_length, literal, styled_schema
+from whimbrel.text.grammar import check_length, literal, styled_schema
 
 SPACE = r"/[ \t\n]{1,8}/?"  # bounded, or a model could fill the context with it
 _ANY = "(?s:.*)"

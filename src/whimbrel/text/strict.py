@@ -8,8 +8,9 @@ import json
 from collections.abc import Callable
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.grammar import Grammar
 from whimbrel.text.chat import Json
-from whimbrel.text.grammar import Grammar, arguments_schema, literal
+from whimbrel.text.grammar import arguments_schema, literal
 from whimbrel.text.lark import SPACE, Rules, escape
 from whimbrel.text.replies import ReplyFormat, dialects, harmony
 from whimbrel.text.replies.dialects import DSML, Dialect, Functions

@@ -228,7 +228,8 @@ def index_logits(heads, *, paged):
             paging = {"tables": starts, "pages": table, "run": tokens} if paged else {}
             arguments = (
                 IndexVectors(q.view(torch.uint8), None), weights, IndexVectors(*stored),
-                IndexFormat(128, "fp8"), KeyRanges(starts + length, length, **paging), Columns(length),
+                IndexFormat(128, "fp8"), KeyRanges(starts + length, length, **paging),
+                Columns(length),
             )  # fmt: skip
 
             def expected():

@@ -24,7 +24,7 @@ def interpreter_as_gpu(monkeypatch):
         return open_gpu(dtype, host=CpuBackend(dtype) if settings.cpu_experts else None)
 
     if not HAS_GPU:
-        monkeypatch.setattr("whimbrel.engine.device._open_gpu", open_interpreter)
+        monkeypatch.setattr("whimbrel.loader.device._open_gpu", open_interpreter)
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine.device import open_backend
+from whimbrel.loader.device import open_backend
 from whimbrel.ops.params import Norm
 
 SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "max_total_tokens": 1024}

@@ -20,7 +20,7 @@ from whimbrel.distributed.ranks import Ranks, Transport
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.transports import AllToAll, Gather
 from whimbrel.engine import Engine
-from whimbrel.engine.device import open_backend
+from whimbrel.loader.device import open_backend
 
 pytestmark = pytest.mark.usefixtures("interpreter_as_gpu")
 FLAGS = {"device": "cuda", "dtype": "float32", "max_total_tokens": 8192}

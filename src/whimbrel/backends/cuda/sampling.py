@@ -44,12 +44,12 @@ def sample(
         _CHUNK, padded,
     )  # fmt: skip
     gpu.launch(
-        sampling.find_cutoff, (rows,), listed, tallies, cutoffs, req_indices, *settings, vocab, _CHUNK,
-        num_warps=16,
+        sampling.find_cutoff, (rows,), listed, tallies, cutoffs, req_indices, *settings, vocab,
+        _CHUNK, num_warps=16,
     )  # fmt: skip
     gpu.launch(
-        sampling.draw, grid, scores, peaks, cutoffs, winners, req_indices, positions, *settings, vocab,
-        _CHUNK, padded, num_warps=8,
+        sampling.draw, grid, scores, peaks, cutoffs, winners, req_indices, positions, *settings,
+        vocab, _CHUNK, padded, num_warps=8,
     )  # fmt: skip
     gpu.launch(
         sampling.choose, (rows,), winners, finite, tokens, req_indices, state.ints, state.counts,

@@ -7,9 +7,9 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from whimbrel.core.errors import RequestError
+from whimbrel.frontend.generation import Block, Delta, Generation
 from whimbrel.server.api.fields import SamplingBody
 from whimbrel.server.errors import ApiError
-from whimbrel.server.generation import Block, Delta, Generation
 from whimbrel.server.service import Service
 from whimbrel.text.chat import Json
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from whimbrel.core.errors import RequestError
+from whimbrel.frontend.generation import Block, Choice, Delta, Generation
 from whimbrel.server.api.choices import ChoicesAdapter, finite
 from whimbrel.server.api.fields import (
     Count,
@@ -15,7 +16,6 @@ from whimbrel.server.api.fields import (
     Turns,
     thinking_variables,
 )
-from whimbrel.server.generation import Block, Choice, Delta, Generation
 from whimbrel.text.chat import Chat, Json
 
 # Clients are split between the two names.

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, TypeVar
 
+from whimbrel.frontend.generation import Delta
 from whimbrel.server.api.adapter import Adapter, data_event
 from whimbrel.server.api.fields import OpenAIBody
 from whimbrel.server.errors import ApiError
-from whimbrel.server.generation import Delta
 from whimbrel.text.chat import Json
 
 B = TypeVar("B", bound=OpenAIBody)
@@ -44,8 +44,10 @@ class ChoicesAdapter(Adapter[B]):
         return data_event(error.shaped_for("/v1/completions")) + _DONE
 
     def token_bytes(self, token: int) -> bytes:
-        codec = self.service.codec
-        return codec.tokenizer.pieces[token] if codec.has_tokenizer else b"token_id:%d" % token
+        processor = self.service.processor
+        return (
+            processor.tokenizer.pieces[token] if processor.has_tokenizer else b"token_id:%d" % token
+        )
 
     def _choice(self, delta: Delta, *, streamed: bool) -> Json:
         choice = self.content(delta, streamed=streamed)

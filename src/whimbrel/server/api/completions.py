@@ -6,11 +6,11 @@ from typing import Any
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import TokenLogprobs
+from whimbrel.frontend.generation import Delta, Generation
+from whimbrel.frontend.processor import Prompt
 from whimbrel.server.api.choices import ChoicesAdapter, finite
 from whimbrel.server.api.fields import Logprobs, OpenAIBody
-from whimbrel.server.generation import Delta, Generation
 from whimbrel.text.chat import Json
-from whimbrel.text.codec import Prompt
 from whimbrel.text.detokenizer import Detokenizer
 
 
@@ -62,8 +62,8 @@ class Completions(ChoicesAdapter[CompletionBody]):
         return {"text": text, "logprobs": self._logprobs(delta, echo) if wanted else None}
 
     def _text(self, prompt: Prompt) -> str:
-        if prompt.text is None and self.service.codec.has_tokenizer:
-            return self.service.codec.tokenizer.decode(prompt.tokens)
+        if prompt.text is None and self.service.processor.has_tokenizer:
+            return self.service.processor.tokenizer.decode(prompt.tokens)
         return prompt.text or ""
 
     def _logprobs(self, delta: Delta, echo: str | None) -> Json:
@@ -92,9 +92,9 @@ class Completions(ChoicesAdapter[CompletionBody]):
         return {}
 
     def _count_from(self, start: int, *, special: bool) -> _Offsets:
-        if not self.service.codec.has_tokenizer:
+        if not self.service.processor.has_tokenizer:
             return _Offsets(None, start)
-        tokenizer = self.service.codec.tokenizer
+        tokenizer = self.service.processor.tokenizer
         pieces = tokenizer.pieces if special else tokenizer.visible_pieces()
         return _Offsets(Detokenizer(pieces), start)
 

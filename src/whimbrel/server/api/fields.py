@@ -6,10 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.grammar import Grammar
 from whimbrel.server import limits
 from whimbrel.server.body import Body
 from whimbrel.text.chat import Json, parse_json
-from whimbrel.text.grammar import Grammar, choice_grammar, json_grammar, text_grammar
+from whimbrel.text.grammar import choice_grammar, json_grammar, text_grammar
 
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)]

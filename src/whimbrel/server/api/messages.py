@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from whimbrel.frontend.generation import Block, Delta, Generation
 from whimbrel.server.api.adapter import BlockAdapter, named_event
 from whimbrel.server.api.messages_request import MessagesBody
 from whimbrel.server.errors import ApiError
-from whimbrel.server.generation import Block, Delta, Generation
 from whimbrel.text.chat import Json, parse_json
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from whimbrel.frontend.generation import Block, Delta, Generation
 from whimbrel.server.api.adapter import BlockAdapter, named_event
 from whimbrel.server.api.responses_request import ResponsesBody
 from whimbrel.server.errors import ApiError
-from whimbrel.server.generation import Block, Delta, Generation
 from whimbrel.text.chat import Json
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -33,7 +33,7 @@ class Responses(BlockAdapter[ResponsesBody]):
         run, (choice,) = self.run, self.run.choices
         cut = choice.finish_reason == "length"
         reasoning = choice.joined("reasoning")
-        thought = len(self.service.codec.tokenizer.encode(reasoning, special=False))
+        thought = len(self.service.processor.tokenizer.encode(reasoning, special=False))
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._closed_item(block) for block in choice.blocks],

@@ -28,9 +28,9 @@ class DetokenizeBody(Body, kw_only=True):
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Json:
-    codec, limit = service.codec, service.counting_limit
+    processor, limit = service.processor, service.counting_limit
     if body.prompt is not None and body.messages is None:
-        tokens = codec.prompt(
+        tokens = processor.prompt(
             body.prompt, limit, special=body.add_special_tokens is not False
         ).tokens
     elif body.messages is not None and body.prompt is None:
@@ -44,7 +44,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
             continue_final_message=body.continue_final_message,
             variables=body.chat_template_kwargs or {},
         )
-        tokens = codec.chat(chat, limit).tokens
+        tokens = processor.chat(chat, limit).tokens
     else:
         raise RequestError("give either prompt or messages", "prompt")
     return {"count": len(tokens), "max_model_len": service.engine.limits.context, "tokens": tokens}
@@ -55,11 +55,11 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
     if (largest := max(body.tokens, default=0)) >= size:
         message = f"token id {largest!s:.40} in tokens is outside the vocabulary of {size}"
         raise RequestError(message, "tokens")
-    return {"prompt": service.codec.tokenizer.decode(body.tokens)}
+    return {"prompt": service.processor.tokenizer.decode(body.tokens)}
 
 
 def count_tokens(service: Service, body: MessagesBody) -> Json:
-    return {"input_tokens": len(service.codec.chat(body.chat(), service.counting_limit).tokens)}
+    return {"input_tokens": len(service.processor.chat(body.chat(), service.counting_limit).tokens)}
 
 
 ROUTES: dict[str, tuple[type[Body], Callable[[Service, Any], Json]]] = {

@@ -9,12 +9,12 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import Response
 
-from whimbrel.audio.transcriber import Groups
-from whimbrel.audio.transcript import ResponseFormat
 from whimbrel.core.errors import RequestError
+from whimbrel.frontend.generation import Run
+from whimbrel.frontend.transcriber import Groups
+from whimbrel.media.transcript import ResponseFormat
 from whimbrel.server.body import Body
 from whimbrel.server.exchange import cancel_on_disconnect, read_body
-from whimbrel.server.generation import Run
 from whimbrel.server.service import Service
 
 _MAX_FIELDS = 32

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from whimbrel.core.errors import RequestError
-from whimbrel.engine.process import EngineStopped
+from whimbrel.frontend.process import EngineStopped
 from whimbrel.server.api import ADAPTERS
 from whimbrel.server.batch.lines import Line
 from whimbrel.server.batch.output import Output

@@ -79,7 +79,8 @@ def place_frontier(
 @triton.jit(do_not_specialize=["draft_tokens", "nodes"])
 def place_nodes(
     tokens, scores, parents, masks, node_parents, rows, walk_indices, walk_positions,
-    batch_tokens, positions, req_indices, draft_tokens, nodes, BLOCK: tl.constexpr, SM: tl.constexpr,
+    batch_tokens, positions, req_indices, draft_tokens, nodes,
+    BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     pdl.wait(SM)
     r, i, node = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 32)

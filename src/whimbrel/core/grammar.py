@@ -1,0 +1,15 @@
+"""What an answer must match, as plain data that can be sent to the engine's process."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A grammar in llguidance's terms, and the tokens at which it starts or stops to apply."""
+
+    source: str
+    field: str  # of the request, to name in errors
+    after: int | None = None  # the token that ends free reasoning, if the answer starts with that
+    unless: int | None = None  # a first token that lifts the grammar: the opener of a tool call
+    instead: str | None = None  # the source of a grammar that takes over from that token on
+    stop_tokens: tuple[int, ...] = ()  # of the request, which must wait for a complete match

@@ -1,0 +1,70 @@
+"""A rank other than the first. As a program, it takes the store's port and its rank."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from typing import NoReturn
+
+from whimbrel.checkpoint import open_checkpoint
+from whimbrel.core.errors import WhimbrelError
+from whimbrel.core.settings import EngineSettings
+from whimbrel.distributed.heartbeat import NOTICE_SECONDS, Heartbeat
+from whimbrel.distributed.ranks import Place
+from whimbrel.distributed.rendezvous import Rendezvous
+from whimbrel.executor.messages import Start, Unpacker
+from whimbrel.executor.rank import Rank
+
+logger = logging.getLogger("whimbrel.engine")
+
+
+def follow(
+    rendezvous: Rendezvous, model: str, settings: EngineSettings, *, speaks: bool
+) -> NoReturn:
+    """Step until the first rank is done. Unless this one `speaks`, the first reports for it."""
+
+    def end(on_purpose: bool) -> NoReturn:
+        reason = rendezvous.reported_error() or (None if on_purpose else "another rank has ended")
+        if speaks and reason:
+            logger.error("error: %s", reason)
+        os._exit(1 if reason else 0)  # the main thread may be deep in a collective
+
+    try:
+        checkpoint = open_checkpoint(model, settings.load_format)
+        if not rendezvous.arrive():
+            end(True)
+        Heartbeat(rendezvous, end)
+        rank = Rank(rendezvous, checkpoint, settings)
+        while True:
+            rank.step()
+    except Exception as error:
+        if isinstance(error, RuntimeError):
+            time.sleep(NOTICE_SECONDS)
+        if not isinstance(error, WhimbrelError):
+            logger.exception("rank %d failed", rendezvous.world.at)
+        rendezvous.report_error(str(error))
+        end(False)
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def main() -> None:
+    unpacker = Unpacker(Start)
+    while not (messages := unpacker.feed(data := os.read(0, 2**16))):
+        if not data:
+            return
+    start: Start = messages[0]
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("whimbrel").setLevel(start.log_level)
+    port, rank = map(int, sys.argv[1:])
+    rendezvous = Rendezvous.visit(port, Place(rank, start.settings.tp))
+    follow(rendezvous, start.model, start.settings, speaks=False)
+
+
+if __name__ == "__main__":
+    main()

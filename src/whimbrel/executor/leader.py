@@ -1,0 +1,118 @@
+"""The first of several ranks, which looks like one engine to whoever drives it."""
+
+import logging
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import astuple, replace
+from numbers import Integral, Real
+from typing import Any
+
+import msgspec
+import torch
+
+from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.errors import RequestError
+from whimbrel.core.request import EngineOutput, Request, SchedulerStats
+from whimbrel.core.settings import EngineSettings
+from whimbrel.distributed.rendezvous import Rendezvous
+from whimbrel.engine.constraints import Constraint
+from whimbrel.executor.messages import Start
+from whimbrel.executor.rank import Rank, RankInput, RankOutput
+from whimbrel.executor.rank_processes import RankProcesses
+from whimbrel.executor.router import Router
+
+
+class Leader:
+    """Offers what `Engine` does."""
+
+    def __init__(
+        self,
+        model: str,
+        checkpoint: Checkpoint,
+        settings: EngineSettings,
+        rendezvous: Rendezvous | None,
+        on_loss: Callable[[str], object] | None,
+    ) -> None:
+        """Without a `rendezvous`, it starts the other ranks itself."""
+        self._processes = processes = RankProcesses(
+            rendezvous or Rendezvous.open(settings.tp), on_loss
+        )
+        self.shutdown = weakref.finalize(self, processes.shutdown)
+        with ExitStack() as undo, processes.together():
+            undo.callback(torch.set_num_threads, torch.get_num_threads())  # which a rank sets
+            if not rendezvous:
+                processes.spawn(Start(model, settings, logging.WARNING))
+            processes.gather()
+            self._rank = Rank(processes.rendezvous, checkpoint, settings, processes.comms.append)
+            self._undo = undo.pop_all()
+        engine = self._rank.engine
+        self.ops, self.limits, self.capacity = engine.ops, engine.limits, engine.capacity
+        self._router = Router(settings.dp, self.capacity, prefix_cache=settings.prefix_cache)
+        self._outputs = [RankOutput([], engine.load(), False)] * settings.dp
+        self._rank_input = RankInput()
+        self._constraints: dict[int, Constraint] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rank_input) or any(output.busy for output in self._outputs)
+
+    def load(self) -> SchedulerStats:
+        return SchedulerStats(
+            *map(sum, zip(*(astuple(each.load) for each in self._outputs), strict=True))
+        )
+
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.limits.check(request.prompt, request.params, request.source)
+        if request.id in self._router:
+            raise ValueError(f"request id {request.id} is in use")
+        request = _in_plain_types(request)
+        self._rank_input.adds.append((self._router.place(request), request))
+        if constraint is not None:
+            self._constraints[request.id] = constraint
+            self._rank_input.masks[request.id] = constraint.allowed().tobytes()
+
+    def cancel(self, request_id: int) -> None:
+        if request_id in self._router:
+            self._forget(request_id)
+            self._rank_input.cancels.append(request_id)
+
+    def step(self) -> list[EngineOutput]:
+        """If this raises, the ranks have ended."""
+        with self._processes.together():
+            rank_input, self._rank_input = self._rank_input, RankInput()
+            self._outputs = self._rank.step(rank_input)
+        updates = [update for output in self._outputs for update in output.updates]
+        for update in updates:
+            self._router.note(update)
+            if update.finish_reason:
+                self._forget(update.request_id)
+            elif constraint := self._constraints.get(update.request_id):
+                constraint.accept(update.tokens[-1])
+                self._rank_input.masks[update.request_id] = constraint.allowed().tobytes()
+        return updates
+
+    def close(self) -> None:
+        self._rank.engine.close()
+        self.shutdown()
+        self._undo.close()
+
+    def _forget(self, request_id: int) -> None:
+        self._router.release(request_id)
+        self._constraints.pop(request_id, None)
+
+
+def _in_plain_types(request: Request) -> Request:
+    """Callers may use NumPy's numbers, ranges and so on. A step must not be the one to find out."""
+
+    def plain(value: Any) -> object:
+        if isinstance(value, Real):
+            return int(value) if isinstance(value, Integral) else float(value)
+        return dict(value) if isinstance(value, Mapping) else list(value)
+
+    params = replace(request.params, ignore_eos=bool(request.params.ignore_eos), stop=None)
+    try:
+        data = msgspec.msgpack.encode(replace(request, params=params), enc_hook=plain)
+        return msgspec.msgpack.decode(data, type=Request, strict=False)
+    except (msgspec.MsgspecError, OverflowError, TypeError) as error:
+        raise RequestError(f"the request cannot be sent to the other ranks: {error}") from error

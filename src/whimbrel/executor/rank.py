@@ -1,0 +1,121 @@
+"""One of several ranks. All run the same engine, and hear the same orders before each step.
+
+The ranks of a replica schedule alike, since they get the same requests and sampled tokens.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from importlib.metadata import version
+
+import msgspec
+import numpy as np
+import torch
+
+from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.errors import SettingsError
+from whimbrel.core.request import EngineOutput, Request, SchedulerStats
+from whimbrel.core.settings import EngineSettings
+from whimbrel.distributed.communicator import Communicator
+from whimbrel.distributed.placement import Placement
+from whimbrel.distributed.rendezvous import Rendezvous
+from whimbrel.distributed.wiring import wire
+from whimbrel.engine.engine import Engine
+from whimbrel.loader.device import open_backend
+from whimbrel.ops.tensor import Array
+
+
+class RankInput(msgspec.Struct, array_like=True):
+    adds: list[tuple[int, Request]] = []  # each with its replica
+    cancels: list[int] = []
+    masks: dict[int, bytes] = {}  # what constrained requests may do next, where that has changed
+
+    def __bool__(self) -> bool:
+        return bool(self.adds or self.cancels or self.masks)
+
+
+class RankOutput(msgspec.Struct, array_like=True):
+    """Of one step, in one replica."""
+
+    updates: list[EngineOutput]
+    load: SchedulerStats
+    busy: bool
+
+
+class _Relayed:
+    """Stands for a constraint that lives with the first rank."""
+
+    mask: bytes
+
+    def allowed(self) -> Array:
+        return np.frombuffer(self.mask, np.int32)
+
+    def accept(self, token: int) -> None:
+        pass
+
+
+class Rank:
+    def __init__(
+        self,
+        rendezvous: Rendezvous,
+        checkpoint: Checkpoint,
+        settings: EngineSettings,
+        on_communicator: Callable[[Communicator], None] = lambda _: None,
+    ) -> None:
+        torch.set_num_threads(1)  # its pool would spin beside ours
+        self._placement, self._replicas = Placement(rendezvous.host), settings.dp
+        self._replica, self._rank_in_replica = divmod(
+            rendezvous.world.at, settings.tp // settings.dp
+        )
+        self._constraints: dict[int, _Relayed] = {}
+        with self._placement.held():
+            self._hosts = rendezvous.gloo("hosts", rendezvous.world)
+            own = replace(settings, threads=settings.threads or self._placement.threads)
+            ops = open_backend(own, checkpoint, rendezvous.host.at)
+            self._check_alike(settings, checkpoint, ops.hardware)
+            ranks, comms = wire(rendezvous, self._hosts, ops, settings)
+            for comm in comms:
+                on_communicator(comm)
+            self.engine = Engine(checkpoint, settings, ops, ranks)
+
+    def step(self, rank_input: RankInput | None = None) -> list[RankOutput]:
+        """The first rank gives the `rank_input`, and gets an outcome from each replica."""
+        with self._placement.held():
+            if data := self._hosts.announce(
+                msgspec.msgpack.encode(rank_input) if rank_input else b""
+            ):
+                self._handle(msgspec.msgpack.decode(data, type=RankInput))
+            output = RankOutput(self.engine.step(), self.engine.load(), self.engine.busy)
+            for update in output.updates if self._constraints else ():
+                if update.finish_reason:
+                    self._constraints.pop(update.request_id, None)
+            if self._replicas == 1:
+                return [output]
+            reports = self._hosts.collect(
+                b"" if self._rank_in_replica else msgspec.msgpack.encode(output)
+            )
+            return [msgspec.msgpack.decode(report, type=RankOutput) for report in reports]
+
+    def _handle(self, rank_input: RankInput) -> None:
+        for replica, request in rank_input.adds:
+            if replica == self._replica:
+                if request.id in rank_input.masks:
+                    self._constraints[request.id] = _Relayed()
+                self.engine.add(request, self._constraints.get(request.id))
+        for request_id in rank_input.masks.keys() & self._constraints.keys():
+            self._constraints[request_id].mask = rank_input.masks[request_id]
+        for request_id in rank_input.cancels:
+            self.engine.cancel(request_id)
+            self._constraints.pop(request_id, None)
+
+    def _check_alike(self, settings: EngineSettings, checkpoint: Checkpoint, hardware: str) -> None:
+        """What ranks each compute for themselves must have the same bits on all of them."""
+        config = zlib.crc32(msgspec.json.encode(checkpoint.config, order="sorted"))
+        facts = asdict(settings) | {"hardware": hardware, "threads": None}
+        facts |= {"Whimbrel's version": version("whimbrel"), "the config's checksum": config}
+        if settings.speculative not in (None, "ngram", "mtp"):
+            facts["speculative"] = "a draft"  # whose path may differ
+        first = msgspec.msgpack.decode(self._hosts.announce(msgspec.msgpack.encode(facts)))
+        for name, value in facts.items():
+            if first.get(name) != value:
+                raise SettingsError(f"{name} is {value} here, but {first.get(name)} on rank 0")

@@ -1,0 +1,70 @@
+"""Starts an engine on one rank, or on several. Only the latter imports PyTorch."""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, TypeAlias
+
+from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.errors import SettingsError
+from whimbrel.core.settings import EngineSettings
+from whimbrel.distributed.ranks import Ranks
+from whimbrel.engine.engine import Engine
+from whimbrel.loader.device import open_backend
+from whimbrel.loader.loading import check_model
+
+if TYPE_CHECKING:
+    from whimbrel.executor.leader import Leader
+
+AnyEngine: TypeAlias = "Engine | Leader"
+
+
+def start_engine(
+    model: str,
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    on_loss: Callable[[str], object] | None = None,
+) -> AnyEngine:
+    """Other ranks open `model` for themselves. `on_loss` hears at once if one of them ends."""
+    check_model(checkpoint, settings)
+    if settings.tp == 1:
+        return Engine(checkpoint, settings, open_backend(settings, checkpoint), Ranks())
+    _require_extra()
+    follow_if_asked(model, settings)
+    from whimbrel.distributed.rendezvous import Rendezvous
+    from whimbrel.executor.leader import Leader
+
+    rendezvous = None if _torchrun_rank() is None else Rendezvous.of_torchrun(settings.tp)
+    return Leader(model, checkpoint, settings, rendezvous, on_loss)
+
+
+def follow_if_asked(model: str, settings: EngineSettings) -> None:
+    """Under `torchrun`, this returns only on the first rank."""
+    if settings.tp > 1 and _torchrun_rank():
+        _require_extra()
+        from whimbrel.distributed.rendezvous import Rendezvous
+        from whimbrel.executor.follower import follow
+
+        follow(Rendezvous.of_torchrun(settings.tp), model, settings, speaks=True)
+
+
+def release_followers(settings: EngineSettings) -> None:
+    """After a command that may never have needed an engine. `torchrun` ends one that fails."""
+    has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if settings.tp > 1 and _torchrun_rank() == 0 and has_store:
+        from whimbrel.distributed.rendezvous import Rendezvous
+
+        Rendezvous.of_torchrun(settings.tp).call_off()
+
+
+def _torchrun_rank() -> int | None:
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    return int(os.environ["RANK"]) if all(name in os.environ for name in names) else None
+
+
+def _require_extra() -> None:
+    for package in ("torch", "greenlet"):
+        if not find_spec(package):
+            raise SettingsError(
+                f'tp needs the package {package}: pip install "whimbrel[distributed]"'
+            )

@@ -1,0 +1,1 @@
+"""Turns prompts into the engine's requests, and its outputs into text and events."""

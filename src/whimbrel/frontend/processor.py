@@ -1,0 +1,272 @@
+"""The one way in: texts and conversations become requests for the engine."""
+
+import itertools
+import operator
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from whimbrel.checkpoint import Checkpoint
+from whimbrel.checkpoint.base import text_config
+from whimbrel.checkpoint.tokenizer_files import named_tokens
+from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
+from whimbrel.core.grammar import Grammar
+from whimbrel.core.request import Request
+from whimbrel.core.sampling import SamplingParams
+from whimbrel.frontend.request_state import RequestState
+from whimbrel.text.chat import Chat
+from whimbrel.text.chat_format import ChatFormat
+from whimbrel.text.control_tokens import ControlTokens, Escaper
+from whimbrel.text.detokenizer import Detokenizer
+from whimbrel.text.generation_defaults import sampling_defaults
+from whimbrel.text.grammar import calls_grammar
+from whimbrel.text.lark import Rules
+from whimbrel.text.replies import ReplyFormat
+from whimbrel.text.strict import strict_grammar
+from whimbrel.text.template import given_templates, named_templates
+from whimbrel.text.tokenizer import Tokenizer
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of nearby seeds do not overlap
+_TAG = re.compile(r"<[^\s<>]{2,}>")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    text: str | None = None  # unless it was given as ids
+    opens_turn: bool = False  # the answer is a text of its own, not the rest of this one
+    reply: ReplyFormat | None = None  # of a chat
+    grammar: Grammar | None = None
+    max_tokens: int | None = None  # for a request that sets no limit
+
+    def stopping_at(self, params: SamplingParams) -> Self:
+        """With a grammar that holds back the stop tokens of `params` until it has matched."""
+        if not (self.grammar and params.stop_token_ids):
+            return self
+        stop_tokens = tuple(map(int, params.stop_token_ids))
+        return replace(self, grammar=replace(self.grammar, stop_tokens=stop_tokens))
+
+
+class _TurnEnd(NamedTuple):
+    tokens: list[int]
+    text: str | None = None  # a tag that the vocabulary has no token for
+
+
+class InputProcessor:
+    """A checkpoint's tokenizer, chat template and sampling defaults."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, chat_template: str | os.PathLike[str] | None = None
+    ) -> None:
+        description = checkpoint.tokenizer_json()
+        self._tokenizer = None if description is None else Tokenizer(description)
+        self._config = config = checkpoint.tokenizer_config()
+        self._special_tokens = named_tokens(config)
+        self._formats: dict[str, ChatFormat] = {}
+        self._control_tokens: dict[ChatFormat, ControlTokens] = {}
+        self._ids = itertools.count()
+        self._vocab_size = text_config(checkpoint.config).get("vocab_size")
+
+        self.defaults = sampling_defaults(checkpoint.generation_config)
+        self._max_new_tokens: int | None = self.defaults.get("max_tokens")
+        if self._max_new_tokens is not None:
+            self.defaults["max_tokens"] = None  # it gives way to the context, so each prompt has it
+
+        # Some checkpoints name the end of a turn only in the tokenizer's settings.
+        self._engine_end_tokens = checkpoint.end_tokens
+        eos = self._drawable_ids([self._special_tokens.get("eos_token", "")])
+        self._plain_end_tokens = sorted(checkpoint.end_tokens.union(eos))
+
+        if not chat_template:
+            self._sources = named_templates(config.get("chat_template"))
+            return
+        self._sources = given_templates(chat_template)
+        try:
+            self._chat_format(tools=False).check()  # a useless one should stop the start
+        except RequestError as error:
+            raise SettingsError(str(error)) from error
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Every token that ends a turn."""
+        return self._turn_end.tokens
+
+    def end_tokens_of(self, prompt: Prompt) -> list[int]:
+        """A plain prompt has no turns, but any end token may complete a grammar."""
+        return self.end_tokens if prompt.reply or prompt.grammar else self._plain_end_tokens
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            message = "this model has no tokenizer.json, so it takes and gives only token ids"
+            raise RequestError(message, "prompt")
+        return self._tokenizer
+
+    def tokenizer_json(self) -> str | None:
+        return self._tokenizer.to_json() if self._tokenizer else None
+
+    def prompt(self, given: str | Iterable[int], limit: int, *, special: bool = True) -> Prompt:
+        """A text far past `limit` tokens is refused before it has all been tokenised."""
+        if isinstance(given, str):
+            self._check_length(given, limit)
+            return self._prompt(self.tokenizer.encode(given, special=special), limit, text=given)
+        with suppress(TypeError):
+            if not isinstance(given, bytes) and bool not in map(type, ids := list(given)):
+                return self._prompt(list(map(operator.index, ids)), limit)
+        raise RequestError("a prompt must be a string or a list of token ids", "prompt")
+
+    def chat(self, chat: Chat, limit: int, grammar: Grammar | None = None) -> Prompt:
+        """`grammar` is for the reply's text, so it gives way to a tool call."""
+        if chat.tool_choice == "required":
+            several = chat.parallel_tool_calls and chat.tool_name is None
+            grammar = calls_grammar(chat.callable_functions(), several=several)
+        form = self._chat_format(tools=bool(chat.tools))
+        control = self._control_tokens_of(form)
+        escape = Escaper(control, limit)
+        text, reply = form.write(chat, constrained=grammar is not None, escape=escape)
+        if grammar and reply.thinking and reply.is_thinking:
+            grammar = replace(grammar, after=self.tokenizer.token_id(reply.thinking.closer))
+            if grammar.after is None:  # with no one token to wait for, skip the reasoning
+                text, reply = text + reply.thinking.closer, replace(reply, is_thinking=False)
+        if reply.functions and not reply.is_forced_call:
+            grammar = self._with_calls(grammar, reply)
+
+        shown = control.restore(text) if escape.count else text
+        self._check_length(shown, limit)
+        # The template writes its own BOS.
+        tokens = (
+            control.encode(text) if escape.count else self.tokenizer.encode(text, special=False)
+        )
+        opens_turn = not chat.continue_final_message
+        return self._prompt(
+            tokens, limit, text=shown, opens_turn=opens_turn, reply=reply, grammar=grammar
+        )
+
+    def answers(
+        self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None
+    ) -> list[RequestState]:
+        """One for each of the `params.n` choices. Each holds the request to give the engine."""
+        changes: dict[str, Any] = {"n": 1}
+        if params.max_tokens is None:
+            changes["max_tokens"] = prompt.max_tokens
+        more = [it for it in self.end_tokens_of(prompt) if it not in self._engine_end_tokens]
+        if more and not params.ignore_eos:
+            changes["stop_token_ids"] = [*(params.stop_token_ids or ()), *more]
+        answers = []
+        for index in range(params.n):
+            if params.seed is not None:
+                changes["seed"] = (int(params.seed) + index * _SEED_STRIDE) % 2**64
+            own = replace(params, **changes)
+            request = Request(next(self._ids), prompt.tokens, own, cache_salt)
+            answers.append(self._answer(request, prompt))
+        return answers
+
+    def _prompt(self, tokens: list[int], limit: int, **fields: Any) -> Prompt:
+        if self._max_new_tokens is not None:
+            fields["max_tokens"] = max(0, min(self._max_new_tokens, limit - len(tokens)))
+        return Prompt(tokens, **fields)
+
+    def _check_length(self, text: str, limit: int) -> None:
+        if self.tokenizer.is_far_longer(text, limit):
+            past = f"far past the context limit of {limit} tokens"
+            raise RequestError(f"a prompt of {len(text)} characters is {past}", "prompt")
+
+    def _answer(self, request: Request, prompt: Prompt) -> RequestState:
+        if (tokenizer := self._tokenizer) is None:
+            if request.params.stop_strings:
+                raise RequestError("stop needs a tokenizer, and this model has none", "stop")
+            return RequestState(request, None)
+        markers = prompt.reply.markers if prompt.reply else ()
+        drops_space = prompt.opens_turn and tokenizer.adds_space
+        detokenizer = Detokenizer(tokenizer.visible_pieces(markers), drops_space=drops_space)
+        # A grammar over the whole answer decides by itself where that ends.
+        is_free = prompt.reply and (prompt.grammar is None or prompt.reply.has_strict_tools)
+        turn_end = self._turn_end.text if is_free and not request.params.ignore_eos else None
+        return RequestState(
+            request, detokenizer, prompt.reply, tokenizer.hidden_tokens(markers), turn_end
+        )
+
+    def _with_calls(self, grammar: Grammar | None, reply: ReplyFormat) -> Grammar | None:
+        """Lets the model choose a call in place of `grammar`, and enforces strict tools."""
+        if grammar is None:
+            return self._strict_grammar(reply) if reply.has_strict_tools else None
+        opener = self.tokenizer.token_id(reply.dialects[-1].opener)
+        if opener is None or not reply.has_strict_tools:
+            return replace(grammar, unless=opener)
+        calls = self._strict_grammar(replace(reply, thinking=None))
+        return replace(grammar, unless=opener, instead=calls.source)
+
+    def _strict_grammar(self, reply: ReplyFormat) -> Grammar:
+        return strict_grammar(reply, Rules(self._opaque_tokens, self.end_tokens, "tools"))
+
+    @cached_property
+    def _opaque_tokens(self) -> dict[str, int]:
+        """The tokens that llguidance treats as special, and so never matches by their text."""
+        special = self.tokenizer.special_tokens
+        return {
+            text: id
+            for text, id in self.tokenizer.added_tokens.items()
+            if (id in special or (text[0], text[-1]) == ("<", ">")) and self._is_drawable(id)
+        }
+
+    @cached_property
+    def _turn_end(self) -> _TurnEnd:
+        """Fine-tunes often keep their base model's configs, and only the template knows better."""
+        known = self._plain_end_tokens
+        try:
+            form = self._chat_format(tools=False)
+            control = self._control_tokens_of(form)
+        except (RequestError, CheckpointError):  # a chat reports these, and other prompts work
+            return _TurnEnd(known)
+        tokens, text = set(known), None
+        for ending in form.turn_endings():
+            if not set(known).isdisjoint(self.tokenizer.encode(ending, special=False)):
+                continue
+            if token := control.pattern.match(ending):
+                tokens.update(self._drawable_ids([token[0]]))
+            elif tag := _TAG.match(ending):
+                text = tag[0]
+        return _TurnEnd(sorted(tokens), text)
+
+    def _drawable_ids(self, texts: list[str]) -> list[int]:
+        ids = [self._tokenizer.token_id(text) for text in texts] if self._tokenizer else []
+        return [id for id in ids if id is not None and self._is_drawable(id)]
+
+    def _is_drawable(self, token: int) -> bool:
+        """False for a token that was added to the tokenizer alone."""
+        return not isinstance(self._vocab_size, int) or token < self._vocab_size
+
+    def _control_tokens_of(self, form: ChatFormat) -> ControlTokens:
+        """As in transformers: special tokens, and the added tokens that the template writes."""
+        if form not in self._control_tokens:
+            added, listed = self.tokenizer.added_tokens, self._config.get("chat_control_tokens")
+            if isinstance(listed, list):
+                texts = {text for text in added if text in listed}
+            else:
+                written = form.template.literal_text
+                texts = {text for text in added if text in written and not text.isspace()}
+            texts.update(self.tokenizer.special_tokens.values())
+            self._control_tokens[form] = ControlTokens(self.tokenizer, texts)
+        return self._control_tokens[form]
+
+    def _chat_format(self, *, tools: bool) -> ChatFormat:
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise RequestError(
+                "this model has no chat template: give one with --chat-template, or send a plain "
+                "prompt (--raw, /v1/completions, LLM.generate)",
+                "messages",
+            )
+        if name not in self._formats:
+            escapes_all = bool(self._config.get("sanitize_control_tokens"))
+            source, tokens = self._sources[name], self._special_tokens
+            self._formats[name] = ChatFormat(source, tokens, escapes_all=escapes_all)
+        return self._formats[name]

@@ -1,0 +1,77 @@
+"""From a checkpoint and the flags to a runner that is ready for its first step."""
+
+import logging
+import time
+from functools import partial
+from typing import NamedTuple
+
+from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.request import Limits
+from whimbrel.core.settings import EngineSettings
+from whimbrel.distributed.ranks import Ranks
+from whimbrel.layers.checks import checked_loading
+from whimbrel.layers.scope import Scope
+from whimbrel.loader.footprint import check_fit
+from whimbrel.loader.sizing import allocate_caches, wanted_capacity
+from whimbrel.models import find_model
+from whimbrel.ops.backend import Backend
+from whimbrel.runner import Runner
+from whimbrel.runner.speculation import Speculator, load_speculation
+
+logger = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    runner: Runner
+    speculator: Speculator | None
+    limits: Limits
+
+
+def check_model(checkpoint: Checkpoint, settings: EngineSettings) -> None:
+    """What can be refused from the config alone."""
+    model = find_model(checkpoint.config)
+    settings.check_combinations(
+        has_experts=model.has_experts,
+        has_encoder=model.has_encoder,
+        compresses_cache=model.compresses_cache,
+    )
+
+
+def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks) -> Loaded:
+    started = time.perf_counter()
+    model_class = find_model(checkpoint.config)
+    config = model_class.Config.read(checkpoint.config)
+    wanted = wanted_capacity(settings, ops, config.context)
+    checkpoint.rename(model_class.tensor_name)
+
+    scope = Scope(
+        ops,
+        checkpoint,
+        settings.quantization,
+        positions=wanted.context,
+        kv_cache_dtype=settings.kv_cache_dtype,
+        indexer_dtype=settings.indexer_dtype,
+        ranks=ranks,
+    )
+    build = partial(model_class, config)
+    speculation = None
+    with checked_loading(checkpoint, ranks.world):
+        check_fit(build, scope)
+        if settings.speculative:
+            speculation = load_speculation(settings, build, config, scope)
+        model = speculation.model if speculation else build(scope)
+    form = settings.quantization or ops.dtype.name
+    if checkpoint.is_quantized:
+        form = f"as stored, with floats in {form}"
+    seconds = time.perf_counter() - started
+    logger.info("weights: loaded in %.2f s (%s, %s)", seconds, form, ops.description)
+
+    new_runner = partial(Runner, model, scope, vocab_size=config.vocab_size)
+    tail = speculation.shape.tail if speculation else 0
+    capacity = allocate_caches(settings, scope, wanted, tail, new_runner)
+    runner = new_runner(capacity)
+    adaptive = settings.speculative_adaptive
+    speculator = Speculator(speculation, runner, adaptive=adaptive) if speculation else None
+    return Loaded(
+        runner, speculator, Limits(capacity.context, config.vocab_size, model.source_bytes)
+    )

@@ -1,0 +1,1 @@
+"""Sound files as a model's input, and transcripts as its output."""

@@ -1,0 +1,226 @@
+"""Decodes sound files to mono samples, through PyAV."""
+
+import io
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from whimbrel.core.errors import RequestError, SettingsError
+from whimbrel.media.containers import Part, split_parts
+from whimbrel.ops.tensor import Array
+
+if TYPE_CHECKING:
+    from av import AudioFrame
+    from av.container import InputContainer
+    from av.stream import Stream
+
+RATE = 16_000
+MAX_SECONDS = 2 * 60 * 60
+FORMATS = "WAV, FLAC, MP3, Ogg, M4A, MP4, MPEG, AAC or WebM"
+
+# Only these demuxers, and no protocol: a playlist would make FFmpeg open other files and URLs.
+_OPTIONS = {
+    "format_whitelist": "wav,flac,mp3,ogg,mov,mpeg,aac,matroska",
+    "protocol_whitelist": "none",
+}
+_SLOWEST_RATE = 1000
+_MOST_CHANNELS = 64  # that FFmpeg resamples
+_SLACK_SECONDS = 0.1  # by which encoders' delay and padding may shift a length or a time
+_SLACK_FRAMES = 3
+_JUNK_BYTES = 4096  # of tags and the like, that may lie between the frames of a bare stream
+_LAST_JUNK_BYTES = 2**14
+_CORRELATED = 0.3  # below this, two channels have too little in common to cancel
+
+
+def require_decoder() -> None:
+    if find_spec("av") is None:
+        raise SettingsError('transcribing needs the package av: pip install "whimbrel[audio]"')
+
+
+def read_sound(data: bytes) -> Array:
+    """The whole recording as mono float32 at `RATE`. One that cannot be read whole is refused."""
+    require_decoder()
+    import av
+
+    if not data:
+        raise RequestError("the audio file is empty", "file")
+    parts = list(split_parts(data))
+    samples = array("f")  # grows in place, where joining blocks would need twice the memory
+    try:
+        seconds = 0.0
+        for part in parts:
+            seconds = _measure(part, seconds)
+        for part in parts:
+            for block in _decode(part):
+                samples.frombytes(block.tobytes())
+                _check_length(len(samples) / RATE)  # packets can hold more than they say
+    except av.FFmpegError as error:
+        message = f"the audio is damaged, or is not {FORMATS}: {error.strerror}"
+        raise RequestError(message, "file") from error
+    if not samples:
+        raise RequestError("the audio file holds no sound", "file")
+    return np.frombuffer(samples, np.float32)
+
+
+def _open(part: Part) -> "InputContainer":
+    import av
+
+    options = _OPTIONS | {"codec_whitelist": _audio_decoders()}
+    if part.open_ended:
+        options["ignore_length"] = "1"
+    return av.open(io.BytesIO(part.data), "r", container_options=options, metadata_errors="replace")
+
+
+@cache
+def _audio_decoders() -> str:
+    """Opening a file would otherwise decode its first picture, of whatever size."""
+    import av
+
+    names = []
+    for name in av.codecs_available:
+        with suppress(av.codec.codec.UnknownCodecError):  # the name of an encoder
+            if (codec := av.Codec(name, "r")).type == "audio":
+                names.append(codec.name)
+    return ",".join(names)
+
+
+def _track(container: "InputContainer") -> "Stream":
+    stream = container.streams.best("audio") or next(iter(container.streams.audio), None)
+    if stream is None or stream.codec_context is None:
+        raise RequestError("the file has no audio track that can be decoded", "file")
+    return stream
+
+
+def _measure(part: Part, seconds: float) -> float:
+    """Add the part's length to `seconds`. Nothing is decoded, so a refusal comes quickly."""
+    with _open(part) as container:
+        stream = _track(container)
+        unit = float(stream.time_base or 0)
+        ticks, packets = 0, 0
+        for packet in container.demux(stream):
+            # FFmpeg gives a negative duration, as at the end of some Ogg files, as a huge one.
+            if packet.duration and packet.duration < 2**31:
+                ticks += packet.duration
+            packets += 1
+            _check_length(seconds + ticks * unit)
+        # For other formats, FFmpeg's duration may be its own guess from the bit rate.
+        is_stated = container.format.name == "flac"
+        stated = (stream.duration or 0) * unit if is_stated else 0
+    if packets < part.stated_frames - _SLACK_FRAMES:
+        sizes = f"{packets} of the {part.stated_frames} frames that it states"
+        raise RequestError(f"the audio file is cut short: it has {sizes}", "file")
+    if ticks * unit < stated - _SLACK_SECONDS:
+        sizes = f"{ticks * unit:.1f} of the {stated:.1f} seconds that it states"
+        raise RequestError(f"the audio file is cut short: it has {sizes}", "file")
+    return seconds + ticks * unit
+
+
+def _check_length(seconds: float) -> None:
+    if seconds > MAX_SECONDS + _SLACK_SECONDS:
+        raise RequestError(f"the audio is longer than {MAX_SECONDS // 60} minutes", "file")
+
+
+def _decode(part: Part) -> Iterator[Array]:
+    """Mono blocks at `RATE`."""
+    with _open(part) as container:
+        frames = _frames(container)
+        if container.format.name.startswith(("mov", "matroska")):
+            frames = _fill_gaps(frames, (container.start_time or 0) / 1e6)
+        # The rate and the channels may change in the middle of a stream.
+        for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
+            yield from _mix_down(_resample(alike))
+
+
+def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
+    import av
+
+    stream = _track(container)
+    allowed = _JUNK_BYTES if container.format.name in ("mp3", "aac", "mpeg") else 0
+    failure, junk = None, bytearray()  # since the last frame
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError as error:
+            failure = error
+            junk += bytes(packet)
+            continue
+        for frame in frames:
+            assert isinstance(frame, av.AudioFrame)
+            if failure and len(junk) > allowed and packet.size:
+                raise failure
+            _check_frame(frame)
+            yield frame
+        if frames and packet.size:
+            junk.clear()
+    # A file may end in a tag, in padding, or in half a frame where a stream was stopped.
+    if failure and len(junk.partition(b"APETAGEX")[0].rstrip(b"\0")) > _LAST_JUNK_BYTES:
+        raise failure
+
+
+def _check_frame(frame: "AudioFrame") -> None:
+    if frame.sample_rate < _SLOWEST_RATE:
+        raise RequestError(f"a rate of {frame.sample_rate} Hz cannot carry speech", "file")
+    if frame.layout.nb_channels > _MOST_CHANNELS:
+        raise RequestError(f"the audio has more than {_MOST_CHANNELS} channels", "file")
+
+
+def _fill_gaps(frames: Iterable["AudioFrame"], start: float) -> Iterator["AudioFrame"]:
+    """Put silence where a track starts late or pauses, so that subtitles match the picture."""
+    import av
+
+    now = start
+    for frame in frames:
+        while frame.time is not None and frame.time - now > _SLACK_SECONDS:
+            count = int(min(frame.time - now, 1) * frame.sample_rate)
+            silence = av.AudioFrame(frame.format, frame.layout, count)
+            silence.sample_rate = frame.sample_rate
+            zero = b"\x80" if frame.format.name.startswith("u8") else b"\x00"
+            for plane in silence.planes:
+                plane.update(zero * plane.buffer_size)
+            now += count / frame.sample_rate
+            yield silence
+        now += frame.samples / frame.sample_rate
+        yield frame
+
+
+def _resample(frames: Iterable["AudioFrame"]) -> Iterator[Array]:
+    """Blocks of a second at `RATE`, `[channels, samples]`."""
+    import av
+
+    resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
+
+    def feed(frame: "AudioFrame | None") -> Iterator[Array]:
+        for block in resampler.resample(frame):
+            yield block.to_ndarray().reshape(block.samples, -1).T
+
+    for frame in frames:
+        frame.pts = None  # the samples simply follow each other
+        yield from feed(frame)
+    yield from feed(None)
+
+
+def _mix_down(blocks: Iterable[Array]) -> Iterator[Array]:
+    """The mean of the channels, after inverting any that would cancel the loudest."""
+    signs = np.ones(1, np.float32)
+    for block in blocks:
+        if not np.abs(block).max(initial=0) < 1e6:
+            raise RequestError("the audio holds samples that are not finite", "file")
+        if len(block) == 1:
+            yield block[0]
+            continue
+        block = np.ascontiguousarray(block)
+        centred = block - block.mean(axis=1, keepdims=True)
+        norms = np.sqrt(np.square(centred).sum(axis=1))
+        loudest = norms.argmax()
+        shared = (centred * centred[loudest]).sum(axis=1)
+        # A sign changes only on clear evidence, since each change makes a click.
+        is_clear = np.abs(shared) > _CORRELATED * norms * norms[loudest]
+        signs = np.broadcast_to(signs, len(block))
+        signs = np.where(is_clear, np.sign(shared) * signs[loudest], signs)
+        yield (block * signs[:, None]).mean(axis=0)

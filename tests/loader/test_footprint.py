@@ -1,0 +1,81 @@
+"""A model that cannot fit is refused before it loads."""
+
+import json
+from functools import partial
+
+import pytest
+
+from tests.support.engine import open_engine
+from tests.support.gpu import open_gpu
+from tests.support.quantized import SCHEMES, quantized_checkpoint
+from tests.support.tiny import save, tiny_model
+from whimbrel.backends.reference import ReferenceBackend
+from whimbrel.checkpoint import open_checkpoint
+from whimbrel.core.errors import SettingsError
+from whimbrel.core.settings import Capacity
+from whimbrel.distributed.ranks import Ranks
+from whimbrel.layers.scope import Scope
+from whimbrel.loader.footprint import check_fit, least_bytes
+from whimbrel.loader.sizing import _largest_plan
+from whimbrel.models import find_model
+
+
+def weigh(folder, quantization=None):
+    checkpoint = open_checkpoint(str(folder))
+    model = find_model(checkpoint.config)
+    scope = Scope(ReferenceBackend("bfloat16"), checkpoint, quantization, 64)
+    return least_bytes(partial(model, model.Config.read(checkpoint.config)), scope)
+
+
+def weights(model, *names):
+    matrices = ((name, each) for name, each in model.named_parameters() if each.ndim > 1)
+    return sum(each.numel() for name, each in matrices if not names or name.endswith(names))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "granitemoeshared"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_every_matrix_counts_once(tmp_path, model_type, tied):
+    model = tiny_model(model_type, tie_word_embeddings=tied)
+    assert weigh(save(model, tmp_path)) == 2 * weights(model)
+
+
+def test_quantised_weights_count_by_their_codes(tmp_path):
+    folder, oracle = quantized_checkpoint(tmp_path, SCHEMES["awq"])
+    layers = weights(oracle, "proj.weight")
+    assert weigh(folder) == layers // 2 + 2 * (weights(oracle) - layers)
+    assert weigh(folder, "int4") == layers // 2 + weights(oracle) - layers
+
+
+def test_a_gpu_refuses_with_the_numbers(tmp_path, monkeypatch):
+    config = {"model_type": "llama", "vocab_size": 1024, "num_hidden_layers": 2**11}
+    config |= {"hidden_size": 2048, "intermediate_size": 2**13, "num_attention_heads": 16}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    ops = open_gpu("bfloat16")
+    monkeypatch.setattr(ops, "pack_experts", lambda *_, **__: pytest.fail("a weight was loaded"))
+    monkeypatch.setattr("whimbrel.loader.device._open_gpu", lambda *_: ops)
+    with pytest.raises(SettingsError, match=r"at least 256\.0 GiB, but [\d.]+ GiB is free.*int4"):
+        open_engine(tmp_path, device="cuda", load_format="dummy")
+
+
+def test_a_cpu_refuses_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: 10**5)
+    with pytest.raises(SettingsError, match=r"the weights need at least .*int4"):
+        open_engine(save(tiny_model("llama"), tmp_path), device="cpu")
+
+
+def test_ranks_of_one_host_share_its_memory(tmp_path, monkeypatch):
+    checkpoint = open_checkpoint(str(save(tiny_model("llama"), tmp_path)))
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: weigh(tmp_path) + 1)
+    model = find_model(checkpoint.config)
+    build = partial(model, model.Config.read(checkpoint.config))
+    scope = partial(Scope, ReferenceBackend("bfloat16"), checkpoint, None, 64)
+    check_fit(build, scope())
+    with pytest.raises(SettingsError, match="more GPUs or hosts"):
+        check_fit(build, scope(ranks=Ranks(neighbours=2)))
+
+
+def test_the_largest_step_is_never_a_plain_decode():
+    """That would be recorded, and a GPU would count the graph's memory against its cache."""
+    plan = _largest_plan(Capacity(context=64, pages=9, page_size=8, step_tokens=4, max_num_seqs=4))
+    assert [len(chunk.tokens) for chunk in plan.chunks] == [1] * 4
+    assert not all(chunk.samples for chunk in plan.chunks)
