@@ -21,6 +21,7 @@ from tests.support.tiny import (
 )
 from whimbrel import LLM, WhimbrelError
 from whimbrel.core.errors import CheckpointError
+from whimbrel.models import find_model
 
 
 def check(model, folder, device="cpu", tolerance=1e-3, **flags):
@@ -80,6 +81,32 @@ def test_gemma3_as_it_was_published(tmp_path):
         save(model, tmp_path), ["rope_parameters", "layer_types"], sliding_window_pattern=2, **old
     )
     check(model, tmp_path)
+
+
+def test_gemma3_with_flat_defaults_beside_its_two_ropes(tmp_path):
+    model = tiny_model("gemma3_text")
+    both = model.config.rope_parameters
+    mixed = both | {"rope_type": "default", "rope_theta": None}
+    edit_config(save(model, tmp_path), rope_parameters=mixed)
+    check(model, tmp_path)
+    edit_config(tmp_path, rope_parameters=both | {"rope_type": "linear"})
+    with pytest.raises(CheckpointError, match="rope_parameters has 'rope_type'"):
+        open_engine(tmp_path, device="reference")
+
+
+@pytest.mark.parametrize("model_type", VARIANT_FAMILIES)
+def test_a_subclass_may_override_load_mlp(tmp_path, monkeypatch, model_type):
+    model = tiny_model(model_type)
+    family, layers = find_model(model.config.to_dict()), []
+    load_mlp = family.load_mlp
+
+    def override(cls, config, layer, index):
+        layers.append(index)
+        return load_mlp(config, layer, index)
+
+    monkeypatch.setattr(family, "load_mlp", classmethod(override))
+    open_engine(save(model, tmp_path), device="reference", max_model_len=64)
+    assert set(layers) == set(range(model.config.num_hidden_layers))
 
 
 def test_a_multimodal_checkpoint_runs_its_text_model(tmp_path):

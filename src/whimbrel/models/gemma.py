@@ -10,7 +10,7 @@ from whimbrel.layers.linear import GatedMlp
 from whimbrel.layers.rope import Positive, Rope, read_rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.models.base import Size
-from whimbrel.models.llama import Block, Llama, Scales, WindowedConfig
+from whimbrel.models.llama import Block, Branch, Llama, Scales, WindowedConfig
 from whimbrel.ops.params import GELU_TANH
 
 _NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
@@ -82,7 +82,9 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
         """Windowed layers have their own RoPE, which is never stretched."""
         both = config.get("rope_parameters")
         both = both if isinstance(both, dict) else {}
-        if unknown := both.keys() - {"full_attention", "sliding_attention"}:
+        # Some releases of transformers save a flat group's defaults beside the two.
+        given = {name for name, value in both.items() if value not in (None, "default")}
+        if unknown := given - {"full_attention", "sliding_attention"}:
             raise CheckpointError(
                 f"config.json: rope_parameters has {min(unknown)!r:.60}, where Gemma 3 needs "
                 "full_attention and sliding_attention"
@@ -109,7 +111,7 @@ class Gemma2(Llama):
         ops, hidden = layer.ops, config.hidden_size
         norms = [(layer / f"{name}_layernorm").norm(hidden, config.norm) for name in _NORMS]
         attention = cls.load_attention(config, layer, index, norms[0])
-        mlp = GatedMlp(layer / "mlp", hidden, config.intermediate_size, GELU_TANH)
+        mlp = cls.load_mlp(config, layer, index)
         return Block(
             ops,
             norms[0],
@@ -117,6 +119,10 @@ class Gemma2(Llama):
             norms[2],
             lambda x, batch: ops.rms_norm(mlp(x, batch), norms[3]),
         )
+
+    @classmethod
+    def load_mlp(cls, config: GemmaConfig, layer: Scope, index: int) -> Branch:
+        return GatedMlp(layer / "mlp", config.hidden_size, config.intermediate_size, GELU_TANH)
 
 
 class Gemma3(Gemma2):
