@@ -12,12 +12,15 @@ from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.server.api import ADAPTERS
 from whimbrel.server.body import decode_json
 from whimbrel.server.errors import ApiError
+from whimbrel.text.chat import parse_json
 
 REPEATED_ID = "custom_id was used before"
 
 
 @dataclass(frozen=True)
 class Line:
+    """One line of the input, with what can be checked before the model loads."""
+
     number: int  # in the file, from 1
     text: str
     digest: str  # of what it asks, however that is spaced or encoded
@@ -28,13 +31,15 @@ class Line:
 
 
 def read_lines(text: str, path: Path, served_name: str) -> list[Line]:
-    """Every line that is not blank, the bad ones too. A file with only bad ones is refused."""
+    """Parse every line that is not blank, keeping bad ones. A useless file is refused."""
     lines = list(_parse(text))
     usable = [line for line in lines if not line.problem]
     if not lines:
         raise SettingsError(f"{path} has no requests")
-    if not usable:
-        raise SettingsError(_why_unusable(lines[0], path))
+    # A line inside one JSON value may pass for a request, such as the last of an array.
+    is_one_value = len(lines) > 1 and parse_json(text.lstrip("\ufeff")) is not None
+    if is_one_value or not usable:
+        raise SettingsError(_why_unusable(lines[0], path, is_one_value=is_one_value))
     if all(line.model and line.model != served_name for line in usable):
         named = f"{usable[0].model!r:.100}"
         raise SettingsError(
@@ -87,9 +92,9 @@ def _check(method: object, url: str, is_repeat: bool) -> ApiError | None:
     return None
 
 
-def _why_unusable(first: Line, path: Path) -> str:
+def _why_unusable(first: Line, path: Path, *, is_one_value: bool) -> str:
     if first.text.startswith("["):
         return f"{path} is a JSON array, but needs one request on each line: jq -c '.[]' does that"
-    if first.text == "{":
+    if is_one_value or first.text == "{":
         return f"{path} is indented JSON, but needs one request on each line: jq -c . does that"
     return f"{path} has no usable request; line {first.number}: {first.problem}"
