@@ -94,6 +94,18 @@ def test_other_flags_try_only_the_errors_again(path):
     assert rows_in(path) == [("a", False), ("b", True)]
 
 
+def test_another_template_may_cure_a_run_of_errors(path):
+    run(path, BAD)
+    assert run(path, BAD, origin=Origin("with --chat-template", "flags")) == [1]
+    assert rows_in(path) == [("b", True)]
+
+
+@pytest.mark.parametrize("ends", [("[", "]"), ("\ufeff[", "]"), ('{"requests": [', "]}")])
+def test_one_json_value_is_refused_though_its_last_request_has_a_line(ends):
+    with pytest.raises(SettingsError, match="needs one request on each line"):
+        lines_of(ends[0], json.dumps(A) + ",", B, ends[1])
+
+
 def test_the_lock_outlasts_a_rewrite(path):
     run(path, A, BAD)
     with closing(Output(path, ORIGIN)) as output:

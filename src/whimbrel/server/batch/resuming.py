@@ -9,13 +9,14 @@ from whimbrel.server.batch.lines import REPEATED_ID, Line
 from whimbrel.server.batch.rows import VERSION, Origin, Row
 
 Rows = dict[int, Row]
-"""By their line's number in the output."""
+"""The rows of an output file, by line number."""
 
 
 def pair_rows(rows: Rows, lines: list[Line], origin: Origin, path: Path) -> dict[int, Line]:
-    """The line of each row that still holds. The rows left out are errors to be tried again.
+    """Map each row that is still valid to its input line.
 
-    Any other row shows the output to be another job's, and is refused.
+    The rows left out are errors to be tried again. Any other mismatch means that the output is
+    another job's, and is refused.
     """
     ids = {line.custom_id for line in lines}
     stamped = {number: row for number, row in rows.items() if row.stamp}
@@ -29,7 +30,7 @@ def pair_rows(rows: Rows, lines: list[Line], origin: Origin, path: Path) -> dict
             problem = "was written by a newer Whimbrel"
         elif row.custom_id is not None and row.custom_id not in ids:
             problem = "has no request in the input"
-        elif row.stamp and row.stamp.model != origin.model:
+        elif row.stamp and row.stamp.model != origin.model and not row.error:
             problem = "was answered by another model, quantisation or chat template"
         elif number not in pairs and not row.error:
             problem = "answers a request that has changed since, or that has another row"
@@ -57,7 +58,9 @@ def _pair(rows: Rows, lines: list[Line], origin: Origin, *, by_digest: bool) -> 
 
 
 def _may_be_cured(row: Row, origin: Origin) -> bool:
-    """Whether an error row may be due to flags that this run does not have."""
+    """Whether an error row may be due to a model or flags that this run does not have."""
     if row.error is None:
         return False
-    return row.stamp.flags != origin.flags if row.stamp else row.error.code == "model_not_found"
+    if row.stamp is None:
+        return row.error.code == "model_not_found"
+    return (row.stamp.model, row.stamp.flags) != (origin.model, origin.flags)
