@@ -45,6 +45,8 @@ class _Dict:
 
 
 class Template:
+    """A compiled Jinja chat template."""
+
     def __init__(self, source: str) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
@@ -67,8 +69,12 @@ class Template:
 
     @cached_property
     def is_fixed(self) -> bool:
-        """Whether it reads no variable, and so is meant to give every request one prompt."""
-        return not find_undeclared_variables(self._compiled.environment.parse(self._source))
+        """Whether it is Jinja that reads no variable, and so means to ignore the messages.
+
+        Plain text does not count: it is a template's name or path, stored by mistake.
+        """
+        tree = self._compiled.environment.parse(self._source)
+        return "{{" in self._source and not find_undeclared_variables(tree)
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
