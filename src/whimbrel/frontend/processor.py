@@ -139,11 +139,11 @@ class InputProcessor:
         if reply.functions and not reply.is_forced_call:
             grammar = self._with_calls(grammar, reply)
 
-        shown = control.restore(text) if escape.count else text
+        shown = control.restore(text) if escape.found else text
         self._check_length(shown, limit)
         # The template writes its own BOS.
         tokens = (
-            control.encode(text) if escape.count else self.tokenizer.encode(text, special=False)
+            control.encode(text) if escape.found else self.tokenizer.encode(text, special=False)
         )
         opens_turn = not chat.continue_final_message
         return self._prompt(

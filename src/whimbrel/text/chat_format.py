@@ -1,17 +1,16 @@
-"""A model's way of writing down a conversation, and of replying to it."""
+"""Renders a conversation with a model's chat template, and works out the reply's format."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from whimbrel.core.errors import RequestError
 from whimbrel.text import reshaping
 from whimbrel.text.chat import Chat, Json, plain_messages
+from whimbrel.text.control_tokens import Escaper
 from whimbrel.text.fitting import Fitter
 from whimbrel.text.probing import Probe, turns
 from whimbrel.text.replies import ReplyFormat, dialects, harmony
 from whimbrel.text.template import Template
-
-Escape = Callable[[Any], Any]
 
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _DROPS_USER = "the chat template leaves the user's message out: it must read it from `messages`"
@@ -19,7 +18,10 @@ _END_OF_PREFIX = "WHIMBREL_CONTINUES_HERE"
 
 
 class ChatFormat:
-    """With `escapes_all`, even the system's and the assistant's words hold no control tokens."""
+    """One chat template, with the formats of calls and reasoning that it implies.
+
+    With `escapes_all`, control tokens become text in system and assistant messages too.
+    """
 
     def __init__(
         self, source: str, special_tokens: dict[str, str], *, escapes_all: bool = False
@@ -29,6 +31,9 @@ class ChatFormat:
         self._thinking = dialects.recognize_thinking(source)
         self._has_channels = harmony.CHANNEL in source
         self._dialect = dialects.recognize(source)
+        self._reply_tags = ReplyFormat(
+            thinking=self._thinking, dialects=(self._dialect,) if self._dialect else ()
+        ).markers
         self._fitters = {
             with_tools: Fitter(Probe(self._render, with_tools=with_tools), self._dialect)
             for with_tools in (False, True)
@@ -47,15 +52,18 @@ class ChatFormat:
         return [self._fitters[False].probe.between_turns.lstrip()]
 
     def write(
-        self, chat: Chat, *, constrained: bool, escape: Escape = lambda value: value
+        self, chat: Chat, *, constrained: bool, escape: Escaper | None = None
     ) -> tuple[str, ReplyFormat]:
-        """The prompt, and what to look for in the reply. A grammar may keep it `constrained`.
+        """Return the prompt's text and the format of its reply.
 
-        `escape` is applied to all that comes from users and tools.
+        `constrained` says that a grammar applies to the answer. `escape` is applied to all that
+        comes from users and tools.
         """
         functions, fitter = chat.callable_functions(), self._fitters[bool(chat.tools)]
-        tools = escape(chat.tools) if chat.tools else []
-        messages = [self._escaped(each, escape) for each in plain_messages(chat.messages)]
+        tools = escape(chat.tools) if escape else chat.tools
+        variables, messages = self._variables(chat, escape), plain_messages(chat.messages)
+        if escape:
+            messages = [self._escaped(each, escape) for each in messages]
         prefill = messages[-1]["content"] if chat.continue_final_message else ""
         messages = fitter.messages(messages, tools, chat)
         if fitter.drops_user(messages) and not self.template.is_fixed:
@@ -63,7 +71,7 @@ class ChatFormat:
         if chat.continue_final_message:
             messages[-1]["content"] += f"{_END_OF_PREFIX} "
         messages = reshaping.content_as_parts(messages, fitter.probe.roles_with_parts)
-        text = self._render(messages, fitter.tools(tools), self._variables(chat, escape))
+        text = self._render(messages, fitter.tools(tools), variables)
         if chat.continue_final_message:
             text = _left_open(text)
 
@@ -87,20 +95,26 @@ class ChatFormat:
             parallel_calls=chat.parallel_tool_calls,
         )
 
-    def _escaped(self, message: Json, escape: Escape) -> Json:
-        if self._escapes_all or message["role"] in ("user", "tool"):
+    def _escaped(self, message: Json, escape: Escaper) -> Json:
+        role = message["role"]  # which some vocabularies have a control token for
+        if self._escapes_all or role in ("user", "tool"):
             return {key: it if key == "role" else escape(it) for key, it in message.items()}
         if "tool_calls" in message:  # arguments often quote a file or a page
-            return message | {"tool_calls": escape(message["tool_calls"])}
+            message = message | {"tool_calls": escape(message["tool_calls"])}
+        if role == "assistant" and escape.found:
+            # The model read these tokens as text, so that is how it has repeated them.
+            typed = escape.found.difference(self._reply_tags)
+            return {**escape(message, only=typed), "role": role}
         return message
 
-    def _variables(self, chat: Chat, escape: Escape) -> Json:
+    def _variables(self, chat: Chat, escape: Escaper | None) -> Json:
         variables = {}
         for name, value in chat.variables.items():
             if name in _OUR_VARIABLES:
                 message = f"chat_template_kwargs cannot set {name}"
                 raise RequestError(message, "chat_template_kwargs")
-            variables[name] = escape(value) if self._escapes_all or name == "documents" else value
+            is_untrusted = self._escapes_all or name == "documents"
+            variables[name] = escape(value) if escape and is_untrusted else value
         opens_turn = chat.add_generation_prompt and not chat.continue_final_message
         return variables | {"add_generation_prompt": opens_turn}
 

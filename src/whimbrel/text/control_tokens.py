@@ -6,7 +6,8 @@ token's plain text, which gives the ids of `sanitize_control_tokens` in transfor
 
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -39,30 +40,35 @@ class ControlTokens:
 
 
 class Escaper:
-    """Puts placeholders into the values of one request, and counts them."""
+    """Puts placeholders into the values of one request, and records which tokens it `found`."""
 
     def __init__(self, control: ControlTokens, limit: int) -> None:
         self._control, self._limit = control, limit
-        self.count = 0
+        self._count = 0
+        self.found: set[str] = set()
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Any, only: Container[str] | None = None) -> Any:
+        """Return `value` with its control tokens replaced, or `only` those."""
         try:
-            return self._escape(value)
+            return self._escape(value, partial(self._placeholder_for, only))
         except RecursionError:
             raise RequestError("messages or tools are nested too deeply", "messages") from None
 
-    def _escape(self, value: Any) -> Any:
+    def _escape(self, value: Any, replace: Callable[[re.Match[str]], str]) -> Any:
         if isinstance(value, str):
-            return self._control.pattern.sub(self._placeholder_for, value)
+            return self._control.pattern.sub(replace, value)
         if isinstance(value, list | tuple):
-            return [self._escape(item) for item in value]
+            return [self._escape(item, replace) for item in value]
         if isinstance(value, Mapping):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
+            return {self._escape(k, replace): self._escape(v, replace) for k, v in value.items()}
         return value
 
-    def _placeholder_for(self, match: re.Match[str]) -> str:
-        self.count += 1
-        if self.count > self._limit:
+    def _placeholder_for(self, only: Container[str] | None, match: re.Match[str]) -> str:
+        if only is not None and match[0] not in only:
+            return match[0]
+        self.found.add(match[0])
+        self._count += 1
+        if self._count > self._limit:
             message = f"the prompt is far past the context limit of {self._limit} tokens"
             raise RequestError(message, "prompt")
         return self._control.placeholders[match[0]]
