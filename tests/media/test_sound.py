@@ -36,6 +36,7 @@ STATE_NONE = {
     "mpeg": lambda x: muxed(x, "mpeg", "mp2"),
 }
 WRITERS = STATE_A_LENGTH | STATE_NONE | {"vorbis": lambda x: sound_file(x, "OGG", 22_050)}
+UNCHECKED = ("wav", "rf64", "piped wav")  # in which any bytes are sound
 
 
 def seconds(data):
@@ -87,12 +88,42 @@ def test_a_stream_that_was_stopped_is_read_as_far_as_it_goes(kind):
     assert 1.9 < seconds(data[: len(data) * 9 // 10]) < SECONDS
 
 
-@pytest.mark.parametrize("kind", ["flac", "mp3", "piped mp3", "m4a", "opus", "vorbis"])
-def test_a_hole_is_refused(kind):
-    data = bytearray(WRITERS[kind](hiss(10)))
-    data[len(data) // 2 : len(data) // 2 + 6000] = bytes(6000)
+@pytest.mark.parametrize("fill", [bytes, np.random.default_rng(0).bytes], ids=["zeros", "noise"])
+@pytest.mark.parametrize("place", [0.4, 0.85])  # the second is in a WebM's last cluster
+@pytest.mark.parametrize("kind", [kind for kind in WRITERS if kind not in UNCHECKED])
+def test_a_hole_is_refused(kind, place, fill):
+    data = bytearray(WRITERS[kind](hiss(9)))
+    start, size = int(len(data) * place), len(data) // 20
+    data[start : start + size] = fill(size)
     with pytest.raises(WhimbrelError, match=r"damaged|cut short"):
         read_sound(bytes(data))
+
+
+@pytest.mark.parametrize("kind", ["flac", "mp3", "webm"])
+def test_a_download_that_never_filled_its_file_is_refused(kind):
+    data = WRITERS[kind](hiss(9))
+    with pytest.raises(WhimbrelError, match=r"damaged|cut short"):
+        read_sound(data[: len(data) * 3 // 4].ljust(len(data), b"\0"))
+
+
+@pytest.mark.parametrize("kind", ["piped mp3", "piped webm", "aac", "mpeg"])
+def test_a_stream_that_was_stopped_may_be_joined_to_another(kind):
+    data = WRITERS[kind](noisy_tone())
+    stopped = data[: len(data) * 9 // 10]
+    assert seconds(stopped + data) == pytest.approx(seconds(stopped) + SECONDS, abs=0.2)
+
+
+@pytest.mark.parametrize("first", ["opus", "m4a", "webm"])
+@pytest.mark.parametrize("second", ["aac", "mpeg"])
+def test_a_stream_with_no_signature_is_read_after_another_file(first, second):
+    data = WRITERS[first](noisy_tone()) + WRITERS[second](noisy_tone())
+    assert seconds(data) == pytest.approx(2 * SECONDS, abs=0.2)
+
+
+@pytest.mark.parametrize("kind", ["piped mp3", "aac"])
+def test_a_large_ape_tag_is_not_damage(kind):
+    tag = b"APETAGEX" + np.random.default_rng(0).integers(0, 128, 30_000, np.uint8).tobytes()
+    assert seconds(WRITERS[kind](noisy_tone()) + tag) == pytest.approx(SECONDS, abs=0.1)
 
 
 @pytest.mark.parametrize("size", [0, 3200, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF])

@@ -27,8 +27,14 @@ _SIGNATURES = {
     ]
 }
 _MP3_FRAME = re.compile(rb"\xff[\xe0-\xfe]")
+_BARE_STREAM = re.compile(rb"\xff[\xe0-\xfe]|\x00\x00\x01\xba")  # MP3, AAC or MPEG
 _MP4_FRAGMENT = b"moof\x00\x00\x00\x10mfhd"
 _CLUSTER = b"\x1f\x43\xb6\x75"
+# The ids of what a Matroska segment holds beside clusters, and of what a cluster holds.
+_MATROSKA_IDS = re.compile(
+    rb"\x11\x4d\x9b\x74|\x15\x49\xa9\x66|\x16\x54\xae\x6b|\x1c\x53\xbb\x6b|\x19\x41\xa4\x69"
+    rb"|\x10\x43\xa7\x70|\x12\x54\xc3\x67|\x58\x54|[\xa0\xa3\xa7\xab\xaf\xbf\xe7\xec]|" + _CLUSTER
+)
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _TRAILER_BYTES = 256  # fewer than this after a file's end are padding or a tag
 _MOST_CHUNKS = 100  # of a WAV, before its samples
@@ -55,8 +61,9 @@ def split_parts(data: bytes) -> Iterator[Part]:
         if kind is None and start and len(data) - start < _TRAILER_BYTES:
             return
         known = _known_end(data, start, kind)
-        # An MP3 with no tag has no signature to search for.
-        end = known if _mp3_frames(data[known : known + 64]) else signatures.find_next(known)
+        end = known if _begins_stream(data, known, kind) else signatures.find_next(known)
+        if kind == "matroska":
+            _check_blocks(data, start, end)
         part = data[start:end]
         if kind == "wav":
             yield Part(part, open_ended=_is_open_ended(part))
@@ -66,6 +73,13 @@ def split_parts(data: bytes) -> Iterator[Part]:
             return
         start = end
     raise RequestError(f"the audio is joined from more than {MAX_PARTS} files", "file")
+
+
+def _begins_stream(data: bytes, at: int, after: str | None) -> bool:
+    """Whether a file with no signature to search for starts where one of kind `after` ends."""
+    if after in ("mp4", "matroska", "ogg"):
+        return bool(_BARE_STREAM.match(data, at))
+    return _mp3_frames(data[at : at + 64]) > 0  # a WAV's samples may go on, with any bytes
 
 
 class _Signatures:
@@ -164,24 +178,49 @@ def _mp4_end(data: bytes, start: int) -> int:
             break
         at += size
     if _find_before(data, _MP4_FRAGMENT, b"ftyp", at) >= 0:
-        raise RequestError(f"the audio is damaged near byte {at}", "file")
+        raise _damaged(at)
     return max(at, start + 1)
 
 
+def _matroska_segment(data: bytes, start: int) -> tuple[int, int | None]:
+    """The start and the size of the element that holds all of a file but its header."""
+    first, size = _ebml_content(data, start + 4)
+    return _ebml_content(data, first + (size or 0) + 4)
+
+
 def _matroska_end(data: bytes, start: int) -> int:
-    first, size = _ebml_element(data, start)
-    first, size = _ebml_element(data, first + (size or 0))  # the segment, which holds the rest
+    first, size = _matroska_segment(data, start)
     if size is None:  # the headers before the first cluster may hold a codec's signature
         return max(_find_before(data, _CLUSTER, data[start : start + 4], first), start + 1)
     return first + size
 
 
-def _ebml_element(data: bytes, at: int) -> tuple[int, int | None]:
-    """The start and the size of the content of an element with an id of four bytes."""
-    width = 9 - _big(data, at + 4, 1).bit_length()
+def _check_blocks(data: bytes, start: int, stop: int) -> None:
+    """Refuse a Matroska file with a broken block. FFmpeg would skip the rest of its cluster."""
+    at, size = _matroska_segment(data, start)
+    stop = stop if size is None else at + size
+    while element := _MATROSKA_IDS.match(data, at, stop):
+        first, length = _ebml_content(data, element.end())
+        following = first if element[0] == _CLUSTER or length is None else first + length
+        if following > stop:
+            break
+        at = following
+    if size is not None:
+        is_damaged = at < stop
+    elif element:  # a stream may be stopped within a block, but then no cluster follows
+        is_damaged = data.find(_CLUSTER, element.end(), stop) >= 0
+    else:
+        is_damaged = len(data[at:stop].rstrip(b"\0")) >= _TRAILER_BYTES
+    if is_damaged:
+        raise _damaged(at)
+
+
+def _ebml_content(data: bytes, at: int) -> tuple[int, int | None]:
+    """The start and the size of an element's content. `at` is the end of its id."""
+    width = 9 - _big(data, at, 1).bit_length()
     unknown = 2 ** (7 * width) - 1
-    size = _big(data, at + 4, width) & unknown
-    return at + 4 + width, None if size == unknown else size
+    size = _big(data, at, width) & unknown
+    return at + width, None if size == unknown else size
 
 
 def _ogg_end(data: bytes, start: int) -> int:
@@ -195,11 +234,11 @@ def _ogg_end(data: bytes, start: int) -> int:
             return max(at, start + 1)
         page = data[at : at + 22] + bytes(4) + data[at + 26 : end]
         if _ogg_checksum(page) != _little(data, at + 22, 4):
-            raise RequestError(f"the audio is damaged near byte {at}", "file")
+            raise _damaged(at)
         at, is_past_headers = end, not begins_stream
     following = data.find(b"OggS\x00", at)
     if following >= 0 and not _big(data, following + 5, 1) & 2:
-        raise RequestError(f"the audio is damaged near byte {at}", "file")
+        raise _damaged(at)
     return at
 
 
@@ -219,6 +258,10 @@ def _mp3_frames(part: bytes) -> int:
         if part.startswith((b"Xing", b"Info"), at) and _big(part, at + 4, 4) & 1:
             return _big(part, at + 8, 4)
     return 0
+
+
+def _damaged(at: int) -> RequestError:
+    return RequestError(f"the audio is damaged near byte {at}", "file")
 
 
 def _find_before(data: bytes, wanted: bytes, next_file: bytes, start: int) -> int:

@@ -1,6 +1,7 @@
 """Decodes sound files to mono samples, through PyAV."""
 
 import io
+import math
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -28,13 +29,18 @@ FORMATS = "WAV, FLAC, MP3, Ogg, M4A, MP4, MPEG, AAC or WebM"
 _OPTIONS = {
     "format_whitelist": "wav,flac,mp3,ogg,mov,mpeg,aac,matroska",
     "protocol_whitelist": "none",
+    "correct_ts_overflow": "0",  # or the restart of times in a joined MPEG could look like a gap
 }
 _SLOWEST_RATE = 1000
 _MOST_CHANNELS = 64  # that FFmpeg resamples
 _SLACK_SECONDS = 0.1  # by which encoders' delay and padding may shift a length or a time
 _SLACK_FRAMES = 3
-_JUNK_BYTES = 4096  # of tags and the like, that may lie between the frames of a bare stream
+# A bare stream may have a tag or a broken frame between its frames, as where two were joined.
+_JUNK_BYTES = 512
+_SKIPPED_BYTES = 2048  # in all of an AAC stream, whose demuxer drops them without a word
 _LAST_JUNK_BYTES = 2**14
+# In seconds, for the formats whose frames have times and never pause.
+_GREATEST_GAP = {"flac": 0.001, "mpeg": _SLACK_SECONDS}
 _CORRELATED = 0.3  # below this, two channels have too little in common to cancel
 
 
@@ -102,16 +108,19 @@ def _measure(part: Part, seconds: float) -> float:
     with _open(part) as container:
         stream = _track(container)
         unit = float(stream.time_base or 0)
-        ticks, packets = 0, 0
+        ticks, packets, size = 0, 0, 0
         for packet in container.demux(stream):
             # FFmpeg gives a negative duration, as at the end of some Ogg files, as a huge one.
             if packet.duration and packet.duration < 2**31:
                 ticks += packet.duration
             packets += 1
+            size += packet.size
             _check_length(seconds + ticks * unit)
         # For other formats, FFmpeg's duration may be its own guess from the bit rate.
-        is_stated = container.format.name == "flac"
-        stated = (stream.duration or 0) * unit if is_stated else 0
+        kind = container.format.name
+        stated = (stream.duration or 0) * unit if kind == "flac" else 0
+    if kind == "aac" and (skipped := len(_without_tail(part.data)) - size) > _SKIPPED_BYTES:
+        raise RequestError(f"the audio is damaged: {skipped} of its bytes are not AAC", "file")
     if packets < part.stated_frames - _SLACK_FRAMES:
         sizes = f"{packets} of the {part.stated_frames} frames that it states"
         raise RequestError(f"the audio file is cut short: it has {sizes}", "file")
@@ -119,6 +128,11 @@ def _measure(part: Part, seconds: float) -> float:
         sizes = f"{ticks * unit:.1f} of the {stated:.1f} seconds that it states"
         raise RequestError(f"the audio file is cut short: it has {sizes}", "file")
     return seconds + ticks * unit
+
+
+def _without_tail(data: bytes | bytearray) -> bytes | bytearray:
+    """A file may end in an APE tag, of any size, or in padding."""
+    return data.partition(b"APETAGEX")[0].rstrip(b"\0")
 
 
 def _check_length(seconds: float) -> None:
@@ -132,6 +146,8 @@ def _decode(part: Part) -> Iterator[Array]:
         frames = _frames(container)
         if container.format.name.startswith(("mov", "matroska")):
             frames = _fill_gaps(frames, (container.start_time or 0) / 1e6)
+        elif container.format.name in _GREATEST_GAP:
+            frames = _refuse_gaps(frames, _GREATEST_GAP[container.format.name])
         # The rate and the channels may change in the middle of a stream.
         for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
             yield from _mix_down(_resample(alike))
@@ -141,7 +157,7 @@ def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
     import av
 
     stream = _track(container)
-    allowed = _JUNK_BYTES if container.format.name in ("mp3", "aac", "mpeg") else 0
+    is_bare = container.format.name in ("mp3", "aac", "mpeg")
     failure, junk = None, bytearray()  # since the last frame
     for packet in container.demux(stream):
         try:
@@ -150,16 +166,17 @@ def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
             failure = error
             junk += bytes(packet)
             continue
+        if failure and frames and packet.size:
+            allowed = _JUNK_BYTES + _SLACK_FRAMES * packet.size if is_bare else 0
+            if len(junk.partition(b"APETAGEX")[0]) > allowed:
+                raise failure
+            failure, junk = None, bytearray()
         for frame in frames:
             assert isinstance(frame, av.AudioFrame)
-            if failure and len(junk) > allowed and packet.size:
-                raise failure
             _check_frame(frame)
             yield frame
-        if frames and packet.size:
-            junk.clear()
-    # A file may end in a tag, in padding, or in half a frame where a stream was stopped.
-    if failure and len(junk.partition(b"APETAGEX")[0].rstrip(b"\0")) > _LAST_JUNK_BYTES:
+    # A stream that was stopped ends in half a frame.
+    if failure and len(_without_tail(junk)) > _LAST_JUNK_BYTES:
         raise failure
 
 
@@ -168,6 +185,18 @@ def _check_frame(frame: "AudioFrame") -> None:
         raise RequestError(f"a rate of {frame.sample_rate} Hz cannot carry speech", "file")
     if frame.layout.nb_channels > _MOST_CHANNELS:
         raise RequestError(f"the audio has more than {_MOST_CHANNELS} channels", "file")
+
+
+def _refuse_gaps(frames: Iterable["AudioFrame"], greatest: float) -> Iterator["AudioFrame"]:
+    """FFmpeg drops the frames that it cannot find or check, and only the times of the rest tell."""
+    now = math.inf
+    for frame in frames:
+        if frame.time is not None:
+            if (gap := frame.time - now) > greatest:
+                raise RequestError(f"the audio is damaged: {gap:.2f} seconds are missing", "file")
+            now = frame.time
+        now += frame.samples / frame.sample_rate
+        yield frame
 
 
 def _fill_gaps(frames: Iterable["AudioFrame"], start: float) -> Iterator["AudioFrame"]:
