@@ -12,6 +12,7 @@ from whimbrel.frontend.transcriber import Transcriber
 from whimbrel.models import find_model
 
 LOOP = " no," * 60
+GARBLED = " When osmias"  # the only text that the model is unsure of
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +30,10 @@ def play():
             is_text = isinstance(piece, str)
             timestamp = [] if is_text else [token("<|notimestamps|>") + 1 + piece * 50]
             tokens += processor.tokenizer.encode(piece, special=False) if is_text else timestamp
+        unsure = processor.tokenizer.encode(GARBLED, special=False) if GARBLED in pieces else []
         tokens += [token("<|endoftext|>")] * (finish == "stop")
         top = [(token("<|nocaptions|>"), np.log(no_speech))]
-        logprobs = [TokenLogprobs(each, logprob, 1, top) for each in tokens]
+        logprobs = [TokenLogprobs(it, -1 if it in unsure else logprob, 1, top) for it in tokens]
         answer.feed(EngineOutput(answer.request.id, tokens, 0, logprobs, finish_reason=finish))
 
     def play(*replies, **options):
@@ -59,6 +61,26 @@ def test_the_rest_of_a_window_is_decoded_next_in_its_own_language(play, first):
     transcript, _ = play(first, says(0, " B", 6, language="de"))
     assert times(transcript) == [(0, 4, "A"), (4, 10, "B")]
     assert transcript.language == "de"
+
+
+@pytest.mark.parametrize(
+    ("apart", "text"),
+    [
+        (says(0, " Buenos días", 4, language="es"), "Buenos días"),
+        (says(0, " When was", 4), GARBLED.strip()),
+        (says(0, " Buenos", 4, language="es", logprob=-1.2), GARBLED.strip()),
+        (says(0, " Buenos", 2, 2, " dí", language="es", finish="length"), GARBLED.strip()),
+        (says(language="es"), GARBLED.strip()),
+    ],
+)
+def test_an_unlikely_passage_is_replaced_by_a_likelier_one_in_another_language(play, apart, text):
+    transcript, _ = play(says(0, " A", 3, 3, GARBLED, 7, 7, " B", 10), apart)
+    assert times(transcript) == [(0, 3, "A"), (3, 7, text), (7, 10, "B")]
+
+
+def test_a_given_language_is_not_doubted(play):
+    _, requests = play(says(0, " A", 3, 3, GARBLED, 10), language="en")
+    assert len(requests) == 1
 
 
 def test_a_guess_at_what_was_passed_over_is_dropped(play):

@@ -74,6 +74,13 @@ def test_each_window_has_its_own_language(llm):
     assert transcript.language == "es"
 
 
+def test_the_language_may_change_within_a_window(llm):
+    pause = silence(0.7)
+    transcript = hear(llm, speech(BIRDS), pause, speech(TRAINS), pause, speech(SPANISH, "es"))
+    assert transcript.text.index("London") < transcript.text.index("la historia de la ciudad")
+    assert (transcript.segments[0].language, transcript.segments[-1].language) == ("en", "es")
+
+
 def test_a_prompt_has_no_say_in_the_detection(llm):
     samples = speech(SPANISH, "es")
     prompt = "The following is a talk about the weather, given by Doctor Smith."

@@ -4,6 +4,8 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
+from statistics import fmean
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
@@ -26,6 +28,8 @@ _LEAST_PROGRESS = FRAMES_PER_SECOND // 2  # from one window to the next, so that
 _PROMPTED_ATTEMPTS = 2  # later ones go without the prompt, which may be what the model repeats
 _UNHEARD_FRAMES = 30  # of activity after the last phrase, which are worth a window of their own
 _GUESS_LOGPROB = -1.5  # less likely text is hardly ever right
+_GARBLED_LOGPROB = -0.6  # a less likely phrase may be in another language than its window
+_SHORTEST_PASSAGE = 2 * FRAMES_PER_SECOND  # whose language can be told
 
 # These four are the values that Whisper was published with.
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -109,7 +113,7 @@ class _Transcription:
                 break
             running = list(jobs)
             yield list(jobs.values())
-        transcript.segments = sorted(self.segments, key=lambda each: (each.seek, each.start))
+        transcript.segments = sorted(self.segments, key=lambda each: each.start)
         transcript.language = self.language or _main_language(transcript.segments)
 
     def _transcribe(self, window: range) -> Iterator[Job]:
@@ -117,15 +121,41 @@ class _Transcription:
         is_guess = window in self.passed_over and attempt.avg_logprob < _GUESS_LOGPROB
         if is_guess or _is_noise(detection, attempt):
             return
+        phrases = self._settle(window, attempt)
+        for is_garbled, group in groupby(phrases, lambda each: _logprob([each]) < _GARBLED_LOGPROB):
+            passage = list(group)
+            may_differ = is_garbled and not self.language and len(passage) < len(phrases)
+            if not (may_differ and (yield from self._hear_apart(passage, window, detection))):
+                self.segments += [self._segment(it, window, detection, attempt) for it in passage]
+
+    def _hear_apart(
+        self, passage: list[Phrase], around: range, theirs: Detection
+    ) -> Generator[Job, None, bool]:
+        """Decode a passage alone, and keep that if it is likelier and in another language."""
+        window = around[passage[0].start : passage[-1].end]
+        if len(window) < _SHORTEST_PASSAGE:
+            return False
+        detection, attempt = yield from self._decode(window)
+        is_whole = attempt.phrases and not (attempt.ran_out or _loops(attempt))
+        if detection.language == theirs.language or not is_whole or _is_noise(detection, attempt):
+            return False
+        if _logprob(attempt.phrases) <= _logprob(passage):
+            return False
+        phrases = self._settle(window, attempt)
+        self.segments += [self._segment(each, window, detection, attempt) for each in phrases]
+        return True
+
+    def _settle(self, window: range, attempt: Attempt) -> list[Phrase]:
+        """Return the phrases to keep, and queue whatever sound they leave over."""
         # Whisper sometimes writes on into the silence that pads a window.
         phrases = [each for each in attempt.phrases if each.start < len(window) + FRAMES_PER_SECOND]
         if attempt.ran_out:
             phrases = [each for each in phrases if each.end is not None]
             if not phrases:
                 self.waiting += self.recording.halves(window)
-        self.segments += [self._segment(each, window, detection, attempt) for each in phrases]
         if phrases and (end := phrases[-1].end) is not None:
             self._queue_rest(window[max(end, _LEAST_PROGRESS) :], attempt)
+        return phrases
 
     def _queue_rest(self, rest: range, attempt: Attempt) -> None:
         """Whisper may stop before its window ends, as it does at a change of language."""
@@ -177,6 +207,10 @@ class _Transcription:
             compression_ratio=attempt.compression_ratio,
             no_speech_prob=detection.no_speech_prob,
         )
+
+
+def _logprob(phrases: list[Phrase]) -> float:
+    return fmean(logprob for phrase in phrases for logprob in phrase.logprobs)
 
 
 def _loops(attempt: Attempt) -> bool:

@@ -5,6 +5,7 @@ import math
 import re
 import zlib
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 from whimbrel.checkpoint import Checkpoint
@@ -34,6 +35,7 @@ class Phrase(NamedTuple):
     end: int | None  # None if the answer stopped before the closing timestamp
     text: str
     tokens: list[int]
+    logprobs: list[float]  # of its text's tokens
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ class Prompts:
         opening = len(answer.request.script) - 1  # the language and the task
         first = self._rules.first
         spans: list[list[int]] = []  # each a timestamp, text, and perhaps another timestamp
+        scores = iter(answer.logprobs[opening:])
         for token in answer.tokens[opening:]:
             if token == self._rules.end_of_text:
                 break
@@ -126,8 +129,9 @@ class Prompts:
         for span in spans:
             text = self._processor.tokenizer.decode(token for token in span if token < first)
             end = span[-1] - first if span[-1] >= first else None
+            words = [each.logprob for each in islice(scores, len(span)) if each.token < first]
             if text.strip():
-                phrases.append(Phrase(span[0] - first, end, text, span))
+                phrases.append(Phrase(span[0] - first, end, text, span, words))
         # The first timestamp is left out: the model would often rather write none at all.
         logprobs = [each.logprob for each in answer.logprobs[opening + 1 :]]
         return Attempt(
