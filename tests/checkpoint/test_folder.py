@@ -73,6 +73,14 @@ def test_attn_factor_multiplies_yarns_amplitude(tmp_path):
     check(model, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "rope", [{"rope_type": "linear"}, {"rope_type": "yarn", "attention_factor": 1.1}], ids=str
+)
+def test_attn_factor_only_changes_yarns_default(tmp_path, rope):
+    model = tiny_model("llama", rope_parameters=rope | {"factor": 4.0, "attn_factor": 0.5})
+    check(model, save(model, tmp_path))
+
+
 def test_gpt_oss_has_yarn_unless_it_says_otherwise(tmp_path):
     model = tiny_model("gpt_oss")
     edit_config(save(model, tmp_path), ["rope_parameters"])

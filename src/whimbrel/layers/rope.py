@@ -25,7 +25,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     factor: Positive = 1.0
     partial_rotary_factor: float = 1.0
     divisors: tuple[Positive, ...] | None = None  # one for each pair's frequency, from GGUF
-    attn_factor: Positive = 1.0  # multiplies the amplitude, as in vLLM and llama.cpp
+    gain: Positive = 1.0  # multiplies the amplitude, from GGUF
     # llama3
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -34,6 +34,9 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: float | None = None
+    # Multiplies the default `attention_factor`, as in vLLM. transformers ignores it, but in
+    # DeepSeek-R1-0528-Qwen3-8B it is exactly that default's inverse, so it is meant to apply.
+    attn_factor: Positive = 1.0
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
@@ -90,15 +93,15 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def amplitude(self) -> float:
-        return self.attn_factor * (self._yarn_amplitude() if self.rope_type == "yarn" else 1.0)
+        return self.gain * (self._yarn_amplitude() if self.rope_type == "yarn" else 1.0)
 
     def _yarn_amplitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
-        gain = 0.1 * math.log(max(self.factor, 1))
+        rise = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + gain * self.mscale) / (1 + gain * self.mscale_all_dim)
-        return 1 + gain
+            return self.attn_factor * (1 + rise * self.mscale) / (1 + rise * self.mscale_all_dim)
+        return self.attn_factor * (1 + rise)
 
 
 def read_rope(config: Mapping[str, Any], theta: float, positions: int) -> Rope:

@@ -116,7 +116,9 @@ def test_what_published_files_carry_harmlessly(tmp_path):
         "llama.expert_count": 0,
         "llama.pooling_type": 3,
         "llama.rope.dimension_count": 64,
+        "llama.rope.mrope_section": [8, 12, 12],
         "llama.rope.scaling.finetuned": True,
+        "llama.use_parallel_residual": True,
         "llama.tensor_data_layout": "Meta AI original pth",
         "general.basename": "tiny",
         "quantize.imatrix.chunks_count": 125,
@@ -147,6 +149,12 @@ def test_yarns_other_keys(tmp_path, key, value, in_transformers):
 
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     check(*gguf_checkpoint(tmp_path, "F16", edit=edit, rope_parameters=rope | in_transformers))
+
+
+@pytest.mark.parametrize("normalizes", [True, False])
+def test_ollamas_key_for_normalising_the_experts_weights(tmp_path, normalizes):
+    key = setting("qwen3moe.norm_top_k_prob", normalizes)
+    check(*gguf_checkpoint(tmp_path, "F16", "qwen3_moe", key, norm_topk_prob=normalizes))
 
 
 def test_a_sliding_window(tmp_path):

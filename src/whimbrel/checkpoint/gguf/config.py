@@ -75,13 +75,14 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rope.scaling.yarn_ext_factor": (-1, 1),  # unset, or YaRN's own mix
     "rope.scaling.yarn_log_multiplier": (0,),
     "tensor_data_layout": ("Meta AI original pth",),
-    "use_parallel_residual": (False,),
 }
 _HARMLESS = (
     "attention.layer_norm_epsilon",  # these families have no LayerNorm
     "pooling_type",  # for embeddings
     "rope.dimension_sections",  # all sections have the same position in a text
+    "rope.mrope_section",  # the same, from Ollama
     "rope.scaling.finetuned",
+    "use_parallel_residual",  # llama.cpp's converter once set it for all, as in Qwen1.5's files
     "vocab_size",  # the embedding's shape tells
 )
 _ROTATED_WEIGHTS = "prism.hadamard."
@@ -125,7 +126,8 @@ def read_config(header: Header) -> Json:
         elif "sliding_window" in config:
             config["model_type"] = "mistral"
     elif architecture == "qwen3moe":
-        config["norm_topk_prob"] = True  # its files have no key for it, and llama.cpp always does
+        # Only Ollama writes this key. Without it, llama.cpp always normalises.
+        config["norm_topk_prob"] = header.get("qwen3moe.norm_top_k_prob", bool, True)
     elif architecture == "granitemoe":
         config["attention_multiplier"] = max(config["head_dim"], 1) ** -0.5
         config |= _renamed(header, architecture, _GRANITE_SCALES, float)
@@ -151,7 +153,7 @@ def _renamed(
 def _rope_scaling(header: Header, architecture: str) -> Json:
     scaling = _renamed(header, architecture, _ROPE_SCALING, float)
     scaling["truncate"] = header.get(f"{architecture}.rope.scaling.yarn_truncate", bool, True)
-    gain = {"attn_factor": header.get(f"{architecture}.rope.scaling.attn_factor", float, 1.0)}
+    gain = {"gain": header.get(f"{architecture}.rope.scaling.attn_factor", float, 1.0)}
     unnamed = "linear" if "factor" in scaling else "none"
     kind = header.get(f"{architecture}.rope.scaling.type", str, unnamed)
     return gain if kind == "none" else gain | scaling | {"rope_type": kind}
