@@ -29,6 +29,15 @@ class TokenMask:
 
 
 @dataclass(frozen=True, slots=True)
+class MediaSpan:
+    """The prompt tokens `[start, end)` that stand for one image or sound."""
+
+    start: int
+    end: int
+    digest: bytes  # of its content
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One prompt and one answer. The caller splits `params.n` and watches for `params.stop`."""
 
@@ -36,8 +45,10 @@ class Request:
     prompt: list[int]
     params: SamplingParams
     cache_salt: str | None = None
-    source: bytes | None = None  # an encoder's float32 input; `cache_salt` must depend on it
+    source: bytes | None = None  # an encoder's float32 input
     script: tuple[TokenMask, ...] = ()  # for each token of the answer; the last holds from there on
+    media: tuple[MediaSpan, ...] = ()
+    adapter_digest: bytes | None = None  # of a LoRA adapter's content, since a name can be reused
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The page pool: every page is free, private to one request, or shared through the radix tree."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from whimbrel.core.cache import RESERVED_PAGE
 from whimbrel.core.settings import Capacity
@@ -39,7 +39,7 @@ class PagePool:
     def claim_prefix(self, sequence: Sequence) -> int:
         """Start `sequence` on the longest cached prefix, and return its length in tokens."""
         for index in range(sequence.reusable // self._page_size):
-            if not self._tree.follow(sequence.path, self._key(sequence, index)):
+            if not self._tree.follow(sequence.path, sequence.hashes.pages[index]):
                 break
         if self.recent:
             self._tree.release(sequence.path, keep=self.recent.resident(sequence.path))
@@ -52,11 +52,11 @@ class PagePool:
         index = len(sequence.path)
         if not self._share_prefixes or index >= sequence.reusable // self._page_size:
             return False
-        key = self._key(sequence, index)
+        key = sequence.hashes.pages[index]
         return any(
             len(other.path) == index
             and other.path[-1:] == sequence.path[-1:]
-            and self._key(other, index) == key
+            and other.hashes.pages[index : index + 1] == [key]
             for other in others
         )
 
@@ -64,7 +64,8 @@ class PagePool:
         """Share the full pages that `sequence` has computed, and move its window on."""
         full = sequence.computed // self._page_size if self._share_prefixes else 0
         for index in range(len(sequence.path), full):
-            key, page = self._key(sequence, index), sequence.pages[index]
+            sequence.hashes.extend(sequence.tokens, sequence.computed)
+            key, page = sequence.hashes.pages[index], sequence.pages[index]
             if self._tree.follow(sequence.path, key):
                 # Computed twice. A step in flight may still read our copy, but steps run in
                 # order, so it is done before a later one can write there.
@@ -83,7 +84,3 @@ class PagePool:
         sequence.pages = page_table()
         if self.recent:
             self.recent.release(sequence)
-
-    def _key(self, sequence: Sequence, index: int) -> Hashable:
-        start = index * self._page_size
-        return sequence.request.cache_salt, *sequence.tokens[start : start + self._page_size]

@@ -14,6 +14,7 @@ from whimbrel.core.step import (
     StepPlan,
     StepResult,
 )
+from whimbrel.scheduler.hashing import PromptHasher
 from whimbrel.scheduler.pages import PagePool
 from whimbrel.scheduler.sequence import Sequence
 
@@ -31,6 +32,7 @@ class Scheduler:
     ) -> None:
         self._capacity = capacity
         self._end_tokens = end_tokens
+        self._hash_prompt = PromptHasher(capacity.page_size)
         self._pool = PagePool(capacity, share_prefixes=prefix_cache)
         self._free_indices = list(reversed(range(capacity.max_num_seqs)))
         self._sequences: dict[int, Sequence] = {}  # until they end and their last step retires
@@ -64,7 +66,8 @@ class Scheduler:
         stop_tokens = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_tokens |= self._end_tokens
-        sequence = Sequence(request, list(request.prompt), limit, stop_tokens, waits_for_host)
+        tokens, hashes = list(request.prompt), self._hash_prompt(request)
+        sequence = Sequence(request, tokens, hashes, limit, stop_tokens, waits_for_host)
         self._sequences[request.id] = sequence
         self._waiting.append(sequence)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass, field
 
 from whimbrel.core.request import Request, TokenLogprobs
+from whimbrel.scheduler.hashing import PageHashes
 from whimbrel.scheduler.radix import Node
 
 
@@ -19,6 +20,7 @@ class Sequence:
 
     request: Request
     tokens: list[int]  # the prompt and the confirmed answer
+    hashes: PageHashes
     limit: int  # the length at which it ends
     stop_tokens: frozenset[int]
     waits_for_host: bool  # its next step cannot be planned until the last token is confirmed
