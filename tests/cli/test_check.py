@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 from tests.support import toy
 from whimbrel.backends.cpu import CpuBackend
-from whimbrel.cli import app
+from whimbrel.cli import parse, run
 
 
 @pytest.fixture(scope="module")
@@ -14,27 +13,35 @@ def model(tmp_path_factory):
     return toy.babbler(tmp_path_factory.mktemp("model"))
 
 
-def check(model, *flags):
-    """The exit status, and the rows of the table as lists of words."""
-    result = CliRunner().invoke(app, ["check", str(model), "--device=cpu", "--threads=1", *flags])
-    return result.exit_code, [line.split() for line in result.stdout.splitlines()[1:-1]]
+@pytest.fixture
+def check(capsys):
+    def check(model, *flags):
+        """The exit status, and the rows of the table as lists of words."""
+        status = 0
+        try:
+            run(parse(["check", str(model), "--device=cpu", "--threads=1", *flags]))
+        except SystemExit as end:
+            status = end.code
+        return status, [line.split() for line in capsys.readouterr().out.splitlines()[1:-1]]
+
+    return check
 
 
-def test_a_sound_engine_passes(model):
+def test_a_sound_engine_passes(check, model):
     status, rows = check(model, "--quantization=int4", "--max-num-seqs=100")
     assert status == 0
     assert [int(row[0]) for row in rows] == [1] * 6 + [2, 8, 16, 24, 60, 100]
     assert all(0 < float(row[-1]) < float(row[-2]) for row in rows)
 
 
-def test_the_exact_path_differs_by_nothing(model):
+def test_the_exact_path_differs_by_nothing(check, model):
     status, rows = check(model, "--dtype=float32", "--tolerance=0", "--max-model-len=100")
     assert status == 0
     assert [row[1] for row in rows if row[0] == "1"] == ["12", "24", "60", "76"]
 
 
 @pytest.mark.parametrize("factor", [-1.0, np.nan])
-def test_a_fault_at_one_batch_size_is_found(model, monkeypatch, factor):
+def test_a_fault_at_one_batch_size_is_found(check, model, monkeypatch, factor):
     logits = CpuBackend.logits
 
     def wrong_for_16_rows(ops, x, weight, scale=1.0, soft_cap=None):

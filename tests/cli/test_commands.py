@@ -83,6 +83,15 @@ def test_a_mistake_gives_one_line(model, words, cause):
     assert re.fullmatch(f"error: .*{cause}.*", result.stderr.splitlines()[-1])
 
 
+def test_a_request_may_use_any_served_name(model):
+    with serving(model, "--served-model-name", "first", "second") as server:
+        assert [each.id for each in server.openai.models.list()] == ["first", "second"]
+        assert server.openai.models.retrieve("second").id == "second"
+        reply = server.openai.completions.create(model="second", prompt="Hi", max_tokens=1)
+        assert reply.model == "first"
+        assert server.call("/v1/completions", {"model": "third", "prompt": "Hi"}).status == 404
+
+
 def test_info():
     lines = whimbrel("info", check=True).stdout.splitlines()
     rows = dict(map(str.strip, line.split(":", 1)) for line in lines)

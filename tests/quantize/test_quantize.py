@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from typer.testing import CliRunner
 
 from tests.support.engine import assert_engine_matches, open_engine, random_prompt, run
 from tests.support.makers import autoawq
 from tests.support.quantized import awq, edit_tensors, load_oracle, quantized_checkpoint
 from tests.support.tiny import EXPERT_FAMILIES, edit_config, oracle_logprobs, save, tiny_model
+from whimbrel import cli
 from whimbrel.checkpoint.hub import locate
-from whimbrel.cli import app
 from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.quantize import Job, calibration, layer, output
 from whimbrel.quantize.rounding import Sensitivity, round_matrix
@@ -176,16 +175,13 @@ def with_tokenizer(tmp_path):
     return source
 
 
-def test_command_gives_the_same_folder_twice_and_heeds_a_text(tmp_path, with_tokenizer):
+def test_command_gives_the_same_folder_twice_and_heeds_a_text(tmp_path, with_tokenizer, capsys):
     (tmp_path / "text").write_text("Waders probe the mud at low tide.\r\n" * 30, encoding="utf-16")
     (tmp_path / "again").mkdir()
     options = {"new/first": [], "again": [], "other": ["--calibration", str(tmp_path / "text")]}
     for name, extra in options.items():
-        result = CliRunner().invoke(
-            app, ["quantize", str(with_tokenizer), str(tmp_path / name), *extra]
-        )
-        assert result.exit_code == 0, result.exception
-        assert "groups of 64" in result.stderr
+        cli.run(cli.parse(["quantize", str(with_tokenizer), str(tmp_path / name), *extra]))
+        assert "groups of 64" in capsys.readouterr().err
     first, again, other = ((tmp_path / name / "model.safetensors").read_bytes() for name in options)
     assert first == again != other
     names = {path.name for path in with_tokenizer.iterdir()}

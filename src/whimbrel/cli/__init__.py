@@ -1,33 +1,24 @@
-"""The `whimbrel` command. A command imports what it needs when it runs, to start quickly."""
+"""The `whimbrel` command.
 
+Each subcommand is a module with `add_arguments(parser)` and `run(args)`, whose docstring is its
+help. `run` imports what it needs, so that `--help` stays quick.
+"""
+
+import argparse
 import logging
 import os
 import sys
+from collections.abc import Sequence
+from importlib import import_module
 
-import typer
-
-from whimbrel.cli.batch import batch
-from whimbrel.cli.bench import bench
-from whimbrel.cli.chat import chat
-from whimbrel.cli.check import check
-from whimbrel.cli.generate import generate
-from whimbrel.cli.info import info
-from whimbrel.cli.perplexity import perplexity
-from whimbrel.cli.quantize import quantize
-from whimbrel.cli.serve import serve
-from whimbrel.cli.transcribe import transcribe
+from whimbrel.cli.options import engine_settings
+from whimbrel.cli.parser import Parser
 from whimbrel.core.errors import WhimbrelError
 
-app = typer.Typer(
-    help="Run large language models on CPUs and GPUs.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,  # its tables cut long flag names short
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+_COMMANDS = (
+    *("generate", "chat", "serve", "batch", "bench"),
+    *("check", "perplexity", "quantize", "transcribe", "info"),
 )
-for command in generate, chat, serve, batch, bench, check, perplexity, quantize, transcribe, info:
-    app.command()(command)
 
 
 def main() -> None:
@@ -37,6 +28,46 @@ def main() -> None:
     logging.getLogger("whimbrel").setLevel(logging.INFO)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        app(prog_name="whimbrel")
+        run(parse(sys.argv[1:]))
+        sys.stdout.flush()
     except WhimbrelError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(1)
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line. A mistake in it exits with status 2."""
+    root = Parser(prog="whimbrel", description="Run large language models on CPUs and GPUs.")
+    parsers = root.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+    for name in _COMMANDS:
+        module = import_module(f"whimbrel.cli.{name}")
+        summary = module.run.__doc__
+        parser = parsers.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(run=module.run)
+        module.add_arguments(parser)
+
+    if words and words[0] == "--":
+        words = words[1:]
+    if not words:
+        root.exit(2, root.format_help())
+    if words[0] not in _COMMANDS:
+        root.parse_args(words[:1])  # exits, with the help or an error
+    return parsers.choices[words[0]].parse_command(words[1:])
+
+
+def run(args: argparse.Namespace) -> None:
+    """Run a parsed command. Under `torchrun` only rank 0 does; the other ranks serve it."""
+    if getattr(args, "tp", 1) == 1 or not args.model:
+        args.run(args)
+        return
+    from whimbrel.executor.starting import follow_if_asked, release_followers
+
+    settings = engine_settings(args)
+    follow_if_asked(args.model, settings)
+    args.run(args)
+    release_followers(settings)

@@ -1,31 +1,31 @@
 """`whimbrel batch`."""
 
+from argparse import ArgumentParser, Namespace
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from whimbrel.cli import options
 from whimbrel.cli.files import read_damaged_text
 from whimbrel.cli.terminal import note, progress
 from whimbrel.core.errors import SettingsError
-from whimbrel.core.settings import EngineSettings
 
 if TYPE_CHECKING:
     from whimbrel.server.batch import Output
 
 
-@options.with_engine_flags
-def batch(
-    model: options.Model,
-    *,
-    input_file: Annotated[Path, typer.Option("-i", "--input-file", help="Requests, as JSONL.")],
-    output_file: Annotated[Path, typer.Option("-o", "--output-file", help="Results, as JSONL.")],
-    served_model_name: options.ServedName = None,
-    chat_template: options.ChatTemplate = None,
-    flags: options.Flags,
-) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    add_file = partial(parser.add_argument, type=Path, required=True, metavar="FILE")
+    add_file("-i", "--input-file", help="Requests, as JSONL.")
+    add_file("-o", "--output-file", help="Results, as JSONL.")
+    options.add_served_names(parser)
+    options.add_chat_template(parser)
+    options.add_engine_flags(parser)
+
+
+def run(args: Namespace) -> None:
     """Answer an OpenAI batch file. Running it again resumes where it stopped."""
     import asyncio
 
@@ -34,13 +34,15 @@ def batch(
     from whimbrel.server.batch import Origin, Output, answer_lines, read_lines
     from whimbrel.server.service import open_service
 
-    settings, template = EngineSettings(**flags), options.read_template(chat_template)
-    name = served_model_name or model
-    lines = read_lines(read_damaged_text(input_file), input_file, name)
+    settings, template = options.engine_settings(args), options.read_template(args.chat_template)
+    model, names = args.model, options.served_names(args)
+    input_file, output_file = args.input_file, args.output_file
+    lines = read_lines(read_damaged_text(input_file), input_file, *names)
     if output_file.exists() and output_file.samefile(input_file):
         raise SettingsError("the output must not be the input file")
     checkpoint = open_checkpoint(model, settings.load_format, find_model)
-    with closing(Output(output_file, Origin.of(checkpoint, settings, name, template))) as output:
+    origin = Origin.of(checkpoint, settings, " ".join(names), template)
+    with closing(Output(output_file, origin)) as output:
         missing = output.resume(lines)
         if done := len(lines) - len(missing):
             note(f"{done} of {len(lines)} requests are in {output_file} already")
@@ -49,7 +51,7 @@ def batch(
         output.repair()
         if missing:
             with (
-                open_service(model, settings, name, template) as service,
+                open_service(model, settings, names, template) as service,
                 progress("requests", len(lines), done) as advance,
             ):
                 checkpoint.check_unchanged()  # or rows would be stamped with another model

@@ -1,12 +1,14 @@
 """`whimbrel bench`."""
 
 import json
+import os
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from functools import partial
+from typing import TYPE_CHECKING
 
 from whimbrel.cli import options
+from whimbrel.cli.parser import in_range
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
 
@@ -15,40 +17,46 @@ if TYPE_CHECKING:
     from whimbrel.bench.model import Figure
 
 
-def _count(meaning: str) -> object:
-    return typer.Option(min=1, help=f"With --url: {meaning}")
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("--json", action="store_true", help="Print JSON, not a table.")
+    load = parser.add_argument_group("loading a server")
+    load.add_argument("--url", help="Load this OpenAI-compatible server.")
+    add_count = partial(load.add_argument, type=in_range(int, 1), metavar="N")
+    add_count("--concurrency", help="Requests open at once. Default: 1.")
+    add_count("--requests", help="Requests in all. Default: 4 × concurrency.")
+    add_count("--prompt-tokens", help="Each prompt's length. Default: 128.")
+    add_count("--max-tokens", help="Each answer's length. Default: 128.")
+    load.add_argument(
+        "--api-key", metavar="KEY", help="The server's API key. Default: WHIMBREL_API_KEY."
+    )
+    options.add_engine_flags(parser)
 
 
-@options.with_engine_flags
-def bench(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)] = None,
-    *,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server.")] = None,
-    concurrency: Annotated[int | None, _count("requests open at once. Default: 1.")] = None,
-    requests: Annotated[int | None, _count("requests in all. Default: 4 × concurrency.")] = None,
-    prompt_tokens: Annotated[int | None, _count("each prompt's length. Default: 128.")] = None,
-    max_tokens: Annotated[int | None, _count("each answer's length. Default: 128.")] = None,
-    api_key: options.ApiKey = None,
-    flags: options.Flags,
-) -> None:
+def run(args: Namespace) -> None:
     """Time prefill, decode and batched decode beside this machine's limits, or load a server."""
     load = options.given(
-        concurrency=concurrency, requests=requests, words=prompt_tokens, max_tokens=max_tokens
+        concurrency=args.concurrency,
+        requests=args.requests,
+        words=args.prompt_tokens,
+        max_tokens=args.max_tokens,
     )
-    if url is not None:
-        if EngineSettings(**flags) != EngineSettings():
+    if args.url is not None:
+        if options.engine_settings(args) != EngineSettings():
             raise SettingsError("engine flags do not go with --url: give them to the server")
-        report = _load_server(url, api_key, model, **load)
-        print(json.dumps(asdict(report), indent=2) if as_json else _load_table(report))
+        api_key = args.api_key
+        if api_key is None:
+            api_key = os.environ.get("WHIMBREL_API_KEY") or None
+        report = _load_server(args.url, api_key, args.model, **load)
+        print(json.dumps(asdict(report), indent=2) if args.json else _load_table(report))
         return
-    if model is None or load:
+    if args.model is None or load:
         raise SettingsError("give a MODEL to time, or a --url to load; only a load takes its sizes")
     from whimbrel.bench.model import measure
 
-    with options.open_llm(model, flags) as llm:
+    with options.open_llm(args) as llm:
         figures = measure(llm)
-    print(json.dumps(list(map(asdict, figures)), indent=2) if as_json else _table(figures))
+    print(json.dumps(list(map(asdict, figures)), indent=2) if args.json else _table(figures))
 
 
 def _load_server(

@@ -1,33 +1,27 @@
 """`whimbrel chat`."""
 
 import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
 from whimbrel.cli import options
 from whimbrel.cli.terminal import note, show_answer
 from whimbrel.core.errors import RequestError
-from whimbrel.core.sampling import SamplingParams
 
 
-@options.with_engine_flags
-def chat(
-    model: options.Model,
-    *,
-    max_tokens: options.MaxTokens = None,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    seed: options.Seed = None,
-    system: options.System = None,
-    chat_template: options.ChatTemplate = None,
-    flags: options.Flags,
-) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_answer_flags(parser)
+    options.add_engine_flags(parser)
+
+
+def run(args: Namespace) -> None:
     """Hold a conversation in the terminal."""
-    sampling = options.given(temperature=temperature, top_p=top_p, seed=seed)
-    SamplingParams(max_tokens=max_tokens, **sampling)  # a mistake should not wait for the weights
-    history = opening = [{"role": "system", "content": system}] if system else []
-    with options.open_llm(model, flags, chat_template) as llm:
-        params = llm.default_params(max_tokens=max_tokens, **sampling)
+    sampling = options.sampling_flags(args)
+    history = opening = [{"role": "system", "content": args.system}] if args.system else []
+    with options.open_llm(args) as llm:
+        params = llm.default_params(**sampling)
         note("Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.")
         for line in _lines():
             if line == "/clear":

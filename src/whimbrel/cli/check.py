@@ -1,34 +1,33 @@
 """`whimbrel check`."""
 
+from argparse import ArgumentParser, Namespace
 from contextlib import closing
-from typing import Annotated
-
-import typer
 
 from whimbrel.cli import options
+from whimbrel.cli.parser import in_range
 from whimbrel.cli.terminal import note
-from whimbrel.core.settings import EngineSettings
 
 _MEAN_SHARE = 0.1  # of the tolerance; a fault that is small but everywhere shows in the mean
 
 
-@options.with_engine_flags
-def check(
-    model: options.Model,
-    *,
-    tolerance: Annotated[
-        float,
-        typer.Option(min=0, help="The largest difference of a logprob. A mean may be a tenth."),
-    ] = 2.0,
-    flags: options.Flags,
-) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    meaning = "The largest difference of a logprob. A mean may be a tenth."
+    parser.add_argument(
+        "--tolerance", type=in_range(float, 0), default=2.0, metavar="X", help=meaning
+    )
+    options.add_engine_flags(parser)
+
+
+def run(args: Namespace) -> None:
     """Compare logprobs, at several batch sizes and lengths, with the exact float32 path."""
     from whimbrel.bench.accuracy import compare, score_passages
     from whimbrel.checkpoint import open_checkpoint
     from whimbrel.executor.starting import start_engine
     from whimbrel.models import find_model
 
-    settings = EngineSettings(**flags)
+    model, tolerance = args.model, args.tolerance
+    settings = options.engine_settings(args)
     # The engine under test comes first, so that its flags are refused without a wait.
     checkpoint = open_checkpoint(model, settings.load_format, find_model)
     with closing(start_engine(model, checkpoint, settings)) as engine:
@@ -45,5 +44,5 @@ def check(
     limits = f"{tolerance:g} at worst and {_MEAN_SHARE * tolerance:g} on average"
     if failures:
         print(f"failed: in {failures} of these, logprobs differ by more than {limits}")
-        raise typer.Exit(1)
+        raise SystemExit(1)
     print(f"passed: logprobs differ by no more than {limits}")

@@ -3,13 +3,18 @@
 import platform
 import shutil
 import subprocess
+from argparse import ArgumentParser, Namespace
 
 from whimbrel.core.host import free_memory, usable_cores
 
 _PACKAGES = ("whimbrel", "numpy", "tokenizers", "llguidance", "torch", "triton")
 
 
-def info() -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    """This command takes none."""
+
+
+def run(args: Namespace) -> None:
     """Show the instruction set, threads, memory, GPUs and versions."""
     from whimbrel.backends.cpu import instruction_set, instruction_sets
 

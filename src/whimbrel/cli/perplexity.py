@@ -1,36 +1,36 @@
 """`whimbrel perplexity`."""
 
 import math
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from whimbrel.cli import options
 from whimbrel.cli.files import read_text
+from whimbrel.cli.parser import in_range
 from whimbrel.cli.terminal import note, progress
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.sampling import SamplingParams
 
 
-@options.with_engine_flags
-def perplexity(
-    model: options.Model,
-    text_file: Annotated[Path, typer.Argument(metavar="TEXT_FILE", help="The text to score.")],
-    *,
-    context: Annotated[int, typer.Option(min=2, help="The tokens in each window.")] = 512,
-    flags: options.Flags,
-) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("text_file", type=Path, metavar="TEXT_FILE", help="The text to score.")
+    meaning = "The tokens in each window."
+    parser.add_argument("--context", type=in_range(int, 2), default=512, metavar="N", help=meaning)
+    options.add_engine_flags(parser)
+
+
+def run(args: Namespace) -> None:
     """Score a text in whole, separate windows, and print the perplexity last."""
-    text = read_text(text_file)
-    with options.open_llm(model, flags) as llm:
+    text, context = read_text(args.text_file), args.context
+    with options.open_llm(args) as llm:
         if context > llm.max_model_len:
             raise SettingsError(f"--context is {context}, but the limit is {llm.max_model_len}")
         tokens = llm.tokenize(text, add_special_tokens=False)
         windows, left_out = divmod(len(tokens), context)
         if not windows:
             raise SettingsError(
-                f"{text_file} has {len(tokens)} tokens, fewer than one window of {context}: "
+                f"{args.text_file} has {len(tokens)} tokens, fewer than one window of {context}: "
                 "lower --context"
             )
         note(f"{windows} windows of {context} tokens; the last {left_out} tokens are left out")

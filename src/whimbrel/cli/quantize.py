@@ -1,35 +1,29 @@
 """`whimbrel quantize`."""
 
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from whimbrel.cli.files import read_text
 from whimbrel.cli.terminal import note, progress
 
 
-def quantize(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder, in float.")
-    ],
-    out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="The folder to create.")],
-    *,
-    calibration: Annotated[
-        Path | None,
-        typer.Option(metavar="TEXT_FILE", help="Calibrate on this, not on the model's own text."),
-    ] = None,
-    group_size: Annotated[
-        int | None,
-        typer.Option(help="Inputs to a scale: 32, 64 or 128. By default the largest that fits."),
-    ] = None,
-) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="A Hugging Face name or a folder, in float.")
+    add("out_dir", type=Path, metavar="OUT_DIR", help="The folder to create.")
+    meaning = "Calibrate on this, not on the model's own text."
+    add("--calibration", type=Path, metavar="TEXT_FILE", help=meaning)
+    meaning = "Inputs to a scale: 32, 64 or 128. Default: the largest that fits."
+    add("--group-size", type=int, metavar="N", help=meaning)
+
+
+def run(args: Namespace) -> None:
     """Quantise a model to 4 bits, and write it as a standard AWQ checkpoint."""
     from whimbrel.quantize import Job
     from whimbrel.quantize.output import check_target
 
-    check_target(out_dir)  # a mistake should not wait for the download
-    text = None if calibration is None else read_text(calibration)
-    job = Job(model, group_size)
-    job.run(out_dir, text, progress)
-    note(f"wrote {out_dir} with groups of {job.group_size}")
+    check_target(args.out_dir)  # a mistake should not wait for the download
+    text = None if args.calibration is None else read_text(args.calibration)
+    job = Job(args.model, args.group_size)
+    job.run(args.out_dir, text, progress)
+    note(f"wrote {args.out_dir} with groups of {job.group_size}")

@@ -8,43 +8,38 @@ import signal
 import socket
 import sys
 import time
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated
-
-import typer
 
 from whimbrel.cli import options
+from whimbrel.cli.parser import in_range
 from whimbrel.core.errors import SettingsError
-from whimbrel.core.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
 _KEY_VARIABLES = ("WHIMBREL_API_KEY", "VLLM_API_KEY")
 
 
-@options.with_engine_flags
-def serve(
-    model: options.Model,
-    *,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    api_key: Annotated[
-        str | None, typer.Option(help=f"The API key. Default: {', or else '.join(_KEY_VARIABLES)}.")
-    ] = None,
-    served_model_name: options.ServedName = None,
-    allowed_origins: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ORIGINS", help="The web origins that may call the API, or *."),
-    ] = None,
-    chat_template: options.ChatTemplate = None,
-    flags: options.Flags,
-) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    add, variables = parser.add_argument, ", or else ".join(_KEY_VARIABLES)
+    add("--host", default="127.0.0.1", help="The address to listen on.")
+    add("--port", type=in_range(int, 0, 65535), default=8000, help="0 takes any free one.")
+    add("--api-key", metavar="KEY", help=f"The API key. Default: {variables}.")
+    options.add_served_names(parser)
+    meaning = "The web origins that may call the API, or *."
+    add("--allowed-origins", action="append", metavar="ORIGINS", help=meaning)
+    options.add_chat_template(parser)
+    options.add_engine_flags(parser)
+
+
+def run(args: Namespace) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     started = time.perf_counter()
-    api_key = _find_key(api_key)
-    settings, template = EngineSettings(**flags), options.read_template(chat_template)
-    origins = [origin for given in allowed_origins or () for origin in _origins(given)]
+    host, port, api_key = args.host, args.port, _find_key(args.api_key)
+    settings, template = options.engine_settings(args), options.read_template(args.chat_template)
+    origins = [origin for given in args.allowed_origins or () for origin in _origins(given)]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     _allow_many_connections()
 
@@ -57,7 +52,7 @@ def serve(
             url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
             logger.info("ready in %.2f s at %s", time.perf_counter() - started, url)
 
-        with open_service(model, settings, served_model_name, template) as service:
+        with open_service(args.model, settings, options.served_names(args), template) as service:
             with _explaining(host, port):  # another server may have taken it meanwhile
                 listener.listen()
             http.serve(build_app(service, api_key, origins), service.engine, listener, announce)

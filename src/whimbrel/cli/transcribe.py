@@ -1,47 +1,46 @@
 """`whimbrel transcribe`."""
 
 import logging
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import Annotated, Literal
-
-import typer
 
 from whimbrel.cli import options
 
 logger = logging.getLogger(__name__)
 
 
-@options.with_engine_flags
-def transcribe(
-    model: options.Model,
-    audio: Annotated[
-        Path,
-        typer.Argument(
-            metavar="AUDIO_FILE",
-            exists=True,
-            dir_okay=False,
-            help="WAV, FLAC, MP3, Ogg, M4A, MP4, MPEG, AAC or WebM.",
-        ),
-    ],
-    *,
-    language: Annotated[
-        str | None, typer.Option(help="A code such as en. Default: the model's own, or detected.")
-    ] = None,
-    prompt: Annotated[
-        str | None, typer.Option(help="Text that shows the spelling of names and terms.")
-    ] = None,
-    response_format: Annotated[
-        Literal["text", "srt", "vtt", "json", "verbose_json"],  # importing it would slow --help
-        typer.Option(help="srt, vtt and verbose_json have timestamps."),
-    ] = "text",
-    flags: options.Flags,
-) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    add = parser.add_argument
+    formats = "WAV, FLAC, MP3, Ogg, M4A, MP4, MPEG, AAC or WebM."
+    add("audio", type=_existing_file, metavar="AUDIO_FILE", help=formats)
+    add("--language", metavar="CODE", help="Such as en. Default: the model's own, or detected.")
+    add("--prompt", metavar="TEXT", help="Text that shows the spelling of names and terms.")
+    add(
+        "--response-format",
+        choices=("text", "srt", "vtt", "json", "verbose_json"),  # importing them would slow --help
+        default="text",
+        help="srt, vtt and verbose_json have timestamps.",
+    )
+    options.add_engine_flags(parser)
+
+
+def _existing_file(text: str) -> Path:
+    path = Path(text)
+    if not path.exists():
+        raise ArgumentTypeError(f"{text!r} does not exist")
+    if path.is_dir():
+        raise ArgumentTypeError(f"{text!r} is a directory")
+    return path
+
+
+def run(args: Namespace) -> None:
     """Print what is said in a recording, with a Whisper model."""
     from whimbrel.media.sound import require_decoder
 
     require_decoder()  # before the model is downloaded
-    with options.open_llm(model, flags) as llm:
-        transcript = llm.transcribe(audio, language=language, prompt=prompt)
+    with options.open_llm(args) as llm:
+        transcript = llm.transcribe(args.audio, language=args.language, prompt=args.prompt)
     heard = f"in the language {transcript.language}" if transcript.segments else "with no speech"
     logger.info("%.1f s of sound, %s", transcript.duration, heard)
-    print(transcript.render(response_format), end="")
+    print(transcript.render(args.response_format), end="")

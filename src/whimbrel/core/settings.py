@@ -1,8 +1,10 @@
-"""The engine's flags."""
+"""The engine's flags, and the sizes that a started engine settles on."""
+
+# ruff: noqa: RUF009  (`_flag` returns a `dataclasses.field`)
 
 import os
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
 
 from whimbrel.core.errors import SettingsError
 
@@ -14,76 +16,91 @@ IndexerDType = Literal["auto", "fp8", "mxfp4"]
 AttentionBackend = Literal["auto", "triton", "flashinfer"]
 LoadFormat = Literal["auto", "dummy"]
 
-_CHOICES = {
-    "device": get_args(Device),
-    "dtype": get_args(DType),
-    "quantization": (*get_args(Quantization), None),
-    "kv_cache_dtype": get_args(KvCacheDType),
-    "indexer_dtype": get_args(IndexerDType),
-    "attention_backend": get_args(AttentionBackend),
-    "load_format": get_args(LoadFormat),
-}
 _LARGEST_TREE = 32  # nodes, of which a mask's 31 bits can tell all but the last apart
-_LARGEST = {
-    "max_model_len": 2**30,
-    "max_total_tokens": 2**30,
-    "max_num_batched_tokens": 2**18,
-    "max_num_seqs": 2**13,
-    "threads": 1024,
-    "speculative_steps": _LARGEST_TREE - 1,
-    "speculative_topk": 8,
-    "speculative_tokens": _LARGEST_TREE,
-    "tp": 1024,
-    "dp": 1024,
-    "ep": 1024,
-}
-_SWITCHES = ("prefix_cache", "speculative_adaptive", "two_batch_overlap", "cpu_experts")
+
+
+def _flag(default: object, meaning: str, *, largest: int | None = None) -> Any:
+    """Declare a field with its help text. One with a `largest` is a positive integer."""
+    return field(default=default, metadata={"help": meaning, "largest": largest})
+
+
+def choices_of(setting: Field[Any]) -> tuple[str, ...]:
+    """The strings of the field's `Literal` type, optional or not. Empty for any other type."""
+    for kind in setting.type, *get_args(setting.type):
+        if get_origin(kind) is Literal:
+            return get_args(kind)
+    return ()
+
+
+def _check(setting: Field[Any], value: object) -> None:
+    name, largest, choices = setting.name, setting.metadata["largest"], choices_of(setting)
+    if value is None and setting.default is None:
+        return
+    if choices and value not in choices:
+        raise SettingsError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    if setting.type is bool and type(value) is not bool:
+        raise SettingsError(f"{name} must be True or False, not {value!r}")
+    if largest:
+        if type(value) is not int or value < 1:
+            raise SettingsError(f"{name} must be a positive integer, not {value!r}")
+        if value > largest:
+            raise SettingsError(f"{name} may be at most {largest}, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    """One field per engine flag. A size left at `None` is chosen from the machine and model."""
+    """The engine's flags, for the command line and for `LLM`. Checks and help derive from these.
 
-    device: Device = "auto"
-    dtype: DType = "auto"
-    quantization: Quantization | None = None
-    kv_cache_dtype: KvCacheDType = "auto"
-    indexer_dtype: IndexerDType = "auto"
-    attention_backend: AttentionBackend = "auto"
-    max_model_len: int | None = None
-    max_total_tokens: int | None = None
-    max_num_batched_tokens: int | None = None
-    max_num_seqs: int | None = None
-    prefix_cache: bool = True
-    threads: int | None = None
-    speculative: str | None = None
-    speculative_steps: int | None = None
-    speculative_topk: int | None = None
-    speculative_tokens: int | None = None
-    speculative_adaptive: bool = True
-    tp: int = 1
-    dp: int = 1
-    ep: int = 1
-    two_batch_overlap: bool = False
-    cpu_experts: bool = False
-    load_format: LoadFormat = "auto"
+    A size left at `None` is chosen from the machine and the model.
+    """
+
+    device: Device = _flag("auto", "Where the model runs. reference is slow, plain NumPy.")
+    dtype: DType = _flag("auto", "float32 is the exact, slower mode.")
+    quantization: Quantization | None = _flag(
+        None, "Applied while loading a float checkpoint. Default: run what is stored."
+    )
+    kv_cache_dtype: KvCacheDType = _flag("auto", "fp8 halves the KV cache.")
+    indexer_dtype: IndexerDType = _flag(
+        "auto", "The keys of sparse attention's indexer. Default: fp8, or exact with float32."
+    )
+    attention_backend: AttentionBackend = _flag("auto", "The attention kernels of a GPU.")
+    max_model_len: int | None = _flag(
+        None, "The context limit, in tokens. Default: the model's, if memory allows.", largest=2**30
+    )
+    max_total_tokens: int | None = _flag(
+        None, "The size of the KV cache. Default: what memory allows.", largest=2**30
+    )
+    max_num_batched_tokens: int | None = _flag(None, "The token budget of one step.", largest=2**18)
+    max_num_seqs: int | None = _flag(None, "The requests that may run at once.", largest=2**13)
+    prefix_cache: bool = _flag(True, "Reuse the KV cache of prompts that start alike.")
+    threads: int | None = _flag(
+        None, "For each rank. Default: the physical cores that this process may use.", largest=1024
+    )
+    speculative: str | None = _flag(None, "ngram, mtp, or a draft model or EAGLE head.")
+    speculative_steps: int | None = _flag(
+        None, "The greatest depth of a draft, in tokens.", largest=_LARGEST_TREE - 1
+    )
+    speculative_topk: int | None = _flag(None, "Branches at each step; 1 is a chain.", largest=8)
+    speculative_tokens: int | None = _flag(
+        None, "The nodes of a tree that are verified, the root included.", largest=_LARGEST_TREE
+    )
+    speculative_adaptive: bool = _flag(
+        True, "Draft only as deep as measured acceptance and cost make worthwhile."
+    )
+    tp: int = _flag(1, "Ranks, each a process with a share of the model.", largest=1024)
+    dp: int = _flag(
+        1, "Replicas of attention, each with its own requests. It divides --tp.", largest=1024
+    )
+    ep: int = _flag(1, "Groups of ranks that own different experts. It divides --tp.", largest=1024)
+    two_batch_overlap: bool = _flag(
+        False, "Compute one micro-batch during the all-to-all of the other."
+    )
+    cpu_experts: bool = _flag(False, "Run routed experts on the CPU, and the rest on the GPU.")
+    load_format: LoadFormat = _flag("auto", "dummy makes random weights, for benchmarks.")
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                listed = ", ".join(filter(None, choices))
-                raise SettingsError(f"{name} must be one of {listed}, not {value!r}")
-        for name, largest in _LARGEST.items():
-            value, default = getattr(self, name), getattr(EngineSettings, name)
-            if value is None and default is None:
-                continue
-            if type(value) is not int or value < 1:
-                raise SettingsError(f"{name} must be a positive integer, not {value!r}")
-            if value > largest:
-                raise SettingsError(f"{name} may be at most {largest}, not {value}")
-        for name in _SWITCHES:
-            if type(value := getattr(self, name)) is not bool:
-                raise SettingsError(f"{name} must be True or False, not {value!r}")
+        for setting in fields(self):
+            _check(setting, getattr(self, setting.name))
         if isinstance(self.speculative, os.PathLike):
             object.__setattr__(self, "speculative", os.fspath(self.speculative))
         if not isinstance(self.speculative, str | None) or self.speculative == "":
@@ -100,7 +117,7 @@ class EngineSettings:
         pool, context = self.max_total_tokens, self.max_model_len
         tree = self.speculative_steps, self.speculative_topk, self.speculative_tokens
         steps, topk, nodes = (size or 0 for size in tree)
-        most = 1 + topk + (steps - 1) * topk**2  # the root, and every guess that is drafted
+        most = 1 + topk + (steps - 1) * topk**2  # the root, and every draft token
         given = f"with {steps} steps and a topk of {topk},"
         refusals = {
             f"max_num_batched_tokens ({budget}) cannot give a token to each of max_num_seqs "

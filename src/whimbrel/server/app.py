@@ -27,7 +27,6 @@ from whimbrel.text.chat import Json
 
 def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> ASGIApp:
     card = {
-        "id": service.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "whimbrel",
@@ -35,11 +34,13 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
     }
 
     async def models(_: Request) -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response(
+            {"object": "list", "data": [{"id": name, **card} for name in service.names]}
+        )
 
     async def model(request: Request) -> Response:
-        service.check_model(request.path_params["name"])
-        return json_response(card)
+        service.check_model(name := request.path_params["name"])
+        return json_response({"id": name or service.name, **card})
 
     async def health(_: Request) -> Response:
         if service.engine.stopped:

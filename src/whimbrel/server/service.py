@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -32,20 +32,21 @@ logger = logging.getLogger(__name__)
 
 class Service:
     def __init__(
-        self, name: str, processor: InputProcessor, transcriber: Transcriber, engine: EngineProcess
+        self,
+        names: Sequence[str],
+        processor: InputProcessor,
+        transcriber: Transcriber,
+        engine: EngineProcess,
     ) -> None:
-        self.name, self.processor, self.transcriber, self.engine = (
-            name,
-            processor,
-            transcriber,
-            engine,
-        )
+        self.names = names  # that requests may use
+        self.name = names[0]  # that replies carry
+        self.processor, self.transcriber, self.engine = processor, transcriber, engine
         self.metrics = Metrics(engine)
         self.decoding_sound = asyncio.Semaphore(MAX_DECODINGS)
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in self.names:
             message = f"the model {name!r:.100} is not served here; {self.name!r} is"
             raise ApiError(404, message, "model", "model_not_found")
 
@@ -102,7 +103,7 @@ def _check_size(prompts: int, params: SamplingParams) -> None:
 
 @contextmanager
 def open_service(
-    model: str, settings: EngineSettings, name: str | None, chat_template: str | None
+    model: str, settings: EngineSettings, names: Sequence[str], chat_template: str | None
 ) -> Iterator[Service]:
     """Load `model`. Call `service.engine.connect()` from the event loop before any request."""
     started = time.perf_counter()
@@ -119,4 +120,4 @@ def open_service(
             "plan: a context of %d tokens, %d requests at once, %d tokens a step",
             *(plan.context, plan.max_num_seqs, plan.step_tokens),
         )
-        yield Service(name or model, processor, transcriber, engine)
+        yield Service(names, processor, transcriber, engine)

@@ -30,7 +30,7 @@ class Line:
     problem: ApiError | None = None  # that shows without a model
 
 
-def read_lines(text: str, path: Path, served_name: str) -> list[Line]:
+def read_lines(text: str, path: Path, served_name: str, *other_names: str) -> list[Line]:
     """Parse every line that is not blank, keeping bad ones. A useless file is refused."""
     lines = list(_parse(text))
     usable = [line for line in lines if not line.problem]
@@ -40,7 +40,7 @@ def read_lines(text: str, path: Path, served_name: str) -> list[Line]:
     is_one_value = len(lines) > 1 and parse_json(text.lstrip("\ufeff")) is not None
     if is_one_value or not usable:
         raise SettingsError(_why_unusable(lines[0], path, is_one_value=is_one_value))
-    if all(line.model and line.model != served_name for line in usable):
+    if all(line.model and line.model not in (served_name, *other_names) for line in usable):
         named = f"{usable[0].model!r:.100}"
         raise SettingsError(
             f"every request in {path} names another model than {served_name!r}, such as {named}: "
