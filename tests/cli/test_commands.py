@@ -11,8 +11,6 @@ import transformers
 
 from tests.support import toy
 from tests.support.serving import serving, whimbrel
-from whimbrel.cli.files import read_text
-from whimbrel.core.errors import SettingsError
 
 TEXT = "Knots and ruffs — naïve 🐦\n" * 8
 
@@ -50,19 +48,6 @@ def test_perplexity_is_that_of_transformers(model, tmp_path):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     wanted = math.exp(oracle(windows, labels=windows).loss.item())
     assert float(result.stdout.split()[-1]) == pytest.approx(wanted, rel=1e-3)
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-def test_files_are_read_as_people_save_them(tmp_path, encoding, newline):
-    (path := tmp_path / "text").write_text(TEXT, encoding, newline=newline)
-    assert read_text(path) == TEXT
-
-
-def test_an_old_encoding_is_not_guessed(tmp_path):
-    (path := tmp_path / "text").write_text("plain\ncafé", "cp1252")
-    with pytest.raises(SettingsError, match=r"line 2 .* save it as UTF-8"):
-        read_text(path)
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,19 @@
-"""Reads a checkpoint's text files, as editors on any system save them."""
+"""Reads a checkpoint's JSON files."""
 
 import json
 from pathlib import Path
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.core.errors import CheckpointError
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-    except (OSError, UnicodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise CheckpointError(f"cannot read {path}: {reason}") from error
+from whimbrel.core.text_file import read_text
 
 
 def read_json(path: Path, *, optional: bool = False) -> Json:
+    """Read a file that holds one JSON object. An `optional` one that is absent gives `{}`."""
     if optional and not path.exists():
         return {}
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(read_text(path, CheckpointError))
     except (json.JSONDecodeError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from whimbrel.checkpoint.base import Json
-from whimbrel.checkpoint.json_file import read_json, read_text
+from whimbrel.checkpoint.json_file import read_json
 from whimbrel.core.errors import CheckpointError
+from whimbrel.core.text_file import read_text
 
 _STANDARD_NAMES = [f"{it}_token" for it in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("special", "lstrip", "rstrip", "normalized", "single_word")
@@ -29,10 +30,11 @@ def read_tokenizer_config(folder: Path) -> Json:
     if (default := folder / "chat_template.jinja").exists():
         paths = {"default": default} | paths
     if list(paths) == ["default"]:
-        config["chat_template"] = read_text(paths["default"])
+        config["chat_template"] = read_text(paths["default"], CheckpointError)
     elif paths:
         config["chat_template"] = [
-            {"name": name, "template": read_text(path)} for name, path in paths.items()
+            {"name": name, "template": read_text(path, CheckpointError)}
+            for name, path in paths.items()
         ]
     return config
 
@@ -41,7 +43,7 @@ def read_tokenizer_json(folder: Path) -> str | None:
     """tokenizer.json, with the tokens that other files add, and without padding or truncation."""
     if not (path := folder / "tokenizer.json").exists():
         return None
-    text = read_text(path)
+    text = read_text(path, CheckpointError)
     try:
         outline = msgspec.json.decode(text, type=_Outline)
         missing = _missing_tokens(folder, outline.added_tokens)

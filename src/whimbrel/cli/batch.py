@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from whimbrel.cli import options
-from whimbrel.cli.files import read_damaged_text
 from whimbrel.cli.terminal import note, progress
 from whimbrel.core.errors import SettingsError
+from whimbrel.core.text_file import read_text
 
 if TYPE_CHECKING:
     from whimbrel.server.batch import Output
@@ -37,7 +37,8 @@ def run(args: Namespace) -> None:
     settings, template = options.engine_settings(args), options.read_template(args.chat_template)
     model, names = args.model, options.served_names(args)
     input_file, output_file = args.input_file, args.output_file
-    lines = read_lines(read_damaged_text(input_file), input_file, *names)
+    text = read_text(input_file, errors="surrogateescape")  # a bad byte spoils only its own line
+    lines = read_lines(text, input_file, *names)
     if output_file.exists() and output_file.samefile(input_file):
         raise SettingsError("the output must not be the input file")
     checkpoint = open_checkpoint(model, settings.load_format, find_model)

@@ -5,10 +5,10 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from whimbrel.cli.files import read_text
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, choices_of
+from whimbrel.core.text_file import read_text
 
 if TYPE_CHECKING:
     from whimbrel.llm import LLM

@@ -23,7 +23,8 @@ class Parser(argparse.ArgumentParser):
     def parse_command(self, words: Sequence[str]) -> argparse.Namespace:
         flags, bare = self._split(words)
         surplus = len(bare) - sum(not action.option_strings for action in self._actions)
-        positionals, more_values = [], []
+        positionals: list[str] = []
+        more_values: list[tuple[str, str]] = []
         for word, dest in bare:
             if dest and len(more_values) < surplus:
                 more_values.append((word, dest))

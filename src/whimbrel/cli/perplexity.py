@@ -5,11 +5,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from whimbrel.cli import options
-from whimbrel.cli.files import read_text
 from whimbrel.cli.parser import in_range
 from whimbrel.cli.terminal import note, progress
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.text_file import read_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from whimbrel.cli.files import read_text
 from whimbrel.cli.terminal import note, progress
+from whimbrel.core.text_file import read_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

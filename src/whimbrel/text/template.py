@@ -15,8 +15,8 @@ from jinja2.nodes import CallBlock, Const, Node, TemplateData
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from whimbrel.checkpoint.json_file import read_text
 from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
+from whimbrel.core.text_file import read_text
 from whimbrel.text.chat import parse_json
 
 
