@@ -25,5 +25,18 @@ class GenerationError(WhimbrelError):
     """A valid request failed while it ran. Other requests go on."""
 
 
+class StepFailed(WhimbrelError):
+    """An engine step raised. Its requests are gone, and the engine can go on with the others."""
+
+    def __init__(self, request_ids: list[int], cause: Exception) -> None:
+        super().__init__(f"the engine's step failed with {describe(cause)}")
+        self.request_ids = request_ids
+
+
 class RankLost(WhimbrelError):
     """Another rank has ended, so this one cannot go on."""
+
+
+def describe(error: BaseException) -> str:
+    """An unexpected exception as one short line: its type, and the start of its message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}".removesuffix(": ")

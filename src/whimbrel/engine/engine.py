@@ -1,11 +1,14 @@
-"""The engine: token ids in, token ids out."""
+"""Schedules and runs the steps of one model replica: token ids in, token ids out."""
 
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.errors import StepFailed
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
 from whimbrel.core.step import StepPlan, StepResult
@@ -26,7 +29,7 @@ class _Launched(NamedTuple):
 
 
 class Engine:
-    """One replica's requests, on one rank. Not thread-safe: one thread adds, cancels and steps."""
+    """Runs one replica's requests on one rank. One thread creates it, adds, cancels and steps."""
 
     def __init__(
         self, checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks
@@ -42,6 +45,7 @@ class Engine:
         self._in_flight: deque[_Launched] = deque()
         self._retired_at = 0.0
         self._constraints: dict[int, Constraint] = {}
+        self._probe = ops.zeros((1,), np.int32)
 
     @property
     def busy(self) -> bool:
@@ -64,17 +68,18 @@ class Engine:
         self._scheduler.add(request, waits_for_host=constraint is not None)
 
     def cancel(self, request_id: int) -> None:
-        """No update follows. An id that has ended is ignored."""
+        """Drop a request, which gives no further output. An id that has ended is ignored."""
         self._scheduler.cancel(request_id)
         self._constraints.pop(request_id, None)
 
     def step(self) -> list[EngineOutput]:
         """Launch the next step, and return what the oldest one in flight produced.
 
-        If this raises, the requests that were in the step are cancelled and the rest can go on.
+        After `StepFailed`, the requests that were in the step are gone and the rest can go on.
+        After any other error the engine must not be stepped again.
         """
         tree = self._choose_tree()
-        # Guesses start from tokens that the host has seen, so nothing may be in flight.
+        # Draft tokens start from tokens that the host has seen, so nothing may be in flight.
         plan = StepPlan() if tree and self._in_flight else self._scheduler.plan()
         try:
             if plan.chunks:
@@ -85,25 +90,35 @@ class Engine:
                 return []
             plan, wait, started = self._in_flight.popleft()
             results = wait()
-        except BaseException:
-            self._scheduler.abandon(plan)
-            raise
+        except Exception as error:
+            if not self._is_alone:  # the others may be inside a collective that this rank has left
+                raise
+            raise StepFailed(self._abandon(plan), error) from error
         if self._speculator and plan.only_decodes and not plan.tail:
             since, self._retired_at = max(started, self._retired_at), time.perf_counter()
             self._speculator.note_plain(len(results), self._retired_at - since)
-        updates = self._scheduler.retire(plan, results)
-        for update in updates if self._constraints else ():
-            if update.finish_reason:
-                self._constraints.pop(update.request_id, None)
-            elif constraint := self._constraints.get(update.request_id):
-                constraint.accept(update.tokens[-1])  # it was shown any before that as they came
-        return updates
+        outputs = self._scheduler.retire(plan, results)
+        for output in outputs if self._constraints else ():
+            if output.finish_reason:
+                self._constraints.pop(output.request_id, None)
+            elif constraint := self._constraints.get(output.request_id):
+                constraint.accept(output.tokens[-1])  # `_advance` gave it the earlier ones
+        return outputs
 
     def close(self) -> None:
         self.ops.close()
 
+    def _abandon(self, plan: StepPlan) -> list[int]:
+        """Drop the requests of a step that failed, and return their ids."""
+        request_ids = [chunk.request.id for chunk in plan.chunks]
+        self._scheduler.abandon(plan)
+        for request_id in request_ids:
+            self._constraints.pop(request_id, None)
+        self.ops.read(self._probe)()  # raises if the device is lost, as after a fault in a kernel
+        return request_ids
+
     def _choose_tree(self) -> TreeShape | None:
-        # Among several ranks, a constraint's masks come once a step, not once for each guess.
+        # Among several ranks, a constraint's masks come once a step, not for each draft token.
         if not self._speculator or (self._constraints and not self._is_alone):
             return None
         return self._speculator.choose(self.load().running)
