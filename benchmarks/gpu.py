@@ -9,6 +9,7 @@ The indexer's and latent attention's cases need the peers that gpu_deepseek.py n
 import argparse
 import gc
 import json
+import traceback
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -58,16 +59,22 @@ def main() -> None:
     gpu, bandwidth = torch.cuda.get_device_name(), memory_bandwidth()
     versions = f"PyTorch {torch.__version__}, Triton {triton.__version__}"
     print(f"{gpu}, {bandwidth / 1e12:.2f} TB/s, {versions}", flush=True)
-    figures = []
+    figures, failed = [], []
+    report = {"gpu": gpu, "bandwidth": bandwidth, "versions": versions, "figures": figures}
     for case in options.cases or CASES:
         gc.collect()
         torch.cuda.empty_cache()
-        for figure in CASES[case](bandwidth):
-            print(figure, flush=True)
-            figures.append(asdict(figure))
-    if options.json:
-        report = {"gpu": gpu, "bandwidth": bandwidth, "versions": versions, "figures": figures}
-        options.json.write_text(json.dumps(report, indent=1) + "\n")
+        try:
+            for figure in CASES[case](bandwidth):
+                print(figure, flush=True)
+                figures.append(asdict(figure))
+        except Exception:  # a wrong result or a missing peer must not cost the other cases
+            traceback.print_exc()
+            failed.append(case)
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -14,14 +14,19 @@ from whimbrel.frontend.results import RequestOutput
 
 # For the mean difference of logprobs. A model that computes something else is off by 2 or more.
 _LOGPROB_TOLERANCE = 0.5
+_FP8_LOGPROB_TOLERANCE = 1.3  # inputs and keys are rounded too, which 32 random layers amplify
+
+
+class WrongResult(Exception):
+    pass
 
 
 def check(work: str, actual: Tensor, expected: Tensor, tolerance: float = 0.01) -> None:
-    """Ends the benchmark unless the relative error of every row is within `tolerance`."""
+    """Raises `WrongResult` unless the relative error of every row is within `tolerance`."""
     difference = actual.float() - expected.float()
     error = (difference.norm(dim=-1) / expected.float().norm(dim=-1)).max().item()
     if not error <= tolerance:
-        raise SystemExit(f"{work}: the result is wrong, with a relative error of {error:.3g}")
+        raise WrongResult(f"{work}: the result is wrong, with a relative error of {error:.3g}")
 
 
 def swiglu(y: Tensor) -> Tensor:
@@ -37,7 +42,7 @@ class DummyModel:
         self._config = self._checkpoint.config
 
     def check(self, work: str, results: Sequence[RequestOutput]) -> float:
-        """Ends the benchmark unless the logprobs in `results` are right. Returns their error."""
+        """Raises `WrongResult` unless the logprobs in `results` are right. Returns their error."""
         texts = [each.prompt_token_ids + each.outputs[0].token_ids for each in results]
         c, states = self._config, self._hidden_states(texts)
         name = "model.embed_tokens" if c.get("tie_word_embeddings") else "lm_head"
@@ -46,8 +51,9 @@ class DummyModel:
             rows = (hidden[len(result.prompt_token_ids) - 1 : -1] @ head.T).log_softmax(-1).cpu()
             for row, ours in zip(rows, result.outputs[0].logprobs, strict=True):
                 errors += [abs(row[token].item() - each.logprob) for token, each in ours.items()]
-        if not (error := statistics.mean(errors)) <= _LOGPROB_TOLERANCE:
-            raise SystemExit(f"{work}: the result is wrong, with logprobs off by {error:.3g}")
+        tolerance = _FP8_LOGPROB_TOLERANCE if self._quantization == "fp8" else _LOGPROB_TOLERANCE
+        if not (error := statistics.mean(errors)) <= tolerance:
+            raise WrongResult(f"{work}: the result is wrong, with logprobs off by {error:.3g}")
         return error
 
     def _hidden_states(self, texts: list[list[int]]) -> Sequence[Tensor]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tokenizers
 
 from tests.support import toy
 from whimbrel.backends.cpu import CpuBackend
@@ -30,7 +31,7 @@ def check(capsys):
 def test_a_sound_engine_passes(check, model):
     status, rows = check(model, "--quantization=int4", "--max-num-seqs=100")
     assert status == 0
-    assert [int(row[0]) for row in rows] == [1] * 6 + [2, 8, 16, 24, 60, 100]
+    assert [int(row[0]) for row in rows] == [1] * 6 + [2, 8, 16, 24, 60, 100, 4]
     assert all(0 < float(row[-1]) < float(row[-2]) for row in rows)
 
 
@@ -52,3 +53,38 @@ def test_a_fault_at_one_batch_size_is_found(check, model, monkeypatch, factor):
     status, rows = check(model, "--dtype=bfloat16", "--max-num-seqs=16")
     assert status == 1
     assert [row[0] for row in rows if row[-1] == "large"] == ["16"]
+
+
+def test_a_sampler_that_misses_the_likeliest_token_is_found(check, model, monkeypatch):
+    """Its logprobs are right, and a mask leaves it no choice in the other rows."""
+    sample = CpuBackend.sample
+
+    def of_the_least_likely(ops, logits, *others):
+        negated = np.empty_like(logits)
+        ops.host_callback(np.negative, logits, negated)
+        return sample(ops, negated, *others)
+
+    monkeypatch.setattr(CpuBackend, "sample", of_the_least_likely)
+    status, rows = check(model, "--dtype=bfloat16", "--max-num-seqs=4", "--max-model-len=64")
+    assert status == 1
+    assert [row[4] for row in rows if row[-1] == "large"] == ["greedy"]
+
+
+def test_float32_is_held_to_less_than_rounding(check, model, monkeypatch):
+    logits, seen = CpuBackend.logits, []
+
+    def a_little_off(ops, x, weight, scale=1.0, soft_cap=None):
+        seen.append(ops)  # only one of the two engines is to be off
+        return logits(ops, x, weight, scale * (1.005 if ops is seen[0] else 1), soft_cap)
+
+    monkeypatch.setattr(CpuBackend, "logits", a_little_off)
+    flags = "--dtype=float32", "--max-num-seqs=2", "--max-model-len=64"
+    assert check(model, *flags)[0] == 1
+    seen.clear()
+    assert check(model, *flags, "--tolerance=1")[0] == 0
+
+
+def test_a_tokenizer_that_cannot_write_english(check, tmp_path):
+    folder = toy.babbler(tmp_path)
+    tokenizers.Tokenizer(tokenizers.models.BPE({"Ġw0": 0}, [])).save(f"{folder}/tokenizer.json")
+    assert check(folder, "--max-num-seqs=2", "--max-model-len=64")[0] == 0

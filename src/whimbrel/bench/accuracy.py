@@ -1,19 +1,19 @@
 """Compares an engine's logprobs with those of the exact float32 path, for `whimbrel check`.
 
-Every request is the start of one of a few passages, and is made to continue with that passage's
-tokens. So the exact path, which is slow, reads each passage only once.
+Nearly every request is the start of one of a few passages, and is made to continue with that
+passage's tokens. So the exact path, which is slow, reads each passage only once.
 """
 
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from whimbrel.checkpoint import Checkpoint
+from whimbrel.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.core.errors import GenerationError, SettingsError
 from whimbrel.core.request import Request, TokenLogprobs, TokenMask
 from whimbrel.core.sampling import SamplingParams
@@ -45,10 +45,21 @@ class Difference(NamedTuple):
     longest: int
     worst: float
     mean: float
+    greedy: bool  # whether the engine chose the tokens
 
 
-def score_passages(model: str, checkpoint: Checkpoint, settings: EngineSettings) -> list[Passage]:
-    """Runs on the CPU in float32. Weights are rounded as `settings` say, and nothing else is."""
+def default_tolerance(checkpoint: Checkpoint, settings: EngineSettings) -> float:
+    """The largest difference that rounding explains. Quantised products round their inputs too."""
+    if settings.kv_cache_dtype == "fp8":
+        return 2.0
+    if settings.dtype == "float32":
+        return 0.02
+    return 2.0 if settings.quantization or checkpoint.is_quantized else 1.0
+
+
+def start_exact(model: str, settings: EngineSettings) -> AnyEngine:
+    """An engine on the CPU in float32. It rounds weights as `settings` say, and nothing else."""
+    checkpoint = open_checkpoint(model, settings.load_format)
     config = find_model(checkpoint.config).Config.read(checkpoint.config)
     context = min(settings.max_model_len or config.context, config.context, _PROMPTS[-1] + _ANSWER)
     exact = EngineSettings(
@@ -60,29 +71,29 @@ def score_passages(model: str, checkpoint: Checkpoint, settings: EngineSettings)
         max_model_len=context,
         max_num_seqs=1,
     )
-    processor, passages = InputProcessor(checkpoint), list[Passage]()
-    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
-    with closing(start_engine(model, checkpoint, exact)) as engine:
-        for topic in _TOPICS:
-            length = min(context, _LONGEST + _ANSWER) if passages else context
-            tokens = _tokens(processor, topic, length, config.vocab_size)
-            (logprobs,) = _logprobs(engine, [Request(next(_ids), tokens, params)])
-            passages.append(Passage(tokens, logprobs))
-    return passages
+    return start_engine(model, checkpoint, exact)
 
 
-def compare(engine: AnyEngine, passages: Sequence[Passage]) -> Iterator[Difference]:
-    """Runs single prompts and then batches, up to the sizes that `engine` takes."""
-    room = min(engine.limits.context, len(passages[0].tokens)) - _ANSWER
+def compare(engine: AnyEngine, exact: AnyEngine, checkpoint: Checkpoint) -> Iterator[Difference]:
+    """Run single prompts, batches up to the size that `engine` takes, and last a greedy batch."""
+    room = min(engine.limits.context, exact.limits.context) - _ANSWER
     if room < _SHORTEST:
         raise SettingsError(f"the check needs a context of {_SHORTEST + _ANSWER} tokens")
+    processor, passages = InputProcessor(checkpoint), list[Passage]()
+    for topic in _TOPICS:
+        length = (min(room, _LONGEST) if passages else room) + _ANSWER
+        tokens = _tokens(processor, topic, length, exact.limits.vocab_size)
+        passages.append(Passage(tokens, _score(exact, tokens)))
+
+    def spread(streams: int) -> list[int]:
+        return [int(length) for length in np.linspace(_SHORTEST, min(_LONGEST, room), streams)]
+
+    most = engine.capacity.max_num_seqs
     for length in sorted({min(length, room) for length in _PROMPTS}):
         yield _compare_batch(engine, passages, [length])
-    for streams in sorted(
-        {min(streams, engine.capacity.max_num_seqs) for streams in _STREAMS} - {1}
-    ):
-        lengths = np.linspace(_SHORTEST, min(_LONGEST, room), streams, dtype=int)
-        yield _compare_batch(engine, passages, lengths.tolist())
+    for streams in sorted({min(streams, most) for streams in _STREAMS} - {1}):
+        yield _compare_batch(engine, passages, spread(streams))
+    yield _compare_greedy(engine, exact, passages, spread(min(len(passages), most)))
 
 
 def _compare_batch(
@@ -100,13 +111,45 @@ def _compare_batch(
         first = 0 if len(lengths) == 1 else length - 1
         expected.append(passage.logprobs[first : length + _ANSWER - 1])
     try:
-        errors = np.abs(np.concatenate(_logprobs(engine, requests)) - np.concatenate(expected))
+        scores = [score.logprob for each in _logprobs(engine, requests) for score in each]
     except GenerationError:
-        errors = np.array([np.inf])
-    return Difference(len(lengths), lengths[0], lengths[-1], errors.max(), errors.mean())
+        return _difference(lengths, [np.inf])
+    return _difference(lengths, np.abs(scores - np.concatenate(expected)))
 
 
-def _logprobs(engine: AnyEngine, requests: Sequence[Request]) -> list[Array]:
+def _compare_greedy(
+    engine: AnyEngine, exact: AnyEngine, passages: Sequence[Passage], lengths: list[int]
+) -> Difference:
+    """Let the engine choose, which runs its sampler and lets it overlap its steps.
+
+    A token that is not the engine's own likeliest adds its distance from that one.
+    """
+    params = SamplingParams(max_tokens=_ANSWER, temperature=0, ignore_eos=True, logprobs=1)
+    prompts = [passage.tokens[:length] for length, passage in zip(lengths, passages, strict=False)]
+    try:
+        answers = _logprobs(engine, [Request(next(_ids), prompt, params) for prompt in prompts])
+    except GenerationError:
+        return _difference(lengths, [np.inf], greedy=True)
+    errors = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        expected = _score(exact, prompt + [score.token for score in answer])[len(prompt) - 1 :]
+        for score, logprob in zip(answer, expected, strict=True):
+            errors.append(abs(score.logprob - logprob) + (score.top[0][1] - score.logprob))
+    return _difference(lengths, errors, greedy=True)
+
+
+def _difference(lengths: list[int], errors: ArrayLike, *, greedy: bool = False) -> Difference:
+    errors = np.asarray(errors)
+    return Difference(len(lengths), lengths[0], lengths[-1], errors.max(), errors.mean(), greedy)
+
+
+def _score(exact: AnyEngine, tokens: list[int]) -> Array:
+    """The logprob of each token but the first."""
+    request = Request(next(_ids), tokens, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    return np.array([score.logprob for score in _logprobs(exact, [request])[0]])
+
+
+def _logprobs(engine: AnyEngine, requests: Sequence[Request]) -> list[list[TokenLogprobs]]:
     """For each request, the logprobs that it asked for: its prompt's and then its answer's."""
     scores: dict[int, list[TokenLogprobs]] = {request.id: [] for request in requests}
     for request in requests:
@@ -118,12 +161,13 @@ def _logprobs(engine: AnyEngine, requests: Sequence[Request]) -> list[Array]:
             error = error or update.error
     if error:
         raise GenerationError(error)
-    return [np.array([score.logprob for score in each]) for each in scores.values()]
+    return list(scores.values())
 
 
 def _tokens(processor: InputProcessor, topic: str, length: int, vocab_size: int) -> list[int]:
-    """English prose, or random ids for a model that has no tokenizer."""
-    if not processor.has_tokenizer:
+    """English prose, or random ids for a model whose tokenizer is missing or cannot write it."""
+    text = " ".join(topics[topic].split())
+    tokens = processor.tokenizer.encode(text, special=True) if processor.has_tokenizer else []
+    if not tokens:
         return random.Random(topic).choices(range(vocab_size), k=length)
-    tokens = processor.tokenizer.encode(" ".join(topics[topic].split()), special=True)
     return list(itertools.islice(itertools.cycle(tokens), length))

@@ -12,34 +12,41 @@ _MEAN_SHARE = 0.1  # of the tolerance; a fault that is small but everywhere show
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model(parser)
-    meaning = "The largest difference of a logprob. A mean may be a tenth."
-    parser.add_argument(
-        "--tolerance", type=in_range(float, 0), default=2.0, metavar="X", help=meaning
+    meaning = (
+        "The largest difference of a logprob. A mean may be a tenth. "
+        "Default: 2 with quantised weights or an FP8 cache, else 1, or 0.02 in float32."
     )
+    parser.add_argument("--tolerance", type=in_range(float, 0), metavar="X", help=meaning)
     options.add_engine_flags(parser)
 
 
 def run(args: Namespace) -> None:
     """Compare logprobs, at several batch sizes and lengths, with the exact float32 path."""
-    from whimbrel.bench.accuracy import compare, score_passages
+    from whimbrel.bench.accuracy import compare, default_tolerance, start_exact
     from whimbrel.checkpoint import open_checkpoint
     from whimbrel.executor.starting import start_engine
     from whimbrel.models import find_model
 
-    model, tolerance = args.model, args.tolerance
-    settings = options.engine_settings(args)
-    # The engine under test comes first, so that its flags are refused without a wait.
+    model, settings = args.model, options.engine_settings(args)
     checkpoint = open_checkpoint(model, settings.load_format, find_model)
-    with closing(start_engine(model, checkpoint, settings)) as engine:
+    tolerance = args.tolerance
+    if tolerance is None:
+        tolerance = default_tolerance(checkpoint, settings)
+    # The engine under test comes first, so that its flags are refused without a wait.
+    with (
+        closing(start_engine(model, checkpoint, settings)) as engine,
+        closing(start_exact(model, settings)) as exact,
+    ):
         note("scoring the passages in float32 on the CPU")
-        passages = score_passages(model, open_checkpoint(model, settings.load_format), settings)
-        print(f"{'streams':>7}  {'prompt tokens':>13}  {'worst':>7}  {'mean':>7}")
+        print(f"{'streams':>7}  {'prompt tokens':>13}  {'answers':>7}  {'worst':>7}  {'mean':>7}")
         failures = 0
-        for row in compare(engine, passages):
+        for row in compare(engine, exact, checkpoint):
             is_close = row.worst <= tolerance and row.mean <= _MEAN_SHARE * tolerance
             failures += not is_close
             lengths = f"{row.shortest} to {row.longest}" if row.streams > 1 else row.longest
-            figures = f"{row.streams:7}  {lengths:>13}  {row.worst:7.4f}  {row.mean:7.4f}"
+            answers = "greedy" if row.greedy else "given"
+            figures = f"{row.streams:7}  {lengths:>13}  {answers:>7}  {row.worst:7.4f}"
+            figures += f"  {row.mean:7.4f}"
             print(figures if is_close else f"{figures}  too large", flush=True)
     limits = f"{tolerance:g} at worst and {_MEAN_SHARE * tolerance:g} on average"
     if failures:
