@@ -21,8 +21,8 @@ from cpu import MODELS
 from whimbrel import LLM, SamplingParams, kernels
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.core.request import Request
-from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import IndexVectors, KeyRanges, Latents
+from whimbrel.ops.indexer import IndexFormat, IndexVectors
+from whimbrel.ops.mla import KeyRanges, LatentFormat, Latents
 from whimbrel.ops.tensor import FLOAT8
 
 HEADS, WIDTH = 64, 128
@@ -106,8 +106,8 @@ def sparse() -> None:
 
     def attend(selects: bool) -> None:
         index = queries, weights, stored, IndexFormat(WIDTH, "fp8"), ranges, 2048
-        chosen = ops.latent.select(*index) if selects else None
-        ops.latent.attend(*q, [Latents(cache, ranges, chosen)], format, 192**-0.5)
+        chosen = ops.indexer.select(*index) if selects else None
+        ops.mla.attend(*q, [Latents(cache, ranges, chosen)], format, 192**-0.5)
 
     report(
         "sparse decode at 32k tokens", *best(lambda: attend(True), lambda: attend(False)), "dense"

@@ -15,8 +15,7 @@ from gpu_reference import check
 from whimbrel import kernels
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.probe import seconds
-from whimbrel.ops.entries import LatentFormat
-from whimbrel.ops.latent import KeyRanges, Latents
+from whimbrel.ops.mla import KeyRanges, LatentFormat, Latents
 from whimbrel.ops.weights import MXFP4_VALUES
 
 WIDTH, TOP, PAGE = 128, 2048, 64
@@ -154,7 +153,7 @@ def latents(requests: int, keys: int, tokens: int, dtype: str, count: int | None
 def attention(keys: Latents, heads: int, dtype: str) -> partial:
     q = [normal(len(keys.ranges.ends), heads, size, dtype=torch.bfloat16) for size in (512, 64)]
     format = LatentFormat(512, 64, dtype)
-    return partial(CudaBackend("bfloat16").latent.attend, *q, [keys], format, 192**-0.5)
+    return partial(CudaBackend("bfloat16").mla.attend, *q, [keys], format, 192**-0.5)
 
 
 def latent_decode(bandwidth: float) -> Iterator[Figure]:

@@ -14,8 +14,8 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.probe import seconds
 from whimbrel.core.cache import CacheSpec
+from whimbrel.ops.activation import SILU
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import SILU
 from whimbrel.ops.tensor import FLOAT8
 from whimbrel.ops.weights import BlockFp8, GroupedInt, Weight
 
@@ -30,7 +30,9 @@ normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 def paged(ops: CudaBackend, requests: int, keys: int, queries: int) -> tuple[torch.Tensor, Batch]:
     """A random cache, and a batch of equal requests whose pages are shuffled."""
     each = keys // ops.page_size
-    cache = ops.allocate_cache(CacheSpec((2, KV_HEADS, DIM), "bfloat16"), 1 + requests * each)
+    cache = ops.attention.allocate_cache(
+        CacheSpec((2, KV_HEADS, DIM), "bfloat16"), 1 + requests * each
+    )
     pages = 1 + np.random.default_rng(0).permutation(requests * each)
     starts = np.arange(requests + 1)
     columns = starts * queries, np.full(requests, keys), starts * each, pages
@@ -44,7 +46,7 @@ def prefill_attention(bandwidth: float) -> Iterator[Figure]:
     for length in (2048, 8192):
         (cache, batch), q = paged(ops, 1, length, length), normal(length, HEADS, DIM)
         k, v = cache[batch.pages].permute(1, 2, 0, 3, 4).reshape(2, 1, KV_HEADS, length, DIM)
-        ours = partial(ops.attention, q, cache, batch, DIM**-0.5)
+        ours = partial(ops.attention.attention, q, cache, batch, DIM**-0.5)
         heads = q.transpose(0, 1)[None].contiguous()
         peer = partial(scaled_dot_product_attention, heads, k, v, is_causal=True, enable_gqa=True)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -59,7 +61,9 @@ def decode_attention(bandwidth: float) -> Iterator[Figure]:
     ops = CudaBackend("bfloat16")
     (cache, batch), q = paged(ops, 64, 4096, 1), normal(64, HEADS, DIM)
     narrow = cache.to(torch.float8_e4m3fn).view(torch.uint8)
-    works = [partial(ops.attention, q, each, batch, DIM**-0.5) for each in (cache, narrow)]
+    works = [
+        partial(ops.attention.attention, q, each, batch, DIM**-0.5) for each in (cache, narrow)
+    ]
     for work, values in zip(works, (cache, narrow.view(torch.float8_e4m3fn)), strict=True):
         pages = values.float()[batch.pages].unflatten(0, (64, -1))
         k, v = pages.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
@@ -102,7 +106,7 @@ def layer_products(
 ) -> Iterator[Figure]:
     """The four products of a layer, one after another, for each count of tokens."""
     ops, weights = CudaBackend("bfloat16"), [make(*shape) for shape in MATRICES]
-    packed = [ops.pack([weight]) for weight in weights * LAYERS]
+    packed = [ops.linear.pack([weight]) for weight in weights * LAYERS]
     exact = [ops.upload(weight.dequantize()) for weight in weights]
     dense = [normal(shape) * 0.02 for shape in MATRICES * LAYERS]
 
@@ -114,9 +118,10 @@ def layer_products(
         inputs = [normal(tokens, columns) for _, columns in MATRICES] * LAYERS
         work = f"{name} linear, {tokens} tokens"
         for x, weight, floats in zip(inputs, packed, exact, strict=False):
-            check(work, ops.linear(x, weight), x.float() @ floats.T, tolerance)
+            check(work, ops.linear.linear(x, weight), x.float() @ floats.T, tolerance)
         ours, theirs = seconds(
-            partial(products, ops.linear, packed, inputs), partial(products, linear, dense, inputs)
+            partial(products, ops.linear.linear, packed, inputs),
+            partial(products, linear, dense, inputs),
         )
         beside = f"{ours / LAYERS * 1e6:.1f} and {theirs / LAYERS * 1e6:.1f} µs a layer"
         yield Figure(work, theirs / ours, "× cuBLAS", beside)
@@ -129,7 +134,7 @@ def fp8_experts(bandwidth: float) -> Iterator[Figure]:
     gate_up, down = block_fp8(2 * inner, hidden), block_fp8(hidden, inner)
     factors = np.linspace(0.5, 1.5, count, dtype=np.float32)
     stacks = [
-        ops.pack_experts(count, ([replace(weight, scales=weight.scales * f)] for f in factors))
+        ops.moe.pack_experts(count, ([replace(weight, scales=weight.scales * f)] for f in factors))
         for weight in (gate_up, down)
     ]
     first, second = (ops.upload(weight.dequantize()) for weight in (gate_up, down))
@@ -139,7 +144,7 @@ def fp8_experts(bandwidth: float) -> Iterator[Figure]:
         rounds = max(count // (tokens * top_k), 1)
         spread = torch.arange(rounds * tokens * top_k, device="cuda") * 37 % count
         routes = spread.int().view(rounds, tokens, top_k)
-        works = [partial(ops.experts, x, *stacks, weights, ids, SILU) for ids in routes]
+        works = [partial(ops.moe.experts, x, *stacks, weights, ids, SILU) for ids in routes]
         own = ops.upload(factors)[routes[0], None]
         terms = swiglu((x.float() @ first.T)[:, None] * own) @ second.T * own
         work = f"FP8 experts, {tokens} tokens"

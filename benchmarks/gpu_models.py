@@ -135,7 +135,7 @@ def cpu_experts(bandwidth: float) -> Iterator[Figure]:
     """The limit is the host's: what its threads read in a second, over a token's experts."""
     name, config = "Qwen3-30B-A3B", CONFIGS["Qwen3-30B-A3B"]
     with checked(name, "int4", cpu_experts=True, max_total_tokens=32_768) as run:
-        host, title = run.llm._engine.ops.routed.host, f"{name} int4, CPU experts"
+        host, title = run.llm._engine.ops.moe.host, f"{name} int4, CPU experts"
         size = host.packer.nbytes * config["num_experts_per_tok"] / config["num_experts"]
         run.warm_up(1, 512, 32)
         # The host is shared and its bandwidth drifts, so each run has a probe of its own.

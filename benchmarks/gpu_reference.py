@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from whimbrel.backends.cuda.memory import to_device
-from whimbrel.backends.cuda.rounding import quantize
+from whimbrel.backends.pytorch.arrays import to_device
+from whimbrel.backends.pytorch.rounding import quantize
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.frontend.results import RequestOutput
 

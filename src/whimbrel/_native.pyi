@@ -5,10 +5,14 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from whimbrel.ops.activation import Activation
+from whimbrel.ops.attention import CacheScales, Rotary, Variant
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import Columns, IndexVectors, KeyRanges, Latents, Mixing, PartialRope
-from whimbrel.ops.params import Activation, CacheScales, Norm, Rotary, Routing, Variant
+from whimbrel.ops.hyper_connection import Mixing
+from whimbrel.ops.indexer import Columns, IndexFormat, IndexVectors
+from whimbrel.ops.mla import KeyRanges, LatentFormat, Latents, PartialRope
+from whimbrel.ops.moe import Routing
+from whimbrel.ops.norm import Norm
 
 _Array: TypeAlias = NDArray[Any]
 

@@ -5,7 +5,8 @@ import pytest
 import tokenizers
 
 from tests.support import toy
-from whimbrel.backends.cpu import CpuBackend
+from whimbrel.backends.cpu.linear import CpuLinear
+from whimbrel.backends.cpu.sampling import CpuSampling
 from whimbrel.cli import parse, run
 
 
@@ -43,13 +44,13 @@ def test_the_exact_path_differs_by_nothing(check, model):
 
 @pytest.mark.parametrize("factor", [-1.0, np.nan])
 def test_a_fault_at_one_batch_size_is_found(check, model, monkeypatch, factor):
-    logits = CpuBackend.logits
+    logits = CpuLinear.logits
 
-    def wrong_for_16_rows(ops, x, weight, scale=1.0, soft_cap=None):
-        is_hit = len(x) == 16 and ops.dtype != np.float32
-        return logits(ops, x, weight, scale * factor if is_hit else scale, soft_cap)
+    def wrong_for_16_rows(linear, x, weight, scale=1.0, soft_cap=None):
+        is_hit = len(x) == 16 and linear.packer.dtype != np.float32
+        return logits(linear, x, weight, scale * factor if is_hit else scale, soft_cap)
 
-    monkeypatch.setattr(CpuBackend, "logits", wrong_for_16_rows)
+    monkeypatch.setattr(CpuLinear, "logits", wrong_for_16_rows)
     status, rows = check(model, "--dtype=bfloat16", "--max-num-seqs=16")
     assert status == 1
     assert [row[0] for row in rows if row[-1] == "large"] == ["16"]
@@ -57,27 +58,27 @@ def test_a_fault_at_one_batch_size_is_found(check, model, monkeypatch, factor):
 
 def test_a_sampler_that_misses_the_likeliest_token_is_found(check, model, monkeypatch):
     """Its logprobs are right, and a mask leaves it no choice in the other rows."""
-    sample = CpuBackend.sample
+    sample, kept = CpuSampling.sample, []
 
-    def of_the_least_likely(ops, logits, *others):
-        negated = np.empty_like(logits)
-        ops.host_callback(np.negative, logits, negated)
-        return sample(ops, negated, *others)
+    def of_the_least_likely(sampling, logits, *others):
+        minus_one = np.full((len(logits), 1), -1, np.float32)
+        kept.append(minus_one)  # a recording reads it again
+        return sample(sampling, sampling.native.scale_rows(logits, minus_one), *others)
 
-    monkeypatch.setattr(CpuBackend, "sample", of_the_least_likely)
+    monkeypatch.setattr(CpuSampling, "sample", of_the_least_likely)
     status, rows = check(model, "--dtype=bfloat16", "--max-num-seqs=4", "--max-model-len=64")
     assert status == 1
     assert [row[4] for row in rows if row[-1] == "large"] == ["greedy"]
 
 
 def test_float32_is_held_to_less_than_rounding(check, model, monkeypatch):
-    logits, seen = CpuBackend.logits, []
+    logits, seen = CpuLinear.logits, []
 
     def a_little_off(ops, x, weight, scale=1.0, soft_cap=None):
         seen.append(ops)  # only one of the two engines is to be off
         return logits(ops, x, weight, scale * (1.005 if ops is seen[0] else 1), soft_cap)
 
-    monkeypatch.setattr(CpuBackend, "logits", a_little_off)
+    monkeypatch.setattr(CpuLinear, "logits", a_little_off)
     flags = "--dtype=float32", "--max-num-seqs=2", "--max-model-len=64"
     assert check(model, *flags)[0] == 1
     seen.clear()

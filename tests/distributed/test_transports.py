@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from whimbrel.backends.cuda.memory import torch_type
+from whimbrel.backends.pytorch.arrays import torch_type
 from whimbrel.backends.reference import ReferenceBackend
+from whimbrel.backends.reference.tensor import ReferenceTensor
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Place, Rows
 from whimbrel.distributed.rendezvous import Rendezvous
@@ -16,11 +17,17 @@ from whimbrel.distributed.wiring import wire
 from whimbrel.ops.batch import DpMetadata
 
 
+class SixteenBitTensor(ReferenceTensor):
+    def scratch(self, rows, width, dtype=None):
+        return torch.empty(rows, width, dtype=torch_type(dtype or "bfloat16"))
+
+
 class SixteenBits(ReferenceBackend):
     activation_dtype = "bfloat16"
 
-    def scratch(self, rows, width, dtype=None):
-        return torch.empty(rows, width, dtype=torch_type(dtype or "bfloat16"))
+    def __init__(self):
+        super().__init__()
+        self.tensor = SixteenBitTensor()
 
 
 @pytest.mark.parametrize("counts", [(5, 4), (7, 0), (1, 600)])

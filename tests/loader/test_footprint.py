@@ -51,7 +51,7 @@ def test_a_gpu_refuses_with_the_numbers(tmp_path, monkeypatch):
     config |= {"hidden_size": 2048, "intermediate_size": 2**13, "num_attention_heads": 16}
     (tmp_path / "config.json").write_text(json.dumps(config))
     ops = open_gpu("bfloat16")
-    monkeypatch.setattr(ops, "pack_experts", lambda *_, **__: pytest.fail("a weight was loaded"))
+    monkeypatch.setattr(ops.linear, "pack", lambda *_, **__: pytest.fail("a weight was loaded"))
     monkeypatch.setattr("whimbrel.loader.device._open_gpu", lambda *_: ops)
     with pytest.raises(SettingsError, match=r"at least 256\.0 GiB, but [\d.]+ GiB is free.*int4"):
         open_engine(tmp_path, device="cuda", load_format="dummy")

@@ -15,7 +15,7 @@ from tests.support.engine import (
     run,
 )
 from tests.support.tiny import EXPERT_FAMILIES, edit_config, oracle_logprobs, save, tiny_model
-from whimbrel.backends.reference import ReferenceBackend
+from whimbrel.backends.reference.linear import ReferenceLinear
 from whimbrel.core.errors import CheckpointError
 
 DEVICES = ["reference", "cpu"]
@@ -67,13 +67,13 @@ def test_dummy_weights_need_only_the_config(tmp_path, device, model_type):
 
 
 def test_quantizing_at_load_spares_the_router(tmp_path, monkeypatch):
-    schemes, pack = {}, ReferenceBackend.pack
+    schemes, pack = {}, ReferenceLinear.pack
 
     def spy(self, parts, **options):
         schemes[parts[0].shape] = options.get("quantization")
         return pack(self, parts, **options)
 
-    monkeypatch.setattr(ReferenceBackend, "pack", spy)
+    monkeypatch.setattr(ReferenceLinear, "pack", spy)
     open_engine(save(tiny_model("mixtral"), tmp_path), device="reference", quantization="int4")
     assert (schemes[6, 64], schemes[128, 64]) == (None, "int4")
 

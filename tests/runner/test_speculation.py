@@ -11,7 +11,7 @@ from tests.support.tiny import oracle_logprobs, save, tiny_model
 from whimbrel import WhimbrelError
 from whimbrel.core.request import Request, TokenMask
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.ops.trees import TreeShape
+from whimbrel.ops.speculation import TreeShape
 from whimbrel.runner.speculation.policy import Policy
 
 FIXED = {"dtype": "float32", "speculative_adaptive": False}

@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.kernels import pdl
-from whimbrel.backends.cuda.memory import as_array
+from whimbrel.backends.pytorch.arrays import as_array
 from whimbrel.loader.device import count_gpus
 from whimbrel.ops.batch import Batch
 

@@ -10,10 +10,11 @@ from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.entries import decode_index, decode_latents
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.entries import IndexFormat, LatentFormat
 from whimbrel.ops.host import HostBackend
-from whimbrel.ops.latent import IndexVectors, Latents, Mixing, PartialRope, UpProjection
-from whimbrel.ops.params import Norm
+from whimbrel.ops.hyper_connection import Mixing
+from whimbrel.ops.indexer import IndexFormat, IndexVectors
+from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import BFLOAT16
 from whimbrel.ops.weights import Dense
 
@@ -22,9 +23,7 @@ TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def reference_for(ops):
-    reference = ReferenceBackend("float32")
-    reference.page_size = ops.page_size
-    return reference
+    return ReferenceBackend("float32", ops.page_size)
 
 
 def numbers(seed, *shape):
@@ -97,7 +96,7 @@ def _noise(seed):
 
 
 def poisoned_cache(ops, spec):
-    cache = ops.allocate_cache(spec, 3 * LONGEST // ops.page_size + 1)
+    cache = ops.attention.allocate_cache(spec, 3 * LONGEST // ops.page_size + 1)
     cache[...] = 255 if spec.dtype == "uint8" else np.nan
     return cache
 
@@ -110,7 +109,7 @@ def stored_keys(ops, format, requests, ratio=1):
     keys = IndexVectors(*(poisoned_cache(ops, spec) for spec in format.specs(ratio)))
     batch, width = batch_for(ops, from_start(requests)), format.width
     norm = Norm(ops.upload(numbers(5, width)), 1e-6, True, ops.upload(numbers(6, width)))
-    ops.latent.store_index_keys(
+    ops.indexer.store_index_keys(
         inputs(ops, batch, 7, width), norm, rope_for(ops, 8), format, keys, batch, ratio
     )
     return keys
@@ -135,24 +134,22 @@ class Attention:
         )
         norm = Norm(ops.upload(numbers(0, self.plain)), 1e-6)
         x = inputs(ops, batch, ratio, self.plain + self.rotary)
-        ops.latent.store_latents(
-            x, norm, rope_for(ops, self.rotary), self.format, cache, batch, ratio
-        )
+        ops.mla.store_latents(x, norm, rope_for(ops, self.rotary), self.format, cache, batch, ratio)
         return cache
 
     def keys(self, ops, requests, batch, ratio=1, window=None):
-        ranges, chosen = ops.latent.key_ranges(batch, ratio, window), None
+        ranges, chosen = ops.mla.key_ranges(batch, ratio, window), None
         if self.count and not window:
             format = IndexFormat(32, "float32")
             q, weights = (
                 inputs(ops, batch, 3, 8, 32),
                 ops.upload(numbers(4, 3 * LONGEST, 8)[host(ops, batch.tokens)]),
             )
-            queries = ops.latent.index_queries(
+            queries = ops.indexer.index_queries(
                 q, weights, batch.positions, rope_for(ops, 8), format, (1.0, 1.0)
             )
             keys = stored_keys(ops, format, requests, ratio)
-            chosen = ops.latent.select(*queries, keys, format, ranges, self.count)
+            chosen = ops.indexer.select(*queries, keys, format, ranges, self.count)
         return Latents(self.cache(ops, requests, ratio), ranges, chosen)
 
     def run(self, ops, requests, sets=((1, None),), sinks=None, **columns):
@@ -161,7 +158,7 @@ class Attention:
         q = inputs(ops, batch, 2, self.heads, self.plain + self.rotary)
         options = {} if sinks is None else {"whole_values": True, "sinks": ops.upload(sinks)}
         parts = q[..., : self.plain], q[..., self.plain :]
-        out = ops.latent.attend(*parts, keys, self.format, self.plain**-0.5, **options)
+        out = ops.mla.attend(*parts, keys, self.format, self.plain**-0.5, **options)
         return host(ops, out).astype(np.float32)
 
 
@@ -172,7 +169,7 @@ class Suite:
         def run(ops):
             batch = batch_for(ops, [(7, 3)])
             x = inputs(ops, batch, 0, 3, 50)
-            ops.latent.rotate(
+            ops.mla.rotate(
                 x[..., 4:], batch.positions, rope_for(ops, 36, **layout), inverse=inverse
             )
             return x
@@ -182,8 +179,8 @@ class Suite:
     @pytest.mark.parametrize("tokens", [0, 1, 21])
     def test_grouped_linear(self, ops, tokens):
         def run(ops):
-            stack = ops.pack_experts(3, ([Dense(numbers(seed, 20, 32))] for seed in range(3)))
-            return ops.latent.grouped_linear(given(ops, numbers(9, tokens, 3, 48))[..., :32], stack)
+            stack = ops.linear.pack_stack(3, ([Dense(numbers(seed, 20, 32))] for seed in range(3)))
+            return ops.linear.grouped_linear(given(ops, numbers(9, tokens, 3, 48))[..., :32], stack)
 
         agree(ops, run)
 
@@ -206,14 +203,14 @@ class Suite:
         def run(ops):
             def stack(first, rows, columns):
                 parts = ([Dense(numbers(first + h, rows, columns) / 4)] for h in range(3))
-                return ops.pack_experts(3, parts)
+                return ops.linear.pack_stack(3, parts)
 
             batch, up = (
                 batch_for(ops, requests),
                 UpProjection(stack(0, 32, 16), stack(3, 24, 32), 3),
             )
             q, keys = inputs(ops, batch, 2, 3, 32), case.keys(ops, requests, batch)
-            return ops.latent.attend_projected(
+            return ops.mla.attend_projected(
                 q[..., :16], q[..., 16:], up, keys, case.format, 0.2, batch
             )
 
@@ -261,7 +258,7 @@ class Suite:
         format = IndexFormat(32, "fp8")
         keys = IndexVectors(*(poisoned_cache(ops, spec) for spec in format.specs()))
         batch, norm = batch_for(ops, [(0, 1)], slots=[-1]), Norm(ops.upload(numbers(0, 32)), 1e-6)
-        ops.latent.store_index_keys(
+        ops.indexer.store_index_keys(
             inputs(ops, batch, 0, 32), norm, rope_for(ops, 8), format, keys, batch
         )
         assert all((host(ops, part) == 255).all() for part in keys)
@@ -277,9 +274,7 @@ class Suite:
                 outs.append(
                     host(
                         ops,
-                        ops.latent.compress(
-                            x[:, :40], x[:, 40:], bias, state, batch, overlap=overlap
-                        ),
+                        ops.mla.compress(x[:, :40], x[:, 40:], bias, state, batch, overlap=overlap),
                     )
                 )
             return np.concatenate(outs)
@@ -289,13 +284,13 @@ class Suite:
     @pytest.mark.parametrize("streams", [3, 4])
     def test_hyper_connections(self, ops, streams):
         def run(ops):
-            count, latent = streams * (streams + 2), ops.latent
+            count, hyper = streams * (streams + 2), ops.hyper_connection
             mixing = Mixing(*(ops.upload(numbers(seed, count)) for seed in (0, 1)), 1e-6, 1e-3, 5)
-            state = latent.spread_streams(given(ops, numbers(2, 5, 37)), streams)
+            state = hyper.spread_streams(given(ops, numbers(2, 5, 37)), streams)
             for seed in (3, 4):
-                x, routes = latent.read_streams(state, ops.upload(numbers(seed, 5, count)), mixing)
-                state = latent.write_streams(x, state, routes)
+                x, routes = hyper.read_streams(state, ops.upload(numbers(seed, 5, count)), mixing)
+                state = hyper.write_streams(x, state, routes)
             head = replace(mixing, scales=mixing.scales[:streams], bias=mixing.bias[:streams])
-            return latent.read_streams(state, ops.upload(numbers(5, 5, streams)), head)[0]
+            return hyper.read_streams(state, ops.upload(numbers(5, 5, streams)), head)[0]
 
         agree(ops, run)

@@ -51,7 +51,7 @@ class SpeedLimits:
 def speed_limits(llm: LLM) -> SpeedLimits | None:
     """Measure the model's device, if it has just one. The reference has no limits worth knowing."""
     ops = llm._engine.ops
-    if not isinstance(llm._engine, Engine) or ops.routed is not ops:
+    if not isinstance(llm._engine, Engine) or ops.moe.is_offloaded:
         return None
     if isinstance(ops, CpuBackend):
         return _cpu_limits(llm, ops)
@@ -99,13 +99,15 @@ def _trace(llm: LLM, packed: type[Any], arithmetic_for: Callable[[Any], Any]) ->
             products.append(Product(used * nbytes, used * operations, arithmetic, len(x) == 1))
         return op(x, *arguments)
 
-    names = ("linear", "gated_linear", "logits", "experts")
-    vars(ops).update({name: partial(watch, getattr(ops, name)) for name in names})
+    families: dict[str, object] = dict.fromkeys(("linear", "gated_linear", "logits"), ops.linear)
+    families["experts"] = ops.moe
+    for name, family in families.items():
+        setattr(family, name, partial(watch, getattr(family, name)))
     try:
         llm.generate([[0, 0]], SamplingParams(max_tokens=1))
     finally:
-        for name in names:
-            delattr(ops, name)
+        for name, family in families.items():
+            delattr(family, name)
     return products
 
 

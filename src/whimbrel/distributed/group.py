@@ -46,7 +46,7 @@ class ProcessGroup(Group):
             for span, block in zip(spans, blocks.split(len(own)), strict=True):
                 out[:, span] = block[:, : span.stop - span.start]
 
-        out = self.ops.scratch(x.shape[0], width, _dtype_name(x))
+        out = self.ops.tensor.scratch(x.shape[0], width, _dtype_name(x))
         if x.shape[0]:
             self.run(work, x, out)
         return out
@@ -65,7 +65,7 @@ class ProcessGroup(Group):
 
         if not ids.shape[0]:
             return find(ids)
-        own = self.ops.scratch(1, ids.shape[0], np.int32)[0]
+        own = self.ops.tensor.scratch(1, ids.shape[0], np.int32)[0]
         self.run(count_from_start, ids, own)
         rows = find(own)
         self.run(add_up, ids, rows)
@@ -76,7 +76,7 @@ class ProcessGroup(Group):
             torch.sub(given, span.start, out=own)
             own.masked_fill_((given < span.start) | (given >= span.stop), -1)
 
-        own = self.ops.scratch(ids.shape[0], ids.shape[1], np.int32)
+        own = self.ops.tensor.scratch(ids.shape[0], ids.shape[1], np.int32)
         self.run(work, ids, own)
         return own
 

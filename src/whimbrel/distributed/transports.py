@@ -35,7 +35,7 @@ class _BetweenReplicas(Transport):
     def _room(self, count: int, like: Rows) -> list[Tensor]:
         types = self._ops.activation_dtype, np.dtype(np.float32), np.dtype(np.int32)
         pairs = zip(_given(like), types, strict=False)
-        return [self._ops.scratch(count, part.shape[1], dtype) for part, dtype in pairs]
+        return [self._ops.tensor.scratch(count, part.shape[1], dtype) for part, dtype in pairs]
 
     def _part(self, most: int) -> slice:
         """This rank's rows, if those of its replica are padded to at least `most`."""
@@ -84,7 +84,7 @@ class Gather(_BetweenReplicas):
                 comm.all_reduce(partial)
                 out.copy_(partial[start : start + len(out)])
 
-        everyone, out = self._room(total, rows), self._ops.scratch(*rows.x.shape)
+        everyone, out = self._room(total, rows), self._ops.tensor.scratch(*rows.x.shape)
         if total:
             self._world.run(gather, *given, *everyone)
             partial = compute(Rows(*everyone), shared(everyone[0]) if shared else None)
@@ -115,7 +115,7 @@ class AllToAll(_BetweenReplicas):
         self, rows: Rows, batch: Batch, compute: Compute, shared: Shared | None = None
     ) -> Tensor:
         assert batch.dp_metadata
-        run, out = self._world.run, self._ops.scratch(*rows.x.shape)
+        run, out = self._world.run, self._ops.tensor.scratch(*rows.x.shape)
         if not any(batch.dp_metadata.tokens):
             return out
         assert rows.ids is not None

@@ -17,8 +17,8 @@ from whimbrel.engine.constraints import Constraint, MaskSchedule
 from whimbrel.engine.suppression import Suppression
 from whimbrel.loader.loading import load
 from whimbrel.ops.backend import Backend
+from whimbrel.ops.speculation import TreeShape
 from whimbrel.ops.tensor import Array
-from whimbrel.ops.trees import TreeShape
 from whimbrel.scheduler import Scheduler
 
 

@@ -6,8 +6,8 @@ from numbers import Real
 import numpy as np
 
 from whimbrel.kernels.tensors import FLOATS, Place, check, check_count, device_of, type_of
-from whimbrel.ops.entries import SCALE_BYTES, IndexFormat
-from whimbrel.ops.latent import Columns, IndexVectors, KeyRanges, PartialRope
+from whimbrel.ops.indexer import Columns, IndexFormat, IndexVectors
+from whimbrel.ops.mla import SCALE_BYTES, KeyRanges, PartialRope
 from whimbrel.ops.tensor import FLOAT8, Tensor
 
 Quantized = tuple[Tensor, Tensor | None]
@@ -46,7 +46,7 @@ def fused_indexer_q_rope_quant(
         problem = f"positions must be from 0 to {len(cos_sin) - 1}"
         place.require(lambda: (places >= 0) & (places < len(cos_sin)), problem)
         queries = place.share(q) if place.on_gpu or type_of(q) == "float32" else place.take(q)
-        (values, scales), folded = place.ops.latent.index_queries(
+        (values, scales), folded = place.ops.indexer.index_queries(
             queries,
             place.take(weights, "float32"),
             place.take(positions, "int32"),
@@ -135,7 +135,7 @@ def indexer_topk(
     check_count("k", k, 1)
     with _Call(q_out, weights, rank=3) as call:
         keys, ranges = call.dense(kv, ks, ke)
-        chosen = call.ops.latent.select(call.q, call.weights, keys, call.format, ranges, int(k))
+        chosen = call.ops.indexer.select(call.q, call.weights, keys, call.format, ranges, int(k))
         return call.give(chosen, weights)
 
 
@@ -222,7 +222,9 @@ class _Call(Place):
         )
 
     def logits(self, keys: IndexVectors, ranges: KeyRanges, columns: Columns) -> Tensor:
-        out = self.ops.latent.index_logits(self.q, self.weights, keys, self.format, ranges, columns)
+        out = self.ops.indexer.index_logits(
+            self.q, self.weights, keys, self.format, ranges, columns
+        )
         return self.give(out, self._like)
 
     def multiples(self, count: int, step: int) -> Tensor:

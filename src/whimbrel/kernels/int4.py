@@ -4,7 +4,7 @@ import numpy as np
 
 from whimbrel.checkpoint.formats.awq import from_awq
 from whimbrel.kernels.tensors import FLOATS, INTEGERS, Place, check, device_of, to_numpy, type_of
-from whimbrel.ops.params import SILU
+from whimbrel.ops.activation import SILU
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Packed
 
@@ -33,7 +33,10 @@ def pack_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> AwqWeight:
     stacks = [tensor if rank == 3 else tensor[None] for tensor in given.values()]
     experts = ([from_awq(*map(to_numpy, parts))] for parts in zip(*stacks, strict=True))
     with Place(device, "float32") as place:  # which keeps the scales exact
-        packed = place.ops.pack_experts(len(stacks[0]), experts)
+        if rank == 3:
+            packed = place.ops.moe.pack_experts(len(qweight), experts)
+        else:
+            packed = place.ops.linear.pack(next(experts))
     return AwqWeight(packed, (*qweight.shape[:-1], 8 * qweight.shape[-1]), device)
 
 
@@ -44,7 +47,7 @@ def int4_scaled_mm(x: Tensor, weight: AwqWeight, bias: Tensor | None = None) -> 
     if bias is not None:
         check("bias", bias, weight.device, FLOATS, (outputs,))
     with Place(weight.device, type_of(x)) as place:
-        y = place.ops.linear(place.take(x.reshape(-1, inputs)), weight._packed)
+        y = place.ops.linear.linear(place.take(x.reshape(-1, inputs)), weight._packed)
         if bias is not None:
             y += place.take(bias)
         return place.give(y, x, type_of(x)).reshape(*x.shape[:-1], outputs)
@@ -67,7 +70,7 @@ def fused_experts(
         raise ValueError(f"topk_ids must be from 0 to {count - 1}, or -1")
     with Place(w13.device, type_of(x)) as place:
         routes = place.take(topk_weights, "float32"), place.take(topk_ids, "int32")
-        y = place.ops.experts(place.take(x), w13._packed, w2._packed, *routes, SILU)
+        y = place.ops.moe.experts(place.take(x), w13._packed, w2._packed, *routes, SILU)
         return place.give(y, x, type_of(x))
 
 

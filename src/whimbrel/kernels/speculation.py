@@ -20,7 +20,7 @@ def fill_bonus_tokens(
             place.require(
                 lambda: (lens >= 1) & (lens <= stride), f"accept_lens must be 1 to {stride}"
             )
-        place.ops.trees.fill_bonus_tokens(tokens, lens, out, int(stride))
+        place.ops.speculation.fill_bonus_tokens(tokens, lens, out, int(stride))
 
 
 def fill_accept_out_cache_loc(
@@ -37,7 +37,7 @@ def fill_accept_out_cache_loc(
         if not place.on_gpu:
             problem = f"accept_index must be from -1 to {len(slots) - 1}"
             place.require(lambda: (index >= -1) & (index < len(slots)), problem)
-        place.ops.trees.fill_accept_out_cache_loc(index, slots, kept)
+        place.ops.speculation.fill_accept_out_cache_loc(index, slots, kept)
 
 
 def _flat(place: Place, device: str, name: str, tensor: Tensor) -> Tensor:

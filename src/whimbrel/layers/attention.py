@@ -12,8 +12,9 @@ from whimbrel.layers.cache_scales import largest_output, safe_scale, stored_scal
 from whimbrel.layers.linear import OutputProjection, Projections
 from whimbrel.layers.rope import Rope
 from whimbrel.layers.scope import Cache, NormKind, Scope
+from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import PLAIN, CacheScales, Norm, Rotary, Variant
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.ops.weights import Weight, take_rows
 
@@ -102,16 +103,18 @@ class Attention:
         """Write the keys and values of `x`, and return its queries."""
         ops, parts = self._ops, self._qkv(x)
         if self._shape.norm_per_head:
-            parts[:2] = map(ops.rms_norm, parts, self._norms)
+            parts[:2] = map(ops.norm.rms_norm, parts, self._norms)
         q, k, v = (
             ops.view(part, (x.shape[0], heads, self._shape.head_dim))
             for part, heads in zip(parts, self._heads, strict=True)
         )
         storage, scales = self._cache.storage, self._variant.scales
-        return ops.rope_store(q, k, v, self._rotary, storage, batch, scales)
+        return ops.attention.rope_store(q, k, v, self._rotary, storage, batch, scales)
 
     def _attend(self, q: Tensor, batch: Batch) -> Tensor:
-        mixed = self._ops.attention(q, self._cache.storage, batch, self._shape.scale, self._variant)
+        mixed = self._ops.attention.attention(
+            q, self._cache.storage, batch, self._shape.scale, self._variant
+        )
         return self._output(self._ops.view(mixed, (q.shape[0], q.shape[1] * q.shape[2])))
 
     def _scales(self, scope: Scope, norm: Norm, keys: Weight, values: Weight) -> CacheScales:

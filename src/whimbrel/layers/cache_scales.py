@@ -7,7 +7,7 @@ import numpy as np
 from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.params import Norm
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import FLOAT8_MAX
 from whimbrel.ops.weights import Weight
 

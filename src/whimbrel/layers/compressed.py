@@ -13,9 +13,8 @@ from whimbrel.layers.linear import Linear, OutputProjection, Projections
 from whimbrel.layers.rope import Rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.entries import LatentFormat
-from whimbrel.ops.latent import Latents, PartialRope
-from whimbrel.ops.params import Norm
+from whimbrel.ops.mla import LatentFormat, Latents, PartialRope
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import take_rows
 
@@ -53,8 +52,9 @@ class Compressor:
         """`[tokens, hidden]` → `[tokens, width]`, set for each token that ends a group."""
         values, gates = self._inputs(x)
         state, batch = self._state.storage, self._state.view(batch)
-        latent = self._ops.latent
-        return latent.compress(values, gates, self._bias, state, batch, overlap=self._overlap)
+        return self._ops.mla.compress(
+            values, gates, self._bias, state, batch, overlap=self._overlap
+        )
 
 
 class GroupedOutput:
@@ -72,21 +72,23 @@ class GroupedOutput:
         if not isinstance(inputs, slice):
             raise SettingsError(f"the inputs of {scope.name}.o_a_proj are reordered: lower tp")
         each = ([take_rows(first, widen(slice(g, g + 1), self._rank))] for g in range(self._groups))
-        self._first = scope.ops.pack_experts(self._groups, each, quantization=scope.quantization)
+        self._first = scope.ops.linear.pack_stack(
+            self._groups, each, quantization=scope.quantization
+        )
         self._second = OutputProjection(scope / "o_b_proj", shape.hidden, rows, outputs)
 
     def __call__(self, mixed: Tensor) -> Tensor:
         """`[tokens, heads, width]` → `[tokens, hidden]`."""
         ops, tokens = self._ops, mixed.shape[0]
         grouped = ops.view(mixed, (tokens, self._groups, self._inputs))
-        ranked = ops.latent.grouped_linear(grouped, self._first)
+        ranked = ops.linear.grouped_linear(grouped, self._first)
         return self._second(ops.view(ranked, (tokens, self._groups * self._rank)))
 
 
 class CompressedAttention:
     def __init__(self, scope: Scope, shape: CompressedShape) -> None:
         ops = self._ops = scope.ops
-        self._latent, self._shape = ops.latent, shape
+        self._shape = shape
         self._rope = PartialRope(scope.rope_table(shape.rope, shape.rotary))
         self._format = LatentFormat(shape.width - shape.rotary, shape.rotary, scope.cache_dtype)
         self._window = scope.declare_cache(self._format.spec(window=shape.window))
@@ -116,30 +118,30 @@ class CompressedAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]` → the same."""
-        ops, latent, shape, format = self._ops, self._latent, self._shape, self._format
+        ops, shape, format = self._ops, self._shape, self._format
         query_latent, row = self._down(x)
-        query_latent = ops.rms_norm(query_latent, self._query_norm)
+        query_latent = ops.norm.rms_norm(query_latent, self._query_norm)
         cache, recent = self._window.storage, self._window.view(batch)
-        latent.store_latents(row, self._key_norm, self._rope, format, cache, recent)
-        keys = [Latents(cache, key_ranges_of(latent, recent, window=shape.window))]
+        ops.mla.store_latents(row, self._key_norm, self._rope, format, cache, recent)
+        keys = [Latents(cache, key_ranges_of(ops.mla, recent, window=shape.window))]
         if shape.ratio:
             keys.append(self._compressed(x, query_latent, batch))
 
         tokens, (heads, width) = x.shape[0], self._head_norm.weight.shape
         q = ops.view(
-            ops.rms_norm(self._query(query_latent), self._head_norm), (tokens, heads, width)
+            ops.norm.rms_norm(self._query(query_latent), self._head_norm), (tokens, heads, width)
         )
-        latent.rotate(q, batch.positions, self._rope)
+        ops.mla.rotate(q, batch.positions, self._rope)
         parts, scale = (q[:, :, : format.plain], q[:, :, format.plain :]), width**-0.5
-        mixed = latent.attend(*parts, keys, format, scale, whole_values=True, sinks=self._sinks)
-        latent.rotate(mixed, batch.positions, self._rope, inverse=True)  # values carry RoPE too
+        mixed = ops.mla.attend(*parts, keys, format, scale, whole_values=True, sinks=self._sinks)
+        ops.mla.rotate(mixed, batch.positions, self._rope, inverse=True)  # values carry RoPE too
         return self._output(mixed)
 
     def _compressed(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Latents:
         ratio, cache, chosen = self._shape.ratio, self._entries.storage, None
         entries, norm = self._compressor(x, batch), self._compressor.norm
-        self._latent.store_latents(entries, norm, self._rope, self._format, cache, batch, ratio)
+        self._ops.mla.store_latents(entries, norm, self._rope, self._format, cache, batch, ratio)
         if self._shape.indexer:
             keys, weights = self._index_keys(x, batch), self._index_weights(x)
             chosen = self._indexer(query_latent, keys, weights, batch)
-        return Latents(cache, key_ranges_of(self._latent, batch, ratio), chosen)
+        return Latents(cache, key_ranges_of(self._ops.mla, batch, ratio), chosen)

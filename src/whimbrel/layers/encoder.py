@@ -6,9 +6,10 @@ from whimbrel.core.cache import CacheSpec
 from whimbrel.layers.attention import Attention, AttentionShape
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import Cache, Scope
+from whimbrel.ops.attention import Variant
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch, whole_request
-from whimbrel.ops.params import Norm, Variant
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Packed
 
@@ -18,7 +19,9 @@ _BOTH_WAYS = Variant(causal=False)
 def pack_convolution(scope: Scope, outputs: int, inputs: int, taps: int) -> Packed:
     """As a matrix whose inputs are `taps` neighbouring rows, side by side."""
     values = (scope / "weight").array(outputs, inputs, taps).transpose(0, 2, 1)
-    return scope.ops.pack([Dense(values.reshape(outputs, -1), (scope / "bias").array(outputs))])
+    return scope.ops.linear.pack(
+        [Dense(values.reshape(outputs, -1), (scope / "bias").array(outputs))]
+    )
 
 
 class EncoderAttention:
@@ -28,7 +31,7 @@ class EncoderAttention:
         self._shape = replace(shape, variant=_BOTH_WAYS)
         spec = CacheSpec((2, shape.kv_heads, shape.head_dim), ops.dtype.name)
         pages = range(-(-length // ops.page_size))
-        self._cache = Cache(spec, ops.allocate_cache(spec, len(pages)))
+        self._cache = Cache(spec, ops.attention.allocate_cache(spec, len(pages)))
         self.batch = whole_request(ops.upload, pages, ops.page_size, length)
 
     def load(self, scope: Scope, input_norm: Norm) -> Attention:

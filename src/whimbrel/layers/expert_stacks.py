@@ -10,7 +10,8 @@ from whimbrel.checkpoint.sharding import take_columns
 from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.linear import can_fuse, split_gate_up
 from whimbrel.layers.scope import Scope
-from whimbrel.ops.params import Activation, Routing
+from whimbrel.ops.activation import Activation
+from whimbrel.ops.moe import Routing
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Dense, GroupedInt, Packed, Weight, take_rows
 
@@ -114,7 +115,7 @@ def _pack(scope: Scope, owned: range, read: Reader, *, gated: bool) -> Packed:
 
     while True:
         try:
-            return scope.ops.routed.pack_experts(
+            return scope.ops.moe.pack_experts(
                 len(owned), experts(), gated=gated, quantization=scope.quantization
             )
         except _NeedsMoreError:

@@ -6,7 +6,7 @@ from whimbrel.layers.expert_stacks import ExpertShape, load_stacks
 from whimbrel.layers.linear import MlpShare
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import Routing
+from whimbrel.ops.moe import Routing
 from whimbrel.ops.tensor import Tensor
 
 
@@ -28,15 +28,15 @@ class Experts:
             sizes = shape.hidden, shared[1], shape.activation
             self._shared = MlpShare(shared[0], *sizes, scope.ranks.experts.place)
         # `--quantization` spares the router: it is tiny, and its errors swap whole experts.
-        self._router = scope.ops.pack([router.matrix(shape.count, shape.hidden)])
+        self._router = scope.ops.linear.pack([router.matrix(shape.count, shape.hidden)])
         self._owned = owner.span(shape.count)
         share = range(shape.count)[self._owned], scope.inner_span(shape.inner, place)
         self._gate_up, self._down = load_stacks(scope, shape, *share)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]` → the same."""
-        logits = self._ops.logits(x, self._router)
-        route = self._ops.route(logits, self._shape.routing, batch.tokens)
+        logits = self._ops.linear.logits(x, self._router)
+        route = self._ops.moe.route(logits, self._shape.routing, batch.tokens)
         rows = Rows(x, *route, self._shape.count)
         return self._ranks.experts(rows, batch, self._compute, self._shared)
 
@@ -45,7 +45,7 @@ class Experts:
         if self._ranks.expert_groups > 1:
             ids = self._ranks.world.within(ids, self._owned)
         if shape.weighs_inputs:
-            x = ops.scale_rows(x, weights)
-            weights, _ = ops.route(weights, Routing(1, normalize=True))  # all ones
+            x = ops.tensor.scale_rows(x, weights)
+            weights, _ = ops.moe.route(weights, Routing(1, normalize=True))  # all ones
         stacks = self._gate_up, self._down
-        return ops.routed.experts(x, *stacks, weights, ids, shape.activation, shared)
+        return ops.moe.experts(x, *stacks, weights, ids, shape.activation, shared)

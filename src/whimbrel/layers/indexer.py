@@ -8,9 +8,9 @@ from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.entries import IndexEncoding, IndexFormat
-from whimbrel.ops.latent import IndexVectors, KeyRanges, LatentOps, PartialRope
-from whimbrel.ops.params import Norm
+from whimbrel.ops.indexer import IndexEncoding, IndexFormat, IndexVectors
+from whimbrel.ops.mla import KeyRanges, MlaOps, PartialRope
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 
 
@@ -26,11 +26,11 @@ class IndexerShape:
 
 
 def key_ranges_of(
-    latent: LatentOps, batch: Batch, ratio: int = 1, window: int | None = None
+    mla: MlaOps, batch: Batch, ratio: int = 1, window: int | None = None
 ) -> KeyRanges:
     """Worked out by the first layer that needs it."""
     if (key := (KeyRanges, ratio, window)) not in batch.memo:
-        batch.memo[key] = latent.key_ranges(batch, ratio, window)
+        batch.memo[key] = mla.key_ranges(batch, ratio, window)
     ranges: KeyRanges = batch.memo[key]
     return ranges
 
@@ -41,7 +41,7 @@ class Indexer:
     def __init__(
         self, scope: Scope, shape: IndexerShape, key_norm: Norm, rope: PartialRope
     ) -> None:
-        self._ops, self._latent, self._shape = scope.ops, scope.ops.latent, shape
+        self._ops, self._shape = scope.ops, shape
         self._norm, self._rope = key_norm, rope
         self._format = _choose_format(scope, shape)
         self._query = Linear(scope, shape.heads * shape.width, shape.query_rank)
@@ -49,14 +49,16 @@ class Indexer:
 
     def __call__(self, query_latent: Tensor, keys: Tensor, weights: Tensor, batch: Batch) -> Tensor:
         """Store `keys` `[tokens, width]`, and choose for each token: int32 `[tokens, count]`."""
-        latent, shape, format, rope = self._latent, self._shape, self._format, self._rope
+        ops, shape, format, rope = self._ops, self._shape, self._format, self._rope
         stored = IndexVectors(*(cache.storage for cache in self._caches))
-        latent.store_index_keys(keys, self._norm, rope, format, stored, batch, shape.ratio)
-        q = self._ops.view(self._query(query_latent), (keys.shape[0], shape.heads, shape.width))
+        ops.indexer.store_index_keys(keys, self._norm, rope, format, stored, batch, shape.ratio)
+        q = ops.view(self._query(query_latent), (keys.shape[0], shape.heads, shape.width))
         scales = shape.width**-0.5, shape.heads**-0.5
-        queries, weights = latent.index_queries(q, weights, batch.positions, rope, format, scales)
-        ranges = key_ranges_of(latent, batch, shape.ratio)
-        return latent.select(queries, weights, stored, format, ranges, shape.count)
+        queries, weights = ops.indexer.index_queries(
+            q, weights, batch.positions, rope, format, scales
+        )
+        ranges = key_ranges_of(ops.mla, batch, shape.ratio)
+        return ops.indexer.select(queries, weights, stored, format, ranges, shape.count)
 
 
 def _choose_format(scope: Scope, shape: IndexerShape) -> IndexFormat:

@@ -10,8 +10,7 @@ from whimbrel.layers.linear import Linear, OutputProjection, Projections
 from whimbrel.layers.rope import Rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.entries import LatentFormat
-from whimbrel.ops.latent import Latents, PartialRope, UpProjection
+from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Weight
 
@@ -37,7 +36,7 @@ class LatentShape:
 
 class LatentAttention:
     def __init__(self, scope: Scope, shape: LatentShape) -> None:
-        self._ops, self._latent, self._shape = scope.ops, scope.ops.latent, shape
+        self._ops, self._shape = scope.ops, shape
         self._rope = PartialRope(
             scope.rope_table(shape.rope, shape.rotary), interleaved=shape.interleaved
         )
@@ -74,22 +73,22 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]` → the same."""
-        ops, latent, shape, tokens = self._ops, self._latent, self._shape, x.shape[0]
+        ops, shape, tokens = self._ops, self._shape, x.shape[0]
         q, row = self._down(x)
         cache = self._cache.storage
-        latent.store_latents(row, self._norm, self._rope, self._format, cache, batch)
+        ops.mla.store_latents(row, self._norm, self._rope, self._format, cache, batch)
         if shape.query_rank:
-            q = ops.rms_norm(q, self._query_norm)
+            q = ops.norm.rms_norm(q, self._query_norm)
             if self._indexer:
                 batch.memo[_CHOSEN] = self._indexer(x, q, batch)
             q = self._query(q)
         q = ops.view(q, (tokens, self._up.heads, shape.plain + shape.rotary))
-        latent.rotate(q, batch.positions, self._rope)
+        ops.mla.rotate(q, batch.positions, self._rope)
 
         chosen = batch.memo[_CHOSEN] if self._indexer or shape.reuses_choice else None
-        keys = Latents(cache, key_ranges_of(latent, batch), chosen)
+        keys = Latents(cache, key_ranges_of(ops.mla, batch), chosen)
         parts = q[:, :, : shape.plain], q[:, :, shape.plain :]
-        mixed = latent.attend_projected(*parts, self._up, keys, self._format, self._scale, batch)
+        mixed = ops.mla.attend_projected(*parts, self._up, keys, self._format, self._scale, batch)
         return self._output(ops.view(mixed, (tokens, self._up.heads * shape.value)))
 
 
@@ -112,7 +111,7 @@ def _up_projection(scope: Scope, shape: LatentShape, weight: Weight) -> UpProjec
     """Kept in floats: absorbing transposes the key half, across any groups that it has."""
     heads = weight.dequantize().reshape(-1, shape.plain + shape.value, shape.latent)
     heads = heads.astype(scope.ops.dtype)
-    pack = partial(scope.ops.pack_experts, len(heads))
+    pack = partial(scope.ops.linear.pack_stack, len(heads))
     keys: list[Sequence[Weight]] = [[Dense(head[: shape.plain].T)] for head in heads]
     values: list[Sequence[Weight]] = [[Dense(head[shape.plain :])] for head in heads]
     return UpProjection(pack(keys), pack(values), len(heads))

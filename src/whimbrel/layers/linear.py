@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 from whimbrel.core.errors import SettingsError
 from whimbrel.distributed.ranks import Place, Rows
 from whimbrel.layers.scope import Scope
+from whimbrel.ops.activation import Activation
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import Activation
 from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.ops.weights import Weight, take_rows
 
@@ -34,10 +34,10 @@ class Linear:
     ) -> None:
         self._ops = scope.ops
         weight = scope.matrix(rows, columns, bias=bias, outputs=outputs)
-        self._weight = scope.ops.pack([weight], quantization=scope.quantization)
+        self._weight = scope.ops.linear.pack([weight], quantization=scope.quantization)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ops.linear(x, self._weight)
+        return self._ops.linear.linear(x, self._weight)
 
 
 class OutputProjection:
@@ -54,13 +54,13 @@ class OutputProjection:
             if self._group.place.span(columns) != span:
                 raise SettingsError(f"the inputs of {scope.name} are reordered: lower tp")
             weight = scope.matrix(rows, columns, bias=bias, outputs=self._group.place.span(rows))
-        self._weight = scope.ops.pack([weight], quantization=scope.quantization)
+        self._weight = scope.ops.linear.pack([weight], quantization=scope.quantization)
 
     def __call__(self, x: Tensor) -> Tensor:
         group, (rows, columns) = self._group, self._shape
         if self._by_outputs:
-            return group.join(self._ops.linear(group.join(x, columns), self._weight), rows)
-        return group.sum(self._ops.linear(x, self._weight))
+            return group.join(self._ops.linear.linear(group.join(x, columns), self._weight), rows)
+        return group.sum(self._ops.linear.linear(x, self._weight))
 
 
 class Projections:
@@ -69,11 +69,11 @@ class Projections:
     def __init__(self, scope: Scope, parts: Sequence[Weight]) -> None:
         self._ops = scope.ops
         groups = [parts] if can_fuse(parts) else [[part] for part in parts]
-        self._weights = [scope.ops.pack(g, quantization=scope.quantization) for g in groups]
+        self._weights = [scope.ops.linear.pack(g, quantization=scope.quantization) for g in groups]
         self._spans = list(pairwise(accumulate((part.shape[0] for part in parts), initial=0)))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        outputs = [self._ops.linear(x, weight) for weight in self._weights]
+        outputs = [self._ops.linear.linear(x, weight) for weight in self._weights]
         if len(outputs) > 1:
             return outputs
         return [outputs[0][:, start:end] for start, end in self._spans]
@@ -105,15 +105,19 @@ class MlpShare:
             parts = [part.matrix(inner, hidden, bias=bias, outputs=own) for part in both]
         self._apart = None if can_fuse(parts) else Projections(scope, parts)
         if self._apart is None:
-            self._gate_up = scope.ops.pack(parts, gated=True, quantization=scope.quantization)
-        self._down = scope.ops.pack([down], quantization=scope.quantization)
+            self._gate_up = scope.ops.linear.pack(
+                parts, gated=True, quantization=scope.quantization
+            )
+        self._down = scope.ops.linear.pack([down], quantization=scope.quantization)
 
     def __call__(self, x: Tensor) -> Tensor:
         ops = self._ops
         if self._apart is None:
-            return ops.linear(ops.gated_linear(x, self._gate_up, self._activation), self._down)
+            return ops.linear.linear(
+                ops.linear.gated_linear(x, self._gate_up, self._activation), self._down
+            )
         gate, up = self._apart(x)
-        return ops.linear(ops.gate(gate, up, self._activation), self._down)
+        return ops.linear.linear(ops.activation.gate(gate, up, self._activation), self._down)
 
 
 class GatedMlp:

@@ -15,7 +15,7 @@ from whimbrel.layers.rope import Rope
 from whimbrel.layers.tables import Tables
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import Norm
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import FLOAT8, Array, Tensor
 from whimbrel.ops.weights import Weight, take_rows
 

@@ -30,18 +30,18 @@ class Vocabulary:
         self.head = self.table if is_copy else pack(last)
 
     def embed(self, tokens: Tensor, scale: float = 1.0) -> Tensor:
-        find = partial(self._ops.embed, table=self.table, scale=scale)
+        find = partial(self._ops.linear.embed, table=self.table, scale=scale)
         return self._group.look_up(tokens, self._span, find)
 
     def logits(self, hidden: Tensor, scale: float = 1.0, soft_cap: float | None = None) -> Tensor:
-        own = self._ops.logits(hidden, self.head, scale, soft_cap)
+        own = self._ops.linear.logits(hidden, self.head, scale, soft_cap)
         return self._group.join(own, self._size, _UNIT)
 
 
 def pack_vocabulary(scope: Scope, weight: Weight) -> Packed:
     # Four bits here would cost as much accuracy as in all the other layers together.
     quantization = "int8" if scope.quantization == "int4" else scope.quantization
-    return scope.ops.pack([weight], quantization=quantization)
+    return scope.ops.linear.pack([weight], quantization=quantization)
 
 
 def _same(first: Weight, last: Weight) -> bool:

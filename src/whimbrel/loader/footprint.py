@@ -10,11 +10,12 @@ from copy import copy
 from typing import Any
 
 from whimbrel.backends.reference import ReferenceBackend
+from whimbrel.backends.reference.linear import ReferenceLinear
+from whimbrel.backends.reference.moe import ReferenceMoe
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import Quantization
 from whimbrel.layers.scope import Scope
-from whimbrel.ops.backend import RoutedOps
 from whimbrel.ops.weights import BlockFp8, Dense, Weight
 
 
@@ -33,29 +34,15 @@ def check_fit(build: Callable[[Scope], object], scope: Scope) -> None:
 
 def least_bytes(build: Callable[[Scope], object], scope: Scope) -> int:
     """Never too many: scales are left out, and stored integers count as four bits."""
-    scales = _Scales(scope.ops.dtype)
-    if scope.ops.routed is not scope.ops:
-        scales.elsewhere = _Scales(scope.ops.dtype)
-    build(Scope(scales, _sampled(scope.checkpoint), scope.quantization, 1, ranks=scope.ranks))
-    return scales.bits // 8
+    counter = _Counter(scope.ops.dtype)
+    ops = ReferenceBackend(scope.ops.dtype, linear=counter)
+    ops.moe = _ExpertCounter(_Counter(ops.dtype) if scope.ops.moe.is_offloaded else counter)
+    build(Scope(ops, _sampled(scope.checkpoint), scope.quantization, 1, ranks=scope.ranks))
+    return counter.bits // 8
 
 
-class _Scales(ReferenceBackend):
-    bits = 0
-    elsewhere: RoutedOps | None = None
-
-    @property
-    def routed(self) -> RoutedOps:
-        return self.elsewhere or self
-
-    def pack(
-        self,
-        parts: Sequence[Weight],
-        *,
-        gated: bool = False,
-        quantization: Quantization | None = None,
-    ) -> Any:
-        self.pack_experts(1, [parts], quantization=quantization)
+class _ExpertCounter(ReferenceMoe):
+    """Counts a layer's experts from the first, without reading the others."""
 
     def pack_experts(
         self,
@@ -65,7 +52,31 @@ class _Scales(ReferenceBackend):
         gated: bool = False,
         quantization: Quantization | None = None,
     ) -> Any:
-        for part in next(iter(experts)):
+        self.linear.pack_stack(count, experts, quantization=quantization)
+
+
+class _Counter(ReferenceLinear):
+    """Adds up the sizes of the weights that it is asked to pack, and keeps none."""
+
+    bits = 0
+
+    def pack(
+        self,
+        parts: Sequence[Weight],
+        *,
+        gated: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Any:
+        self.pack_stack(1, [parts], quantization=quantization)
+
+    def pack_stack(
+        self,
+        count: int,
+        matrices: Iterable[Sequence[Weight]],
+        *,
+        quantization: Quantization | None = None,
+    ) -> Any:
+        for part in next(iter(matrices)):
             self.bits += count * math.prod(part.shape) * self._bits_each(part, quantization)
 
     def _bits_each(self, weight: Weight, quantization: Quantization | None) -> int:

@@ -52,7 +52,7 @@ class _Pool:
 
     def allocate(self, pages: int) -> None:
         for cache in self.caches:
-            cache.storage = self._ops.allocate_cache(cache.spec, pages)
+            cache.storage = self._ops.attention.allocate_cache(cache.spec, pages)
 
 
 def allocate_caches(

@@ -14,8 +14,10 @@ from whimbrel.layers.latent import LatentAttention, LatentShape
 from whimbrel.layers.scope import Scope
 from whimbrel.models.base import Count, Size, Tap
 from whimbrel.models.llama import Branch, Llama, LlamaConfig
+from whimbrel.ops.activation import SILU
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import SILU, Norm, Routing
+from whimbrel.ops.moe import Routing
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 
 

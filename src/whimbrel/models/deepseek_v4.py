@@ -18,9 +18,10 @@ from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.layers.vocabulary import Vocabulary
 from whimbrel.models.base import Count, Model, ModelConfig, Size, Tap
 from whimbrel.models.llama import Branch
+from whimbrel.ops.activation import Activation
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.latent import Mixing
-from whimbrel.ops.params import Activation, Routing, Scoring
+from whimbrel.ops.hyper_connection import Mixing
+from whimbrel.ops.moe import Routing, Scoring
 from whimbrel.ops.tensor import Tensor
 
 _RATIOS = {
@@ -177,15 +178,19 @@ class HyperConnection:
         ops, n = scope.ops, config.hc_mult
         sizes = [n, n, n * n] if writes else [n]
         self._ops, rows = ops, sum(sizes)
-        self._weight = ops.pack([(scope / f"{prefix}fn").matrix(rows, n * config.hidden_size)])
+        self._weight = ops.linear.pack(
+            [(scope / f"{prefix}fn").matrix(rows, n * config.hidden_size)]
+        )
         scales = np.repeat((scope / f"{prefix}scale").array(len(sizes)), sizes)
         tables = ops.upload(scales), ops.upload((scope / f"{prefix}base").array(rows))
         self._mixing = Mixing(*tables, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
 
     def __call__(self, streams: Tensor) -> tuple[Tensor, Tensor]:
         tokens, n, hidden = streams.shape
-        logits = self._ops.logits(self._ops.view(streams, (tokens, n * hidden)), self._weight)
-        return self._ops.latent.read_streams(streams, logits, self._mixing)
+        logits = self._ops.linear.logits(
+            self._ops.view(streams, (tokens, n * hidden)), self._weight
+        )
+        return self._ops.hyper_connection.read_streams(streams, logits, self._mixing)
 
 
 class DeepseekV4(Model):
@@ -224,15 +229,17 @@ class DeepseekV4(Model):
         return stored
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
-        ops, latent = self._ops, self._ops.latent
+        ops, hyper = self._ops, self._ops.hyper_connection
         batch = batch.fresh()
-        streams = latent.spread_streams(self._vocabulary.embed(batch.tokens), self._streams)
+        streams = hyper.spread_streams(self._vocabulary.embed(batch.tokens), self._streams)
         for connection, norm, branch in self._branches:
             x, routes = connection(streams)
-            streams = latent.write_streams(branch(ops.rms_norm(x, norm), batch), streams, routes)
+            streams = hyper.write_streams(
+                branch(ops.norm.rms_norm(x, norm), batch), streams, routes
+            )
         x, _ = self._gather(streams)
         rows = batch.output_rows
-        return ops.rms_norm(x if rows is None else ops.take_rows(x, rows), self._norm)
+        return ops.norm.rms_norm(x if rows is None else ops.tensor.take_rows(x, rows), self._norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._vocabulary.logits(hidden)

@@ -11,7 +11,7 @@ from whimbrel.layers.rope import Positive, Rope, read_rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.models.base import Size
 from whimbrel.models.llama import Block, Branch, Llama, Scales, WindowedConfig
-from whimbrel.ops.params import GELU_TANH
+from whimbrel.ops.activation import GELU_TANH
 
 _NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 
@@ -115,9 +115,9 @@ class Gemma2(Llama):
         return Block(
             ops,
             norms[0],
-            lambda x, batch: ops.rms_norm(attention(x, batch), norms[1]),
+            lambda x, batch: ops.norm.rms_norm(attention(x, batch), norms[1]),
             norms[2],
-            lambda x, batch: ops.rms_norm(mlp(x, batch), norms[3]),
+            lambda x, batch: ops.norm.rms_norm(mlp(x, batch), norms[3]),
         )
 
     @classmethod

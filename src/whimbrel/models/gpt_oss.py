@@ -12,7 +12,7 @@ from whimbrel.layers.scope import Scope
 from whimbrel.models.base import Size
 from whimbrel.models.llama import Branch, Llama
 from whimbrel.models.mixtral import MoeConfig
-from whimbrel.ops.params import Activation
+from whimbrel.ops.activation import Activation
 
 _USUAL_ROPE = {
     "rope_type": "yarn",

@@ -14,9 +14,11 @@ from whimbrel.layers.rope import Rope, read_rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.layers.vocabulary import Vocabulary
 from whimbrel.models.base import Model, ModelConfig, Size, Tap
+from whimbrel.ops.activation import SILU
+from whimbrel.ops.attention import Variant
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import SILU, Norm, Variant
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 
 Branch = Callable[[Tensor, Batch], Tensor]
@@ -131,8 +133,8 @@ class Block:
     def enter(self, x: Tensor | None, residual: Tensor) -> Tensor:
         """`x` is the previous MLP's output, which is added here, together with the norm."""
         if x is None:
-            return self.ops.rms_norm(residual, self.attention_norm)
-        return self.ops.add_rms_norm(x, residual, self.attention_norm, self.scale)
+            return self.ops.norm.rms_norm(residual, self.attention_norm)
+        return self.ops.norm.add_rms_norm(x, residual, self.attention_norm, self.scale)
 
     def leave(
         self, x: Tensor, residual: Tensor, batch: Batch, rows: Tensor | None
@@ -140,11 +142,11 @@ class Block:
         """Once keys are stored, only `rows` go on, if given."""
         ops, mixed = self.ops, self.attention(x, batch)
         if rows is not None:
-            x, mixed, residual = (ops.take_rows(each, rows) for each in (x, mixed, residual))
+            x, mixed, residual = (ops.tensor.take_rows(each, rows) for each in (x, mixed, residual))
         if self.mlp_norm is None:
-            ops.add(mixed, residual)
+            ops.tensor.add(mixed, residual)
         else:
-            x = ops.add_rms_norm(mixed, residual, self.mlp_norm, self.scale)
+            x = ops.norm.add_rms_norm(mixed, residual, self.mlp_norm, self.scale)
         return self.mlp(x, batch), residual
 
 
@@ -193,7 +195,7 @@ class Llama(Model):
                 tap(index, residual)
             rows = batch.output_rows if block is self._blocks[-1] else None
             x, residual = block.leave(x, residual, batch, rows)
-        return self._ops.add_rms_norm(x, residual, self._norm, self._scales.branch)
+        return self._ops.norm.add_rms_norm(x, residual, self._norm, self._scales.branch)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._vocabulary.embed(tokens, self._scales.embedding)

@@ -10,7 +10,9 @@ from whimbrel.layers.linear import GatedMlp
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.models.base import Size
 from whimbrel.models.llama import Branch, Llama, LlamaConfig
-from whimbrel.ops.params import SILU, Routing, Variant
+from whimbrel.ops.activation import SILU
+from whimbrel.ops.attention import Variant
+from whimbrel.ops.moe import Routing
 
 
 class Llama4Config(LlamaConfig, frozen=True, kw_only=True):

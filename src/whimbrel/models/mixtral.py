@@ -7,7 +7,8 @@ from whimbrel.layers.experts import Experts
 from whimbrel.layers.scope import Scope
 from whimbrel.models.base import Size
 from whimbrel.models.llama import Branch, Llama, WindowedConfig
-from whimbrel.ops.params import SILU, Routing
+from whimbrel.ops.activation import SILU
+from whimbrel.ops.moe import Routing
 
 
 class MoeConfig(WindowedConfig, frozen=True, kw_only=True):

@@ -6,7 +6,8 @@ from whimbrel.layers.scope import Scope
 from whimbrel.models.base import Size
 from whimbrel.models.llama import Branch, Llama
 from whimbrel.models.qwen import Qwen3Config
-from whimbrel.ops.params import SILU, Routing
+from whimbrel.ops.activation import SILU
+from whimbrel.ops.moe import Routing
 
 
 class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ from whimbrel.models.base import Model, ModelConfig, Size, Tap
 from whimbrel.models.llama import Branch
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import Norm
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Array, Tensor
 
 _NORM = NormKind(1e-5, centered=True, biased=True)
@@ -57,7 +57,7 @@ class Encoder:
         self._ops, self._bins = ops, config.num_mel_bins
         self._first = pack_convolution(scope / "conv1", hidden, config.num_mel_bins, _TAPS)
         self._second = pack_convolution(scope / "conv2", hidden, hidden, _TAPS)
-        self._positions = ops.pack([(scope / "embed_positions").matrix(length, hidden)])
+        self._positions = ops.linear.pack([(scope / "embed_positions").matrix(length, hidden)])
         # A convolution is a product over neighbouring rows. Row 0 is the padding before the first.
         self._neighbours = ops.upload(
             (2 * np.arange(length)[:, None] + np.arange(_TAPS)).ravel().astype(np.int32)
@@ -79,11 +79,20 @@ class Encoder:
         ops, batch = self._ops, self._batch
         frames = np.pad(source.reshape(-1, self._bins), ((2, 1), (0, 0)))
         windows = np.concatenate([frames[:-2], frames[1:-1], frames[2:]], axis=1)
-        x = ops.linear(ops.upload(windows.astype(ops.activation_dtype)), self._first)
-        x = ops.take_rows(ops.scale_rows(ops.gelu(x), self._is_real), self._neighbours)
-        x = ops.gelu(ops.linear(ops.view(x, (x.shape[0] // _TAPS, -1)), self._second))
+        x = ops.linear.linear(ops.upload(windows.astype(ops.activation_dtype)), self._first)
+        x = ops.tensor.take_rows(
+            ops.tensor.scale_rows(ops.activation.gelu(x), self._is_real), self._neighbours
+        )
+        x = ops.activation.gelu(
+            ops.linear.linear(ops.view(x, (x.shape[0] // _TAPS, -1)), self._second)
+        )
         return _run(
-            ops, self._stack, self.norm, x, ops.embed(batch.positions, self._positions), batch
+            ops,
+            self._stack,
+            self.norm,
+            x,
+            ops.linear.embed(batch.positions, self._positions),
+            batch,
         )
 
 
@@ -99,7 +108,7 @@ class Whisper(Model):
             decoder / "embed_tokens", scope / "proj_out", config.vocab_size, hidden, tied=True
         )
         positions = (decoder / "embed_positions").matrix(config.max_target_positions, hidden)
-        self._positions = scope.ops.pack([positions])
+        self._positions = scope.ops.linear.pack([positions])
         shape = config.attention(config.decoder_attention_heads)
         self._stack: Stack = []
         self._crossings: list[CrossAttention] = []
@@ -124,10 +133,10 @@ class Whisper(Model):
         ops = self._ops
         x, places = (
             self._vocabulary.embed(batch.tokens),
-            ops.embed(batch.positions, self._positions),
+            ops.linear.embed(batch.positions, self._positions),
         )
         x = _run(ops, self._stack, self._norm, x, places, batch)
-        return x if batch.output_rows is None else ops.take_rows(x, batch.output_rows)
+        return x if batch.output_rows is None else ops.tensor.take_rows(x, batch.output_rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._vocabulary.logits(hidden)
@@ -137,11 +146,13 @@ def _run(
     ops: Backend, stack: Stack, last: Norm, x: Tensor, residual: Tensor, batch: Batch
 ) -> Tensor:
     for norm, branch in stack:
-        x = branch(ops.add_rms_norm(x, residual, norm), batch)
-    return ops.add_rms_norm(x, residual, last)
+        x = branch(ops.norm.add_rms_norm(x, residual, norm), batch)
+    return ops.norm.add_rms_norm(x, residual, last)
 
 
 def _mlp(layer: Scope, hidden: int, inner: int) -> tuple[Norm, Branch]:
     ops = layer.ops
     up, down = Linear(layer / "fc1", inner, hidden), Linear(layer / "fc2", hidden, inner)
-    return (layer / "final_layer_norm").norm(hidden, _NORM), lambda x, _: down(ops.gelu(up(x)))
+    return (layer / "final_layer_norm").norm(hidden, _NORM), lambda x, _: down(
+        ops.activation.gelu(up(x))
+    )

@@ -1,4 +1,4 @@
-"""The memory half of a back end whose tensors are NumPy arrays."""
+"""The memory of a back end whose tensors are NumPy arrays."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 from whimbrel.core import host
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.host_trees import HostTreeOps
 from whimbrel.ops.tensor import Array
 
 _CACHE_SHARE = 0.5  # of the free memory; the machine has other work too
@@ -24,13 +23,6 @@ class HostBackend(Backend):
     @property
     def activation_dtype(self) -> np.dtype[Any]:
         return np.dtype(np.float32)
-
-    @property
-    def trees(self) -> HostTreeOps:
-        return HostTreeOps(self.host_callback)
-
-    def scratch(self, rows: int, width: int, dtype: DTypeLike | None = None) -> Array:
-        return np.empty((rows, width), dtype or np.float32)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return np.zeros(shape, dtype)
@@ -48,9 +40,6 @@ class HostBackend(Backend):
     def view(self, tensor: Array, shape: tuple[int, ...]) -> Array:
         return tensor.reshape(shape, copy=False)
 
-    def _allocate_rows(self, spec: CacheSpec, pages: int) -> Array:
-        return np.zeros((pages, spec.page_entries(self.page_size), *spec.entry_shape), spec.dtype)
-
     def recorded_size(self, requests: int) -> int | None:
         return requests
 
@@ -59,3 +48,8 @@ class HostBackend(Backend):
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
         return int(self.free_memory() * _CACHE_SHARE)
+
+
+def allocate_rows(spec: CacheSpec, pages: int, page_size: int) -> Array:
+    """A cache `[pages, entries, width]` of plain vectors, such as latents."""
+    return np.zeros((pages, spec.page_entries(page_size), *spec.entry_shape), spec.dtype)

@@ -1,10 +1,12 @@
-"""Host arrays, device tensors and their element types."""
+"""Host arrays, device tensors, their element types, and the ops that move rows."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 """Always in host memory."""
@@ -16,3 +18,35 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT8_MAX = 448.0
 FLOAT_TYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
+
+
+class TensorOps(ABC):
+    """Ops that allocate, copy, add and scale rows."""
+
+    @abstractmethod
+    def scratch(self, rows: int, width: int, dtype: DTypeLike | None = None) -> Tensor:
+        """Activations, float32 or int32 with no values yet, which last as an op's result does."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]`."""
+
+    @abstractmethod
+    def put_rows(self, x: Tensor, target: Tensor, rows: Tensor | None = None) -> None:
+        """`target[rows] = x`; without `rows`, all of them in order."""
+
+    @abstractmethod
+    def add(self, x: Tensor, total: Tensor) -> None:
+        """`total += x`."""
+
+    @abstractmethod
+    def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
+        """`[tokens, width]` times float32 `[tokens, 1]`."""
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """A copy of tensors `[tokens, …]`, side by side."""
+        out, end = self.scratch(parts[0].shape[0], sum(part.shape[1] for part in parts)), 0
+        for part in parts:
+            start, end = end, end + part.shape[1]
+            self.put_rows(part, out[:, start:end])
+        return out

@@ -4,7 +4,7 @@ The model is not described a second time: its layer is loaded from a checkpoint 
 weight, onto a back end that keeps the labels.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from whimbrel.backends.reference import ReferenceBackend
+from whimbrel.backends.reference.linear import ReferenceLinear
 from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.core.errors import CheckpointError
@@ -112,9 +113,9 @@ class Product:
         return spans
 
 
-class _WatchingBackend(ReferenceBackend):
+class _WatchingLinear(ReferenceLinear):
     def __init__(self) -> None:
-        super().__init__(np.float32)
+        super().__init__(np.dtype(np.float32))
         self.products: list[Product] = []
 
     def pack(
@@ -130,16 +131,6 @@ class _WatchingBackend(ReferenceBackend):
             parts = [replace(p, name=p.name + name) for p, name in zip(parts, names, strict=True)]
         self.products.append(Product(list(parts), is_router=quantization is None, is_gated=gated))
         return self.products[-1]
-
-    def pack_experts(
-        self,
-        count: int,
-        experts: Iterable[Sequence[Weight]],
-        *,
-        gated: bool = False,
-        quantization: Quantization | None = None,
-    ) -> list[Any]:
-        return [self.pack(parts, gated=gated, quantization=quantization) for parts in experts]
 
     def linear(self, x: Array, weight: Any) -> Array:
         if weight.moment is not None:
@@ -160,14 +151,15 @@ class WatchedLayer:
         index: int,
         positions: int,
     ) -> None:
-        self._ops = _WatchingBackend()
+        linear = _WatchingLinear()
+        self._ops = ReferenceBackend(linear=linear)
         self.config, self.name = config, f"model.layers.{index}"
         self.attention = config.attention(index)
         self.vectors = checkpoint.vectors = dict[str, Array]()
         self._scope = scope = Scope(self._ops, checkpoint, "int4", positions, name=self.name)
         self._block = model.load_block(config, scope, index)
         scope.tables.reach(positions)
-        self.products = self._ops.products
+        self.products = linear.products
 
         # The router, every expert and a shared one read the same norm. One moment serves them
         # all, and is better founded than those of experts that saw few tokens.
@@ -187,7 +179,7 @@ class WatchedLayer:
         for first in range(0, len(lengths), _WINDOWS_AT_ONCE):
             batch = _batch(lengths[first : first + _WINDOWS_AT_ONCE], self._ops.page_size)
             start, end = end, end + len(batch.positions)
-            cache.storage = self._ops.allocate_cache(cache.spec, len(batch.pages))
+            cache.storage = self._ops.attention.allocate_cache(cache.spec, len(batch.pages))
             x, residual = self._block(None, hidden[start:end], replace(batch, recent=batch), None)
             hidden[start:end] = residual + x * self.config.scales.branch
 

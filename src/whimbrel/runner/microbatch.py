@@ -72,10 +72,12 @@ class Overlapped(Model):
             states.append((micro_batch.tokens, self._model(_cut(batch, micro_batch))))
 
         self._alternate(*(partial(run, micro_batch) for micro_batch in batch.micro_batches))
-        hidden = ops.scratch(batch.tokens.shape[0], states[0][1].shape[1])
+        hidden = ops.tensor.scratch(batch.tokens.shape[0], states[0][1].shape[1])
         for tokens, state in states:
-            ops.put_rows(state, hidden[tokens])
-        return hidden if batch.output_rows is None else ops.take_rows(hidden, batch.output_rows)
+            ops.tensor.put_rows(state, hidden[tokens])
+        return (
+            hidden if batch.output_rows is None else ops.tensor.take_rows(hidden, batch.output_rows)
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)

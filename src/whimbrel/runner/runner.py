@@ -66,7 +66,9 @@ class Runner:
 
     def sample(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
         """The first rank of the replica decides."""
-        tokens = self._ops.sample(logits, req_indices, positions, self.sampling_states.state)
+        tokens = self._ops.sampling.sample(
+            logits, req_indices, positions, self.sampling_states.state
+        )
         self.replica.follow(tokens)
         if self._ops.steps_ahead:
             self.replica.follow(self.sampling_states.state.last_tokens)
@@ -94,7 +96,7 @@ class Runner:
 
     def _forward(self, inputs: Inputs) -> _Outputs:
         ops, state, samples = self._ops, self.sampling_states.state, inputs.sample_indices.shape[0]
-        ops.fill_pending(inputs.batch.tokens, inputs.decode_indices, state)
+        ops.sampling.fill_pending(inputs.batch.tokens, inputs.decode_indices, state)
         hidden = self.model(inputs.batch)
         logits = self.model.logits(hidden[:samples])
         req_indices, positions = inputs.sample_indices, inputs.sample_positions

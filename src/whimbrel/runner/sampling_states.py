@@ -7,7 +7,7 @@ import numpy as np
 
 from whimbrel.core.step import Chunk, NewRequest
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.sampler import FloatParam, IntParam, SamplerState, Uses
+from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState, Uses
 from whimbrel.ops.tensor import Array
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow, and changes nothing

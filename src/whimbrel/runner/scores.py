@@ -14,7 +14,7 @@ Scores = Callable[[], list[TokenLogprobs]]
 
 
 def score(ops: Backend, logits: Tensor, tokens: Tensor, top: int) -> Scores:
-    copies = [ops.read(tensor) for tensor in ops.logprobs(logits, tokens, top)]
+    copies = [ops.read(tensor) for tensor in ops.sampling.logprobs(logits, tokens, top)]
     return lambda: [
         TokenLogprobs(ids[0], values[0], rank, list(zip(ids[1:], values[1:], strict=True)))
         for ids, values, rank in zip(*(copy().tolist() for copy in copies), strict=True)

@@ -7,8 +7,9 @@ import pytest
 from tests.support.kernels import activations, assert_close, assert_same_bits, backends
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.core.cache import CacheSpec
+from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import PLAIN, CacheScales, Norm, Rotary, Variant
+from whimbrel.ops.norm import Norm
 
 PAGE, PAGES_EACH = CpuBackend.page_size, 10
 
@@ -27,7 +28,7 @@ class Layer:
 
     def cache(self, ops, dtype=None):
         spec = CacheSpec(self.shape, dtype or ops.dtype.name)
-        cache = ops.allocate_cache(spec, self.tables.size + 1)
+        cache = ops.attention.allocate_cache(spec, self.tables.size + 1)
         if isinstance(ops, CpuBackend):
             cache.bytes()[:] = 0xFF  # NaN in every float type
         return cache
@@ -56,8 +57,8 @@ class Layer:
     def step(self, ops, cache, spans, variant=PLAIN, **changes):
         batch, (q, k, v) = self.batch(spans)
         batch = replace(batch, **changes)
-        q = ops.rope_store(q, k, v, self.rotary, cache, batch, variant.scales)
-        return ops.attention(q, cache, batch, 0.2, variant)
+        q = ops.attention.rope_store(q, k, v, self.rotary, cache, batch, variant.scales)
+        return ops.attention.attention(q, cache, batch, 0.2, variant)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +179,7 @@ def test_bad_batches_raise(rng):
         (wrong("positions", 0, 0, -1, 0, 0, 0), "position -1"),
     ]:
         with pytest.raises(ValueError, match=problem):
-            cpu.rope_store(q, k, v, layer.rotary, cache, bad)
+            cpu.attention.rope_store(q, k, v, layer.rotary, cache, bad)
     for bad, problem in [
         (wrong("pages", *[99] * 30), "page 99"),
         (wrong("key_lengths", 4, 10**6), "key length"),
@@ -190,9 +191,9 @@ def test_bad_batches_raise(rng):
         (wrong("masks", 0, 0, 4, 0, 0, 0), "mask 4"),
     ]:
         with pytest.raises(ValueError, match=problem):
-            cpu.attention(q, cache, bad, 1.0)
+            cpu.attention.attention(q, cache, bad, 1.0)
     with pytest.raises(ValueError, match="no multiple"):
-        cpu.attention(q[:, :3], cache, batch, 1.0)
+        cpu.attention.attention(q[:, :3], cache, batch, 1.0)
     for size in ("window", "chunk"):
         with pytest.raises(ValueError, match=f"{size} must be positive"):
-            cpu.attention(q, cache, batch, 1.0, Variant(**{size: 0}))
+            cpu.attention.attention(q, cache, batch, 1.0, Variant(**{size: 0}))

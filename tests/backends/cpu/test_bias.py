@@ -11,6 +11,6 @@ from whimbrel.ops.weights import Dense
 def test_an_input_of_zeros_gives_the_bias(isa, rng, quantization):
     weight = Dense(activations(rng, 48, 128), bias=activations(rng, 48))
     for ops in backends(isa):
-        packed = ops.pack([weight], quantization=quantization)
-        (output,) = ops.linear(np.zeros((1, 128), np.float32), packed)
+        packed = ops.linear.pack([weight], quantization=quantization)
+        (output,) = ops.linear.linear(np.zeros((1, 128), np.float32), packed)
         np.testing.assert_array_equal(output, weight.bias)

@@ -4,7 +4,8 @@ import pytest
 from tests.support.kernels import activations, assert_close, assert_same_bits, backends
 from tests.support.weights import random_weight
 from whimbrel.backends.cpu import CpuBackend
-from whimbrel.ops.params import SILU, Routing
+from whimbrel.ops.activation import SILU
+from whimbrel.ops.moe import Routing
 
 EXPERTS, HIDDEN, INNER = 5, 96, 160
 
@@ -17,8 +18,8 @@ def stacks(rng, name, ordered=False):
     gate_up = [expert(2, INNER, HIDDEN) for _ in range(EXPERTS)]
     down = [expert(1, HIDDEN, INNER) for _ in range(EXPERTS)]
     return lambda ops, gated=True: (
-        ops.pack_experts(EXPERTS, gate_up, gated=gated),
-        ops.pack_experts(EXPERTS, down),
+        ops.moe.pack_experts(EXPERTS, gate_up, gated=gated),
+        ops.moe.pack_experts(EXPERTS, down),
     )
 
 
@@ -37,8 +38,8 @@ def test_exact_mode_matches_the_reference(isa, rng, name, ordered):
     cpu, reference = backends(isa, "float32")
     pack, x, shared = stacks(rng, name, ordered), *activations(rng, 2, 12, HIDDEN)
     arguments = *routes(rng, 12), SILU, shared
-    expected = reference.experts(x, *pack(reference), *arguments)
-    assert_close(cpu.experts(x, *pack(cpu), *arguments), expected)
+    expected = reference.moe.experts(x, *pack(reference), *arguments)
+    assert_close(cpu.moe.experts(x, *pack(cpu), *arguments), expected)
 
 
 @pytest.mark.parametrize("name", ["int4-64", "int8-64-symmetric", "mxfp4"])
@@ -50,12 +51,15 @@ def test_integer_experts_follow_the_formula(isa, rng, name):
     x, (weights, ids) = activations(rng, 12, HIDDEN), routes(rng, 12)
     expected = np.zeros_like(x)
     for expert in range(EXPERTS):
-        inner = cpu.gated_linear(x, cpu.pack(gate_up[expert], gated=True), SILU)
+        inner = cpu.linear.gated_linear(x, cpu.linear.pack(gate_up[expert], gated=True), SILU)
         share = (weights * (ids == expert)).sum(axis=1, keepdims=True)
-        expected += share * cpu.linear(inner, cpu.pack(down[expert]))
+        expected += share * cpu.linear.linear(inner, cpu.linear.pack(down[expert]))
     for gated in (True, False):
-        packed = cpu.pack_experts(EXPERTS, gate_up, gated=gated), cpu.pack_experts(EXPERTS, down)
-        assert_close(cpu.experts(x, *packed, weights, ids, SILU), expected)
+        packed = (
+            cpu.moe.pack_experts(EXPERTS, gate_up, gated=gated),
+            cpu.moe.pack_experts(EXPERTS, down),
+        )
+        assert_close(cpu.moe.experts(x, *packed, weights, ids, SILU), expected)
 
 
 @pytest.mark.parametrize("name", ["int4-64", "bfloat16"])
@@ -67,10 +71,10 @@ def test_a_token_gets_the_same_bits_in_any_batch(isa, rng, name):
         routes(rng, 125),
     )
     assert (ids == 0).sum() > 256  # more than one segment
-    whole = cpu.experts(x, *packed, weights, ids, SILU)
+    whole = cpu.moe.experts(x, *packed, weights, ids, SILU)
     assert not whole[1].any()
     for rows in (slice(0), slice(1), slice(1, 2), slice(120, 125)):
-        part = cpu.experts(x[rows], *packed, weights[rows], ids[rows], SILU)
+        part = cpu.moe.experts(x[rows], *packed, weights[rows], ids[rows], SILU)
         assert_same_bits(part, whole[rows])
 
 
@@ -79,7 +83,7 @@ def test_routing(isa, rng, normalize):
     cpu, reference = backends(isa)
     logits = np.round(activations(rng, 40, 19) * 2)  # with many ties
     (weights, ids), expected = (
-        ops.route(logits, Routing(4, normalize)) for ops in (cpu, reference)
+        ops.moe.route(logits, Routing(4, normalize)) for ops in (cpu, reference)
     )
     assert_close(weights, expected[0])
     np.testing.assert_array_equal(ids, expected[1])
@@ -91,10 +95,10 @@ def test_bad_arguments_raise(rng):
     weights, ids = routes(rng, 4)
     for bad in (-2, EXPERTS):
         with pytest.raises(ValueError, match=f"expert id {bad} is outside"):
-            cpu.experts(x, gate_up, down, weights, np.full_like(ids, bad), SILU)
+            cpu.moe.experts(x, gate_up, down, weights, np.full_like(ids, bad), SILU)
     with pytest.raises(ValueError, match="topk_weights"):
-        cpu.experts(x, gate_up, down, weights[:, :2], ids, SILU)
+        cpu.moe.experts(x, gate_up, down, weights[:, :2], ids, SILU)
     with pytest.raises(ValueError, match="second stack"):
-        cpu.experts(x, down, down, weights, ids, SILU)
+        cpu.moe.experts(x, down, down, weights, ids, SILU)
     with pytest.raises(ValueError, match="top_k"):
-        cpu.route(x, Routing(HIDDEN + 1, True))
+        cpu.moe.route(x, Routing(HIDDEN + 1, True))

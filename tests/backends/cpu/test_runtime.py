@@ -11,7 +11,9 @@ from tests.support.kernels import activations, assert_close, assert_same_bits, b
 from tests.support.weights import random_weight
 from whimbrel.backends.cpu import CpuBackend, instruction_set, instruction_sets
 from whimbrel.core.errors import SettingsError
-from whimbrel.ops.params import SILU, Norm, Routing
+from whimbrel.ops.activation import SILU
+from whimbrel.ops.moe import Routing
+from whimbrel.ops.norm import Norm
 
 
 def test_the_expected_tiers_are_under_test():
@@ -24,32 +26,33 @@ def test_the_expected_tiers_are_under_test():
 def test_norms(isa, rng, rows, width):
     cpu, reference = backends(isa)
     x, norm = activations(rng, rows, width + 3)[:, 3:], Norm(activations(rng, width), 1e-2)
-    assert_close(cpu.rms_norm(x, norm), reference.rms_norm(x, norm))
+    assert_close(cpu.norm.rms_norm(x, norm), reference.norm.rms_norm(x, norm))
     residual = activations(rng, rows, width)
     expected = residual.copy()
     assert_close(
-        cpu.add_rms_norm(x, residual, norm, 0.3), reference.add_rms_norm(x, expected, norm, 0.3)
+        cpu.norm.add_rms_norm(x, residual, norm, 0.3),
+        reference.norm.add_rms_norm(x, expected, norm, 0.3),
     )
     assert_close(residual, expected)
     with pytest.raises(ValueError, match="norm's weight"):
-        cpu.rms_norm(x, Norm(activations(rng, width + 1), 1e-2))
+        cpu.norm.rms_norm(x, Norm(activations(rng, width + 1), 1e-2))
 
 
 def small_model(cpu, rng):
-    table = cpu.pack([random_weight("int8-128", rng, 50, 64)])
-    router = cpu.pack([random_weight("bfloat16", rng, 4, 64)])
+    table = cpu.linear.pack([random_weight("int8-128", rng, 50, 64)])
+    router = cpu.linear.pack([random_weight("bfloat16", rng, 4, 64)])
     gate_up = [[random_weight("int4-64", rng, 64, 64) for _ in "gu"] for _ in range(4)]
     down = [[random_weight("int4-64", rng, 64, 64)] for _ in range(4)]
-    stacks = cpu.pack_experts(4, gate_up, gated=True), cpu.pack_experts(4, down)
+    stacks = cpu.moe.pack_experts(4, gate_up, gated=True), cpu.moe.pack_experts(4, down)
     norm, rows = Norm(activations(rng, 64), 1e-5), np.array([2, 0], np.int32)
 
     def forward(tokens):
-        residual = cpu.embed(tokens, table)
-        x = cpu.rms_norm(residual, norm)
+        residual = cpu.linear.embed(tokens, table)
+        x = cpu.norm.rms_norm(residual, norm)
         for _ in range(3):
-            routes = cpu.route(cpu.logits(x, router), Routing(2, True))
-            x = cpu.add_rms_norm(cpu.experts(x, *stacks, *routes, SILU), residual, norm)
-        return cpu.logits(cpu.take_rows(x, rows), table)
+            routes = cpu.moe.route(cpu.linear.logits(x, router), Routing(2, True))
+            x = cpu.norm.add_rms_norm(cpu.moe.experts(x, *stacks, *routes, SILU), residual, norm)
+        return cpu.linear.logits(cpu.tensor.take_rows(x, rows), table)
 
     return forward
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.kernels import activations, assert_close, backends
 from whimbrel.core.step import NOT_FINITE, PENDING
-from whimbrel.ops.sampler import FloatParam, IntParam, SamplerState, Uses
+from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState, Uses
 
 VOCAB = 1003
 
@@ -52,9 +52,9 @@ def test_draws_the_reference_tokens(isa, rng, settings):
     logits = np.round(activations(rng, 24, VOCAB) * 16) / 8  # with many ties
     before, req_indices = logits.copy(), rng.permutation(24).astype(np.int32)
     positions = rng.integers(0, 10**5, 24, np.int32)
-    tokens = cpu.sample(logits, req_indices, positions, state)
+    tokens = cpu.sampling.sample(logits, req_indices, positions, state)
     np.testing.assert_array_equal(
-        tokens, reference.sample(logits, req_indices, positions, expected)
+        tokens, reference.sampling.sample(logits, req_indices, positions, expected)
     )
     np.testing.assert_array_equal(state.counts, expected.counts)
     np.testing.assert_array_equal(state.last_tokens[req_indices], tokens)
@@ -71,7 +71,7 @@ def test_frequencies_follow_the_filtered_softmax(isa, rng, varying):
     logits = np.tile(np.log(chances, dtype=np.float32) / 2, (draws, 1))
     req_indices = np.arange(draws, dtype=np.int32)
     counts = np.bincount(
-        cpu.sample(logits, req_indices, req_indices * (varying == "position"), state)
+        cpu.sampling.sample(logits, req_indices, req_indices * (varying == "position"), state)
     )
     assert counts[0] == counts[2] == 0
     kept = [1, 3, 4, 5]
@@ -85,11 +85,11 @@ def test_a_row_that_is_not_finite_is_marked(isa, rng, value):
     logits[0] = logits[1, 5] = logits[2, -1] = value
     for ops in backends(isa):
         state = make_state(rng, 4, top_p=0.5, top_k=3)
-        tokens = ops.sample(logits, req_indices, req_indices, state)
+        tokens = ops.sampling.sample(logits, req_indices, req_indices, state)
         assert (tokens == NOT_FINITE).tolist() == [True, True, True, False]
         assert all(0 <= token < VOCAB for token in state.last_tokens[:4])
         with np.errstate(invalid="ignore"):
-            logprobs = ops.logprobs(logits, tokens, 2)[1]
+            logprobs = ops.sampling.logprobs(logits, tokens, 2)[1]
         assert np.isnan(logprobs[1:, 0]).tolist() == [value != -np.inf] * 2 + [False]
 
 
@@ -98,7 +98,7 @@ def test_logprobs(isa, rng, top):
     logits = np.round(activations(rng, 4, VOCAB) * 16) / 4
     logits[0].sort()  # each vector beats the last
     tokens = rng.integers(0, VOCAB, 4, np.int32)
-    actual, expected = (ops.logprobs(logits, tokens, top) for ops in backends(isa))
+    actual, expected = (ops.sampling.logprobs(logits, tokens, top) for ops in backends(isa))
     np.testing.assert_array_equal(actual[0], expected[0])
     assert_close(actual[1], expected[1], 1e-6)
     np.testing.assert_array_equal(actual[2], expected[2])
@@ -109,7 +109,7 @@ def test_pending_tokens_come_from_their_seats(isa, rng):
     state.last_tokens[:] = 10, 11, 12
     for ops in backends(isa):
         tokens = np.array([PENDING, 5, PENDING, 6], np.int32)
-        ops.fill_pending(tokens, np.array([2, 1, 0], np.int32), state)
+        ops.sampling.fill_pending(tokens, np.array([2, 1, 0], np.int32), state)
         assert tokens.tolist() == [12, 5, 10, 6]
 
 
@@ -117,8 +117,8 @@ def test_bad_arguments_raise(rng):
     cpu, logits = backends("portable")[0], activations(rng, 1, VOCAB)
     index = np.array([VOCAB], np.int32)
     with pytest.raises(ValueError, match="request 1003"):
-        cpu.sample(logits, index, index, make_state(rng, 2))
+        cpu.sampling.sample(logits, index, index, make_state(rng, 2))
     with pytest.raises(ValueError, match="token id 1003"):
-        cpu.logprobs(logits, index, 0)
+        cpu.sampling.logprobs(logits, index, 0)
     with pytest.raises(ValueError, match="number of logprobs"):
-        cpu.logprobs(logits, index - 1, VOCAB + 1)
+        cpu.sampling.logprobs(logits, index - 1, VOCAB + 1)

@@ -10,12 +10,14 @@ from torch.nn.functional import silu
 from tests.backends.cuda.sweep import Trial
 from tests.backends.cuda.weights import gate_and_up, random_weight
 from tests.support.gpu import paged_batch
-from whimbrel.backends.cuda import linear, tuning
-from whimbrel.backends.cuda.memory import torch_type
+from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda.linear.ops import rounds_inputs
+from whimbrel.backends.pytorch.arrays import torch_type
 from whimbrel.core.cache import CacheSpec
-from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import Columns, IndexVectors, KeyRanges, Latents
-from whimbrel.ops.params import PLAIN, SILU
+from whimbrel.ops.activation import SILU
+from whimbrel.ops.attention import PLAIN
+from whimbrel.ops.indexer import Columns, IndexFormat, IndexVectors
+from whimbrel.ops.mla import KeyRanges, LatentFormat, Latents
 
 FLOAT8 = torch.float8_e4m3fn
 
@@ -52,22 +54,22 @@ def product(name, rows, columns, kind="linear"):
         parts = [random_weight(name, rows, columns, bias=kind == "linear")]
 
     def case(ops):
-        packed = ops.pack(parts, gated=kind == "gated")
+        packed = ops.linear.pack(parts, gated=kind == "gated")
         floats = cache(lambda: as_floats(ops, parts))
 
         def trial(tokens):
             x = normal(ops, tokens, columns)
 
             def expected():
-                in_fp8 = linear.rounds_inputs(ops.gpu, x, packed)
+                in_fp8 = rounds_inputs(ops.gpu, x, packed)
                 y = torch.nn.functional.linear(
                     through_fp8(x.float()) if in_fp8 else x.float(), *floats()
                 )
                 return swiglu(y) if kind == "gated" else y
 
             if kind == "gated":
-                return Trial(lambda: ops.gated_linear(x, packed, SILU), expected, slack=1.5)
-            return Trial(lambda: getattr(ops, kind)(x, packed), expected)
+                return Trial(lambda: ops.linear.gated_linear(x, packed, SILU), expected, slack=1.5)
+            return Trial(lambda: getattr(ops.linear, kind)(x, packed), expected)
 
         return trial
 
@@ -84,7 +86,7 @@ def experts(name, hidden, inner, count, top_k):
         device, index = ops.gpu.device, torch.arange(count, device=ops.gpu.device) % distinct
         stacks = []
         for parts in gate_ups, downs:
-            few = ops.pack_experts(distinct, parts, gated=parts is gate_ups)
+            few = ops.moe.pack_experts(distinct, parts, gated=parts is gate_ups)
             tensors = {k: v[index] for k, v in vars(few).items() if isinstance(v, torch.Tensor)}
             stacks.append(replace(few, **tensors))
         floats = cache(lambda: [[as_floats(ops, p) for p in each] for each in (gate_ups, downs)])
@@ -111,7 +113,7 @@ def experts(name, hidden, inner, count, top_k):
                 return total
 
             slack = 5 if in_fp8 else 1.5  # a last bit of `inner` can tip it by an FP8 step
-            return Trial(lambda: ops.experts(x, *stacks, weights, ids, SILU), expected, slack)
+            return Trial(lambda: ops.moe.experts(x, *stacks, weights, ids, SILU), expected, slack)
 
         return trial
 
@@ -140,7 +142,7 @@ def attention(requests_of, heads, kv_heads, dim, variant=PLAIN, *, fp8=False):
             slots = paged_batch(ops, [(0, sum(pair)) for pair in requests]).slots
             q = normal(ops, len(batch.tokens), heads, dim)
             entries = normal(ops, len(slots), *spec.entry_shape, dtype=FLOAT8 if fp8 else None)
-            pages = ops.allocate_cache(spec, 1 + len(batch.pages))
+            pages = ops.attention.allocate_cache(spec, 1 + len(batch.pages))
             if ops.gpu.device.type != "meta":
                 pages.view(torch.uint8).fill_(255)
                 pages[slots // 64, :, :, slots % 64] = entries.view(pages.dtype)
@@ -154,7 +156,7 @@ def attention(requests_of, heads, kv_heads, dim, variant=PLAIN, *, fp8=False):
                     [_attend(a, *b.unbind(1), scale, variant.window) for a, b in pairs]
                 )
 
-            return Trial(lambda: ops.attention(q, pages, batch, scale, variant), expected)
+            return Trial(lambda: ops.attention.attention(q, pages, batch, scale, variant), expected)
 
         return trial
 
@@ -200,7 +202,7 @@ def latent_attention(heads, *, fp8=False, chosen=None):
                 return (q.float() @ seen.mT * 0.05).softmax(-1) @ seen[..., :512]
 
             parts = q[..., :512], q[..., 512:]
-            return Trial(lambda: ops.latent.attend(*parts, latents, format, 0.05), expected)
+            return Trial(lambda: ops.mla.attend(*parts, latents, format, 0.05), expected)
 
         return trial
 
@@ -236,7 +238,7 @@ def index_logits(heads, *, paged):
                 scores = (q.float() @ (values.float() * scales).T).relu()
                 return torch.einsum("th,thk->tk", weights, scores)
 
-            return Trial(lambda: ops.latent.index_logits(*arguments), expected)
+            return Trial(lambda: ops.indexer.index_logits(*arguments), expected)
 
         return trial
 

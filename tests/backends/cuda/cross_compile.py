@@ -21,16 +21,23 @@ from tests.backends.cuda.hazards import find_hazards
 from tests.backends.cuda.sweep import border_sizes
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
 from tests.support.gpu import HostOnlyBackend, normal, paged_batch
+from whimbrel.backends import cuda
 from whimbrel.backends.cpu import CpuBackend
-from whimbrel.backends.cuda import hopper_gemm, kernels, latent_attention, tuning
+from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu
-from whimbrel.backends.cuda.host_experts import HostExperts
 from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
+from whimbrel.backends.cuda.linear import hopper_gemm
+from whimbrel.backends.cuda.mla import latent_attention
+from whimbrel.backends.cuda.moe.host import HostMoe
 from whimbrel.core.cache import CacheSpec
-from whimbrel.ops.entries import IndexFormat, LatentFormat
-from whimbrel.ops.latent import IndexVectors, Latents, Mixing, PartialRope, UpProjection
-from whimbrel.ops.params import GELU_TANH, SILU, Norm, Rotary, Routing, Variant
-from whimbrel.ops.trees import TreeShape
+from whimbrel.ops.activation import GELU_TANH, SILU
+from whimbrel.ops.attention import Rotary, Variant
+from whimbrel.ops.hyper_connection import Mixing
+from whimbrel.ops.indexer import IndexFormat, IndexVectors
+from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
+from whimbrel.ops.moe import Routing
+from whimbrel.ops.norm import Norm
+from whimbrel.ops.speculation import TreeShape
 from whimbrel.runner.sampling_states import SamplingStates
 from whimbrel.runner.speculation.speculator import _new_tree
 
@@ -63,10 +70,10 @@ def open_compiler(name, dtype="bfloat16"):
 
 def products(ops, formats, token_counts, columns=2048):
     for name in formats:
-        weight = ops.pack(gate_and_up(name, 128, columns), gated=True)
+        weight = ops.linear.pack(gate_and_up(name, 128, columns), gated=True)
         for tokens in token_counts:
-            ops.gated_linear(normal(ops, tokens, columns)[0], weight, SILU)
-        ops.embed(ops.zeros((3,), np.int32), weight)
+            ops.linear.gated_linear(normal(ops, tokens, columns)[0], weight, SILU)
+        ops.linear.embed(ops.zeros((3,), np.int32), weight)
 
 
 def every_tile(ops, formats):
@@ -80,19 +87,19 @@ def every_tile(ops, formats):
 
 def experts(ops, formats):
     for name in formats:
-        gate_up = ops.pack_experts(4, [gate_and_up(name, 256, 256)] * 4, gated=True)
-        down = ops.pack_experts(4, [[random_weight(name, 256, 256)]] * 4)
+        gate_up = ops.moe.pack_experts(4, [gate_and_up(name, 256, 256)] * 4, gated=True)
+        down = ops.moe.pack_experts(4, [[random_weight(name, 256, 256)]] * 4)
         for tokens in (1, 512):
-            weights, ids = ops.route(ops.zeros((tokens, 4), np.float32), Routing(2, True))
-            ops.experts(normal(ops, tokens, 256)[0], gate_up, down, weights, ids, SILU)
+            weights, ids = ops.moe.route(ops.zeros((tokens, 4), np.float32), Routing(2, True))
+            ops.moe.experts(normal(ops, tokens, 256)[0], gate_up, down, weights, ids, SILU)
 
 
 def host_experts(ops):
-    host = HostExperts(ops, CpuBackend("bfloat16", 1))
+    # Nothing is sent, so the host would read garbage if it were called back.
+    host = HostMoe(ops.gpu, torch.bfloat16, CpuBackend("bfloat16", 1), lambda _: None, None)
     gate_up = host.pack_experts(2, [gate_and_up("dense", 64, 64)] * 2, gated=True)
     down = host.pack_experts(2, [[random_weight("dense", 64, 64)]] * 2)
     x, routes = normal(ops, 1, 64)[0], (ops.zeros((1, 2), kind) for kind in ("f4", "i4"))
-    ops.host_callback = lambda _: None  # nothing is sent, so the host would read garbage
     host.experts(x, gate_up, down, *routes, SILU, x)
 
 
@@ -100,20 +107,24 @@ def attention(ops, dims):
     batch = paged_batch(ops, [(500, 1), (0, 200)])
     for dim in dims:
         q, k, v = (normal(ops, 201, heads, dim)[0] for heads in (8, 2, 2))
-        cache = ops.allocate_cache(CacheSpec((2, 2, dim), ops.dtype.name), 16)
+        cache = ops.attention.allocate_cache(CacheSpec((2, 2, dim), ops.dtype.name), 16)
         norm = Norm(ops.zeros((dim,), np.float32), 0.1)
-        ops.rope_store(q, k, v, Rotary(ops.zeros((9, dim), np.float32), norm, norm), cache, batch)
-        ops.attention(q, cache, batch, 1.0)
-        ops.attention(q, cache, replace(batch, max_queries=32), 1.0)
+        ops.attention.rope_store(
+            q, k, v, Rotary(ops.zeros((9, dim), np.float32), norm, norm), cache, batch
+        )
+        ops.attention.attention(q, cache, batch, 1.0)
+        ops.attention.attention(q, cache, replace(batch, max_queries=32), 1.0)
 
 
 def every_variant_at_once(ops):
     batch = paged_batch(ops, [(500, 1), (0, 200)])
     batch, (q, k, v) = replace(batch, masks=batch.tokens), (normal(ops, 201, 2, 128)[0],) * 3
-    cache = ops.allocate_cache(CacheSpec((2, 2, 128), "float8_e4m3fn"), 16)
+    cache = ops.attention.allocate_cache(CacheSpec((2, 2, 128), "float8_e4m3fn"), 16)
     numbers = ops.zeros((9,), np.float32)
-    ops.rope_store(q, k, v, Rotary(None, query_scales=numbers), cache, batch)
-    ops.attention(q, cache, batch, 1.0, Variant(window=9, chunk=99, soft_cap=2.0, sinks=numbers))
+    ops.attention.rope_store(q, k, v, Rotary(None, query_scales=numbers), cache, batch)
+    ops.attention.attention(
+        q, cache, batch, 1.0, Variant(window=9, chunk=99, soft_cap=2.0, sinks=numbers)
+    )
 
 
 def the_rest(ops):
@@ -122,63 +133,67 @@ def the_rest(ops):
         ops.zeros((2,), np.int32),
         ops.zeros((2, 128_256), "f4"),
     )
-    ops.add_rms_norm(x, x, Norm(ops.zeros((4096,), np.float32), 0.1))
-    ops.gate(x, x, GELU_TANH)
-    ops.gelu(x)
-    ops.scale_rows(x, logits[:, :1])
-    ops.route(logits[:, :256], Routing(8, True, "sigmoid", 2.5, 8, 4, logits[0]))
+    ops.norm.add_rms_norm(x, x, Norm(ops.zeros((4096,), np.float32), 0.1))
+    ops.activation.gate(x, x, GELU_TANH)
+    ops.activation.gelu(x)
+    ops.tensor.scale_rows(x, logits[:, :1])
+    ops.moe.route(logits[:, :256], Routing(8, True, "sigmoid", 2.5, 8, 4, logits[0]))
     hopper_gemm.stage_inputs(ops.gpu, x, tuning.Tile(1, 1, 1, fp8_inputs=True))
-    ops.take_rows(x, ids)
-    ops.linear(x, ops.pack([random_weight("int4-shuffled", 64, 4096)]))
-    ops.logits(normal(ops, 256, 256)[0], ops.pack([random_weight("dense", 256, 256)]), 2.0, 30.0)
+    ops.tensor.take_rows(x, ids)
+    ops.linear.linear(x, ops.linear.pack([random_weight("int4-shuffled", 64, 4096)]))
+    ops.linear.logits(
+        normal(ops, 256, 256)[0], ops.linear.pack([random_weight("dense", 256, 256)]), 2.0, 30.0
+    )
     state = SamplingStates(ops, 2, 128_256).state
-    ops.fill_pending(ids, ids, state)
-    ops.logprobs(logits, ops.sample(logits, ids, ids, state), 2)
+    ops.sampling.fill_pending(ids, ids, state)
+    ops.sampling.logprobs(logits, ops.sampling.sample(logits, ids, ids, state), 2)
 
 
 def deepseek(ops):
-    latent, batch = ops.latent, paged_batch(ops, [(500, 1), (0, 256)])
+    batch = paged_batch(ops, [(500, 1), (0, 256)])
     table, norm = ops.zeros((9, 64), np.float32), Norm(ops.zeros((512,), np.float32), 0.1)
     q, x, rope = normal(ops, 257, 64, 576)[0], normal(ops, 257, 1024)[0], PartialRope(table)
-    latent.rotate(q, batch.positions, rope)
-    ranges, chosen = latent.key_ranges(batch), None
+    ops.mla.rotate(q, batch.positions, rope)
+    ranges, chosen = ops.mla.key_ranges(batch), None
     for encoding in ("fp8", "mxfp4"):
         format = IndexFormat(128, encoding, hadamard=True)
-        keys = IndexVectors(*(ops.allocate_cache(spec, 16) for spec in format.specs()))
-        latent.store_index_keys(
+        keys = IndexVectors(*(ops.attention.allocate_cache(spec, 16) for spec in format.specs()))
+        ops.indexer.store_index_keys(
             x[:, :128], replace(norm, weight=norm.weight[:128]), rope, format, keys, batch
         )
-        queries = latent.index_queries(
+        queries = ops.indexer.index_queries(
             q[..., :128], x[:, :64], batch.positions, rope, format, (1, 1)
         )
-        chosen = latent.select(*queries, keys, format, ranges, 128)
-        latent.select(*queries, keys, format, replace(ranges, masks=batch.tokens), 128)
+        chosen = ops.indexer.select(*queries, keys, format, ranges, 128)
+        ops.indexer.select(*queries, keys, format, replace(ranges, masks=batch.tokens), 128)
     for dtype, own in ("bfloat16", None), ("float8_e4m3fn", chosen):
         format = LatentFormat(512, 64, dtype)
-        keys = Latents(ops.allocate_cache(format.spec(), 16), ranges, own)
-        latent.store_latents(x[:, :576], norm, rope, format, keys.cache, batch)
-        latent.attend(q[:1, :, :512], q[:1, :, 512:], [keys], format, 1.0)
-    latent.attend(
+        keys = Latents(ops.attention.allocate_cache(format.spec(), 16), ranges, own)
+        ops.mla.store_latents(x[:, :576], norm, rope, format, keys.cache, batch)
+        ops.mla.attend(q[:1, :, :512], q[:1, :, 512:], [keys], format, 1.0)
+    ops.mla.attend(
         q[..., :512], q[..., 512:], [keys, keys], format, 1.0, whole_values=True, sinks=table
     )
     stacks = (
-        ops.pack_experts(2, [[random_weight("dense", *shape)]] * 2)
+        ops.linear.pack_stack(2, [[random_weight("dense", *shape)]] * 2)
         for shape in ((512, 128), (128, 512))
     )
     parts, up = (q[:, :2, :128], q[:, :2, 512:]), UpProjection(*stacks, 2)
     latent_attention.expanded(ops.gpu, *parts, up, keys._replace(chosen=None), format, 1.0, 0)
 
-    state = ops.allocate_cache(CacheSpec((1024,), "float32"), 16)
-    latent.compress(*x.chunk(2, 1), ops.zeros((128, 512), np.float32), state, batch, overlap=False)
-    streams, mixing = latent.spread_streams(x, 4), Mixing(table, table, 0.1, 0.1, 20)
-    latent.write_streams(
-        x, streams, latent.read_streams(streams, ops.zeros((257, 24), "f4"), mixing)[1]
+    state = ops.attention.allocate_cache(CacheSpec((1024,), "float32"), 16)
+    ops.mla.compress(*x.chunk(2, 1), ops.zeros((128, 512), np.float32), state, batch, overlap=False)
+    streams, mixing = ops.hyper_connection.spread_streams(x, 4), Mixing(table, table, 0.1, 0.1, 20)
+    ops.hyper_connection.write_streams(
+        x,
+        streams,
+        ops.hyper_connection.read_streams(streams, ops.zeros((257, 24), "f4"), mixing)[1],
     )
 
 
 def speculation(ops):
     trees, tree, batch = (
-        ops.trees,
+        ops.speculation,
         _new_tree(ops, 2, TreeShape(5, 4, 8)),
         paged_batch(ops, [(9, 8)] * 2),
     )
@@ -188,17 +203,20 @@ def speculation(ops):
     trees.walk(tree, 0, batch, tree.rows, 2)
     trees.fill_bonus_tokens(tree.accept_slots, tree.accept_lens, tree.rows, 6)
     trees.fill_accept_out_cache_loc(tree.accept_slots, batch.slots, tree.accept_slots)
-    trees.compact(ops.allocate_cache(CacheSpec((2, 8, 128), "bfloat16"), 2), batch.slots, tree)
+    trees.compact(
+        ops.attention.allocate_cache(CacheSpec((2, 8, 128), "bfloat16"), 2), batch.slots, tree
+    )
 
 
 def launchable():
-    """The names of the public functions that ask which program they are: kernels, not helpers."""
-    names = [f"{kernels.__name__}.{info.name}" for info in pkgutil.iter_modules(kernels.__path__)]
+    """The names of the public functions that take `SM` and ask which program they are."""
+    names = [info.name for info in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
     return {
         name
         for module in map(importlib.import_module, names)
         for name, value in vars(module).items()
-        if isinstance(value, triton.JITFunction) and "program_id" in value.src and name[0] != "_"
+        if isinstance(value, triton.JITFunction) and name[0] != "_"
+        if "program_id" in value.src and "SM" in value.arg_names
     }
 
 

@@ -18,13 +18,14 @@ from tests.support.gpu import (
     strided,
 )
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.attention import Attention
-from whimbrel.backends.cuda.flash import FlashInferPrefill
+from whimbrel.backends.cuda.attention.flash import FlashInferPrefill
+from whimbrel.backends.cuda.attention.paged import Attention
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.rounding import to_float8
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.errors import SettingsError
-from whimbrel.ops.params import PLAIN, CacheScales, Norm, Rotary, Variant
+from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import FLOAT8
 
 MIXED = [(0, 1), (130, 1), (63, 1), (0, 9), (50, 35), (5, 1), (127, 2)]  # (cached, new) tokens
@@ -57,12 +58,12 @@ def old_keys(ops, requests, variant, spec):
 def check_attention(
     ops, requests, heads, kv_heads, dim, variant=PLAIN, *, norms=False, fp8=False, masks=None
 ):
-    reference = ReferenceBackend(ops.dtype)
-    reference.page_size = size = ops.page_size
+    size = ops.page_size
+    reference = ReferenceBackend(ops.dtype, size)
     batch, host_batch = (paged_batch(backend, requests, masks) for backend in (ops, reference))
     spec = CacheSpec((2, kv_heads, dim), FLOAT8.name if fp8 else ops.dtype.name)
     host_cache = old_keys(reference, requests, variant, spec)
-    cache = ops.allocate_cache(spec, len(host_cache) // size)
+    cache = ops.attention.allocate_cache(spec, len(host_cache) // size)
     by_page = host_cache.reshape(-1, size, 2, kv_heads, dim).transpose(0, 2, 3, 1, 4)
     ops.write(cache, by_page.view(np.uint8) if fp8 else by_page)
 
@@ -80,19 +81,23 @@ def check_attention(
     counts = heads, kv_heads, kv_heads
     parts = [strided(ops, len(batch.tokens), n, dim, seed=i) for i, n in enumerate(counts)]
     qkv, host_qkv = zip(*parts, strict=True)
-    q = ops.rope_store(*qkv, rotary, cache, batch, variant.scales)
-    host_q = reference.rope_store(*host_qkv, host_rotary, host_cache, host_batch, variant.scales)
+    q = ops.attention.rope_store(*qkv, rotary, cache, batch, variant.scales)
+    host_q = reference.attention.rope_store(
+        *host_qkv, host_rotary, host_cache, host_batch, variant.scales
+    )
     assert_close(ops, q, host_q)
 
     scale = 1.5 * dim**-0.5  # sharp enough that one wrong key shows
     host_q = ops.read(q)().astype(np.float32)
-    expected = reference.attention(host_q, host_cache, host_batch, scale, variant)
+    expected = reference.attention.attention(host_q, host_cache, host_batch, scale, variant)
     if variant.sinks is not None:
         variant = replace(variant, sinks=ops.upload(variant.sinks))
-    assert_close(ops, ops.attention(q, cache, batch, scale, variant), expected, slack=2)
+    assert_close(ops, ops.attention.attention(q, cache, batch, scale, variant), expected, slack=2)
     if batch.decodes:  # as a recording sees it
         loose = replace(batch, max_keys=100_000)
-        assert_close(ops, ops.attention(q, cache, loose, scale, variant), expected, slack=2)
+        assert_close(
+            ops, ops.attention.attention(q, cache, loose, scale, variant), expected, slack=2
+        )
 
 
 def test_mixed_batch(ops):
@@ -133,8 +138,10 @@ def test_a_tree_node_sees_its_own_branch(half, variant, queries):
 def test_no_keys_give_zeros(half, queries):
     batch = paged_batch(half, [(0, queries)])
     batch = replace(batch, key_lengths=half.zeros((1,), np.int32), max_keys=0)
-    cache = half.allocate_cache(CacheSpec((2, 1, 32), HALF), 2).fill_(np.nan)
-    out = half.attention(normal(half, queries, 2, 32)[0], cache, batch, 1.0, VARIANTS["cross"])
+    cache = half.attention.allocate_cache(CacheSpec((2, 1, 32), HALF), 2).fill_(np.nan)
+    out = half.attention.attention(
+        normal(half, queries, 2, 32)[0], cache, batch, 1.0, VARIANTS["cross"]
+    )
     assert not half.read(out)().any()
 
 
@@ -150,8 +157,11 @@ def test_fp8_rounds_to_even_and_saturates():
     near = [np.nextafter(ties, np.float32(side)) for side in (0, 999)]
     values = np.concatenate([exact, ties, *near, [1e-9, 449, 464, 465, 480, 1e9, 3e38]], dtype="f")
     values = np.concatenate([values, -values]).reshape(1, 8, 128)
-    cache, x = ops.allocate_cache(CacheSpec((2, 8, 128), FLOAT8.name), 2), ops.upload(values)
-    ops.rope_store(x.clone(), x, x, Rotary(None), cache, paged_batch(ops, [(0, 1)]))
+    cache, x = (
+        ops.attention.allocate_cache(CacheSpec((2, 8, 128), FLOAT8.name), 2),
+        ops.upload(values),
+    )
+    ops.attention.rope_store(x.clone(), x, x, Rotary(None), cache, paged_batch(ops, [(0, 1)]))
     stored = ops.read(cache[1, 1, :, 0])()
     np.testing.assert_array_equal(stored, to_float8(values[0]).view(np.uint8))
 
@@ -187,6 +197,9 @@ def test_flashinfer(requests):
     [(80, PLAIN, "heads of size 80"), (64, Variant(window=9), "sliding windows")],
 )
 def test_flashinfer_refuses_what_it_lacks(half, dim, variant, named):
-    q, cache = normal(half, 1, 2, dim)[0], half.allocate_cache(CacheSpec((2, 1, dim), HALF), 2)
+    q, cache = (
+        normal(half, 1, 2, dim)[0],
+        half.attention.allocate_cache(CacheSpec((2, 1, dim), HALF), 2),
+    )
     with pytest.raises(SettingsError, match=named):
         FlashInferPrefill.check(Attention(q, cache, paged_batch(half, [(0, 1)]), 1.0, variant, q))

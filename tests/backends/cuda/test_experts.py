@@ -8,7 +8,8 @@ import pytest
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
 from tests.support.gpu import assert_close, needs_gpu, on_gpu, strided
 from whimbrel.backends.reference import ReferenceBackend
-from whimbrel.ops.params import SILU, Routing
+from whimbrel.ops.activation import SILU
+from whimbrel.ops.moe import Routing
 
 reference = ReferenceBackend()
 
@@ -22,8 +23,8 @@ def test_route(half, tokens, count, top_k, normalize):
         np.random.default_rng(0).integers(-9, 9, (tokens, count)).astype(np.float32) / 4
     )  # ties
     routing = Routing(top_k, normalize)
-    weights, ids = (half.read(tensor)() for tensor in half.route(half.upload(logits), routing))
-    expected_weights, expected_ids = reference.route(logits, routing)
+    weights, ids = (half.read(tensor)() for tensor in half.moe.route(half.upload(logits), routing))
+    expected_weights, expected_ids = reference.moe.route(logits, routing)
     np.testing.assert_array_equal(ids, expected_ids, strict=True)
     np.testing.assert_allclose(weights, expected_weights, rtol=1e-5)
 
@@ -48,14 +49,14 @@ def test_other_routers(half, routing):
     tokens = random.integers(5, size=12, dtype=np.int32)
     arrays = {name: value for name, value in vars(routing).items() if isinstance(value, np.ndarray)}
     on_device = replace(routing, **{name: half.upload(value) for name, value in arrays.items()})
-    weights, ids = half.route(half.upload(logits), on_device, half.upload(tokens))
-    expected_weights, expected_ids = reference.route(logits, routing, tokens)
+    weights, ids = half.moe.route(half.upload(logits), on_device, half.upload(tokens))
+    expected_weights, expected_ids = reference.moe.route(logits, routing, tokens)
     np.testing.assert_array_equal(half.read(ids)(), expected_ids)
     np.testing.assert_allclose(half.read(weights)(), expected_weights, rtol=1e-5)
 
 
 def test_a_row_of_nan_is_routed_to_experts_that_exist(half):
-    _, ids = half.route(half.upload(np.full((1, 6), np.nan, np.float32)), Routing(3, True))
+    _, ids = half.moe.route(half.upload(np.full((1, 6), np.nan, np.float32)), Routing(3, True))
     assert half.read(ids)().tolist() == [[0, 1, 2]]
 
 
@@ -69,8 +70,8 @@ def check_experts(ops, name, tokens, count=4, top_k=2, hidden=64, inner=32, slac
     weights = random.random((tokens, top_k), np.float32)
 
     def run(ops, x, shared):
-        stacks = ops.pack_experts(count, gate_up, gated=True), ops.pack_experts(count, down)
-        return ops.experts(x, *stacks, ops.upload(weights), ops.upload(ids), SILU, shared)
+        stacks = ops.moe.pack_experts(count, gate_up, gated=True), ops.moe.pack_experts(count, down)
+        return ops.moe.experts(x, *stacks, ops.upload(weights), ops.upload(ids), SILU, shared)
 
     (x, host), shared = strided(ops, tokens, hidden), strided(ops, tokens, hidden, seed=1)
     shared = shared if tokens % 2 else (None, None)

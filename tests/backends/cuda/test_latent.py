@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import latent
 from tests.support.gpu import HAS_GPU, needs_gpu, open_gpu
-from whimbrel.backends.cuda import latent_attention
+from whimbrel.backends.cuda.mla import latent_attention
 
 
 @pytest.fixture(params=["bfloat16", "float32"] if HAS_GPU else ["float32"])

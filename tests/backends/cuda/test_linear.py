@@ -6,11 +6,13 @@ import torch
 
 from tests.backends.cuda.weights import BASIC, FORMATS, gate_and_up, random_weight
 from tests.support.gpu import HAS_GPU, assert_close, needs_gpu, normal, on_gpu, open_gpu, strided
-from whimbrel.backends.cuda import hopper_gemm, linear, packing
+from whimbrel.backends.cuda import packing
+from whimbrel.backends.cuda.linear import hopper_gemm
+from whimbrel.backends.cuda.linear.ops import expand, rounds_inputs
 from whimbrel.backends.cuda.tuning import Tile
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.rounding import to_float8
-from whimbrel.ops.params import SILU, Activation
+from whimbrel.ops.activation import SILU, Activation
 
 reference = ReferenceBackend()
 
@@ -22,13 +24,13 @@ def as_fp8(x):
 
 
 def check_products(ops, parts, tokens, activation=SILU):
-    packed, plain = ops.pack(parts, gated=True), reference.pack(parts)
+    packed, plain = ops.linear.pack(parts, gated=True), reference.linear.pack(parts)
     x, host = strided(ops, tokens, parts[0].shape[1])
-    if linear.rounds_inputs(ops.gpu, x, packed):
+    if rounds_inputs(ops.gpu, x, packed):
         host = as_fp8(host)
-    assert_close(ops, ops.linear(x, packed), reference.linear(host, plain))
-    expected = reference.gated_linear(host, plain, activation)
-    assert_close(ops, ops.gated_linear(x, packed, activation), expected, slack=4)
+    assert_close(ops, ops.linear.linear(x, packed), reference.linear.linear(host, plain))
+    expected = reference.linear.gated_linear(host, plain, activation)
+    assert_close(ops, ops.linear.gated_linear(x, packed, activation), expected, slack=4)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -36,7 +38,7 @@ def test_format(ops, name):
     parts = gate_and_up(name, 24, 256, bias=True)
     check_products(ops, parts, 3)
     ids = np.array([23, 0, 7, 7, 12], np.int32)
-    rows = ops.embed(ops.upload(ids), ops.pack(parts[:1]), 1.5)
+    rows = ops.linear.embed(ops.upload(ids), ops.linear.pack(parts[:1]), 1.5)
     assert_close(ops, rows, parts[0].dequantize()[ids] * 1.5)
 
 
@@ -49,8 +51,8 @@ def test_token_counts_with_sizes_that_fill_no_tile(half, name, tokens):
 @pytest.mark.parametrize("name", ["dense", "int4"])
 def test_split_columns_give_the_same_bits_each_time(half, name):
     weight = random_weight(name, 40, 2304)
-    packed, (x, host) = half.pack([weight]), normal(half, 5, 2304)
-    first, second = (half.linear(x, packed) for _ in range(2))
+    packed, (x, host) = half.linear.pack([weight]), normal(half, 5, 2304)
+    first, second = (half.linear.linear(x, packed) for _ in range(2))
     assert_close(half, first, host @ weight.dequantize().T)
     assert first.equal(second)
     assert not half.gpu.counters.any()
@@ -89,7 +91,7 @@ def test_inputs_are_rounded_to_fp8_in_the_order_of_the_weights(half):
     (x, host), weight = strided(half, 35, 200), random_weight("fp8-block", 16, 200)
     codes, scales = hopper_gemm.stage_inputs(half.gpu, x, Tile(1, 1, 1, fp8_inputs=True))
     scaled = packing.Matrix("fp8", 200, codes.view(torch.int32)[None], 128, scales.repeat(1, 2, 1))
-    rows = half.read(linear.expand(half.gpu, scaled, torch.float32))()
+    rows = half.read(expand(half.gpu, scaled, torch.float32))()
     assert np.mean(np.isclose(rows, as_fp8(host), rtol=1e-6)) > 0.999  # ties apart
     if HAS_GPU:
         check_products(half, [weight, weight], 301)
@@ -97,15 +99,15 @@ def test_inputs_are_rounded_to_fp8_in_the_order_of_the_weights(half):
 
 def test_weights_packed_in_float32_take_sixteen_bit_inputs(half):
     weight, (x, host) = random_weight("int4", 24, 256), normal(half, 3, 256)
-    y = half.linear(x, open_gpu("float32").pack([weight]))
+    y = half.linear.linear(x, open_gpu("float32").linear.pack([weight]))
     assert_close(half, y, host @ weight.dequantize().T)
 
 
 @pytest.mark.parametrize(("tokens", "cap"), [(0, None), (1, None), (1, 0.5), (70, None), (70, 0.5)])
 def test_logits_are_float32_scaled_and_capped(ops, tokens, cap):
     weight, (x, host) = random_weight("dense", 203, 72, bias=True), normal(ops, tokens, 72)
-    logits = ops.read(ops.logits(x, ops.pack([weight]), 0.25, cap))()
-    expected = reference.logits(host, reference.pack([weight]), 0.25, cap)
+    logits = ops.read(ops.linear.logits(x, ops.linear.pack([weight]), 0.25, cap))()
+    expected = reference.linear.logits(host, reference.linear.pack([weight]), 0.25, cap)
     np.testing.assert_allclose(logits, expected, atol=1e-5, strict=True)
 
 
@@ -113,15 +115,17 @@ def test_logits_are_float32_scaled_and_capped(ops, tokens, cap):
 def test_quantizing_at_load_picks_the_reference_codes(monkeypatch, scheme):
     monkeypatch.setattr(packing, "_SLICE", 2000)
     ops, weight = open_gpu("float32"), random_weight("dense", 33, 200)
-    rows = ops.embed(
-        ops.upload(np.arange(33, dtype=np.int32)), ops.pack([weight], quantization=scheme)
+    rows = ops.linear.embed(
+        ops.upload(np.arange(33, dtype=np.int32)), ops.linear.pack([weight], quantization=scheme)
     )
-    assert_close(ops, rows, reference.pack([weight], quantization=scheme).values)
+    assert_close(ops, rows, reference.linear.pack([weight], quantization=scheme).values)
 
 
 def test_a_bias_in_only_some_parts(half):
     parts = [random_weight("dense", 16, 32, seed, bias=seed == 1) for seed in range(3)]
     x, host = normal(half, 2, 32)
     assert_close(
-        half, half.linear(x, half.pack(parts)), reference.linear(host, reference.pack(parts))
+        half,
+        half.linear.linear(x, half.linear.pack(parts)),
+        reference.linear.linear(host, reference.linear.pack(parts)),
     )

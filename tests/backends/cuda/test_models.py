@@ -21,7 +21,7 @@ from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.loader.device import open_backend
-from whimbrel.ops.params import Norm
+from whimbrel.ops.norm import Norm
 
 SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "max_total_tokens": 1024}
 
@@ -247,7 +247,7 @@ def test_flashinfer(tmp_path, family):
 def test_recording_changes_no_tensor(half):
     x, total = (half.upload(np.ones((2, 64), half.dtype)) for _ in range(2))
     norm = Norm(half.upload(np.ones(64, np.float32)), 0.0)
-    replay = half.record(lambda: half.add_rms_norm(x, total, norm))
+    replay = half.record(lambda: half.norm.add_rms_norm(x, total, norm))
     assert (total == 1).all()
     replay()
     replay()

@@ -49,9 +49,9 @@ def test_draws_equal_the_reference(half, vocab):
         logits = random.normal(0, 3, (len(req_indices), vocab)).astype(np.float32)
         logits = logits.round() if step % 2 else logits  # ties
         tensors = [half.upload(array) for array in (logits, req_indices, positions)]
-        tokens = half.read(half.sample(*tensors, state))()
+        tokens = half.read(half.sampling.sample(*tensors, state))()
         np.testing.assert_array_equal(
-            tokens, reference.sample(logits, req_indices, positions, plain)
+            tokens, reference.sampling.sample(logits, req_indices, positions, plain)
         )
         np.testing.assert_array_equal(half.read(tensors[0])(), logits)
     np.testing.assert_array_equal(half.read(state.counts)(), plain.counts)
@@ -60,7 +60,7 @@ def test_draws_equal_the_reference(half, vocab):
         half.upload(np.array([PENDING, 7, PENDING, PENDING], np.int32)),
         req_indices[:3],
     )
-    half.fill_pending(waiting, half.upload(req_indices), state)
+    half.sampling.fill_pending(waiting, half.upload(req_indices), state)
     assert half.read(waiting)().tolist() == [tokens[0], 7, tokens[2], PENDING]
 
 
@@ -72,18 +72,18 @@ def test_a_row_that_is_not_finite_is_marked(half, value):
     )
     values[:2] = values[2, 5] = values[3, -1] = value
     logits, req_indices = half.upload(values), half.upload(np.array([0, 6, 1, 2, 4], np.int32))
-    tokens = half.sample(logits, req_indices, req_indices, state)
+    tokens = half.sampling.sample(logits, req_indices, req_indices, state)
     assert (half.read(tokens)() == NOT_FINITE).tolist() == [True] * 4 + [False]
     assert all(0 <= token < 2500 for token in half.read(state.last_tokens)())
-    logprobs = half.read(half.logprobs(logits, tokens, 2)[1])()
+    logprobs = half.read(half.sampling.logprobs(logits, tokens, 2)[1])()
     assert np.isnan(logprobs[2:, 0]).tolist() == [value != -np.inf] * 2 + [False]
 
 
 def test_no_rows(half):
     state = sampler_state(half, 203, np.zeros(7, np.int32))
     logits, req_indices = half.zeros((1, 203), np.float32), half.zeros((1,), np.int32)
-    assert half.sample(logits[:0], req_indices[:0], req_indices[:0], state).shape == (0,)
-    assert half.logprobs(logits[:0], req_indices[:0], 2)[0].shape == (0, 3)
+    assert half.sampling.sample(logits[:0], req_indices[:0], req_indices[:0], state).shape == (0,)
+    assert half.sampling.logprobs(logits[:0], req_indices[:0], 2)[0].shape == (0, 3)
 
 
 @pytest.mark.parametrize(("vocab", "top"), [(5, 5), (4500, 0), (4500, 9), on_gpu(128_256, 300)])
@@ -93,6 +93,8 @@ def test_logprobs(half, vocab, top):
     logits[1] = logits[1].round()
     logits[2, 2:4200] = -np.inf
     tokens = np.array([vocab - 1, 2, 1], np.int32)
-    scored = half.logprobs(half.upload(logits), half.upload(tokens), top)
-    for actual, expected in zip(scored, reference.logprobs(logits, tokens, top), strict=True):
+    scored = half.sampling.logprobs(half.upload(logits), half.upload(tokens), top)
+    for actual, expected in zip(
+        scored, reference.sampling.logprobs(logits, tokens, top), strict=True
+    ):
         np.testing.assert_allclose(half.read(actual)(), expected, rtol=0, atol=2e-5, strict=True)

@@ -16,7 +16,7 @@ def draw(ops, logits, settings, prompt=(0,), answer=()):
         states.assign(NewRequest(request, req_index, list(answer)), constrained=False)
     rows = ops.upload(np.arange(len(settings), dtype=np.int32))
     tiled = ops.upload(np.tile(np.array(logits, np.float32), (len(settings), 1)))
-    return ops.read(ops.sample(tiled, rows, rows, states.state))().tolist()
+    return ops.read(ops.sampling.sample(tiled, rows, rows, states.state))().tolist()
 
 
 def test_top_p_takes_its_share_of_what_min_p_has_left(half):

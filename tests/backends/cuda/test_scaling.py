@@ -88,7 +88,7 @@ def test_cpu_experts_match_the_gpus(tmp_path, kind):
         return busy_day(engine) if HAS_GPU else run(engine, [random_prompt(3)], **short)
 
     engine = open_engine(tmp_path, **FLAGS, cpu_experts=True)
-    assert engine.ops.routed.host.packer.nbytes > 0
+    assert engine.ops.moe.host.packer.nbytes > 0
     assert_same_answers(answers(engine), answers(open_engine(tmp_path, **FLAGS)))
 
 
@@ -113,5 +113,5 @@ def test_cpu_experts_never_reach_the_card(tmp_path):
     before = torch.cuda.memory_allocated()
     flags = FLAGS | {"dtype": "bfloat16", "quantization": "int4", "max_num_seqs": 4}
     engine = open_engine(tmp_path, **flags, cpu_experts=True)
-    assert torch.cuda.max_memory_allocated() - before < engine.ops.routed.host.packer.nbytes / 3
+    assert torch.cuda.max_memory_allocated() - before < engine.ops.moe.host.packer.nbytes / 3
     assert len(run(engine, [random_prompt(40)], max_tokens=5)[0].tokens) == 5

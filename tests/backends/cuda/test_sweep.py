@@ -12,7 +12,7 @@ from tests.backends.cuda.weights import BASIC, FORMATS
 from tests.support.gpu import needs_gpu, open_gpu
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu
-from whimbrel.ops.params import PLAIN, Variant
+from whimbrel.ops.attention import PLAIN, Variant
 
 # Rows and columns from SmolLM2-135M and 360M, gpt-oss and Llama-3.1-8B.
 MATRICES = [(960, 576, "linear"), (5120, 960, "gated"), (5120, 2880, "linear")]
@@ -130,14 +130,16 @@ def sampling(ops):
 
         def run():
             state.counts.copy_(counts)
-            tokens = ops.sample(logits, req_indices, req_indices, state)
-            ids, _, ranks = ops.logprobs(logits, tokens, 5)
+            tokens = ops.sampling.sample(logits, req_indices, req_indices, state)
+            ids, _, ranks = ops.sampling.logprobs(logits, tokens, 5)
             return torch.cat([ids, ranks[:, None]], 1)
 
         def expected():
             values = ops.read(logits)()
-            tokens = reference.sample(values, rows, rows, sampler_state(reference, vocab, mask))
-            ids, _, ranks = reference.logprobs(values, tokens, 5)
+            tokens = reference.sampling.sample(
+                values, rows, rows, sampler_state(reference, vocab, mask)
+            )
+            ids, _, ranks = reference.sampling.logprobs(values, tokens, 5)
             return ops.upload(np.concatenate([ids, ranks[:, None]], 1))
 
         return Trial(run, expected)

@@ -45,7 +45,7 @@ class _Part:
 
 class Packer:
     def __init__(self, cpu: _native.Cpu, dtype: np.dtype[Any]) -> None:
-        self._cpu, self._dtype = cpu, dtype
+        self._cpu, self.dtype = cpu, dtype
         self.nbytes = 0  # packed so far
 
     def pack(
@@ -103,9 +103,9 @@ class Packer:
             return weight
         if quantization:
             return self.quantize(weight, quantization)
-        if self._dtype == np.float32:
+        if self.dtype == np.float32:
             return weight  # the kernels widen 16-bit weights exactly
-        return replace(weight, values=weight.values.astype(self._dtype, copy=False))
+        return replace(weight, values=weight.values.astype(self.dtype, copy=False))
 
     def quantize(self, weight: Dense, scheme: Quantization) -> GroupedInt | BlockFp8:
         columns = weight.shape[1]

@@ -1,38 +1,52 @@
-"""The GPU back end. Activations have the model's type."""
+"""The GPU back end: its op families, memory and CUDA graphs. Activations have the model's type."""
 
-from collections.abc import Callable, Iterable, Sequence
+import gc
+import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from whimbrel.backends.cuda import attention, linear, rowwise, sampling
-from whimbrel.backends.cuda.flash import FlashInferLatent, FlashInferPrefill
-from whimbrel.backends.cuda.gpu import Gpu
-from whimbrel.backends.cuda.host_experts import HostExperts
-from whimbrel.backends.cuda.latent import CudaLatentOps
-from whimbrel.backends.cuda.memory import DeviceBackend
-from whimbrel.backends.cuda.packing import Matrix, Packer
-from whimbrel.backends.cuda.trees import CudaTreeOps
+from whimbrel.backends.cuda.activation import CudaActivation
+from whimbrel.backends.cuda.attention.ops import CudaAttention
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
+from whimbrel.backends.cuda.hyper_connection import CudaHyperConnection
+from whimbrel.backends.cuda.indexer.ops import CudaIndexer
+from whimbrel.backends.cuda.linear.ops import CudaLinear, rounds_inputs
+from whimbrel.backends.cuda.mla.flash import FlashInferLatent
+from whimbrel.backends.cuda.mla.ops import CudaMla
+from whimbrel.backends.cuda.moe.host import HostMoe
+from whimbrel.backends.cuda.moe.ops import CudaMoe
+from whimbrel.backends.cuda.norm import CudaNorm
+from whimbrel.backends.cuda.packing import Matrix
+from whimbrel.backends.cuda.sampling.ops import CudaSampling
+from whimbrel.backends.cuda.speculation import CudaSpeculation
+from whimbrel.backends.cuda.tensor import CudaTensor
+from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
 from whimbrel.core.errors import SettingsError
-from whimbrel.core.settings import AttentionBackend, Quantization
-from whimbrel.ops.backend import Backend, RoutedOps
-from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import (
-    PLAIN,
-    UNSCALED,
-    Activation,
-    CacheScales,
-    Norm,
-    Rotary,
-    Routing,
-    Variant,
-)
-from whimbrel.ops.sampler import SamplerState
-from whimbrel.ops.weights import Weight
+from whimbrel.core.settings import AttentionBackend
+from whimbrel.ops.backend import Backend, T
+from whimbrel.ops.tensor import Array
+
+_LARGE_GPU = 38 * 2**30
+# For what comes after the caches: graphs and their results, kernels' code, and fragmentation.
+_SPARE_BYTES, _SPARE_SHARE = 2**30, 0.03
+_BUCKET_STEP = 32
+_LARGEST_BUCKET = 512  # a larger step takes longer than Python needs to launch it
 
 
-class CudaBackend(DeviceBackend):
+class CudaBackend(Backend):
+    page_size = 64
+    step_tokens = 2048
+    max_num_seqs = 256
+    free_rows = 128
+    steps_ahead = 1
+
     def __init__(
         self,
         dtype: DTypeLike,
@@ -41,168 +55,163 @@ class CudaBackend(DeviceBackend):
         host: Backend | None = None,
     ) -> None:
         """If there is a `host`, it holds and runs the routed experts."""
-        super().__init__(dtype, gpu or Gpu.current())
-        self._host_experts = HostExperts(self, host) if host else None
+        gpu = gpu or Gpu.current()
+        self.dtype, self.gpu, self._host = np.dtype(dtype), gpu, host
+        self.description = self.hardware = gpu.name
+        self._last_graph: torch.cuda.CUDAGraph | None = None
+        self._pieces: list[Callable[[], object]] | None = None  # of the recording being made
+        gpu.counters  # noqa: B018 (made now, since a recording must not own them)
+
+        floats = torch_type(dtype)
+        linear, moe = CudaLinear(gpu, floats), CudaMoe(gpu, floats)
         if host:
             self.description += f", with experts on {host.description}"
-            self.step_tokens = DeviceBackend.step_tokens  # a longer step would take seconds
-        self._prefill = self._choose_prefill(attention_backend)
-        flash = FlashInferLatent(self.gpu) if attention_backend == "flashinfer" else None
-        self._latent = CudaLatentOps(self.gpu, self.page_size, flash)
-
-    @property
-    def latent(self) -> CudaLatentOps:
-        return self._latent
-
-    @property
-    def trees(self) -> CudaTreeOps:
-        return CudaTreeOps(self.gpu)
-
-    @property
-    def routed(self) -> RoutedOps:
-        return self._host_experts or self
-
-    def close(self) -> None:
-        super().close()
-        if self._host_experts:
-            self._host_experts.host.close()
-
-    def _choose_prefill(self, name: AttentionBackend) -> Callable[[Gpu, attention.Attention], None]:
-        if name == "flashinfer":
-            return FlashInferPrefill(self.gpu, self._dtype)
-        if self.gpu.sm == 90:
-            from whimbrel.backends.cuda import hopper
-
-            return hopper.prefill
-        return attention.prefill
-
-    def pack(
-        self,
-        parts: Sequence[Weight],
-        *,
-        gated: bool = False,
-        quantization: Quantization | None = None,
-    ) -> Matrix:
-        return self.pack_experts(1, [parts], quantization=quantization)
-
-    def pack_experts(
-        self,
-        count: int,
-        experts: Iterable[Sequence[Weight]],
-        *,
-        gated: bool = False,
-        quantization: Quantization | None = None,
-    ) -> Matrix:
-        try:
-            return Packer(self.gpu.device, self._dtype, quantization).stack(count, experts)
-        except torch.OutOfMemoryError:
-            loaded = torch.cuda.memory_allocated(self.gpu.device)
-            raise SettingsError(
-                f"the {self.gpu.name} is full after {loaded / 2**30:.1f} GiB of weights, with "
-                "more to come: use a smaller model or format"
-            ) from None
+            moe = HostMoe(gpu, floats, host, self.host_callback, self.synchronize)
+        elif gpu.memory > _LARGE_GPU:  # with experts on the host, so long a step would take seconds
+            self.step_tokens = 8192
+        flash = FlashInferLatent(gpu) if attention_backend == "flashinfer" else None
+        super().__init__(
+            tensor=CudaTensor(gpu, floats),
+            norm=CudaNorm(gpu),
+            activation=CudaActivation(gpu),
+            linear=linear,
+            attention=CudaAttention(gpu, floats, self.page_size, attention_backend),
+            mla=CudaMla(gpu, linear, self.page_size, flash),
+            indexer=CudaIndexer(gpu, self.page_size),
+            hyper_connection=CudaHyperConnection(gpu),
+            moe=moe,
+            sampling=CudaSampling(gpu),
+            speculation=CudaSpeculation(gpu),
+        )
 
     def arithmetic_for(self, weight: Matrix) -> torch.dtype:
         """The type in which many tokens are multiplied by `weight`."""
-        x = self.gpu.empty(self.step_tokens, 8, dtype=self._dtype)
-        in_fp8 = linear.rounds_inputs(self.gpu, x, weight)
-        return torch.float8_e4m3fn if in_fp8 else self._dtype
+        x = self.gpu.empty(self.step_tokens, 8, dtype=torch_type(self.dtype))
+        in_fp8 = rounds_inputs(self.gpu, x, weight)
+        return torch.float8_e4m3fn if in_fp8 else x.dtype
 
-    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
-        rows = linear.expand(self.gpu, table, self._dtype, tokens, scale)
-        order = table.input_order
-        return rowwise.reorder(self.gpu, rows, None if order is None else order.argsort())
+    @cached_property
+    def _recording_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.gpu.device)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.rms_norm(self.gpu, x, None, norm, 1.0)
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        return torch.zeros(shape, dtype=torch_type(dtype), device=self.gpu.device)
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
-        return rowwise.rms_norm(self.gpu, x, residual, norm, scale)
+    def upload(self, array: Array) -> Tensor:
+        return to_device(array, self.gpu.device)
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return linear.linear(self.gpu, x, weight)
+    def write(self, tensor: Tensor, array: Array) -> None:
+        # PyTorch reuses pinned memory only once the copies out of it are done.
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        as_array(staged)[...] = array
+        tensor.copy_(staged, non_blocking=True)
 
-    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
-        return linear.linear(self.gpu, x, weight, activation)
+    def read(self, tensor: Tensor) -> Callable[[], Array]:
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        staged.copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
 
-    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        return rowwise.gate(self.gpu, gate, up, activation)
+        def wait() -> Array:
+            copied.synchronize()
+            return as_array(staged)
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return rowwise.gelu(self.gpu, x)
+        return wait
 
-    def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
-        return rowwise.scale_rows(self.gpu, x, factors)
+    def view(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return tensor.view(shape)
 
-    def add(self, x: Tensor, total: Tensor) -> None:
-        rowwise.put_rows(self.gpu, x, total, None, adds=True)
+    def free_memory(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.gpu.device)[0]
 
-    def rope_store(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        rotary: Rotary,
-        cache: Tensor,
-        batch: Batch,
-        scales: CacheScales = UNSCALED,
-    ) -> Tensor:
-        rowwise.rope_store(self.gpu, q, k, v, rotary, cache, batch, scales)
-        return q
+    def cache_memory(self, largest_step: Callable[[], object]) -> int:
+        device = self.gpu.device
+        free = self.free_memory()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device)
+        try:
+            largest_step()
+        except torch.OutOfMemoryError:
+            raise SettingsError(
+                f"the weights leave {free / 2**20:.0f} MiB on the {self.gpu.name}, too little for "
+                "one step: lower max_num_batched_tokens or max_num_seqs"
+            ) from None
+        step = torch.cuda.max_memory_reserved(device) - before
+        gc.collect()  # the step's runner is in a cycle, and its tables would count twice
+        spare = _SPARE_BYTES + int(_SPARE_SHARE * self.gpu.memory)
+        return max(self.free_memory() - step - spare, 0)
 
-    def attention(
-        self, q: Tensor, cache: Tensor, batch: Batch, scale: float, variant: Variant = PLAIN
-    ) -> Tensor:
-        out = self.gpu.empty(*q.shape, dtype=q.dtype)
-        work = attention.Attention(q, cache, batch, float(scale * variant.scales.key), variant, out)
-        if isinstance(self._prefill, FlashInferPrefill):
-            self._prefill.check(work)
-        first, rest = batch.decodes, range(batch.decodes, len(batch.key_lengths))
-        if first:
-            attention.decode(self.gpu, work, range(first), first, 1)
-        if rest and batch.max_queries <= attention.FEW_QUERIES:
-            attention.decode(self.gpu, work, rest, len(q) - first, batch.max_queries)
-        elif rest:
-            self._prefill(self.gpu, work)
-        return out
+    def recorded_size(self, requests: int) -> int | None:
+        if requests > _LARGEST_BUCKET:
+            return None
+        return min(power_of_two(requests), blocks(requests, _BUCKET_STEP) * _BUCKET_STEP)
 
-    def route(
-        self, logits: Tensor, routing: Routing, tokens: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        return rowwise.route(self.gpu, logits, routing, tokens)
+    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+        pieces = self._pieces = []
+        is_first = self._last_graph is None
+        with torch.cuda.stream(self._recording_stream):
+            torch.cuda.current_blas_handle()  # cuBLAS cannot set itself up during a capture
+            self._begin_graph()
+            try:
+                if is_first:  # one block that all can be cut from, in any order of sizes
+                    self.gpu.empty(min(_SPARE_BYTES, self.gpu.memory // 32), dtype=torch.uint8)
+                result: T = _borrowed(step())
+            finally:
+                self._end_graph()
+                self._pieces = None
 
-    def experts(
-        self,
-        x: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        weights: Tensor,
-        ids: Tensor,
-        activation: Activation,
-        shared: Tensor | None = None,
-    ) -> Tensor:
-        weights, ids = weights.contiguous(), ids.contiguous()
-        terms = linear.expert_terms(self.gpu, x, gate_up, down, ids, activation)
-        return rowwise.combine(self.gpu, terms, weights, ids, shared)
+        def replay() -> T:
+            for piece in pieces:
+                piece()
+            return result
 
-    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        return rowwise.take_rows(self.gpu, x, rows)
+        return replay
 
-    def put_rows(self, x: Tensor, target: Tensor, rows: Tensor | None = None) -> None:
-        rowwise.put_rows(self.gpu, x, target, rows, adds=False)
+    def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
+        if self._pieces is None:
+            work(*tensors)
+        else:
+            self._end_graph()
+            self._pieces.append(partial(work, *_borrowed(tensors)))
+            self._begin_graph()
 
-    def logits(
-        self, x: Tensor, weight: Matrix, scale: float = 1.0, soft_cap: float | None = None
-    ) -> Tensor:
-        return linear.logits(self.gpu, x, weight, scale, soft_cap)
+    def _begin_graph(self) -> None:
+        # All graphs share one pool of scratch memory, since only one runs at a time.
+        pool = self._last_graph.pool() if self._last_graph else None
+        graph = torch.cuda.CUDAGraph()
+        # A relaxed capture lets Triton load new kernels, so nothing has to run beforehand.
+        graph.capture_begin(pool, capture_error_mode="relaxed")
+        self._last_graph = graph
 
-    def fill_pending(self, tokens: Tensor, req_indices: Tensor, state: SamplerState) -> None:
-        sampling.fill_pending(self.gpu, tokens, req_indices, state)
+    def _end_graph(self) -> None:
+        assert self._last_graph and self._pieces is not None
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # it may be empty
+            self._last_graph.capture_end()
+        self._pieces.append(self._last_graph.replay)
 
-    def sample(
-        self, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
-    ) -> Tensor:
-        return sampling.sample(self.gpu, logits, req_indices, positions, state)
+    def synchronize(self) -> None:
+        """Wait for the ops so far."""
+        torch.cuda.current_stream().synchronize()
 
-    def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
-        return sampling.score(self.gpu, logits, tokens, top)
+    def close(self) -> None:
+        torch.cuda.synchronize(self.gpu.device)
+        if self._host:
+            self._host.close()
+
+
+def _borrowed(result: Any) -> Any:
+    """The same tensors without their ownership, so that later graphs use that memory too."""
+    if isinstance(result, tuple):
+        return getattr(type(result), "_make", tuple)(map(_borrowed, result))
+    if not isinstance(result, Tensor):
+        return result
+    if not result.numel():
+        return torch.empty(result.shape, dtype=result.dtype, device=result.device)
+    storage = result.untyped_storage()
+    interface = {
+        "shape": (storage.nbytes(),),
+        "typestr": "|u1",
+        "data": (storage.data_ptr(), False),
+    }
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface | {"version": 2}))
+    return raw.view(result.dtype).as_strided(result.shape, result.stride(), result.storage_offset())

@@ -1,4 +1,4 @@
-"""Puts weights on the card, in the layouts that `kernels.weights` reads."""
+"""Puts weights on the GPU, in the layouts that `linear.kernels.weights` reads."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from whimbrel.backends.cuda.memory import to_device
-from whimbrel.backends.cuda.rounding import Codes, quantize
+from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.backends.pytorch.arrays import to_device
+from whimbrel.backends.pytorch.rounding import Codes, quantize
+from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import MXFP4_GROUP, BlockFp8, Dense, GroupedInt, Mxfp4, TwoLevel, Weight
@@ -77,6 +79,23 @@ class Matrix:
                 self, scales=pairs.view(torch.int32)[..., 0], offsets=None
             )
         return self._paired[dtype]
+
+
+def pack(
+    gpu: Gpu,
+    dtype: torch.dtype,
+    count: int,
+    matrices: Iterable[Sequence[Weight]],
+    quantization: Quantization | None,
+) -> Matrix:
+    try:
+        return Packer(gpu.device, dtype, quantization).stack(count, matrices)
+    except torch.OutOfMemoryError:
+        loaded = torch.cuda.memory_allocated(gpu.device)
+        raise SettingsError(
+            f"the {gpu.name} is full after {loaded / 2**30:.1f} GiB of weights, with "
+            "more to come: use a smaller model or format"
+        ) from None
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from whimbrel.backends.reference.rounding import in_blocks, to_float8
-from whimbrel.ops.entries import LATENT_GROUP, SCALE_BYTES, IndexFormat, LatentFormat
-from whimbrel.ops.latent import IndexVectors, PartialRope
+from whimbrel.ops.indexer import IndexFormat, IndexVectors
+from whimbrel.ops.mla import LATENT_GROUP, SCALE_BYTES, LatentFormat, PartialRope
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8, FLOAT8_MAX, Array
 from whimbrel.ops.weights import MXFP4_GROUP, MXFP4_VALUES, pack_nibbles, unpack_nibbles
 

@@ -1,11 +1,39 @@
-"""Choosing and scoring one row's token."""
+"""Sampling and logprobs in NumPy."""
 
 import numpy as np
 
-from whimbrel.ops.sampler import FloatParam, IntParam, SamplerState, Uses
+from whimbrel.core.step import NOT_FINITE, PENDING
+from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState, SamplingOps, Uses
 from whimbrel.ops.tensor import Array
 
 _GOLDEN = 0x9E3779B9
+
+
+class ReferenceSampling(SamplingOps):
+    def fill_pending(self, tokens: Array, req_indices: Array, state: SamplerState) -> None:
+        leading = tokens[: len(req_indices)]
+        leading[:] = np.where(leading == PENDING, state.last_tokens[req_indices], leading)
+
+    def sample(
+        self, logits: Array, req_indices: Array, positions: Array, state: SamplerState
+    ) -> Array:
+        for row, req_index, position in zip(logits, req_indices, positions, strict=True):
+            token = (
+                sample_row(row, state, req_index, int(position)) if np.isfinite(row).all() else 0
+            )
+            state.last_tokens[req_index] = token
+            if state.ints[req_index, IntParam.USES] & Uses.COUNTS:
+                state.counts[req_index, token] += 2
+        return np.where(np.isfinite(logits).all(axis=1), state.last_tokens[req_indices], NOT_FINITE)
+
+    def logprobs(self, logits: Array, tokens: Array, top: int) -> tuple[Array, Array, Array]:
+        best = np.argsort(-logits, axis=1, kind="stable")[:, :top] if top else logits[:, :0]
+        ids = np.concatenate([np.maximum(tokens, 0)[:, None], best.astype(np.int32)], axis=1)
+        chosen = np.take_along_axis(logits, ids, axis=1)
+        peak = logits.max(axis=1, keepdims=True)
+        total = np.exp(logits - peak).sum(axis=1, keepdims=True)
+        ranks = 1 + (logits > chosen[:, :1]).sum(axis=1, dtype=np.int32)
+        return ids, chosen - peak - np.log(total), ranks
 
 
 def sample_row(logits: Array, state: SamplerState, req_index: int, position: int) -> int:

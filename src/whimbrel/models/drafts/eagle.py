@@ -19,7 +19,7 @@ from whimbrel.models.base import Size
 from whimbrel.models.drafts.base import Draft
 from whimbrel.models.llama import Block, Llama, LlamaConfig
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.params import Norm
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 
 _FOR_TRAINING = ("t2d", "verifier_lm_head", "verifier_norm")
@@ -88,12 +88,12 @@ class Head(Draft):
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head is None:
             return self.target.logits(hidden)
-        return self._ops.logits(hidden, self._head)
+        return self._ops.linear.logits(hidden, self._head)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._table is None:
             return self.target.embed(tokens)
-        return self._ops.embed(tokens, self._table)
+        return self._ops.linear.embed(tokens, self._table)
 
     def _norm(self, scope: Scope, width: int | None = None) -> Norm:
         return scope.norm(width or self.width, self._config.norm)
@@ -123,15 +123,15 @@ class Eagle(Head):
     def __call__(self, batch: Batch, features: Tensor | None) -> tuple[Tensor, Tensor]:
         ops, norms, token = self._ops, self._norms, self._embed(batch.tokens)
         residual = self._merge(
-            ops.join([ops.rms_norm(token, norms[0]) if norms else token, features])
+            ops.tensor.join([ops.norm.rms_norm(token, norms[0]) if norms else token, features])
         )
         x = None
         for block in self._blocks:
             entering = residual if x is None and not norms else block.enter(x, residual)
             rows = batch.output_rows if block is self._blocks[-1] else None
             x, residual = block.leave(entering, residual, batch, rows)
-        ops.add(x, residual)
-        hidden = ops.rms_norm(residual, norms[1]) if norms else residual
+        ops.tensor.add(x, residual)
+        hidden = ops.norm.rms_norm(residual, norms[1]) if norms else residual
         return hidden, hidden
 
 
@@ -156,16 +156,18 @@ class Eagle3(Head):
 
     def fuse(self, states: Sequence[Tensor]) -> Tensor:
         ops, norms = self._ops, self._part_norms
-        joined = ops.join(list(map(ops.rms_norm, states, norms)) if norms else states)
-        return self._fc(ops.rms_norm(joined, self._input_norm) if self._input_norm else joined)
+        joined = ops.tensor.join(list(map(ops.norm.rms_norm, states, norms)) if norms else states)
+        return self._fc(ops.norm.rms_norm(joined, self._input_norm) if self._input_norm else joined)
 
     def __call__(self, batch: Batch, features: Tensor | None) -> tuple[Tensor, Tensor]:
         ops, config = self._ops, self._config
-        normed = ops.rms_norm(features, self._feature_norm)
-        x = ops.join([ops.rms_norm(self._embed(batch.tokens), self._token_norm), normed])
+        normed = ops.norm.rms_norm(features, self._feature_norm)
+        x = ops.tensor.join(
+            [ops.norm.rms_norm(self._embed(batch.tokens), self._token_norm), normed]
+        )
         residual = normed if config.norm_before_residual else features
         x, residual = self._block.leave(x, residual, batch, batch.output_rows)
-        hidden = ops.add_rms_norm(x, residual, self._last_norm)
+        hidden = ops.norm.add_rms_norm(x, residual, self._last_norm)
         return hidden, hidden if config.norm_output else residual
 
 

@@ -25,10 +25,12 @@ class Mtp(Draft):
 
     def __call__(self, batch: Batch, features: Tensor | None) -> tuple[Tensor, Tensor]:
         ops = self._ops
-        token = ops.rms_norm(self.target.embed(batch.tokens), self._token_norm)
-        merged = self._merge(ops.join([token, ops.rms_norm(features, self._feature_norm)]))
+        token = ops.norm.rms_norm(self.target.embed(batch.tokens), self._token_norm)
+        merged = self._merge(
+            ops.tensor.join([token, ops.norm.rms_norm(features, self._feature_norm)])
+        )
         x, residual = self._block(None, merged, batch.fresh(), batch.output_rows)
-        hidden = ops.add_rms_norm(x, residual, self._norm)
+        hidden = ops.norm.add_rms_norm(x, residual, self._norm)
         return hidden, hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from whimbrel.core.step import Chunk, StepPlan
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.trees import Tree
+from whimbrel.ops.speculation import Tree
 
 _LONGEST, _SHORTEST = 4, 2  # tokens in a match
 _TOKEN_BYTES = 4

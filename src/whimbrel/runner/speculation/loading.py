@@ -9,7 +9,7 @@ from whimbrel.layers.scope import Cache, Scope
 from whimbrel.models import Model
 from whimbrel.models.base import ModelConfig
 from whimbrel.models.drafts import Draft, load_draft
-from whimbrel.ops.trees import TreeShape
+from whimbrel.ops.speculation import TreeShape
 from whimbrel.runner.speculation.neural import FeatureKeeper
 
 _LOOKUP, _CHAIN, _TREE = TreeShape(7, 1, 8), TreeShape(4, 1, 5), TreeShape(5, 4, 8)

@@ -15,8 +15,8 @@ from whimbrel.models.base import Tap
 from whimbrel.models.drafts import Draft
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
+from whimbrel.ops.speculation import Tree, TreeShape
 from whimbrel.ops.tensor import Tensor
-from whimbrel.ops.trees import Tree, TreeShape
 from whimbrel.runner.graph_runner import GraphRunner
 from whimbrel.runner.inputs import Inputs, padding_chunk
 from whimbrel.runner.speculation.drafter import Drafter
@@ -33,7 +33,7 @@ class FeatureKeeper(Model):
 
         def keep(layer: int, residual: Tensor) -> None:
             if layer in taps:
-                states[layer] = ops.join([residual])
+                states[layer] = ops.tensor.join([residual])
 
         if taps:
             hidden = self._model(batch, keep)
@@ -41,8 +41,8 @@ class FeatureKeeper(Model):
         else:
             hidden = features = self._model(replace(batch, output_rows=None))
             if batch.output_rows is not None:
-                hidden = ops.take_rows(hidden, batch.output_rows)
-        ops.put_rows(features, _as_rows(ops, self._features), batch.slots)
+                hidden = ops.tensor.take_rows(hidden, batch.output_rows)
+        ops.tensor.put_rows(features, _as_rows(ops, self._features), batch.slots)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ class NeuralDrafter(Drafter):
     def _extend(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         batch, kept = inputs.batch, self._features
         return self._draft(
-            batch, kept and self._ops.take_rows(_as_rows(self._ops, kept), batch.slots)
+            batch, kept and self._ops.tensor.take_rows(_as_rows(self._ops, kept), batch.slots)
         )
 
     def _level(self, tree: Tree, level: int, inputs: Inputs) -> None:
@@ -145,16 +145,16 @@ class NeuralDrafter(Drafter):
         else:
             masks = ops.view(tree.frontier_masks, (-1,)) if shape.topk > 1 else None
             batch = replace(inputs.batch, masks=masks, output_rows=None)
-            ops.trees.place_frontier(tree, batch)
+            ops.speculation.place_frontier(tree, batch)
             parents = ops.view(tree.frontier_rows, (-1,))
             hidden, carried = self._draft(
-                batch, self._features and ops.take_rows(self._carried, parents)
+                batch, self._features and ops.tensor.take_rows(self._carried, parents)
             )
         if self._features and level + 1 < shape.steps:
-            ops.put_rows(carried, self._carried[: carried.shape[0]])
+            ops.tensor.put_rows(carried, self._carried[: carried.shape[0]])
         zeros = self._zeros[: hidden.shape[0]]  # the op scores one given token too
-        ids, logprobs, _ = ops.logprobs(self._draft.logits(hidden), zeros, shape.topk)
-        ops.trees.grow(tree, level, ids[:, 1:], logprobs[:, 1:], self._draft.vocabulary)
+        ids, logprobs, _ = ops.sampling.logprobs(self._draft.logits(hidden), zeros, shape.topk)
+        ops.speculation.grow(tree, level, ids[:, 1:], logprobs[:, 1:], self._draft.vocabulary)
 
 
 def _as_rows(ops: Backend, cache: Cache) -> Tensor:

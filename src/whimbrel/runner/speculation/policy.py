@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from whimbrel.ops.trees import TreeShape
+from whimbrel.ops.speculation import TreeShape
 
 _MEMORY = 0.97  # of a cycle's evidence, at each later one
 _FIRST_HOPE, _HOPE_WEIGHT = 0.65, 2.0  # the acceptance that is assumed, and as how many trials

@@ -14,8 +14,8 @@ import numpy as np
 from whimbrel.core.step import Chunk, ChunkResult, StepPlan, StepResult
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
+from whimbrel.ops.speculation import Tree, TreeShape
 from whimbrel.ops.tensor import Array, Tensor
-from whimbrel.ops.trees import Tree, TreeShape
 from whimbrel.runner.inputs import Inputs, padding_chunk
 from whimbrel.runner.runner import Runner
 from whimbrel.runner.scores import hand_out, most_wanted, score
@@ -107,7 +107,7 @@ class Speculator:
         masks = self._ops.view(tree.masks, (-1,)) if tree.shape.topk > 1 else None
         recent = inputs.batch.recent and replace(inputs.batch.recent, masks=masks)
         batch = replace(inputs.batch, masks=masks, output_rows=None, recent=recent)
-        self._ops.trees.place_nodes(tree, batch, inputs.sample_indices)
+        self._ops.speculation.place_nodes(tree, batch, inputs.sample_indices)
         return batch, self._runner.model.logits(self._runner.model(batch))
 
     def _accept(
@@ -117,9 +117,11 @@ class Speculator:
         logits: Tensor,
         between: Callable[[Tree, Tensor], None] | None = None,
     ) -> None:
-        ops, trees, sample = self._ops, self._ops.trees, self._runner.sample
+        ops, trees, sample = self._ops, self._ops.speculation, self._runner.sample
         for depth in range(tree.shape.steps + 1):
-            sampled = sample(ops.take_rows(logits, tree.rows), tree.req_indices, tree.positions)
+            sampled = sample(
+                ops.tensor.take_rows(logits, tree.rows), tree.req_indices, tree.positions
+            )
             trees.walk(tree, depth, batch, sampled, self._graphs.capacity.max_num_seqs)
             if between:
                 between(tree, sampled)
@@ -160,7 +162,7 @@ class Speculator:
             ChunkResult(row[kept].tolist()) for row, kept in zip(tokens, visited, strict=True)
         ]
         if (top := most_wanted(chunks)) is not None:
-            rows = ops.take_rows(logits, ops.upload(index[visited]))
+            rows = ops.tensor.take_rows(logits, ops.upload(index[visited]))
             hand_out(score(ops, rows, ops.upload(tokens[visited]), top)(), chunks, results)
         return results
 

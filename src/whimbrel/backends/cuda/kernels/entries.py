@@ -1,4 +1,4 @@
-"""Turns, rounds and stores latents and the indexer's vectors, as `ops.entries` lays them out."""
+"""Rotates, rounds and stores latents and the indexer's vectors, in the formats of `ops`."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from whimbrel.backends.cuda.kernels import float8, pdl
-from whimbrel.ops.entries import LATENT_GROUP
+from whimbrel.ops.mla import LATENT_GROUP
 
 GROUP = tl.constexpr(LATENT_GROUP)
 _SMALLEST_PEAK = tl.constexpr(1e-4)

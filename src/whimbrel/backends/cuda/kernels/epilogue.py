@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from whimbrel.ops.params import Activation
+from whimbrel.ops.activation import Activation
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""From the entries that a token sees to where they are stored. See `ops.latent.KeyRanges`.
+"""From the entries that a token sees to where they are stored. See `ops.mla.KeyRanges`.
 
 A sight travels as the tuple `(starts, ends, tables, pages, masks, 2 · limit + 3)`.
 """

@@ -1,0 +1,18 @@
+"""Activation functions on the C++ kernels."""
+
+from dataclasses import dataclass
+
+from whimbrel import _native
+from whimbrel.ops.activation import Activation, ActivationOps
+from whimbrel.ops.tensor import Array
+
+
+@dataclass
+class CpuActivation(ActivationOps):
+    native: _native.Cpu
+
+    def gate(self, gate: Array, up: Array, activation: Activation) -> Array:
+        return self.native.gate(gate, up, activation)
+
+    def gelu(self, x: Array) -> Array:
+        return self.native.gelu(x)

@@ -1,0 +1,45 @@
+"""Routing and routed experts on the C++ kernels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from whimbrel import _native
+from whimbrel.backends.cpu.packing import Packer
+from whimbrel.core.settings import Quantization
+from whimbrel.ops.activation import Activation
+from whimbrel.ops.moe import MoeOps, Routing
+from whimbrel.ops.tensor import Array
+from whimbrel.ops.weights import Weight
+
+
+@dataclass
+class CpuMoe(MoeOps):
+    native: _native.Cpu
+    packer: Packer
+
+    def pack_experts(
+        self,
+        count: int,
+        experts: Iterable[Sequence[Weight]],
+        *,
+        gated: bool = False,
+        quantization: Quantization | None = None,
+    ) -> _native.Matrix:
+        return self.packer.pack(count, experts, gated, quantization)
+
+    def route(
+        self, logits: Array, routing: Routing, tokens: Array | None = None
+    ) -> tuple[Array, Array]:
+        return self.native.route(logits, routing, tokens)
+
+    def experts(
+        self,
+        x: Array,
+        gate_up: _native.Matrix,
+        down: _native.Matrix,
+        weights: Array,
+        ids: Array,
+        activation: Activation,
+        shared: Array | None = None,
+    ) -> Array:
+        return self.native.experts(x, gate_up, down, weights, ids, activation, shared)

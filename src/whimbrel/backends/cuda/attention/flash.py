@@ -1,0 +1,82 @@
+"""Attention for prompts through FlashInfer, which has FlashAttention-3 on Hopper.
+
+Requests of few queries stay on our kernel: it reads at the memory's limit, and can be recorded.
+"""
+
+from typing import Any
+
+import torch
+
+from whimbrel.backends.cuda.attention.paged import Attention
+from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.core.errors import SettingsError
+from whimbrel.ops.batch import Batch
+
+_HEAD_DIMS = (64, 128, 256)
+
+WORKSPACE = 2**28  # bytes
+
+
+class FlashInferPrefill:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
+        if dtype == torch.float32:
+            raise SettingsError("attention_backend flashinfer cannot run dtype float32")
+        flashinfer = import_flashinfer()
+        workspace = torch.zeros(WORKSPACE, dtype=torch.uint8, device=gpu.device)
+        self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND")
+        self._batch: Batch | None = None
+        self._layer: object = None
+
+    @staticmethod
+    def check(work: Attention) -> None:
+        """The engine runs a step to size its cache, so a model is refused as it starts."""
+        lacking = work.features
+        if (dim := work.layer.dim) not in _HEAD_DIMS:
+            lacking.append(f"heads of size {dim}")
+        refuse(lacking)
+
+    def __call__(self, gpu: Gpu, work: Attention) -> None:
+        layer, first = (work.layer, work.scale), work.batch.decodes
+        if work.batch is not self._batch or layer != self._layer:
+            self._plan(work)
+            self._batch, self._layer = work.batch, layer
+        self._wrapper.run(work.q[first:], work.cache, out=work.out[first:])
+
+    def _plan(self, work: Attention) -> None:
+        """Once a step. FlashInfer plans on the host, so this waits for the step before."""
+        batch, layer, first = work.batch, work.layer, work.batch.decodes
+        queries, pages, lengths = (
+            column[first:].cpu()
+            for column in (batch.query_starts, batch.page_starts, batch.key_lengths)
+        )
+        self._wrapper.plan(
+            queries - first,
+            pages - pages[0],
+            batch.pages[int(pages[0]) : int(pages[-1])],
+            (lengths - 1) % layer.page + 1,
+            layer.kv_heads * layer.group,
+            layer.kv_heads,
+            layer.dim,
+            layer.page,
+            causal=True,
+            sm_scale=work.scale,
+            q_data_type=work.q.dtype,
+        )
+
+
+def import_flashinfer() -> Any:
+    try:
+        import flashinfer
+    except ModuleNotFoundError as error:
+        raise SettingsError(
+            f"attention_backend flashinfer needs the package {error.name}: "
+            'pip install "whimbrel[flashinfer]"'
+        ) from error
+    return flashinfer
+
+
+def refuse(lacking: list[str]) -> None:
+    if lacking:
+        raise SettingsError(
+            f"attention_backend flashinfer does not run {' or '.join(lacking)}: use triton"
+        )

@@ -1,0 +1,1 @@
+"""The kernels of attention over a paged KV cache."""

@@ -1,0 +1,86 @@
+"""The KV cache's layout, and the choice of a kernel for each request."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from whimbrel.backends.cuda.attention import paged
+from whimbrel.backends.cuda.attention.flash import FlashInferPrefill
+from whimbrel.backends.cuda.attention.kernels import rope
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
+from whimbrel.backends.pytorch.arrays import torch_type
+from whimbrel.core.cache import CacheSpec
+from whimbrel.core.settings import AttentionBackend
+from whimbrel.ops.attention import PLAIN, UNSCALED, AttentionOps, CacheScales, Rotary, Variant
+from whimbrel.ops.batch import Batch
+from whimbrel.ops.tensor import FLOAT8
+
+
+class CudaAttention(AttentionOps):
+    def __init__(
+        self, gpu: Gpu, dtype: torch.dtype, page_size: int, backend: AttentionBackend
+    ) -> None:
+        self.gpu, self.page_size = gpu, page_size
+        self._prefill = _choose_prefill(gpu, dtype, backend)
+
+    def allocate_cache(self, spec: CacheSpec, pages: int) -> Tensor:
+        """`[pages, 2, kv_heads, page_size, head_dim]`: one head's keys in a page lie together.
+
+        FP8 is kept as bytes, since Triton knows no such type before sm_89.
+        """
+        *heads, width = spec.entry_shape
+        entries = spec.page_entries(self.page_size)
+        dtype = torch.uint8 if np.dtype(spec.dtype) == FLOAT8 else torch_type(spec.dtype)
+        return self.gpu.empty(pages, *heads, entries, width, dtype=dtype)
+
+    def rope_store(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rotary: Rotary,
+        cache: Tensor,
+        batch: Batch,
+        scales: CacheScales = UNSCALED,
+    ) -> Tensor:
+        (tokens, heads, dim), kv_heads, step = q.shape, k.shape[1], 8
+        norms = rotary.query_norm, rotary.key_norm
+        self.gpu.launch(
+            rope.rope_store, (tokens, blocks(heads, step) + blocks(kv_heads, step)),
+            q, k, v, cache, rotary.cos_sin, rotary.query_scales, batch.positions, batch.slots,
+            *(norm.weight if norm else None for norm in norms),
+            *(float(norm.eps) if norm else 0.0 for norm in norms),
+            1 / scales.key, 1 / scales.value, q.stride(0), k.stride(0), v.stride(0),
+            heads, kv_heads, dim, cache.shape[3], step, power_of_two(dim // 2), num_warps=2,
+        )  # fmt: skip
+        return q
+
+    def attention(
+        self, q: Tensor, cache: Tensor, batch: Batch, scale: float, variant: Variant = PLAIN
+    ) -> Tensor:
+        out = self.gpu.empty(*q.shape, dtype=q.dtype)
+        work = paged.Attention(q, cache, batch, float(scale * variant.scales.key), variant, out)
+        if isinstance(self._prefill, FlashInferPrefill):
+            self._prefill.check(work)
+        first, rest = batch.decodes, range(batch.decodes, len(batch.key_lengths))
+        if first:
+            paged.decode(self.gpu, work, range(first), first, 1)
+        if rest and batch.max_queries <= paged.FEW_QUERIES:
+            paged.decode(self.gpu, work, rest, len(q) - first, batch.max_queries)
+        elif rest:
+            self._prefill(self.gpu, work)
+        return out
+
+
+def _choose_prefill(
+    gpu: Gpu, dtype: torch.dtype, name: AttentionBackend
+) -> Callable[[Gpu, paged.Attention], None]:
+    if name == "flashinfer":
+        return FlashInferPrefill(gpu, dtype)
+    if gpu.sm == 90:
+        from whimbrel.backends.cuda.attention import hopper
+
+        return hopper.prefill
+    return paged.prefill

@@ -1,0 +1,43 @@
+"""Launches the kernel that stores latents and the indexer's keys."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.backends.cuda.kernels import entries
+from whimbrel.ops.batch import Batch
+from whimbrel.ops.indexer import IndexFormat
+from whimbrel.ops.mla import PartialRope
+from whimbrel.ops.norm import Norm
+
+HEADS = 16
+"""The heads that a block rotates."""
+
+
+def store_entries(
+    gpu: Gpu,
+    page_size: int,
+    x: Tensor,
+    norm: Norm,
+    rope: PartialRope,
+    vector: entries.Vector,
+    values: Tensor,
+    scales: Tensor | None,
+    batch: Batch,
+    ratio: int,
+    block: int,
+) -> None:
+    gpu.launch(
+        entries.store_entries, (len(x),), x, batch.positions, batch.slots, rope.cos_sin,
+        norm.weight, norm.bias, values, scales, x.stride(0), len(norm.weight), float(norm.eps),
+        *values.stride()[:2], *((0, 0) if scales is None else scales.stride()[:2]),
+        vector, norm.centered, ratio, page_size, block,
+        num_warps=max(block // 256, 1), enable_fp_fusion=False,
+    )  # fmt: skip
+
+
+def vector_of(width: int, rope: PartialRope, format: IndexFormat | None = None) -> entries.Vector:
+    size = rope.cos_sin.shape[1]
+    plain = entries.Vector(width, 0 if rope.leading else width - size, size, rope.interleaved)
+    return replace(plain, encoding=format.encoding, hadamard=format.hadamard) if format else plain

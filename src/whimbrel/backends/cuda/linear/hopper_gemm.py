@@ -1,0 +1,102 @@
+"""Launches Hopper's GEMM for quantised weights, and lays out its inputs."""
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
+from whimbrel.backends.cuda.kernels.epilogue import Epilogue
+from whimbrel.backends.cuda.linear.kernels import weights
+from whimbrel.backends.cuda.linear.kernels.hopper_gemm import HALF, Gemm, hopper_gemm
+from whimbrel.backends.cuda.packing import PANEL, Matrix
+from whimbrel.backends.cuda.tuning import Tile
+
+
+def linear(
+    gpu: Gpu, x: Tensor, weight: Matrix, out: Tensor, tile: Tile, epilogue: Epilogue
+) -> None:
+    """`[tokens, columns]` → `out` `[tokens, rows]`, with half the rows for a gated matrix."""
+    inputs = stage_inputs(gpu, x, tile) if tile.fp8_inputs else (x, None)
+    _multiply(gpu, *inputs, weight, out, tile, epilogue)
+
+
+def experts(
+    gpu: Gpu,
+    x: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    terms: Tensor,
+    tile: Tile,
+    gated: Epilogue,
+    groups: tuple[Tensor, Tensor],
+) -> None:
+    """`[tokens, hidden]` → `terms` `[pairs, hidden]`. `groups` come from `group_by_expert`."""
+    table, order = groups
+    inner = gpu.empty(len(table) * tile.tokens, down.columns, dtype=x.dtype)
+    _multiply(gpu, *stage_inputs(gpu, x, tile, table, order), gate_up, inner, tile, gated, table)
+    inputs = stage_inputs(gpu, inner, tile, table) if tile.fp8_inputs else (inner, None)
+    _multiply(gpu, *inputs, down, terms, tile, Epilogue(), table, order)
+
+
+def stage_inputs(
+    gpu: Gpu, x: Tensor, tile: Tile, table: Tensor | None = None, order: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The rows of `x` as the GEMM reads them, and their scales if they are rounded to FP8."""
+    rows, columns = len(x) if table is None else len(table) * tile.tokens, x.shape[1]
+    width = blocks(columns, PANEL) * PANEL
+    out = gpu.empty(rows, width, dtype=torch.uint8 if tile.fp8_inputs else x.dtype)
+    scales, block = gpu.empty(rows) if tile.fp8_inputs else None, power_of_two(width)
+    share, height = (
+        1 if order is None else len(order) // len(x),
+        1 if table is None else tile.tokens,
+    )
+    gpu.launch(
+        weights.stage_inputs, (rows,), x, out, scales, table, order, columns, width, x.stride(0),
+        share, height, block, num_warps=min(max(block // 1024, 1), 16),
+    )  # fmt: skip
+    return out, scales
+
+
+def _multiply(
+    gpu: Gpu,
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Matrix,
+    out: Tensor,
+    tile: Tile,
+    epilogue: Epilogue,
+    table: Tensor | None = None,
+    order: Tensor | None = None,
+) -> None:
+    assert weight.scales is not None
+    consumers, steps = tile.warps // 4, blocks(weight.width, tile.columns)
+    row_blocks, resident = blocks(weight.rows, tile.rows), gpu.processors * 2 // consumers
+    tiles = row_blocks * (blocks(len(out), tile.tokens) if table is None else len(table))
+    split_tiles = tiles % resident if tile.splits > 1 else 0
+    jobs = tiles + split_tiles * (tile.splits - 1)
+    # Some of the experts' tiles are empty, so the card deals small ones out more evenly.
+    grid = jobs if table is not None and consumers == 1 else min(jobs, resident)
+    partials = gpu.empty(split_tiles * tile.splits, tile.tokens, tile.rows)
+
+    values, by_rows = weight.values.flatten(0, 1), tile.fp8_inputs and weight.has_row_scales
+    if tile.fp8_inputs:
+        x, values = x.view(torch.float8_e4m3fn), values.view(torch.float8_e4m3fn)
+    width, groups = tile.columns * values.shape[1] // weight.width, tile.columns // weight.group
+    factors = (
+        None if part is None or by_rows else _describe(part.flatten(0, 1), groups, HALF.value)
+        for part in (weight.scales, weight.offsets)
+    )
+    gpu.launch(
+        hopper_gemm, (grid,), _describe(x, tile.tokens, tile.columns, swizzled=True),
+        _describe(values, HALF.value, width, swizzled=width * values.itemsize > 64), *factors,
+        x_scales, weight.scales if by_rows else None, weight.bias, out, partials, gpu.counters,
+        table, order, jobs, split_tiles, tile.splits, steps, row_blocks, len(out), weight.rows,
+        weight.scales.stride(0), Gemm(weight.format, tile.tokens, consumers, tile.stages, epilogue),
+        num_warps=4, maxnreg=168 if consumers == 2 else 128,
+    )  # fmt: skip
+
+
+def _describe(tensor: Tensor, *block: int, swizzled: bool = False) -> TensorDescriptor:
+    layout = NVMMASharedLayout(128 if swizzled else 0, 8 * tensor.itemsize, rank=2)
+    return TensorDescriptor.from_tensor(tensor, list(block), layout)

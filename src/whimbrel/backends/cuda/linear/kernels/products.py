@@ -1,0 +1,204 @@
+"""`x · Wᵀ`, for linear layers and for experts.
+
+A gated matrix holds its gate rows and then its up rows. A block takes them in turns, so that it
+ends with both halves of its outputs.
+"""
+
+import triton
+import triton.language as tl
+
+from whimbrel.backends.cuda.kernels import epilogue, pdl
+from whimbrel.backends.cuda.linear.kernels.weights import columns_per_element, load_weights
+from whimbrel.backends.cuda.tensor import piece
+
+
+@triton.jit
+def weight_rows(i, rows, EPILOGUE: tl.constexpr):
+    """The rows at places `i`. Those past the end repeat the last, and are never stored."""
+    if EPILOGUE.activation is not None:
+        i = i // 2 + i % 2 * (rows // 2)
+    return tl.minimum(i, rows - 1)
+
+
+@triton.jit
+def _store(y, out, m, live, block, rows, EPILOGUE: tl.constexpr):
+    """`y` is `[tokens, rows]` of one block."""
+    y = epilogue.apply(y, EPILOGUE)
+    if EPILOGUE.activation is not None:
+        rows //= 2
+    n = block * y.shape[1] + tl.arange(0, y.shape[1])
+    pointers = out + m[:, None].to(tl.int64) * rows + n[None, :]
+    tl.store(pointers, y, live[:, None] & (n < rows)[None, :])
+
+
+@triton.jit
+def gemv(
+    x, values, bias, out, experts, rows, columns, x_stride,
+    SHARE: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PREFETCH: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    """Dense weights, a token at a time: output `m` is `x[m // SHARE]` times `experts[m]`.
+
+    No block waits for another, and each has its first weights before its input exists.
+    """
+    pdl.release(SM)
+    block, m = tl.program_id(0), tl.program_id(1)
+    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, EPILOGUE).to(tl.int64)
+    if experts is not None:
+        pdl.wait(SM)
+        expert = tl.load(experts + m)
+        if expert < 0:
+            return
+        n += expert * rows
+    if PREFETCH.blocks > 0 and block < PREFETCH.blocks:
+        count = rows.to(tl.int64) * columns
+        pdl.prefetch_spread(values, count, block, tl.arange(0, 128), PREFETCH, SM)
+    k = tl.arange(0, BLOCK_K)[None, :]
+    values += n[:, None] * columns + k
+    weights = tl.load(values, k < columns, 0.0, eviction_policy="evict_first")
+    if experts is None:
+        pdl.wait(SM)
+
+    x += m // SHARE * x_stride + k
+    sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    for start in range(0, columns, BLOCK_K):
+        inputs = tl.load(x + start, k < columns - start, 0.0)
+        after = start + BLOCK_K
+        following = tl.load(values + after, k < columns - after, 0.0, eviction_policy="evict_first")
+        sums += weights.to(tl.float32) * inputs.to(tl.float32)
+        weights = following
+    y = tl.sum(sums, 1)
+    if bias is not None:
+        y += tl.load(bias + n)
+    token = m + tl.arange(0, 1)
+    _store(y[None, :], out, token, token >= 0, block, rows, EPILOGUE)
+
+
+@triton.jit
+def _fetch_ahead(
+    values, scales, span, rows, width,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK_N: tl.constexpr,
+    SM: tl.constexpr,
+):  # fmt: skip
+    """Brings the first line of each of a block's rows to L2, and their first scales."""
+    place, start, end = span
+    PER_WORD: tl.constexpr = columns_per_element(FORMAT)
+    lane = tl.arange(0, 256)
+    row = weight_rows(place + lane, rows, EPILOGUE).to(tl.int64)
+    size = (end - start) // PER_WORD * (values.dtype.element_ty.primitive_bitwidth // 8)
+    size = tl.where(lane < BLOCK_N, tl.minimum(size, 128), 0)
+    pdl.prefetch(values + (row * width + start) // PER_WORD, size, SM)
+    if FORMAT != "dense":
+        row = weight_rows(place + lane % 16 * (BLOCK_N // 16) + lane % 2, rows, EPILOGUE)
+        group = tl.minimum(start // GROUP + lane // 16, end // GROUP - 1)
+        pdl.touch(scales + group * rows + row, SM)
+
+
+@triton.jit
+def _await_product(sums, SM: tl.constexpr):
+    """Returns `sums` unchanged, once the product that makes them has ended.
+
+    Hopper's matrix unit reads widened weights from registers, some time after it is started.
+    Triton leaves a loop's product running into the next step, whose weights are widened into those
+    same registers. A use of the sums within the step makes it wait, and costs no instruction.
+    """
+    if SM == 90:
+        sums = tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, is_pure=False, pack=1)
+    return sums
+
+
+@triton.jit(do_not_specialize=["tokens", "splits"])
+def gemm(
+    x, values, scales, offsets, bias, out, partials, counters, tiles, order,
+    tokens, rows, columns, width, x_stride, splits,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, SHARE: tl.constexpr, EPILOGUE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr,
+    SM: tl.constexpr,
+):  # fmt: skip
+    """Any format, on the matrix units. Weights take their wide side, so few tokens waste little.
+
+    With `tiles` and `order` from `group_by_expert`, output `m` is `x[m // SHARE]` times its expert.
+    """
+    pdl.release(SM)
+    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    steps = tl.cdiv(width, BLOCK_K)
+    first, last = split * steps // splits, (split + 1) * steps // splits
+    PER_WORD: tl.constexpr = columns_per_element(FORMAT)
+    if tiles is None:
+        token_tiles = tl.cdiv(tokens, BLOCK_M)
+        block = tile // token_tiles
+        m = tile % token_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+        live = m < tokens
+        if EVEN:
+            span = block * BLOCK_N, first * BLOCK_K, last * BLOCK_K
+            _fetch_ahead(values, scales, span, rows, width, FORMAT, GROUP, EPILOGUE, BLOCK_N, SM)
+        pdl.wait(SM)
+    else:
+        pdl.wait(SM)
+        row_blocks = tl.cdiv(rows, BLOCK_N)
+        block = tile % row_blocks
+        entry = tiles + tile // row_blocks * 3
+        expert, begin, end = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+        if begin >= end:
+            return
+        live = begin + tl.arange(0, BLOCK_M) < end
+        m = tl.load(order + begin + tl.arange(0, BLOCK_M), live, 0)
+        if FORMAT == "dense":
+            values += expert * rows * width
+        else:
+            values += expert * rows * tl.multiple_of(width // PER_WORD, 16)
+            scales += expert * rows * (width // GROUP)
+        if offsets is not None:
+            offsets += expert * rows * (width // GROUP)
+        if bias is not None:
+            bias += expert * rows
+
+    dtype: tl.constexpr = x.dtype.element_ty
+    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, EPILOGUE)
+    k = tl.arange(0, BLOCK_K)[None, :]
+    x += (m // SHARE)[:, None].to(tl.int64) * x_stride + k
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(first, last):
+        start = step * BLOCK_K
+        weights = load_weights(
+            values, scales, offsets, n, start, rows, width, dtype, FORMAT, GROUP, BLOCK_K, EVEN, SM
+        )
+        inside = live[:, None] if EVEN else live[:, None] & (k < columns - start)
+        inputs = tl.load(x + start, inside, 0.0)
+        sums = tl.dot(weights, inputs.T, sums, input_precision="ieee")
+        if FORMAT != "dense":
+            sums = _await_product(sums, SM)
+
+    y = sums.T
+    if tiles is None and splits > 1:
+        # The last block to finish adds all the parts, in an order that timing cannot change.
+        place = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        parts = partials + tile * splits * (BLOCK_M * BLOCK_N) + place
+        tl.store(parts + split * BLOCK_M * BLOCK_N, y, live[:, None])
+        tl.debug_barrier()
+        if tl.atomic_add(counters + tile, 1, sem="acq_rel") != splits - 1:
+            return
+        tl.store(counters + tile, 0)
+        y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        TOGETHER: tl.constexpr = 8 if BLOCK_M <= 16 else 4 if BLOCK_M == 32 else 1
+        for some in range(0, splits, TOGETHER):
+            for i in tl.static_range(TOGETHER):
+                part = parts + (some + i) * (BLOCK_M * BLOCK_N)
+                y += tl.load(part, live[:, None] & (some + i < splits), 0.0, cache_modifier=".cg")
+    if bias is not None:
+        y += tl.load(bias + n)[None, :]
+    _store(y, out, m, live, block, rows, EPILOGUE)
+
+
+@triton.jit
+def reorder(
+    x, orders, experts, out, x_stride, width,
+    SHARE: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    """Row `m` of `out` is `x[m // SHARE]`, its columns in the order that `experts[m]` wants."""
+    pdl.follow(SM)
+    row, i = piece(width, BLOCK)
+    if experts is not None:
+        orders += tl.maximum(tl.load(experts + row), 0) * width
+    x += row // SHARE * x_stride + tl.load(orders + i, i < width, 0)
+    tl.store(out + row * width + i, tl.load(x), i < width)

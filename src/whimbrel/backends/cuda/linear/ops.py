@@ -1,0 +1,197 @@
+"""Chooses and launches the kernel that multiplies by a matrix."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda.activation import launch_gate
+from whimbrel.backends.cuda.gpu import Gpu, blocks
+from whimbrel.backends.cuda.kernels.epilogue import Epilogue
+from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
+from whimbrel.backends.cuda.linear.kernels import products, weights
+from whimbrel.backends.cuda.packing import PANEL, Matrix, pack
+from whimbrel.backends.cuda.tensor import PIECE, pieces
+from whimbrel.core.settings import Quantization
+from whimbrel.ops.activation import Activation
+from whimbrel.ops.linear import LinearOps
+from whimbrel.ops.weights import Weight
+
+
+@dataclass
+class CudaLinear(LinearOps):
+    gpu: Gpu
+    dtype: torch.dtype
+
+    def pack(
+        self,
+        parts: Sequence[Weight],
+        *,
+        gated: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Matrix:
+        return pack(self.gpu, self.dtype, 1, [parts], quantization)
+
+    def pack_stack(
+        self,
+        count: int,
+        matrices: Iterable[Sequence[Weight]],
+        *,
+        quantization: Quantization | None = None,
+    ) -> Matrix:
+        return pack(self.gpu, self.dtype, count, matrices, quantization)
+
+    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        rows = expand(self.gpu, table, self.dtype, tokens, scale)
+        order = table.input_order
+        return reorder(self.gpu, rows, None if order is None else order.argsort())
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        return _linear(self.gpu, x, weight)
+
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
+        return _linear(self.gpu, x, weight, activation)
+
+    def logits(
+        self, x: Tensor, weight: Matrix, scale: float = 1.0, soft_cap: float | None = None
+    ) -> Tensor:
+        x, out = reorder(self.gpu, x, weight.input_order), self.gpu.empty(len(x), weight.rows)
+        return _multiply(self.gpu, x, weight, out, Epilogue(None, float(scale), soft_cap or None))
+
+    def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        if weight.format != "dense":
+            groups = range(weight.experts)
+            return torch.stack([_linear(self.gpu, x[:, g], weight.one(g)) for g in groups], 1)
+        out = self.gpu.empty(*x.shape[:2], weight.rows, dtype=x.dtype)
+        torch.bmm(x.transpose(0, 1), weight.values.mT, out=out.transpose(0, 1))
+        return out
+
+
+def _linear(gpu: Gpu, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
+    """With an activation, the matrix is gated."""
+    x, weight = reorder(gpu, x, weight.input_order), weight.paired(x.dtype)
+    if len(x) <= tuning.own_kernel_limit(weight) or _hopper_tile(gpu, x, weight):
+        out = gpu.empty(len(x), weight.rows // (2 if activation else 1), dtype=x.dtype)
+        return _multiply(gpu, x, weight, out, Epilogue(activation))
+    bias = None if weight.bias is None else weight.bias[0].to(x.dtype)
+    dense = weight.values[0] if weight.format == "dense" else expand(gpu, weight, x.dtype)
+    y = torch.nn.functional.linear(x, dense, bias)
+    if activation is None:
+        return y
+    gate, up = y.chunk(2, dim=1)
+    return launch_gate(gpu, gate, up, activation)
+
+
+def expand(
+    gpu: Gpu, weight: Matrix, dtype: torch.dtype, ids: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    """The weights as floats: all of them, or rows `ids` times `scale`. Columns stay as stored."""
+    count, height = (weight.rows, 32) if ids is None else (len(ids), 4)
+    step = 2 * PANEL if weight.width % (2 * PANEL) == 0 else PANEL
+    out = gpu.empty(count, weight.columns, dtype=dtype)
+    gpu.launch(
+        weights.expand_rows, (blocks(count, height) * blocks(weight.width, step),),
+        weight.values, weight.scales, weight.offsets, ids, out,
+        count, weight.rows, weight.columns, weight.width, float(scale),
+        weight.format, weight.group, height, step,
+    )  # fmt: skip
+    return out
+
+
+def reorder(
+    gpu: Gpu, x: Tensor, orders: Tensor | None, experts: Tensor | None = None, share: int = 1
+) -> Tensor:
+    """The columns of `x` as weights with these input orders take them, `share` times a row."""
+    if orders is None:
+        return x
+    out, grid = pieces(gpu, len(x) * share, x)
+    sizes = x.stride(0), x.shape[1]
+    gpu.launch(products.reorder, grid, x, orders, experts, out, *sizes, share, PIECE)
+    return out
+
+
+def rounds_inputs(gpu: Gpu, x: Tensor, weight: Matrix) -> bool:
+    """Whether a product with `weight` rounds this `x` to FP8."""
+    tile = _hopper_tile(gpu, x, weight)
+    return tile is not None and tile.fp8_inputs
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """Whether each row starts on a border of 16 bytes, as Hopper's kernels need."""
+    return x.data_ptr() % 16 == x.stride(0) * x.itemsize % 16 == 0
+
+
+def _hopper_tile(gpu: Gpu, x: Tensor, weight: Matrix) -> tuning.Tile | None:
+    return tuning.hopper_tile(gpu, weight, len(x), x.itemsize) if _is_aligned(x) else None
+
+
+def has_gemv(gpu: Gpu, x: Tensor, weight: Matrix) -> bool:
+    on_hopper = (gpu.sm, x.itemsize, weight.columns % 8) == (90, 2, 0) and _is_aligned(x)
+    return weight.format == "dense" or (weight.format == "fp8" and on_hopper)
+
+
+def _multiply(gpu: Gpu, x: Tensor, weight: Matrix, out: Tensor, epilogue: Epilogue) -> Tensor:
+    if len(x) == 1 and has_gemv(gpu, x, weight):
+        gemv(gpu, x, weight, out, epilogue)
+    elif len(x) == 1 and gpu.sm == 90 and weight.is_paired:
+        from whimbrel.backends.cuda.linear import hopper
+
+        hopper.int4_gemv(gpu, x, weight, out, epilogue)
+    elif tile := _hopper_tile(gpu, x, weight):
+        from whimbrel.backends.cuda.linear import hopper_gemm
+
+        hopper_gemm.linear(gpu, x, weight, out, tile, epilogue)
+    elif len(x):
+        tile = tuning.gemm_tile(gpu, weight, len(x), x.itemsize, routed=False)
+        gemm(gpu, x, weight, out, tile, epilogue)
+    return out
+
+
+def gemv(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Matrix,
+    out: Tensor,
+    epilogue: Epilogue,
+    experts: Tensor | None = None,
+    share: int = 1,
+) -> None:
+    if weight.format == "fp8":
+        from whimbrel.backends.cuda.linear import hopper
+
+        hopper.fp8_gemv(gpu, x, weight, out, epilogue, experts, share)
+        return
+    tile = tuning.gemv_tile(weight)
+    prefetch = tuning.l2_prefetch(gpu, weight, epilogue) if experts is None else L2Prefetch()
+    gpu.launch(
+        products.gemv, (blocks(weight.rows, tile.rows), len(out)),
+        x, weight.values, weight.bias, out, experts,
+        weight.rows, weight.columns, x.stride(0),
+        share, epilogue, tile.rows, tile.columns, prefetch, num_warps=tile.warps, num_stages=1,
+    )  # fmt: skip
+
+
+def gemm(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Matrix,
+    out: Tensor,
+    tile: tuning.Tile,
+    epilogue: Epilogue,
+    groups: tuple[Tensor, Tensor] | None = None,
+    share: int = 1,
+) -> None:
+    token_tiles = len(groups[0]) if groups else blocks(len(x), tile.tokens)
+    count = token_tiles * blocks(weight.rows, tile.rows) * tile.splits
+    partials = gpu.empty(count if tile.splits > 1 else 0, tile.tokens, tile.rows)
+    even = weight.columns % tile.columns == 0
+    gpu.launch(
+        products.gemm, (count,),
+        x, weight.values, weight.scales, weight.offsets, weight.bias, out, partials, gpu.counters,
+        *(groups or (None, None)),
+        len(x), weight.rows, weight.columns, weight.width, x.stride(0),
+        tile.splits, weight.format, weight.group, share, epilogue,
+        tile.tokens, tile.rows, tile.columns, even, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip

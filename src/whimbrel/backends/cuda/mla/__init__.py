@@ -1,0 +1,1 @@
+"""Multi-head latent attention on a GPU: `ops` launches what `kernels` holds."""

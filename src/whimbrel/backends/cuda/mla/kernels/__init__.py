@@ -1,0 +1,1 @@
+"""The kernels of multi-head latent attention."""

@@ -1,0 +1,149 @@
+"""Launches the kernels of multi-head latent attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch import Tensor
+
+from whimbrel.backends.cuda.entries import HEADS, store_entries, vector_of
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
+from whimbrel.backends.cuda.kernels import entries
+from whimbrel.backends.cuda.key_ranges import as_argument, paging
+from whimbrel.backends.cuda.linear.ops import CudaLinear
+from whimbrel.backends.cuda.mla import latent_attention
+from whimbrel.backends.cuda.mla.flash import FlashInferLatent
+from whimbrel.backends.cuda.mla.kernels import compressor
+from whimbrel.backends.cuda.tensor import store_rows
+from whimbrel.backends.pytorch.key_ranges import key_ranges_of, some_tokens
+from whimbrel.ops.batch import Batch
+from whimbrel.ops.mla import (
+    LATENT_GROUP,
+    KeyRanges,
+    LatentFormat,
+    Latents,
+    MlaOps,
+    PartialRope,
+    UpProjection,
+)
+from whimbrel.ops.norm import Norm
+
+
+@dataclass
+class CudaMla(MlaOps):
+    gpu: Gpu
+    linear: CudaLinear
+    page_size: int
+    flash: FlashInferLatent | None
+
+    def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
+        return key_ranges_of(batch, self.page_size, ratio, window)
+
+    def rotate(
+        self, x: Tensor, positions: Tensor, rope: PartialRope, *, inverse: bool = False
+    ) -> None:
+        (tokens, heads, width), size = x.shape, rope.cos_sin.shape[1]
+        part = x[..., :size] if rope.leading else x[..., width - size :]
+        self.gpu.launch(
+            entries.rotate, (tokens, blocks(heads, HEADS)), part, positions, rope.cos_sin,
+            heads, *x.stride()[:2], -1.0 if inverse else 1.0,
+            vector_of(size, rope), HEADS, power_of_two(size),
+        )  # fmt: skip
+
+    def store_latents(
+        self,
+        x: Tensor,
+        norm: Norm,
+        rope: PartialRope,
+        format: LatentFormat,
+        cache: Tensor,
+        batch: Batch,
+        ratio: int = 1,
+    ) -> None:
+        block = max(power_of_two(x.shape[1]), LATENT_GROUP)
+        store_entries(
+            self.gpu,
+            self.page_size,
+            x,
+            norm,
+            rope,
+            vector_of(x.shape[1], rope),
+            cache,
+            None,
+            batch,
+            ratio,
+            block,
+        )
+
+    def attend(
+        self,
+        plain: Tensor,
+        rotary: Tensor,
+        keys: Sequence[Latents],
+        format: LatentFormat,
+        scale: float,
+        *,
+        whole_values: bool = False,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if self.flash:
+            self.flash.check(keys, format)
+        options = format, scale, whole_values, sinks
+        return latent_attention.absorbed(self.gpu, plain, rotary, keys, *options)
+
+    def attend_projected(
+        self,
+        plain: Tensor,
+        rotary: Tensor,
+        up: UpProjection,
+        keys: Latents,
+        format: LatentFormat,
+        scale: float,
+        batch: Batch,
+    ) -> Tensor:
+        if self.flash and batch.spans:
+            self.flash.check([keys], format)
+            absorbed = self.linear.grouped_linear(plain, up.keys)
+            return self.linear.grouped_linear(
+                self.flash(absorbed, rotary, keys.cache, scale, batch), up.values
+            )
+        long = latent_attention.EXPAND_FROM
+        if keys.chosen is not None or batch.max_queries < long or not batch.spans:
+            mixed: Tensor = super().attend_projected(plain, rotary, up, keys, format, scale, batch)
+            return mixed
+
+        out, end = self.gpu.empty(*plain.shape[:2], up.values.rows, dtype=plain.dtype), 0
+        for is_long, spans in groupby(batch.spans, lambda span: span[1] >= long):
+            for cached, new in spans if is_long else [(0, sum(new for _, new in spans))]:
+                rows, end = slice(end, end + new), end + new
+                own = keys._replace(ranges=some_tokens(keys.ranges, rows))
+                work = plain[rows], rotary[rows], up, own, format, scale
+                if is_long:
+                    out[rows] = latent_attention.expanded(self.gpu, *work, cached)
+                else:
+                    out[rows] = super().attend_projected(*work, batch)
+        return out
+
+    def compress(
+        self,
+        values: Tensor,
+        gates: Tensor,
+        bias: Tensor,
+        state: Tensor,
+        batch: Batch,
+        *,
+        overlap: bool,
+    ) -> Tensor:
+        gpu, (ratio, width), groups = self.gpu, bias.shape, 2 if overlap else 1
+        for x, target in zip((values, gates), state.flatten(0, 1).chunk(2, dim=1), strict=True):
+            store_rows(gpu, x, target, batch.slots, adds=False)
+        ranges = batch.memo.get(KeyRanges) or batch.memo.setdefault(
+            KeyRanges, self.key_ranges(batch)
+        )
+        size, step = width // groups, 4096 // (groups * ratio)
+        out = gpu.empty(len(values), size, dtype=values.dtype)
+        gpu.launch(
+            compressor.compress, (len(out), blocks(size, step)), state, bias,
+            as_argument(ranges), out, size, ratio, groups, paging(ranges, state.shape[1]), step,
+        )  # fmt: skip
+        return out

@@ -1,0 +1,1 @@
+"""Routing and routed experts on a GPU: `ops` launches what `kernels` holds."""

@@ -1,0 +1,128 @@
+"""Launches the router, and the GEMMs of the experts that it chose."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
+from whimbrel.backends.cuda.kernels.epilogue import Epilogue
+from whimbrel.backends.cuda.linear.ops import gemm, gemv, has_gemv, reorder
+from whimbrel.backends.cuda.moe.kernels import routing
+from whimbrel.backends.cuda.packing import Matrix, pack
+from whimbrel.core.settings import Quantization
+from whimbrel.ops.activation import Activation
+from whimbrel.ops.moe import MoeOps, Routing
+from whimbrel.ops.weights import Weight
+
+_BLOCK = 1024
+_VECTOR_TOKENS = 2  # so few tokens seldom share an expert
+
+
+@dataclass
+class CudaMoe(MoeOps):
+    gpu: Gpu
+    dtype: torch.dtype
+
+    def pack_experts(
+        self,
+        count: int,
+        experts: Iterable[Sequence[Weight]],
+        *,
+        gated: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Matrix:
+        return pack(self.gpu, self.dtype, count, experts, quantization)
+
+    def route(
+        self, logits: Tensor, routing: Routing, tokens: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return _route(self.gpu, logits, routing, tokens)
+
+    def experts(
+        self,
+        x: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        weights: Tensor,
+        ids: Tensor,
+        activation: Activation,
+        shared: Tensor | None = None,
+    ) -> Tensor:
+        weights, ids = weights.contiguous(), ids.contiguous()
+        terms = _expert_terms(self.gpu, x, gate_up, down, ids, activation)
+        return _combine(self.gpu, terms, weights, ids, shared)
+
+
+def _route(gpu: Gpu, logits: Tensor, how: Routing, tokens: Tensor | None) -> tuple[Tensor, Tensor]:
+    count, experts = logits.shape
+    weights, ids = gpu.empty(count, how.top_k), gpu.empty(count, how.top_k, dtype=torch.int32)
+    rule = routing.Rule(
+        experts, how.top_k, how.normalize, how.scoring, how.scale, how.groups, how.kept_groups
+    )
+    gpu.launch(
+        routing.route, (count,), logits, how.bias, how.table, tokens, weights, ids,
+        logits.stride(0), rule, *map(power_of_two, (how.groups, experts // how.groups, how.top_k)),
+        num_warps=1,
+    )  # fmt: skip
+    return weights, ids
+
+
+def _expert_terms(
+    gpu: Gpu, x: Tensor, gate_up: Matrix, down: Matrix, ids: Tensor, activation: Activation
+) -> Tensor:
+    """`[tokens, hidden]` → `[tokens · top_k, hidden]`: what each chosen expert returns."""
+    gate_up, down, gated = gate_up.paired(x.dtype), down.paired(x.dtype), Epilogue(activation)
+    pairs, top_k, count = ids.numel(), ids.shape[1], down.experts
+    terms = gpu.empty(pairs, down.rows, dtype=x.dtype)
+    if not pairs:
+        return terms
+    if tile := tuning.hopper_expert_tile(gpu, gate_up, down, pairs, x.itemsize):
+        from whimbrel.backends.cuda.linear import hopper_gemm
+
+        groups = _group_by_expert(gpu, ids, count, tile.tokens)
+        hopper_gemm.experts(gpu, x, gate_up, down, terms, tile, gated, groups)
+        return terms
+
+    inner = gpu.empty(pairs, down.columns, dtype=x.dtype)
+    by_vector = has_gemv(gpu, x, gate_up) and has_gemv(gpu, inner, down)
+    if len(x) <= _VECTOR_TOKENS and by_vector:
+        gemv(gpu, x, gate_up, inner, gated, experts=ids, share=top_k)
+        gemv(gpu, inner, down, terms, Epilogue(), experts=ids)
+        return terms
+    first, second = (
+        tuning.gemm_tile(gpu, weight, blocks(pairs, count), x.itemsize, routed=True)
+        for weight in (gate_up, down)
+    )
+    groups = _group_by_expert(gpu, ids, count, first.tokens)
+    x = reorder(gpu, x, gate_up.input_order, ids, top_k)
+    gemm(gpu, x, gate_up, inner, first, gated, groups, share=pairs // len(x))
+    inner = reorder(gpu, inner, down.input_order, ids)
+    gemm(gpu, inner, down, terms, second, Epilogue(), groups)
+    return terms
+
+
+def _group_by_expert(gpu: Gpu, ids: Tensor, experts: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """A table `[tiles, 3]` of tiles of so many `tokens`, and the pairs in their sorted order."""
+    pairs = ids.numel()
+    table = gpu.empty(pairs // tokens + experts, 3, dtype=torch.int32)
+    order = gpu.empty(pairs, dtype=torch.int32)
+    gpu.launch(
+        routing.group_by_expert, (experts,), ids, order, table, pairs, len(table), tokens,
+        256 if pairs <= 1024 else 4096, num_warps=8,
+    )  # fmt: skip
+    return table, order
+
+
+def _combine(
+    gpu: Gpu, terms: Tensor, weights: Tensor, ids: Tensor, shared: Tensor | None
+) -> Tensor:
+    (tokens, top_k), width = ids.shape, terms.shape[1]
+    out = gpu.empty(tokens, width, dtype=terms.dtype)
+    gpu.launch(
+        routing.combine, (tokens, blocks(width, _BLOCK)), terms, weights, ids, shared, out,
+        0 if shared is None else shared.stride(0), width, top_k, _BLOCK,
+    )  # fmt: skip
+    return out

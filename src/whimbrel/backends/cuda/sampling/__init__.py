@@ -1,0 +1,1 @@
+"""Sampling and logprobs on a GPU: `ops` launches what `kernels` holds."""

@@ -1,0 +1,1 @@
+"""The ops in plain PyTorch. This is the only back end that another may import."""

@@ -1,0 +1,79 @@
+"""Multi-head attention over a paged KV cache."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from whimbrel.core.cache import CacheSpec
+from whimbrel.ops.batch import Batch
+from whimbrel.ops.norm import Norm
+from whimbrel.ops.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """RoPE over pairs `(i, i + head_dim / 2)`, after optional plain RMS norms of each head."""
+
+    cos_sin: Tensor | None  # float32 [positions, head_dim]: cosines, then sines; None for no RoPE
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    query_scales: Tensor | None = None  # float32 [positions]: a factor for each query
+
+
+class CacheScales(NamedTuple):
+    """An FP8 cache holds keys and values divided by these, saturated at ±448."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
+UNSCALED = CacheScales()
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a layer departs from full, causal attention. A query is at position p, a key at j.
+
+    Pages that lie wholly before a query's window or chunk may have been given away.
+    """
+
+    causal: bool = True  # if not, every query sees all of its request's keys, which may be none
+    window: int | None = None  # p − window < j
+    chunk: int | None = None  # j // chunk == p // chunk
+    soft_cap: float | None = None  # a scaled score s becomes cap · tanh(s / cap)
+    sinks: Tensor | None = None  # float32 [heads]: one more score for each head, with no value
+    scales: CacheScales = UNSCALED
+
+
+PLAIN = Variant()
+
+
+class AttentionOps(ABC):
+    """Ops on a KV cache in a layout of their own, which `allocate_cache` makes."""
+
+    @abstractmethod
+    def allocate_cache(self, spec: CacheSpec, pages: int) -> Tensor:
+        """One layer's cache. Ops must cope with NaN in any slot that was never written."""
+
+    @abstractmethod
+    def rope_store(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rotary: Rotary,
+        cache: Tensor,
+        batch: Batch,
+        scales: CacheScales = UNSCALED,
+    ) -> Tensor:
+        """Rotate `q` and `k`, write `k` and `v` to their slots, and return the rotated `q`.
+
+        `q` is `[tokens, heads, head_dim]`, and may be overwritten; `k` and `v` are
+        `[tokens, kv_heads, head_dim]`.
+        """
+
+    @abstractmethod
+    def attention(
+        self, q: Tensor, cache: Tensor, batch: Batch, scale: float, variant: Variant = PLAIN
+    ) -> Tensor:
+        """Attention over the cache: `[tokens, heads, head_dim]` → the same."""

@@ -1,0 +1,73 @@
+"""Sampling and logprobs, with their state on the device: a row for each running request."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum, IntFlag
+
+from whimbrel.ops.tensor import Tensor
+
+
+class FloatParam(IntEnum):
+    """The columns of `SamplerState.floats`."""
+
+    TEMPERATURE = 0  # 0 is greedy: the largest logit, and the lowest id on a tie
+    TOP_P = 1
+    MIN_P = 2
+    REPETITION_PENALTY = 3
+    FREQUENCY_PENALTY = 4
+    PRESENCE_PENALTY = 5
+
+
+class IntParam(IntEnum):
+    """The columns of `SamplerState.ints`."""
+
+    TOP_K = 0  # 0 keeps every token
+    SEED_LOW = 1
+    SEED_HIGH = 2
+    USES = 3
+
+
+class Uses(IntFlag):
+    """Which of a request's vocabulary-wide rows are set. The others hold stale data."""
+
+    BIAS = 1
+    COUNTS = 2
+    ALLOWED = 4
+
+
+@dataclass(frozen=True)
+class SamplerState:
+    floats: Tensor  # [requests, len(FloatParam)], float32
+    ints: Tensor  # [requests, len(IntParam)], int32
+    bias: Tensor  # [requests, vocab], float32
+    counts: Tensor  # [requests, vocab], int32: 2 × times generated + 1 if in the prompt
+    allowed: Tensor  # [requests, ⌈vocab / 32⌉], int32: bit t % 32 of word t // 32 admits token t
+    last_tokens: Tensor  # [requests], int32
+
+
+class SamplingOps(ABC):
+    """Ops that choose and score tokens."""
+
+    @abstractmethod
+    def fill_pending(self, tokens: Tensor, req_indices: Tensor, state: SamplerState) -> None:
+        """Replace each `PENDING` in `tokens[:len(req_indices)]` with its request's last token."""
+
+    @abstractmethod
+    def sample(
+        self, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
+    ) -> Tensor:
+        """Choose a token for each row of `[rows, vocab]`, leaving `logits` as they are.
+
+        The draw depends only on the request's seed and the row's position. The token is also
+        noted in the request's `last_tokens` and, where they are used, its `counts`. A row that is
+        not all finite gives `NOT_FINITE`, and notes a valid token, which a step in flight may run.
+        """
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Score `tokens` `[rows]` and find each row's `top` likeliest, the lower id first on a tie.
+
+        Returns int32 ids and float32 logprobs `[rows, 1 + top]`, column 0 being `tokens`, and
+        their int32 ranks `[rows]`: 1 + the number of strictly likelier tokens. A NaN or +∞ makes
+        all of its row's logprobs NaN. `NOT_FINITE` is scored as token 0.
+        """
