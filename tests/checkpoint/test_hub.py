@@ -43,7 +43,7 @@ class Hub(ThreadingHTTPServer):
         self.cache = root / "cache"
         self.snapshot = self.cache / "models--someone--tiny/snapshots" / COMMIT
         self.wanted = files_in(self.repository) - UNWANTED
-        self.calls, self.trouble = 0, []
+        self.calls, self.trouble, self.is_gated = 0, [], False
 
     def fetch(self, names):
         """As transformers would, one by one."""
@@ -67,6 +67,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(facts).encode())
         elif path.startswith("/api/"):
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif hub.is_gated:  # its list of files is public, but not the files
+            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         elif (name := path.split("/", 5)[5]) in held:
             self.reply(200, held[name], {"ETag": f'"{tags[name]}"'})
         else:
@@ -143,6 +145,21 @@ def test_offline_a_partial_copy_is_refused_and_a_whole_one_used(hub, monkeypatch
         hub.fetch(["generation_config.json"])  # which the cache remembers
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate(NAME) == hub.snapshot
+
+
+def test_a_gated_model_that_transformers_cached_needs_no_token(hub):
+    for unread in ("LICENSE", "preprocessor_config.json"):
+        (hub.repository / unread).write_text("{}")
+    hub.fetch(hub.wanted)
+    hub.is_gated = True
+    assert locate(NAME) == hub.snapshot
+
+
+def test_a_gated_model_is_checked_against_the_hubs_list(hub):
+    hub.fetch(hub.wanted - {TEMPLATE})
+    hub.is_gated = True
+    with pytest.raises(CheckpointError, match=f"is gated.*cached copy lacks {TEMPLATE}$"):
+        locate(NAME)
 
 
 def test_a_busy_hub_is_asked_again_when_it_says(hub, monkeypatch):

@@ -18,7 +18,7 @@ _FETCHED = ("*.json", "*.jinja", "LICENSE*", _TEMPLATES)
 _DRAFT_FILES = ("config.json", "quant_config.json", "quantize_config.json")
 _MODEL_FILES = (
     *_DRAFT_FILES,
-    *("generation_config.json", "preprocessor_config.json"),
+    "generation_config.json",
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", _TEMPLATES),
 )
@@ -70,13 +70,15 @@ class _Repository:
             return cached
         try:
             commit, current = self._ask()
-        except CheckpointError as error:
+            if cached and cached.name == commit:
+                listing = current
+            return self._download(commit, current, check)
+        except CheckpointError as error:  # no network, no token, or a read-only cache
             if cached is None:
                 raise
             if missing := self._missing(cached, listing or self._assumed_listing(cached)):
                 raise CheckpointError(f"{error}; its cached copy lacks {missing[0]}") from error
             return cached
-        return self._download(commit, current, check)
 
     def _cached_snapshot(self) -> Path | None:
         with suppress(OSError, ValueError):
