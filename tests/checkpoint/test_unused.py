@@ -72,6 +72,10 @@ def test_the_error_has_the_stored_name(tmp_path):
                 "v_head.summary.weight",
             ],
         ),
+        (
+            "qwen2",
+            ["model.mm_projector.0.weight", "model.image_newline", "visual.merger.ln_q.bias"],
+        ),
         ("gemma3_text", ["vision_tower.vision_model.post_layernorm.bias"]),
         ("llama4_text", ["vision_model.class_embedding", "multi_modal_projector.linear_1.weight"]),
         ("deepseek_v3", ["model.layers.2.enorm.weight", "model.layers.2.shared_head.head.weight"]),

@@ -12,7 +12,8 @@ _HARMLESS = re.compile(
     | [._](input|input_global|activation|act|output)_(scale|zero_point)$  # for rounding inputs
     | \.(q|k|v|kv|prob)_(scale|zero_point)$                # for rounding attention and its cache
     | \._extra_state$                                      # Transformer Engine's training state
-    | ^(model\.)?(vision_tower|vision_model|multi_modal_projector)\.
+    | ^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector)\.
+    | ^model\.(mm_projector\.|vision_resampler\.|image_newline$)  # LLaVA's, beside a plain model
     | ^(model\.)?(mtp|medusa_head|v_head)\.                # drafts, and the value head of PPO
     """,
     re.VERBOSE,
