@@ -83,7 +83,7 @@ def test_a_given_language_is_not_doubted(play):
     assert len(requests) == 1
 
 
-def test_a_guess_at_what_was_passed_over_is_dropped(play):
+def test_unlikely_text_for_what_was_passed_over_is_dropped(play):
     transcript, _ = play(says(0, " A", 4, logprob=-2), says(0, " B", 6, logprob=-2))
     assert transcript.text == "A"
 
@@ -94,7 +94,7 @@ def test_times_stay_within_the_recording(play):
     assert times(play(says(1, " Unclosed"))[0]) == [(1, 10, "Unclosed")]
 
 
-def test_a_phrase_too_long_for_an_answer_is_halved(play):
+def test_a_phrase_too_long_for_an_answer_is_split(play):
     transcript, _ = play(says(0, " cut", finish="length"), says(0, " A"), says(0, " B"))
     (start, middle, first), (after, end, second) = times(transcript)
     assert (start, first, second, end) == (0, "A", "B", 10)
@@ -117,7 +117,7 @@ def test_a_prompt_that_makes_the_model_loop_is_given_up(play):
     assert [len(request.prompt) for request in requests] == [1, 5, 5, 1]
 
 
-def test_real_repetition_is_not_traded_for_a_guess(play):
+def test_real_repetition_is_not_traded_for_unlikely_text(play):
     transcript, _ = play(says(0, LOOP, 10), says(0, " Gnome oboe", 10, logprob=-3))
     assert transcript.text == LOOP.strip()
 

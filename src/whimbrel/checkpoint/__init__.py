@@ -1,4 +1,4 @@
-"""Finds checkpoints and reads them, whatever their format, as configs and compute formats."""
+"""Finds and reads checkpoints: Hugging Face folders, hub names and GGUF files."""
 
 from collections.abc import Callable
 from pathlib import Path

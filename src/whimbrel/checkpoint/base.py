@@ -1,4 +1,4 @@
-"""What the rest of the engine may ask of a checkpoint."""
+"""The interface that every kind of checkpoint implements."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 
 def text_config(config: Json) -> Json:
-    """The settings of a multimodal model's text part; of any other model, its own."""
+    """Return the config of a multimodal model's text part, or any other config unchanged."""
     inner = config.get("text_config")
     if not isinstance(inner, dict):
         return config
@@ -25,14 +25,14 @@ def text_config(config: Json) -> Json:
 
 
 class Checkpoint(ABC):
-    """Tensors and settings under the names that Hugging Face checkpoints use."""
+    """A model's tensors and configs, under the names that Hugging Face checkpoints use."""
 
     config: Json  # config.json
     generation_config: Json  # generation_config.json, or empty
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        """The ids that end an answer, from both configs."""
+        """The EOS token ids of config.json and generation_config.json together."""
         configs = text_config(self.config), self.generation_config
         found = (config.get("eos_token_id") for config in configs)
         lists = (ids if isinstance(ids, list) else [ids] for ids in found)
@@ -44,12 +44,12 @@ class Checkpoint(ABC):
 
     @property
     def nbytes(self) -> float:
-        """Of the stored weights; infinite if that is not known."""
+        """The size of the stored weights in bytes, or infinity if it is not known."""
         return math.inf
 
     @property
     def border(self) -> int:
-        """Columns are best shared among ranks at multiples of this."""
+        """The multiple of columns at which tensor parallelism should cut a matrix."""
         return 128 if self.is_quantized else 32
 
     @property
@@ -58,7 +58,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def fingerprint(self) -> bytes:
-        """A digest of the stored settings and a sample of the weights, wherever they are kept.
+        """Return a digest of the configs, the tokenizer and a sample of the weights.
 
         Batch outputs record it, so changing what it covers needs a new version of their rows.
         """
@@ -69,7 +69,7 @@ class Checkpoint(ABC):
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
-        """Check the files after this block, also if it fails: a change may be why it did."""
+        """Call `check_unchanged` after the block, even if it raises: a change may be the cause."""
         try:
             yield
         except Exception:
@@ -79,13 +79,14 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def skip(self, module: str) -> None:
-        """Say that `module` may be stored but is not run here. This lapses if it is read."""
+        """Allow the tensors under `module` to go unread, as long as none of them is read."""
 
     @abstractmethod
     def unused_tensors(self) -> list[str]:
-        """The stored names of those that were not read, and are neither skipped nor harmless."""
+        """Return the stored names of the unread tensors that are neither skipped nor harmless."""
 
     def check_all_used(self) -> None:
+        """Refuse the checkpoint if it has unused tensors. Call this once the model is built."""
         if unused := self.unused_tensors():
             others = f" (nor are {len(unused) - 1} more)" if len(unused) > 1 else ""
             raise CheckpointError(
@@ -95,11 +96,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def tokenizer_json(self) -> str | None:
-        """The tokenizer as the `tokenizers` package stores it, if there is one."""
+        """Return the tokenizer in the format of tokenizer.json, or `None` if there is none."""
 
     @abstractmethod
     def tokenizer_config(self) -> Json:
-        """tokenizer_config.json, with `chat_template` filled in from wherever it is kept."""
+        """Return tokenizer_config.json, with `chat_template` filled in from other files."""
 
     @abstractmethod
     def has(self, module: str) -> bool:
@@ -107,38 +108,40 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def vector(self, name: str, length: int) -> Array:
-        """A tensor such as `model.norm.weight`, in float32."""
+        """Read a tensor with one axis, such as `model.norm.weight`, as float32."""
 
     @abstractmethod
     def matrix(
         self, module: str, rows: int, columns: int, *, bias: bool = False, only: Share | None = None
     ) -> Weight:
-        """The weight of `module`. A stored bias is always read; `bias` makes it required.
+        """Read the weight of a linear layer, with its bias if one is stored.
 
-        A format that has to be converted gives just `only`, if it can. Others give the whole, which
-        maps the file and so reads nothing yet.
+        `bias` makes the bias required. `only` is the shard that the caller needs: a format that
+        must be converted may return just that shard. Others return the whole matrix, which is
+        memory-mapped and so costs nothing yet.
         """
 
     def stacked(
         self, module: str, rows: int, columns: int, place: tuple[int, int], *, transposed: bool
     ) -> Weight:
-        """One of the matrices that `module` keeps along a leading axis: its index, of how many.
+        """Read one expert's matrix from a tensor that stacks all experts along its first axis.
 
-        If `transposed`, floats are stored with the inputs first.
+        `place` is the expert's index and the number of experts. If `transposed`, float weights are
+        stored as `[columns, rows]`.
         """
         return self.matrix(f"{module}.{place[0]}", rows, columns)
 
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
-        """As `vector`, for any shape."""
+        """Read a tensor of any shape as float32."""
         return self.vector(name, math.prod(shape)).reshape(shape)
 
     def ids(self, name: str, shape: tuple[int, ...]) -> Array:
-        """A tensor of integers, in int64."""
+        """Read a tensor of integers as int64."""
         raise CheckpointError(f"tensor {name} is missing")
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        """For a tensor that a model may or may not have."""
+        """Return a tensor's shape, or `None` if it is not stored."""
         return None
 
     def rename(self, translate: Callable[[str], str]) -> None:  # noqa: B027 (optional)
-        """Take the tensors under other names, if they are stored under their makers'."""
+        """Map each stored tensor name to the name that the model asks for."""

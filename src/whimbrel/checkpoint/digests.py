@@ -12,7 +12,7 @@ _CHUNK_BYTES = 1 << 24
 
 
 def sampled_digest(files: Sequence[CheckpointFile], samples: int) -> bytes:
-    """A digest of each file's size, and of about `samples` pages spread evenly over all of them.
+    """Hash each file's size, and about `samples` pages spread evenly over all the files.
 
     It tells apart models that were trained or converted differently, but not a damaged byte.
     """
@@ -26,7 +26,10 @@ def sampled_digest(files: Sequence[CheckpointFile], samples: int) -> bytes:
 
 
 def partial_checksum(files: Sequence[CheckpointFile], part: int, parts: int) -> int:
-    """One reader's term of a checksum of every byte. The terms' sum does not depend on `parts`."""
+    """Checksum one of `parts` shares of the files' bytes, so that ranks can split the reading.
+
+    The sum over all shares covers every byte, and does not depend on `parts`.
+    """
     chunks = [(file, start) for file in files for start in range(0, file.size, _CHUNK_BYTES)]
     numbered = list(enumerate(chunks))[part::parts]
     return sum(zlib.crc32(file.read(start, _CHUNK_BYTES), n) for n, (file, start) in numbered)

@@ -20,7 +20,7 @@ _DEVIATION = 0.02
 
 
 class DummyCheckpoint(FolderCheckpoint):
-    """Every matrix is a window on one repeating run of random numbers, so it is free to make."""
+    """A folder's config with random weights. All matrices are views of one repeating buffer."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

@@ -1,4 +1,4 @@
-"""One file of a checkpoint, which must not change while the model loads."""
+"""Reads and maps one file of a checkpoint, and detects changes to it during loading."""
 
 import errno
 import math
@@ -15,9 +15,10 @@ from whimbrel.ops.tensor import Array
 
 
 class CheckpointFile:
-    """An open file. Offsets from its header are only ever applied to the file that had that header.
+    """An open file, with the inode, size and modification time that it had when opened.
 
-    It stays open because network file systems may renumber an inode that nobody holds.
+    It stays open so that offsets from its header are never applied to a replacement, and because
+    network file systems may renumber an inode that nobody holds.
     """
 
     def __init__(self, path: Path) -> None:
@@ -32,6 +33,7 @@ class CheckpointFile:
         self.size, self.stamp = status.st_size, _stamp(status)
 
     def check_unchanged(self) -> None:
+        """Raise `CheckpointError` if the file was replaced or modified, or a mapped read failed."""
         try:
             unchanged = _stamp(self.path.stat()) == self.stamp
         except FileNotFoundError:
@@ -44,7 +46,7 @@ class CheckpointFile:
             raise CheckpointError(f"cannot read {self.path}: {os.strerror(errno.EIO)}")
 
     def read(self, offset: int, length: int) -> bytes:
-        """Up to `length` bytes: fewer only where the file ended when it was opened."""
+        """Read `length` bytes, or fewer if they would pass the file's original end."""
         length = min(length, self.size - offset)
         try:
             data = os.pread(self._descriptor, length, offset)
@@ -55,7 +57,7 @@ class CheckpointFile:
         return data
 
     def map(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-        """A read-only array over part of the file, unmapped when the array is dropped.
+        """Map part of the file as a read-only array, which is unmapped when it is dropped.
 
         If the file is cut meanwhile, the array reads as zeros, and `check_unchanged` raises.
         """

@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint folder."""
+"""Reads a Hugging Face checkpoint folder."""
 
 import hashlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""From a model's name to a folder on disk that holds every file that the model needs."""
+"""Resolves a model's name to a local path, downloading missing files from the hub."""
 
 import glob
 import os
@@ -34,10 +34,12 @@ def locate(
     check: Callable[[Path], object] | None = None,
     is_draft: bool = False,
 ) -> Path:
-    """A local path as it is, or the hub's snapshot. A complete cached copy needs no network.
+    """Return a local path unchanged, or the folder of a hub model's snapshot.
 
-    `check` may refuse a download by its settings, before the weights are fetched. A draft needs
-    no tokenizer, and may have its weights in PyTorch's format.
+    A cached copy that is known to be complete needs no network.
+
+    `check` may refuse a download by its settings, before the weights are fetched. A draft needs no
+    tokenizer, and may have its weights in PyTorch's format.
     """
     try:
         if model and (path := Path(model).expanduser()).exists():
@@ -54,7 +56,7 @@ def locate(
 
 
 class _Repository:
-    """A model on the hub, and its copy in the cache that other programs fill too."""
+    """A model on the hub, and its copy in the cache, which other programs may have part-filled."""
 
     def __init__(self, name: str, weights: bool, is_draft: bool) -> None:
         from huggingface_hub import constants
@@ -64,6 +66,7 @@ class _Repository:
         self._root = cache / f"models--{name.replace('/', '--')}"
 
     def snapshot(self, check: Callable[[Path], object] | None) -> Path:
+        """Return a complete snapshot, from the cache if it has one or the download fails."""
         cached = self._cached_snapshot()
         listing = self._cached_listing(cached) if cached else None
         if cached and listing and not self._missing(cached, listing):
@@ -87,7 +90,7 @@ class _Repository:
         return None
 
     def _cached_listing(self, snapshot: Path) -> list[str] | None:
-        """The list of files that `snapshot_download` keeps. Its own reader is slow to import."""
+        """Read the file list that `snapshot_download` caches. The hub's reader imports slowly."""
         with suppress(CheckpointError):
             match read_json(self._root / "trees" / f"{snapshot.name}.json"):
                 case {"format_version": 1, "files": dict(files)}:
@@ -95,7 +98,7 @@ class _Repository:
         return None
 
     def _assumed_listing(self, snapshot: Path) -> list[str]:
-        """For a copy that was fetched file by file, as transformers does, when the hub is away."""
+        """Infer the file list of a copy that has none cached, such as one from transformers."""
         absent = self._root / ".no_exist" / snapshot.name
         names = [name for name in _USUAL_FILES if not (absent / name).exists()]
         names += [path.name for path in snapshot.iterdir()]
@@ -108,7 +111,7 @@ class _Repository:
         return [name for name in needed if not (snapshot / name).exists()]
 
     def _weights(self, snapshot: Path, listing: Collection[str]) -> list[str]:
-        """The files that `shard_paths` will choose, and no other copy of the weights."""
+        """Return the weight files that `shard_paths` will choose, and no other copies."""
         if SINGLE in listing:
             return [SINGLE]
         if INDEX in listing:
@@ -118,7 +121,7 @@ class _Repository:
         return shards or _matching(listing, [PICKLED] if self._is_draft else [])
 
     def _ask(self) -> tuple[str, list[str]]:
-        """The newest commit and its files. `model_info` would give up at the first 429."""
+        """Ask the hub for the newest commit and its files. `model_info` would not retry a 429."""
         from huggingface_hub import constants
         from huggingface_hub.utils import (  # type: ignore[attr-defined]
             build_hf_headers,
@@ -179,6 +182,7 @@ class _Repository:
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Turn the hub client's errors into a `CheckpointError` of one line."""
         from huggingface_hub import errors
 
         name = repr(self._name)
@@ -196,7 +200,10 @@ class _Repository:
 
 
 def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
-    """`*` does not cross a slash, since subfolders hold exports and states of training."""
+    """Return the names that match a glob pattern.
+
+    `*` does not match a slash, since subfolders hold exports and training states.
+    """
     return [
         name
         for name in names

@@ -1,4 +1,4 @@
-"""Cuts one rank's share out of a weight. Nothing is rounded again."""
+"""Cuts one rank's shard out of a weight, without rounding it again."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,13 +20,13 @@ from whimbrel.ops.weights import (
 
 
 class Share(NamedTuple):
-    """Both slices have a start and a stop."""
+    """The rows and columns of a matrix that one rank holds. Both slices have a start and a stop."""
 
     rows: slice
     columns: slice
 
-    def is_on(self, rows: int, columns: int) -> bool:
-        """Whether all its borders are multiples of these."""
+    def is_aligned(self, rows: int, columns: int) -> bool:
+        """Whether the slices start and stop at multiples of `rows` and `columns`."""
         return not any(
             (span.start % unit, span.stop % unit) != (0, 0)
             for span, unit in zip(self, (rows, columns), strict=True)
@@ -34,12 +34,15 @@ class Share(NamedTuple):
 
 
 def narrow(span: slice, unit: int) -> slice:
-    """The groups or words that hold the values in `span`."""
+    """Convert a slice of values to the slice of groups, of `unit` values each, that covers it."""
     return slice(span.start // unit, -(-span.stop // unit))
 
 
 def take_columns(weight: Weight, span: slice) -> tuple[Weight, slice | Array]:
-    """The weight of some stored columns, and the inputs that it takes. The first has the bias."""
+    """Return the shard of a weight with the columns `span`, and the inputs that it multiplies.
+
+    Only the shard that starts at column 0 keeps the bias, since the shards' outputs are summed.
+    """
     if span.stop - span.start == weight.shape[1]:
         return weight, span
     weight = replace(weight, bias=None if span.start else weight.bias)
@@ -78,7 +81,7 @@ def _take_integers(weight: GroupedInt, span: slice) -> GroupedInt:
 
 
 def _regroup(group: int, span: slice) -> tuple[int, Array]:
-    """A group size that suits `span`, and the stored group of each new one."""
+    """Return a group size that `span` is aligned to, and the stored group of each new group."""
     sizes = [size for size in (group, 128, 64, 32, 16) if group % size == span.start % size == 0]
     if span.start // group == (span.stop - 1) // group:
         sizes = [span.stop - span.start]

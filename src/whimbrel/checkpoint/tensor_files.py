@@ -32,7 +32,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    """The files that hold a folder's weights, whether or not they all exist."""
+    """Return the paths of a folder's weight files. Those that an index names may not exist."""
     # In transformers' order: a quantised model often keeps the index of its float source.
     if (single := folder / SINGLE).exists():
         return [single]
@@ -108,7 +108,7 @@ class TensorFiles:
     def read(
         self, name: str, shape: tuple[int, ...] | None = None, index: int | None = None
     ) -> Array:
-        """The tensor, which must have `shape`; or only item `index` of its first axis."""
+        """Map a tensor, or only item `index` of its first axis. `shape` is checked if given."""
         entry = self._find(name)
         if shape is not None and entry.shape != shape:
             raise CheckpointError(

@@ -1,4 +1,4 @@
-"""A folder's tokenizer and chat templates, merged from their files as transformers merges them."""
+"""Reads a folder's tokenizer and chat templates, merging their files as transformers does."""
 
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ class _Outline(msgspec.Struct):
 
 
 def read_tokenizer_config(folder: Path) -> Json:
-    """tokenizer_config.json, with the special tokens and templates that other files hold."""
+    """Read tokenizer_config.json, and add the special tokens and templates of other files."""
     config = _read_settings(folder)
     config |= read_json(folder / "chat_template.json", optional=True)
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
@@ -40,7 +40,7 @@ def read_tokenizer_config(folder: Path) -> Json:
 
 
 def read_tokenizer_json(folder: Path) -> str | None:
-    """tokenizer.json, with the tokens that other files add, and without padding or truncation."""
+    """Read tokenizer.json, add the tokens of other files, and turn off padding and truncation."""
     if not (path := folder / "tokenizer.json").exists():
         return None
     text = read_text(path, CheckpointError)
@@ -57,7 +57,7 @@ def read_tokenizer_json(folder: Path) -> str | None:
 
 
 def named_tokens(config: Json) -> dict[str, str]:
-    """The text of `bos_token` and its like, which templates use by name."""
+    """Return the text of each named special token, such as `bos_token`, for chat templates."""
     return {name: token["content"] for name, token in _named_entries(config).items()}
 
 
@@ -84,7 +84,7 @@ def _named_entries(config: Json) -> dict[str, Json]:
 
 
 def _special_entry(value: object) -> Json | None:
-    """A special token is stored as its text, or as an object with flags."""
+    """Normalise a special token, which is stored as its text or as an object with flags."""
     match value:
         case str(text) if text:
             return {"content": text, "special": True}
@@ -94,7 +94,7 @@ def _special_entry(value: object) -> Json | None:
 
 
 def _missing_tokens(folder: Path, present: list[Json]) -> list[Json]:
-    """The added tokens that tokenizer.json lacks, or has with other flags, in order of adding."""
+    """Return the added tokens that tokenizer.json lacks or flags otherwise, in order of adding."""
     config = _read_settings(folder)
     named = _named_entries(config).values()
     unnamed = config.get("extra_special_tokens")

@@ -20,7 +20,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a name and a
 
 
 class Entry(NamedTuple):
-    """Where a tensor's bytes are. The type has its name in safetensors."""
+    """A tensor's file, type, shape and byte range. `dtype` is a safetensors name, such as `F16`."""
 
     path: Path
     dtype: str
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 def list_tensors(path: Path) -> dict[str, Entry]:
-    """Raises `ValueError` for anything but a mapping of names to contiguous tensors."""
+    """Return the tensors by name. Raises `ValueError` unless all values are contiguous tensors."""
     try:
         with zipfile.ZipFile(path) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))

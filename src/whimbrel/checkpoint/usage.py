@@ -1,4 +1,4 @@
-"""Tracks which stored tensors a model has read. One left over shows it to be another model."""
+"""Tracks which stored tensors were read. An unread one usually means another architecture."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -29,11 +29,11 @@ class Usage:
         self._read.add(name)
 
     def skip(self, module: str) -> None:
-        """Excuse the tensors under `module`, provided that none of them gets read."""
+        """Allow the tensors under `module` to go unread, as long as none of them is read."""
         self._skipped.add(module)
 
     def unused(self, names: Iterable[str]) -> list[str]:
-        """Those of `names` that were not read, and are neither harmless nor skipped."""
+        """Return the names that were not read, and are neither harmless nor skipped."""
         left = [name for name in names if name not in self._read and not _HARMLESS.search(name)]
         if not left:
             return []
@@ -42,5 +42,5 @@ class Usage:
 
 
 def _modules(name: str) -> Iterator[str]:
-    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
+    """Yield the dotted prefixes of a name: `a`, `a.b` and `a.b.c` for `a.b.c`."""
     return accumulate(name.split("."), "{}.{}".format)

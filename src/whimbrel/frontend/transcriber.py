@@ -1,4 +1,4 @@
-"""Transcribes a recording window by window, each window through requests of its own."""
+"""Transcribes a recording with Whisper: schedules its windows, retries loops, drops noise."""
 
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
@@ -27,7 +27,7 @@ _TOKENS_PER_SECOND = 30  # more than anyone says in any script, so that a loop i
 _LEAST_PROGRESS = FRAMES_PER_SECOND // 2  # from one window to the next, so that they end
 _PROMPTED_ATTEMPTS = 2  # later ones go without the prompt, which may be what the model repeats
 _UNHEARD_FRAMES = 30  # of activity after the last phrase, which are worth a window of their own
-_GUESS_LOGPROB = -1.5  # less likely text is hardly ever right
+_INVENTED_LOGPROB = -1.5  # less likely text is hardly ever right
 _GARBLED_LOGPROB = -0.6  # a less likely phrase may be in another language than its window
 _SHORTEST_PASSAGE = 2 * FRAMES_PER_SECOND  # whose language can be told
 
@@ -39,7 +39,10 @@ _UNSURE_LOGPROB = -1.0
 
 
 class Transcriber:
-    """Make it before the weights load: for a Whisper model, it checks that sound can be decoded."""
+    """Turns sound files into Whisper requests, and their outputs into transcripts.
+
+    Create it before the weights load, so that a missing audio decoder is reported early.
+    """
 
     def __init__(self, checkpoint: Checkpoint, processor: InputProcessor) -> None:
         self._checkpoint, self._processor = checkpoint, processor
@@ -88,7 +91,10 @@ class Transcriber:
 
 @dataclass(kw_only=True)
 class _Transcription:
-    """The work on one recording. A window is a generator, which yields a request and waits."""
+    """The state of one recording's transcription.
+
+    Each window is handled by a generator, which yields a request and resumes once it has finished.
+    """
 
     prompts: Prompts
     recording: Recording
@@ -98,7 +104,7 @@ class _Transcription:
     temperature: float
     room: int  # tokens for an answer
     waiting: deque[range] = field(default_factory=deque)
-    passed_over: set[range] = field(default_factory=set)  # windows in which it once heard nothing
+    passed_over: set[range] = field(default_factory=set)  # windows that the model skipped once
     segments: list[Segment] = field(default_factory=list)
 
     def fill(self, transcript: Transcript) -> Groups:
@@ -118,20 +124,20 @@ class _Transcription:
 
     def _transcribe(self, window: range) -> Iterator[Job]:
         detection, attempt = yield from self._decode(window)
-        is_guess = window in self.passed_over and attempt.avg_logprob < _GUESS_LOGPROB
-        if is_guess or _is_noise(detection, attempt):
+        is_invented = window in self.passed_over and attempt.avg_logprob < _INVENTED_LOGPROB
+        if is_invented or _is_noise(detection, attempt):
             return
-        phrases = self._settle(window, attempt)
+        phrases = self._keep_phrases(window, attempt)
         for is_garbled, group in groupby(phrases, lambda each: _logprob([each]) < _GARBLED_LOGPROB):
             passage = list(group)
             may_differ = is_garbled and not self.language and len(passage) < len(phrases)
-            if not (may_differ and (yield from self._hear_apart(passage, window, detection))):
+            if not (may_differ and (yield from self._decode_alone(passage, window, detection))):
                 self.segments += [self._segment(it, window, detection, attempt) for it in passage]
 
-    def _hear_apart(
+    def _decode_alone(
         self, passage: list[Phrase], around: range, theirs: Detection
     ) -> Generator[Job, None, bool]:
-        """Decode a passage alone, and keep that if it is likelier and in another language."""
+        """Decode a passage alone, and keep the result if it is likelier and in another language."""
         window = around[passage[0].start : passage[-1].end]
         if len(window) < _SHORTEST_PASSAGE:
             return False
@@ -141,24 +147,24 @@ class _Transcription:
             return False
         if _logprob(attempt.phrases) <= _logprob(passage):
             return False
-        phrases = self._settle(window, attempt)
+        phrases = self._keep_phrases(window, attempt)
         self.segments += [self._segment(each, window, detection, attempt) for each in phrases]
         return True
 
-    def _settle(self, window: range, attempt: Attempt) -> list[Phrase]:
-        """Return the phrases to keep, and queue whatever sound they leave over."""
+    def _keep_phrases(self, window: range, attempt: Attempt) -> list[Phrase]:
+        """Return the phrases to keep, and queue the rest of the window if they do not cover it."""
         # Whisper sometimes writes on into the silence that pads a window.
         phrases = [each for each in attempt.phrases if each.start < len(window) + FRAMES_PER_SECOND]
         if attempt.ran_out:
             phrases = [each for each in phrases if each.end is not None]
             if not phrases:
-                self.waiting += self.recording.halves(window)
+                self.waiting += self.recording.split(window)
         if phrases and (end := phrases[-1].end) is not None:
             self._queue_rest(window[max(end, _LEAST_PROGRESS) :], attempt)
         return phrases
 
     def _queue_rest(self, rest: range, attempt: Attempt) -> None:
-        """Whisper may stop before its window ends, as it does at a change of language."""
+        """Queue the sound after the last phrase: Whisper may stop early, as at a new language."""
         is_unfinished = attempt.ran_out or attempt.expects_more
         if is_unfinished or self.recording.active_frames(rest) > _UNHEARD_FRAMES:
             windows = list(self.recording.windows(rest))
@@ -218,8 +224,8 @@ def _loops(attempt: Attempt) -> bool:
 
 
 def _is_noise(detection: Detection, attempt: Attempt) -> bool:
-    """Text that the model is sure of outweighs its doubt that there is any. A loop does not."""
-    if attempt.avg_logprob < _GUESS_LOGPROB:
+    """Whether a window holds no speech: its `no_speech_prob` is high and its text is doubtful."""
+    if attempt.avg_logprob < _INVENTED_LOGPROB:
         return detection.no_speech_prob > 0.5
     is_runaway = _loops(attempt) and attempt.ran_out
     is_doubtful = attempt.avg_logprob < _UNSURE_LOGPROB or is_runaway
@@ -227,7 +233,10 @@ def _is_noise(detection: Detection, attempt: Attempt) -> bool:
 
 
 def _best(attempts: list[Attempt]) -> Attempt:
-    """The last attempt, unless warmth only made it guess: people do repeat themselves."""
+    """Choose the last attempt if it is plausible, or else the first complete one.
+
+    If higher temperatures give only unlikely text, the speaker really did repeat themselves.
+    """
     last = attempts[-1]
     if not _loops(last) and last.avg_logprob >= _UNSURE_LOGPROB:
         return last

@@ -1,4 +1,4 @@
-"""Whisper's special tokens: the requests that are written with them, and how answers are read."""
+"""Builds Whisper's requests from its special tokens, and parses their outputs."""
 
 import hashlib
 import math
@@ -24,13 +24,15 @@ _LATEST_START = 50  # timestamps, which is one second
 
 
 class Detection(NamedTuple):
-    """What the model makes of a window before any text."""
+    """A window's language and its probability of holding no speech, from the first token."""
 
     language: str
     no_speech_prob: float
 
 
 class Phrase(NamedTuple):
+    """The text between two timestamp tokens."""
+
     start: int  # in timestamps, from the window's start
     end: int | None  # None if the answer stopped before the closing timestamp
     text: str
@@ -55,6 +57,8 @@ class Attempt:
 
 
 class Prompts:
+    """Builds and parses the requests of one Whisper checkpoint."""
+
     def __init__(self, checkpoint: Checkpoint, processor: InputProcessor) -> None:
         self._processor = processor
         settings = checkpoint.config | checkpoint.generation_config
@@ -75,7 +79,7 @@ class Prompts:
         self._own_language = self._named_language(checkpoint) if self._languages else "en"
 
     def language(self, given: str | None) -> str | None:
-        """The code of the caller's language, or of the checkpoint's. `None` if neither has one."""
+        """Check and return the caller's language code, or else the checkpoint's, or else `None`."""
         code, known = given or self._own_language, self._languages or ["en"]
         if code is not None and code not in known:
             whose = "language" if given else "the checkpoint's language"
@@ -84,7 +88,7 @@ class Prompts:
         return code
 
     def earlier_text(self, text: str | None, context: int) -> list[int]:
-        """The tokens that present `text` as what was said before the recording."""
+        """Encode the caller's prompt as the tokens of what was said before the recording."""
         if not text or not text.strip():
             return []
         text = f" {text.strip()}"
@@ -99,14 +103,14 @@ class Prompts:
         return [self._token("startofprev"), *words]
 
     def detect(self, source: bytes, language: str | None) -> Job:
-        """A request for `read_detection` alone."""
+        """Build a one-token request, for `read_detection`."""
         params = SamplingParams(temperature=0, max_tokens=1, logprobs=_ALTERNATIVES)
         return self._job([self._start], self._script(language), source, params)
 
     def decode(
         self, source: bytes, earlier: list[int], language: str | None, params: SamplingParams
     ) -> Job:
-        """A request for `read_attempt`. With no `earlier` text, it serves `read_detection` too."""
+        """Build a request for `read_attempt`. Without `earlier`, it serves `read_detection` too."""
         params = replace(params, logprobs=_ALTERNATIVES)
         return self._job([*earlier, self._start], self._script(language), source, params)
 
@@ -143,7 +147,11 @@ class Prompts:
         )
 
     def _script(self, language: str | None) -> tuple[TokenMask, ...]:
-        """Even a known language is sampled, not prompted, since that step also scores silence."""
+        """Return the token masks for the language, the task and the text.
+
+        Even a known language is sampled and not prompted, since that step also gives
+        `no_speech_prob`.
+        """
         text = TokenMask(self._never, only=False, timestamps=self._rules)
         if not self._languages:
             return (text,)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: their settings, under every spelling, and their table."""
+"""Rotary position embeddings (RoPE): their config keys, and their table of cosines and sines."""
 
 import math
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ _NEUTRAL = {"extrapolation_factor": 1, "llama_4_scaling_beta": 0}  # values that
 
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's RoPE settings, under the names of transformers' `rope_parameters`."""
+
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     rope_theta: Positive
     max_position_embeddings: int
@@ -42,18 +44,18 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def context(self) -> int:
-        """The positions the model can tell apart. YaRN is often added without raising the limit."""
+        """The context length. YaRN is often added without raising `max_position_embeddings`."""
         stretched = int(self.original_max_position_embeddings * self.factor)
         return max(self.max_position_embeddings, stretched if self.rope_type == "yarn" else 0)
 
     @property
     def score_factor(self) -> float:
-        """What DeepSeek's attention multiplies its scores by, beside the table's amplitude."""
+        """The factor on DeepSeek's attention scores, which applies on top of `amplitude`."""
         stretch = math.log(max(self.factor, 1)) if self.rope_type != "default" else 0
         return (1 + 0.1 * self.mscale_all_dim * stretch) ** 2
 
     def table(self, positions: Array, width: int) -> Array:
-        """Float32 `[positions, width]`: the cosines, then the sines."""
+        """Compute float32 `[positions, width]`: the cosines, then the sines."""
         # Float32 angles, as in training: far positions then round the way the model knows them.
         angles = np.outer(positions, self._frequencies(width))
         table: Array = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
@@ -79,7 +81,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return frequencies.astype(np.float32)
 
     def _yarn_pairs(self, head_dim: int) -> tuple[float, float]:
-        """The pairs that turn `beta_fast` and `beta_slow` times within the original context."""
+        """Return the pairs that turn `beta_fast` and `beta_slow` times in the original context."""
         low, high = (
             head_dim
             / 2

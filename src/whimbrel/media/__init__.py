@@ -1,1 +1,1 @@
-"""Sound files as a model's input, and transcripts as its output."""
+"""Decodes and prepares audio for a model, and formats its transcripts."""

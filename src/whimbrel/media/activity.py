@@ -1,4 +1,4 @@
-"""Finds the moments of a recording that may hold speech."""
+"""Voice activity detection: finds the frames of a recording that may hold speech."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ _BLOCK = 3000  # frames at a time, which bounds the memory
 
 
 def find_activity(samples: Array) -> Array:
-    """Bool, for each `FRAME`: whether some band of frequencies rises above its background.
+    """Return a bool for each `FRAME`: whether some frequency band rises above its background.
 
     Speech rises and falls with its syllables, which silence, hiss, hum and tones do not. Only
     ratios count, so the answer is the same however quiet the recording is.
@@ -40,16 +40,16 @@ def _rises(samples: Array) -> Array:
         return np.zeros(len(frames), bool)
     spectra = np.fft.rfft(frames * np.hanning(FRAME))
     bands = np.add.reduceat(np.square(np.abs(spectra)), _BAND_EDGES, axis=1)[:, :-1]
-    power = _around(bands, _SMOOTHING, "reflect").mean(axis=-1)
+    power = neighbours(bands, _SMOOTHING, "reflect").mean(axis=-1)
     # An opening: it follows steps and ramps, and removes every peak shorter than its width.
-    lows = _around(power, _LONGEST_SOUND, "edge").min(axis=-1)
-    background = _around(lows, _LONGEST_SOUND, "edge").max(axis=-1)
+    lows = neighbours(power, _LONGEST_SOUND).min(axis=-1)
+    background = neighbours(lows, _LONGEST_SOUND).max(axis=-1)
     background = np.maximum(background, _LEAKAGE * background.max(axis=1, keepdims=True))
     active: Array = (power > _RISE * background).any(axis=1)
     return active
 
 
-def _around(rows: Array, width: int, mode: Literal["reflect", "edge"]) -> Array:
-    """`[frames, bands]` → `[frames, bands, width]`, the neighbours of each frame."""
-    padded = np.pad(rows, ((width // 2, width // 2), (0, 0)), mode)
+def neighbours(rows: Array, width: int, mode: Literal["reflect", "edge"] = "edge") -> Array:
+    """Return the `width` neighbours of each frame: `[frames, ...]` → `[frames, ..., width]`."""
+    padded = np.pad(rows, [(width // 2, width // 2)] + [(0, 0)] * (rows.ndim - 1), mode)
     return sliding_window_view(padded, width, axis=0)

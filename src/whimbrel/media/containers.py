@@ -1,7 +1,7 @@
-"""Where a sound file ends, and how long it says it is.
+"""Parses audio containers just enough to split joined files, and to detect truncation.
 
-FFmpeg stops after the first of several files that were joined, and reads a file that was cut
-short as if it were whole. It reports neither, so the few header fields that tell are read here.
+FFmpeg stops after the first of several files that were joined, and reads a file that was cut short
+as if it were whole. It reports neither, so the few header fields that tell are read here.
 """
 
 import re
@@ -44,7 +44,7 @@ _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 @dataclass(frozen=True)
 class Part:
-    """One of the files that a recording was joined from. Most have only one."""
+    """One file of a recording that may have been joined from several."""
 
     data: bytes
     open_ended: bool = False  # a WAV whose sound runs past the size in its header
@@ -52,7 +52,7 @@ class Part:
 
 
 def split_parts(data: bytes) -> Iterator[Part]:
-    """The files in `data`, without their ID3 tags. One that lacks bytes is refused."""
+    """Split `data` into its files, without their ID3 tags. A truncated file is refused."""
     signatures = _Signatures(data)
     start = 0
     for _ in range(MAX_PARTS):
@@ -96,7 +96,7 @@ class _Signatures:
         return None
 
     def find_next(self, position: int) -> int:
-        """The first start from `position` on, or the end of the data."""
+        """Return where the next file starts from `position` on, or the end of the data."""
         for kind, (pattern, offset) in _SIGNATURES.items():
             if self._next[kind] < position:
                 found = pattern.search(self._data, position + offset)
@@ -105,7 +105,7 @@ class _Signatures:
 
 
 def _known_end(data: bytes, start: int, kind: str | None) -> int:
-    """A position that the file at `start` reaches at least: its end, if it states one."""
+    """Return a lower bound on the end of the file at `start`, exact if it states its length."""
     match kind:
         case "wav":
             end = _wav_end(data, start)
@@ -132,7 +132,7 @@ def _id3_end(data: bytes, start: int) -> int:
 
 
 def _wav_sound(data: bytes, start: int) -> tuple[int, int]:
-    """The start and the stated size of the samples. The size is 0 if none is stated."""
+    """Return the offset and the stated size of a WAV's samples. The size is 0 if unstated."""
     at = start + 12
     for _ in range(_MOST_CHUNKS):
         if data[at : at + 4] == b"data" or not _CHUNK_NAME.match(data, at):
@@ -183,7 +183,7 @@ def _mp4_end(data: bytes, start: int) -> int:
 
 
 def _matroska_segment(data: bytes, start: int) -> tuple[int, int | None]:
-    """The start and the size of the element that holds all of a file but its header."""
+    """Return the offset and size of the Segment, which holds all of a file but its header."""
     first, size = _ebml_content(data, start + 4)
     return _ebml_content(data, first + (size or 0) + 4)
 
@@ -216,7 +216,7 @@ def _check_blocks(data: bytes, start: int, stop: int) -> None:
 
 
 def _ebml_content(data: bytes, at: int) -> tuple[int, int | None]:
-    """The start and the size of an element's content. `at` is the end of its id."""
+    """Return the offset and size of an EBML element's content. `at` is the end of its id."""
     width = 9 - _big(data, at, 1).bit_length()
     unknown = 2 ** (7 * width) - 1
     size = _big(data, at, width) & unknown
@@ -224,7 +224,7 @@ def _ebml_content(data: bytes, at: int) -> tuple[int, int | None]:
 
 
 def _ogg_end(data: bytes, start: int) -> int:
-    """Ogg states no length. Its pages have checksums, and FFmpeg skips a bad one in silence."""
+    """Find the end of an Ogg file, checking each page's CRC: FFmpeg silently skips bad pages."""
     at, is_past_headers = start, False
     while data.startswith(b"OggS", at):
         begins_stream = _big(data, at + 5, 1) & 2
@@ -243,13 +243,13 @@ def _ogg_end(data: bytes, start: int) -> int:
 
 
 def _ogg_checksum(page: bytes) -> int:
-    """It is zlib's CRC-32 with the bits in the other order, and without its two inversions."""
+    """Compute Ogg's CRC, which is zlib's with the bits reversed and without its two inversions."""
     mirrored = zlib.crc32(page.translate(_BITS_REVERSED), 0xFFFFFFFF) ^ 0xFFFFFFFF
     return int.from_bytes(mirrored.to_bytes(4, "little").translate(_BITS_REVERSED), "big")
 
 
 def _mp3_frames(part: bytes) -> int:
-    """The count in a Xing, Info or VBRI header, or 0."""
+    """Return the frame count in an MP3's Xing, Info or VBRI header, or 0 if it has none."""
     if not _MP3_FRAME.match(part):
         return 0
     if part.startswith(b"VBRI", 36):

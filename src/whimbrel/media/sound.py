@@ -50,7 +50,7 @@ def require_decoder() -> None:
 
 
 def read_sound(data: bytes) -> Array:
-    """The whole recording as mono float32 at `RATE`. One that cannot be read whole is refused."""
+    """Decode a whole recording to mono float32 at `RATE`. A damaged or cut file is refused."""
     require_decoder()
     import av
 
@@ -85,7 +85,7 @@ def _open(part: Part) -> "InputContainer":
 
 @cache
 def _audio_decoders() -> str:
-    """Opening a file would otherwise decode its first picture, of whatever size."""
+    """List FFmpeg's audio decoders. Allowing only these keeps it from decoding a huge picture."""
     import av
 
     names = []
@@ -104,7 +104,7 @@ def _track(container: "InputContainer") -> "Stream":
 
 
 def _measure(part: Part, seconds: float) -> float:
-    """Add the part's length to `seconds`. Nothing is decoded, so a refusal comes quickly."""
+    """Check a part's length from its packets, without decoding, and return it plus `seconds`."""
     with _open(part) as container:
         stream = _track(container)
         unit = float(stream.time_base or 0)
@@ -131,7 +131,7 @@ def _measure(part: Part, seconds: float) -> float:
 
 
 def _without_tail(data: bytes | bytearray) -> bytes | bytearray:
-    """A file may end in an APE tag, of any size, or in padding."""
+    """Strip a trailing APE tag, which may have any size, and zero padding."""
     return data.partition(b"APETAGEX")[0].rstrip(b"\0")
 
 
@@ -141,7 +141,7 @@ def _check_length(seconds: float) -> None:
 
 
 def _decode(part: Part) -> Iterator[Array]:
-    """Mono blocks at `RATE`."""
+    """Yield a part's samples as mono blocks at `RATE`."""
     with _open(part) as container:
         frames = _frames(container)
         if container.format.name.startswith(("mov", "matroska")):
@@ -154,6 +154,7 @@ def _decode(part: Part) -> Iterator[Array]:
 
 
 def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
+    """Yield the decoded frames of the audio track. Only tags and padding may fail to decode."""
     import av
 
     stream = _track(container)
@@ -188,7 +189,7 @@ def _check_frame(frame: "AudioFrame") -> None:
 
 
 def _refuse_gaps(frames: Iterable["AudioFrame"], greatest: float) -> Iterator["AudioFrame"]:
-    """FFmpeg drops the frames that it cannot find or check, and only the times of the rest tell."""
+    """Refuse a jump in the frames' times, the only sign that FFmpeg dropped damaged frames."""
     now = math.inf
     for frame in frames:
         if frame.time is not None:
@@ -219,7 +220,7 @@ def _fill_gaps(frames: Iterable["AudioFrame"], start: float) -> Iterator["AudioF
 
 
 def _resample(frames: Iterable["AudioFrame"]) -> Iterator[Array]:
-    """Blocks of a second at `RATE`, `[channels, samples]`."""
+    """Resample frames to `RATE`, in blocks `[channels, samples]` of one second."""
     import av
 
     resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
@@ -235,7 +236,7 @@ def _resample(frames: Iterable["AudioFrame"]) -> Iterator[Array]:
 
 
 def _mix_down(blocks: Iterable[Array]) -> Iterator[Array]:
-    """The mean of the channels, after inverting any that would cancel the loudest."""
+    """Average the channels, after inverting any that would cancel the loudest."""
     signs = np.ones(1, np.float32)
     for block in blocks:
         if not np.abs(block).max(initial=0) < 1e6:

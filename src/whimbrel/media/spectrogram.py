@@ -18,7 +18,7 @@ _BREAK_HZ, _BREAK_MEL, _LOG_STEP = 1000, 15, math.log(6.4) / 27
 
 
 def log_mel(samples: Array, frames: int, bins: int) -> Array:
-    """Float32 `[frames, bins]`; silence fills what the samples do not."""
+    """Compute a float32 spectrogram `[frames, bins]`, padding the samples with silence."""
     padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), _WINDOW // 2, "reflect")
     taper = np.hanning(_WINDOW + 1)[:-1].astype(np.float32)
     spectra = np.fft.rfft(sliding_window_view(padded, _WINDOW)[::HOP][:frames] * taper)
@@ -32,7 +32,7 @@ def log_mel(samples: Array, frames: int, bins: int) -> Array:
 
 @cache
 def _filters(bins: int) -> list[tuple[Array, Array]]:
-    """Triangles of equal area: the frequencies under each, and their weights."""
+    """Return the mel filter bank: for each triangle, its FFT bins and their weights."""
     mels = np.linspace(0, _BREAK_MEL + math.log(RATE / 2 / _BREAK_HZ) / _LOG_STEP, bins + 2)
     above = _BREAK_HZ * np.exp((mels - _BREAK_MEL) * _LOG_STEP)
     edges = np.where(mels < _BREAK_MEL, mels * _BREAK_HZ / _BREAK_MEL, above)

@@ -36,7 +36,7 @@ class Transcript:
         return "".join(segment.text for segment in self.segments).strip()
 
     def render(self, response_format: ResponseFormat) -> str:
-        """The transcript as the body of a reply or of a file, with a final newline."""
+        """Format the transcript as the body of a reply or a file, with a final newline."""
         match response_format:
             case "text":
                 return self.text + "\n"

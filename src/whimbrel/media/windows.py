@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from whimbrel.core.errors import RequestError
-from whimbrel.media.activity import FRAME, FRAMES_PER_SECOND, find_activity
+from whimbrel.media.activity import FRAME, FRAMES_PER_SECOND, find_activity, neighbours
 from whimbrel.media.sound import RATE
 from whimbrel.ops.tensor import Array
 
@@ -16,7 +15,7 @@ _TAIL = 2 * FRAMES_PER_SECOND  # and after the last
 _LONG_PAUSE = 5 * FRAMES_PER_SECOND  # ends a window
 _CUT_WITHIN = 5 * FRAMES_PER_SECOND  # of a window's greatest length
 _PAUSE = FRAMES_PER_SECOND // 10
-_NEARBY = 2 * FRAMES_PER_SECOND // 5  # on each side, over which a level is judged
+_NEARBY = 4 * FRAMES_PER_SECOND // 5 + 1  # around a frame, over which its level is judged
 
 _QUIET = 0.05  # the root mean square of soft vowels, at an ordinary recording level
 _SOFTEST = 0.25  # the least that a passage may peak at, against the loud ones of its window
@@ -24,14 +23,15 @@ _SPOKEN_SHARE = 0.4  # of the frames nearby that are active, which a click does 
 
 
 class Recording:
+    """A recording's samples and voice activity. `longest` is a window's limit, in frames."""
+
     def __init__(self, samples: Array, longest: int) -> None:
-        """`longest` is the frames that a window may have."""
         self._samples, self._longest = samples, longest
         self._active = find_activity(samples)
         self.duration = len(samples) / RATE
 
     def windows(self, within: range | None = None) -> Iterator[range]:
-        """Windows over all the activity. Long pauses are left out, and cuts fall in short ones."""
+        """Yield windows over all activity. Long pauses are dropped; cuts fall in short ones."""
         within = range(len(self._active)) if within is None else within
         active = within.start + np.flatnonzero(self._active[within.start : within.stop])
         if not len(active):
@@ -47,8 +47,8 @@ class Recording:
                 start = cut
             yield range(start, stop)
 
-    def halves(self, window: range) -> list[range]:
-        """For a window that holds more words than one answer can."""
+    def split(self, window: range) -> list[range]:
+        """Split a window at a quiet moment, for when its text does not fit in one answer."""
         if len(window) < FRAMES_PER_SECOND:
             message = f"the model's text does not end, at {window.start / FRAMES_PER_SECOND} s"
             raise RequestError(message, "file")
@@ -60,7 +60,7 @@ class Recording:
         return int(self._active[window.start : window.stop].sum())
 
     def sound(self, window: range) -> Array:
-        """The window's samples, with quiet speech amplified.
+        """Return a window's samples, with quiet speech amplified.
 
         Whisper takes a quiet window for silence, and skips a quiet speaker beside a loud one.
         """
@@ -71,8 +71,8 @@ class Recording:
         loud = np.quantile(levels[active], 0.9) if active.any() else 0
         if not loud:
             return samples
-        peaks = _around(levels).max(axis=1)
-        is_spoken = (_around(active).mean(axis=1) > _SPOKEN_SHARE) & (peaks > 0)
+        peaks = neighbours(levels, _NEARBY).max(axis=1)
+        is_spoken = (neighbours(active, _NEARBY).mean(axis=1) > _SPOKEN_SHARE) & (peaks > 0)
         gains = np.ones(len(levels))
         gains[is_spoken] = np.maximum(_SOFTEST * loud / peaks[is_spoken], 1)
         gains *= max(_QUIET / loud, 1)
@@ -87,8 +87,3 @@ class Recording:
         samples = self._samples[start * FRAME : stop * FRAME]
         power: Array = np.pad(samples, (0, -len(samples) % FRAME)).reshape(-1, FRAME).var(axis=1)
         return power
-
-
-def _around(values: Array) -> Array:
-    """`[frames]` → `[frames, 2 × _NEARBY + 1]`, the neighbours of each frame."""
-    return sliding_window_view(np.pad(values, _NEARBY, "edge"), 2 * _NEARBY + 1)

@@ -1,4 +1,4 @@
-"""Converts the quantised tensors of a Hugging Face folder to compute formats, without loss.
+"""Converts the quantised tensors of a Hugging Face folder to `Weight`s, without loss.
 
 The settings say which method to expect; whether a module uses it is read from its tensors, so no
 list of modules left in float has to be interpreted.
@@ -38,7 +38,7 @@ _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def find_settings(folder: Path, config: Json) -> Json:
-    """`quantization_config` under today's key names, wherever an older tool kept it."""
+    """Return `quantization_config`, also from the files and key names that older tools used."""
     settings = config.get("quantization_config") or config.get("compression_config") or {}
     if not isinstance(settings, dict):
         raise CheckpointError("config.json: quantization_config must be an object")
@@ -91,6 +91,6 @@ def read_weight(format: Format | None, module: StoredModule, *, bias: bool = Fal
 
 
 def _without_symmetric_zeros(weight: GroupedInt) -> GroupedInt:
-    """One zero point for all groups takes less memory, and kernels run faster with it."""
+    """Replace zero points that are all mid-range by one integer, which is smaller and faster."""
     middle = 1 << weight.bits - 1
     return replace(weight, zeros=middle) if np.all(weight.zeros == middle) else weight

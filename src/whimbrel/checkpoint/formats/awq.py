@@ -47,7 +47,7 @@ class Awq(Format, frozen=True, kw_only=True):
 
 
 def from_awq(qweight: Array, qzeros: Array, scales: Array) -> GroupedInt:
-    """Raises `TypeError` or `ValueError` unless the three arrays make one AWQ matrix."""
+    """Convert AWQ's three arrays to a weight. Raises `TypeError` or `ValueError` on a mismatch."""
     _check(qweight, qzeros, scales)
     zeros = words.unpack(qzeros, 4).reshape(len(qzeros), -1, 8)[..., _NIBBLE_OF_OUTPUT]
     return GroupedInt(
@@ -60,7 +60,7 @@ def from_awq(qweight: Array, qzeros: Array, scales: Array) -> GroupedInt:
 
 
 def to_awq(codes: Array, zeros: Array, scales: Array) -> dict[str, Array]:
-    """The three tensors, from uint8 `codes` `[N, K]`, and `zeros` and `scales` `[N, G]`."""
+    """Pack uint8 `codes` `[N, K]`, and `zeros` and `scales` `[N, G]`, as AWQ's three tensors."""
 
     def pack(values: Array) -> Array:
         octets = values.reshape(-1, 8, values.shape[1])[:, _OUTPUT_OF_NIBBLE]
@@ -71,7 +71,7 @@ def to_awq(codes: Array, zeros: Array, scales: Array) -> dict[str, Array]:
 
 
 def _codes(qweight: Array) -> Array:
-    """Each 8 inputs by 8 outputs are a square of nibbles, which is transposed in its 8 words."""
+    """Repack `qweight` as codes `[N, K / 2]`, by transposing each 8 × 8 square of nibbles."""
     columns, width = qweight.shape
     if columns % 8:
         qweight = np.pad(qweight, ((0, -columns % 8), (0, 0)))

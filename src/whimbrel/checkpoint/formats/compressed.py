@@ -56,7 +56,7 @@ class Scheme(msgspec.Struct, frozen=True):
         return self.block_structure or ((1, self.size) if self.size > 0 else None)
 
     def fit(self, module: StoredModule, part: str) -> tuple[bool, ...]:
-        """How well the module's tensors agree with this scheme, the weightiest evidence first."""
+        """Score how well the module's tensors match this scheme, as checks in order of priority."""
         dtype, width = module.dtype_of(part), module.shape_of(part)[-1:]
         is_float = dtype in (FLOAT8, np.uint8)
         needed = -(-module.columns * self.num_bits // (8 * dtype.itemsize))

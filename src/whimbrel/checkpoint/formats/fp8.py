@@ -32,7 +32,7 @@ class Fp8(Format, frozen=True, kw_only=True):
 
 
 def read_fp8(module: StoredModule, block: tuple[int, int] | None) -> BlockFp8:
-    """`block` is the outputs and inputs of a tile, if scales are by tile."""
+    """Read an FP8 weight. `block` is the outputs and inputs that share a scale, if by tile."""
     rows, columns = module.shape
     values = module.read("weight", module.shape, [FLOAT8])
     part = next(filter(module.has, _SCALE_NAMES), _SCALE_NAMES[0 if block else 1])
@@ -52,7 +52,7 @@ def read_fp8(module: StoredModule, block: tuple[int, int] | None) -> BlockFp8:
 
 
 def read_row_scales(module: StoredModule, part: str) -> Array:
-    """`[rows, 1]`, from a scale for each output or one for all."""
+    """Read scales `[rows, 1]`, which are stored for each output or once for all."""
     shape = module.shape_of(part)
     if math.prod(shape) != 1 and shape != (module.rows,):
         shape = (module.rows, 1)

@@ -78,12 +78,12 @@ class Gptq(Format, frozen=True, kw_only=True):
         return (self.checkpoint_format or self.format).lower()
 
     def _schemes(self) -> list[tuple[int, int]]:
-        """The bits and group sizes in use, the default first."""
+        """Return each pair of bits and group size in use, the default first."""
         overrides = [Override(), *(o for o in self.dynamic.values() if isinstance(o, Override))]
         return [(o.bits or self.bits, o.group_size or self.group_size) for o in overrides]
 
     def _scheme_of(self, module: StoredModule) -> tuple[int, int]:
-        """Shapes tell which `dynamic` override applies, so its pattern is never run."""
+        """Find a module's bits and group size from its shapes, not from `dynamic`'s patterns."""
         columns, schemes = module.columns, self._schemes()
         stored = module.shape_of("qweight")[:1] + module.shape_of("scales")[:1]
         for bits, size in schemes:
@@ -93,7 +93,7 @@ class Gptq(Format, frozen=True, kw_only=True):
 
 
 def read_order(module: StoredModule, part: str, size: int) -> Array | None:
-    """The order of inputs that makes each group contiguous, or `None` if they already are."""
+    """Return the input order that makes each group contiguous, or `None` if they already are."""
     groups = module.columns // size
     indices = module.read(part, (module.columns,), (np.int32, np.int64))
     if indices.min() < 0 or indices.max() >= groups:

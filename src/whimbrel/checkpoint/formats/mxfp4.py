@@ -12,7 +12,7 @@ _NAN = 255
 
 
 class Microscaled(Format, frozen=True, kw_only=True):
-    """Stacks of experts as `…_blocks` `[experts, N, K / 32, 16]` and `…_scales`."""
+    """gpt-oss's format: stacked experts as `…_blocks` `[experts, N, K / 32, 16]` and `…_scales`."""
 
     def read(self, module: StoredModule) -> Weight | None:
         if not module.has("blocks"):
@@ -35,7 +35,7 @@ def read_mxfp4(module: StoredModule, codes: str, scales: str) -> Mxfp4:
 
 
 def read_exponents(module: StoredModule, part: str, shape: tuple[int, ...]) -> Array:
-    """Bytes that stand for `2^(byte − 127)`."""
+    """Read E8M0 scales: bytes that stand for `2^(byte − 127)`."""
     exponents = module.read(part, shape, [np.uint8])
     if exponents.max() == _NAN:
         raise module.error(part, "holds a scale that is not finite")

@@ -1,4 +1,4 @@
-"""One module's tensors, read with every check that a converter needs."""
+"""Checked access to one module's tensors, and the base class of quantised formats."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ WORDS = (np.int32, np.uint32)
 
 @dataclass(frozen=True)
 class StoredModule:
-    """The tensors, or parts, under one name: `weight`, `scales` and so on."""
+    """The tensors of one module, which are called its parts: `weight`, `scales` and so on."""
 
     tensors: TensorFiles
     name: str
@@ -33,13 +33,16 @@ class StoredModule:
         return self.rows, self.columns
 
     def share_on(self, rows: int, columns: int) -> Share:
-        """What to convert, for a format that can be cut at multiples of these."""
-        if self.only and self.only.is_on(rows, columns):
+        """Return the shard to convert: `only` if it is aligned to these multiples, or else all."""
+        if self.only and self.only.is_aligned(rows, columns):
             return self.only
         return Share(slice(0, self.rows), slice(0, self.columns))
 
     def path(self, part: str) -> str:
-        """Transformers' stacks are bare parameters: `down_proj`, `down_proj_scale_inv`."""
+        """Return the tensor name of a part.
+
+        transformers stores stacked experts as bare parameters: `down_proj`, `down_proj_scale_inv`.
+        """
         if self.name in self.tensors or f"{self.name}_blocks" in self.tensors:
             return self.name if part == "weight" else f"{self.name}_{part.removeprefix('weight_')}"
         return f"{self.name}.{part}" if self.name else part
@@ -67,7 +70,7 @@ class StoredModule:
         return array
 
     def skip(self, *parts: str) -> None:
-        """Excuse parts that the format does not need."""
+        """Allow parts that the format does not need to go unread."""
         for part in parts:
             self.tensors.usage.skip(self.path(part))
 
@@ -78,7 +81,7 @@ class StoredModule:
         return scales
 
     def group_size(self, part: str, size: int) -> int:
-        """The size that a config's `group_size` means for this module."""
+        """Check a config's `group_size` against this module, and resolve -1 to the whole row."""
         size = self.columns if size == -1 else size
         if not is_group_size(size, self.columns):
             raise self.error(
@@ -93,10 +96,13 @@ class StoredModule:
 
 
 class Format(msgspec.Struct, frozen=True, kw_only=True):
-    """The keys of `quantization_config` that a method reads. `__post_init__` refuses variants."""
+    """A quantisation method. Its fields are the keys of `quantization_config` that it reads.
+
+    A subclass refuses unsupported variants in `__post_init__`.
+    """
 
     def read(self, module: StoredModule) -> Weight | None:
-        """The module's weight, or `None` if it was left in float."""
+        """Read the module's weight, or return `None` if it was left in float."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Moves 4- and 8-bit fields about inside 32-bit words.
+"""Reorders 4- and 8-bit fields that are packed in 32-bit words.
 
 Working on whole words, in tiles that stay in the cache, is many times faster than unpacking, and
 needs no memory beyond the result.
@@ -30,12 +30,12 @@ def transpose(matrix: Array) -> Array:
 
 
 def as_codes(words: Array, bits: int, columns: int) -> Array:
-    """`[rows, words]`, the lowest field first, as the `codes` of a `GroupedInt`."""
+    """Convert `[rows, words]`, the lowest field first, to the `codes` of a `GroupedInt`."""
     return np.ascontiguousarray(words.view(np.uint8)[:, : columns * bits // 8])
 
 
 def unpack(words: Array, bits: int) -> Array:
-    """`[rows, words]` → uint8 `[rows, fields]`, the lowest field first."""
+    """Unpack `[rows, words]` to uint8 `[rows, fields]`, the lowest field first."""
     packed = np.ascontiguousarray(words).view(np.uint8)
     return unpack_nibbles(packed) if bits == 4 else packed
 

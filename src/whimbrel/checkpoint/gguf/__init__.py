@@ -1,4 +1,4 @@
-"""A GGUF file, presented under the names and config keys of a Hugging Face checkpoint."""
+"""Reads a GGUF file under the tensor names and config keys of a Hugging Face checkpoint."""
 
 from whimbrel.checkpoint.gguf.checkpoint import GgufCheckpoint
 

@@ -1,7 +1,7 @@
-"""GGUF's block types as compute formats, without loss.
+"""Unpacks GGUF's quantised block types without loss.
 
-A row is a run of blocks. Each function here takes uint8 `[blocks, bytes]` and returns the
-blocks' codes, one to a byte, and their scales.
+A row is a run of blocks. Each function here takes uint8 `[blocks, bytes]` and returns the blocks'
+codes, one to a byte, and their scales.
 """
 
 from collections.abc import Callable
@@ -21,6 +21,8 @@ _IQ4_CODES = (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8)
 
 
 class Layout(NamedTuple):
+    """How a block type is unpacked, and the format of the weight that it becomes."""
+
     split: Callable[[Array], Parts]
     bits: int  # of the `GroupedInt`
     group_size: int
@@ -29,7 +31,7 @@ class Layout(NamedTuple):
 
 
 def _cut(blocks: Array, *sizes: int) -> list[Array]:
-    """Contiguous copies of a block's fields. NumPy moves opaque items many times faster."""
+    """Split blocks into contiguous fields of `sizes` bytes. NumPy copies void items fastest."""
     fields = blocks.view([(str(index), f"V{size}") for index, size in enumerate(sizes)])
     return [fields[str(index)].copy().view(np.uint8) for index in range(len(sizes))]
 
@@ -98,7 +100,7 @@ def _k_factors(scale: Array, minimum: Array, inner_scales: Array, inner_minimums
 
 
 def _six_bit_factors(packed: Array) -> list[Array]:
-    """Eight scales and eight minimums from 12 bytes, four at a time in a word."""
+    """Unpack eight 6-bit scales and eight minimums from 12 bytes, four to a word."""
     scales, minimums, nibbles = packed.view(np.uint32).T
     return [
         np.stack([first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030], axis=1)

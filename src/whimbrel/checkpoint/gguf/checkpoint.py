@@ -130,7 +130,7 @@ class GgufCheckpoint(Checkpoint):
         return weight
 
     def _locate(self, module: str) -> tuple[str, int | None]:
-        """The file's name for `module`, and its index if that names a stack of experts."""
+        """Return the GGUF name of `module`, and the expert's index if that names a stack."""
         if not (in_layer := _LAYER.fullmatch(module)):
             return _OUTSIDE_LAYERS.get(module, module), None
         layer, rest = in_layer.groups()

@@ -1,4 +1,4 @@
-"""From a GGUF file's metadata to the keys of config.json and generation_config.json."""
+"""Translates GGUF metadata to the keys of config.json and generation_config.json."""
 
 from collections import Counter
 from typing import Annotated, Any
@@ -145,7 +145,7 @@ def read_sampling(header: Header) -> Json:
 def _renamed(
     header: Header, prefix: str, names: dict[str, str], kind: Any, *, keep_zeros: bool = False
 ) -> Json:
-    """GGUF writes 0 for most settings that a model does not have."""
+    """Read the keys in `names` under their new names. In GGUF, 0 usually means unset."""
     found = ((name, header.get(f"{prefix}.{key}", kind, None)) for key, name in names.items())
     return {name: value for name, value in found if value or (keep_zeros and value == 0)}
 
@@ -160,7 +160,7 @@ def _rope_scaling(header: Header, architecture: str) -> Json:
 
 
 def _check_unread_keys(header: Header, architecture: str, head_dim: int) -> None:
-    """Any key under the architecture's name may change the arithmetic."""
+    """Refuse an unread key under the architecture's name, since it may change the arithmetic."""
     neutral = _NEUTRAL | {
         "attention.scale": (0, float(np.float32(max(head_dim, 1) ** -0.5))),
         "attention.value_length": (head_dim,),
@@ -179,7 +179,7 @@ def _check_unread_keys(header: Header, architecture: str, head_dim: int) -> None
 
 
 def _storage(header: Header) -> Json:
-    """A file of floats runs in the type that most of its bytes have."""
+    """Return the config keys for the weights' type: quantised, or the commonest float type."""
     sizes: Counter[Any] = Counter()
     for info in header.tensors.values():
         sizes[info.type] += info.size

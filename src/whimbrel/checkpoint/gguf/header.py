@@ -49,7 +49,7 @@ class Header:
             self.file.check_unchanged()
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
-        """The value of `key`, checked to be a `kind`. Without a default, it is required."""
+        """Return the value of `key`, checked to be a `kind`. Without a default, it is required."""
         self.keys_read.add(key)
         if key not in self.metadata:
             if default is ...:
@@ -99,7 +99,7 @@ class Header:
 
 @dataclass
 class _Cursor:
-    """Reading past the end raises `struct.error`, whatever count the file claims."""
+    """A read position in the header. Reading past the end raises `struct.error`."""
 
     data: memoryview
     position: int

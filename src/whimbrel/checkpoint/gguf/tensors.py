@@ -1,4 +1,4 @@
-"""Reads one GGUF tensor as a compute format, a piece of the file at a time."""
+"""Converts a GGUF tensor to a `Weight`, reading the file in pieces."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +20,7 @@ _PIECE = 1 << 18  # values converted at a time, so that the temporaries stay in 
 
 
 def read_matrix(file: CheckpointFile, info: TensorInfo) -> Weight:
-    """`info` must have two axes."""
+    """Read a tensor with two axes. Types that the kernels lack are widened or dequantised."""
     if info.type in FLOATS:
         return Dense(file.map(info.start, FLOATS[info.type], info.shape))
     if (layout := LAYOUTS.get(info.type)) is None:
@@ -47,7 +47,7 @@ def read_matrix(file: CheckpointFile, info: TensorInfo) -> Weight:
 
 
 def scaled(weight: Weight, factor: float) -> Weight:
-    """`factor` times the matrix. Integers keep their codes, with scales in float32."""
+    """Multiply a weight by `factor`. Integer weights keep their codes, and get float32 scales."""
     if not isinstance(weight, GroupedInt):
         return Dense(weight.dequantize() * np.float32(factor))
 
@@ -60,14 +60,14 @@ def scaled(weight: Weight, factor: float) -> Weight:
 
 
 def widened_form(kind: Type) -> str | None:
-    """What a type that the kernels lack is held as, for the notice."""
+    """Describe what a GGUF type is widened to, or return `None` if it is not widened."""
     if kind in LAYOUTS:
         return "integers with more bits" if LAYOUTS[kind].widened else None
     return None if kind in FLOATS else "floats"
 
 
 def _convert(file: CheckpointFile, info: TensorInfo, split: Callable[[Array], Parts]) -> Parts:
-    """Gather what `split` makes of each piece, as arrays `[rows, ...]`."""
+    """Apply `split` to a tensor's blocks, piece by piece, and gather arrays `[rows, ...]`."""
     values, size = gguf.GGML_QUANT_SIZES[info.type]
     count, step = info.size // size, _PIECE // values
     whole: Parts = {}

@@ -1,4 +1,4 @@
-"""From a GGUF file's vocabulary to a description that the `tokenizers` package loads."""
+"""Converts a GGUF vocabulary to the formats of tokenizer.json and tokenizer_config.json."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from whimbrel.core.errors import CheckpointError
 
 
 class _Splitter(NamedTuple):
-    """How text is cut into words before merging. GGUF stores only a name for it."""
+    """A pre-tokenizer: how text is cut into words before merging. GGUF stores only its name."""
 
     patterns: tuple[str, ...]  # applied one after another
     whole_words: bool = False  # a word in the vocabulary skips the merges
@@ -66,7 +66,7 @@ class Vocabulary:
         return sorted({token for token in named + found if token is not None})
 
     def config(self) -> Json:
-        """As tokenizer_config.json."""
+        """Return the special tokens and chat templates, as in tokenizer_config.json."""
         config: Json = {
             f"{name}_token": self._tokens[token]
             for key, name in _SPECIAL_NAMES.items()
@@ -81,7 +81,7 @@ class Vocabulary:
         return config | {"chat_template": templates} if templates else config
 
     def describe(self) -> str | None:
-        """As tokenizer.json."""
+        """Return the text of a tokenizer.json, or `None` if the file has no vocabulary."""
         model = self._header.get("tokenizer.ggml.model", str, "none")
         if model in ("none", "no_vocab") or not self._tokens:
             return None
@@ -124,7 +124,7 @@ class Vocabulary:
         }
 
     def _sentencepiece(self, ids: dict[str, int]) -> Json:
-        """SentencePiece joins the neighbours whose result scores best: BPE with merges by score."""
+        """Express SentencePiece as BPE, with the merges ranked by their results' scores."""
         scores = self._per_token("scores", 0)
         ranked = sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))
         merges = [
@@ -149,7 +149,7 @@ class Vocabulary:
         }
 
     def _frame(self, adds_bos: bool) -> Json:
-        """What is put around a plain text."""
+        """Build the post-processor that adds BOS and EOS around a text."""
         special, pieces = {}, {}
         for name, default in (("bos", adds_bos), ("eos", False)):
             token = self._special(name)
