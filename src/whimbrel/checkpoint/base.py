@@ -48,7 +48,7 @@ class Checkpoint(ABC):
         return math.inf
 
     @property
-    def border(self) -> int:
+    def shard_alignment(self) -> int:
         """The multiple of columns at which tensor parallelism should cut a matrix."""
         return 128 if self.is_quantized else 32
 

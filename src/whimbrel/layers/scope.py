@@ -82,7 +82,9 @@ class Scope:
 
     def inner_span(self, inner: int, place: Place) -> slice:
         """A rank's part of an MLP's width, between the groups of its weights."""
-        return place.span(inner, max(self.checkpoint.border, 128 if self.quantization else 0))
+        return place.span(
+            inner, max(self.checkpoint.shard_alignment, 128 if self.quantization else 0)
+        )
 
     def matrix(
         self, rows: int, columns: int, *, bias: bool = False, outputs: slice | Array | None = None

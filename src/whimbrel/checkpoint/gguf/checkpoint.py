@@ -67,9 +67,9 @@ class GgufCheckpoint(Checkpoint):
         return sum(info.size for info in self._header.tensors.values())
 
     @property
-    def border(self) -> int:
+    def shard_alignment(self) -> int:
         kinds = {info.type for info in self._header.tensors.values()}
-        return max(super().border, *(GGML_QUANT_SIZES[kind][0] for kind in kinds))
+        return max(super().shard_alignment, *(GGML_QUANT_SIZES[kind][0] for kind in kinds))
 
     @property
     def weight_files(self) -> list[CheckpointFile]:
