@@ -98,11 +98,11 @@ def _load_table(report: "LoadReport") -> str:
         f"{report.prompt_tokens} tokens in, {report.output_tokens} out",
         f"{'milliseconds':<20}{'median':>10}{'p99':>10}{'worst':>10}",
     ]
-    spreads = {
+    latencies = {
         "time to first token": report.time_to_first_token_ms,
         "gap between tokens": report.gap_between_tokens_ms,
     }
-    for name, each in spreads.items():
+    for name, each in latencies.items():
         if each:
             lines.append(f"{name:<20}{each.median:>10.1f}{each.p99:>10.1f}{each.worst:>10.1f}")
     return "\n".join([*lines, f"throughput: {report.output_tokens_per_second:.1f} tokens/s"])

@@ -53,7 +53,7 @@ def run(args: Namespace) -> None:
             logger.info("ready in %.2f s at %s", time.perf_counter() - started, url)
 
         with open_service(args.model, settings, options.served_names(args), template) as service:
-            with _explaining(host, port):  # another server may have taken it meanwhile
+            with _address_errors(host, port):  # another server may have taken it meanwhile
                 listener.listen()
             http.serve(build_app(service, api_key, origins), service.engine, listener, announce)
 
@@ -71,16 +71,17 @@ def _find_key(flag: str | None) -> str | None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the weights load, so that a port in use is reported at once."""
+    """Bind the port before the weights load, so that one in use is reported at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with _explaining(host, port):
+    with _address_errors(host, port):
         listener.bind((host, port))
     return listener
 
 
 @contextmanager
-def _explaining(host: str, port: int) -> Iterator[None]:
+def _address_errors(host: str, port: int) -> Iterator[None]:
+    """Turn a socket's error into one that names the address."""
     try:
         yield
     except OSError as error:
@@ -88,7 +89,7 @@ def _explaining(host: str, port: int) -> Iterator[None]:
 
 
 def _origins(given: str) -> list[str]:
-    """Separated by commas, or a JSON list as vLLM takes them."""
+    """Parse origins that are separated by commas, or a JSON list as vLLM takes them."""
     try:
         listed = json.loads(given) if given.startswith("[") else given.split(",")
     except ValueError as error:
@@ -97,7 +98,7 @@ def _origins(given: str) -> list[str]:
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files is less than the queue holds."""
+    """Raise the limit of open files: the usual 1,024 is less than the queue holds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

@@ -13,6 +13,7 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")
 
 
 def note(message: str) -> None:
+    """Print a line to stderr."""
     print(message, file=sys.stderr, flush=True)
 
 
@@ -44,7 +45,7 @@ def _speed(result: "RequestOutput") -> str:
 
 @contextmanager
 def progress(unit: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-    """A bar on stderr. Call the given function after each `unit`."""
+    """Show a progress bar on stderr. Call the yielded function after each `unit`."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

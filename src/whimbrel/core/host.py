@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def physical_cores(root: Path = Path("/")) -> list[list[int]]:
-    """The processors of each core that affinity allows, one NUMA node after another."""
+    """List the logical CPUs of each physical core that affinity allows, in NUMA node order."""
     cores: dict[tuple[str, object], list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
@@ -18,7 +18,7 @@ def physical_cores(root: Path = Path("/")) -> list[list[int]]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The physical cores that affinity and the cgroup quota allow."""
+    """Count the physical cores that affinity and the cgroup quota allow."""
     count = len(physical_cores(root))
     for group in _cgroups(root, "cpu"):
         both = _read(group / "cpu.max") or " ".join(
@@ -51,7 +51,7 @@ def free_memory(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and all above it, in cgroup version 2 or 1."""
+    """Yield the folders of this process's cgroup and its ancestors, in cgroup v2 or v1."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -61,6 +61,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _fields(path: Path) -> dict[str, int]:
+    """Parse lines of a name and a number."""
     rows = (line.split() for line in _read(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 

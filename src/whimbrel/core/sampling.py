@@ -1,11 +1,22 @@
-"""How tokens are chosen, and when to stop."""
+"""A request's sampling parameters, each declared once.
+
+Its checks, the server's request bodies, a model's defaults and the device's row are all derived
+from `SAMPLING_FIELDS`. A new field is one line of `SamplingParams`, and its use in each sampler.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
+from types import NoneType
+from typing import Any, Self, get_args, get_origin
 
 from whimbrel.core.errors import RequestError
+
+
+def _field(default: object, low: float = 0, high: float = math.inf, **more: Any) -> Any:
+    """Declare a field with its range, and any other attributes of its `SamplingField`."""
+    return field(default=default, metadata={"low": low, "high": high, **more})
 
 
 @dataclass(kw_only=True)
@@ -14,24 +25,27 @@ class SamplingParams:
 
     Logits are adjusted in this order: bias, repetition penalty, frequency and presence
     penalties, temperature, min-p, top-k, top-p. Logprobs are taken before all of them.
+    A temperature of 0 is greedy, and a `top_k` of 0 or -1 keeps every token. A `max_tokens` of
+    `None` is the checkpoint's limit, or else the context. `logprobs` and `prompt_logprobs` count
+    the alternatives to list beside each token.
     """
 
-    n: int = 1
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 and -1 keep every token
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    max_tokens: int | None = 16  # None is the checkpoint's limit, or else the context
-    ignore_eos: bool = False
-    logprobs: int | None = None  # alternatives to list beside each chosen token
-    prompt_logprobs: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] | None = None
+    n: int = _field(1, 1, per_api=True)
+    temperature: float = _field(1.0, 0, 1e6, column=0, config_key="temperature")
+    top_p: float = _field(1.0, 0, 1, column=1, config_key="top_p")
+    top_k: int = _field(0, -1, column=0, config_key="top_k")
+    min_p: float = _field(0.0, 0, 1, column=2, config_key="min_p")
+    seed: int | None = _field(None, -(2**63), 2**64 - 1)
+    stop: str | Sequence[str] | None = _field(None, config_key="stop_strings", per_api=True)
+    stop_token_ids: Sequence[int] | None = _field(None, 0)
+    max_tokens: int | None = _field(16, 0, config_key="max_new_tokens", per_api=True)
+    ignore_eos: bool = _field(False)
+    logprobs: int | None = _field(None, 0, per_api=True)
+    prompt_logprobs: int | None = _field(None, 0, per_api=True)
+    presence_penalty: float = _field(0.0, -2, 2, column=5, config_key="presence_penalty")
+    frequency_penalty: float = _field(0.0, -2, 2, column=4, config_key="frequency_penalty")
+    repetition_penalty: float = _field(1.0, 1e-6, 1e6, column=3, config_key="repetition_penalty")
+    logit_bias: Mapping[int, float] | None = _field(None, -100, 100)
 
     def __post_init__(self) -> None:
         self.check()
@@ -46,45 +60,80 @@ class SamplingParams:
 
     def check(self) -> None:
         """Raise `RequestError` for a value that no model could honour."""
-        _integer("n", self.n, 1)
-        _integer("top_k", self.top_k, -1)
-        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
-            if (count := getattr(self, name)) is not None:
-                _integer(name, count, 0)
-        if self.seed is not None:
-            _integer("seed", self.seed, -(2**63), 2**64 - 1)
-        _number("temperature", self.temperature, 0, 1e6)
-        _number("top_p", self.top_p, 0, 1)
-        _number("min_p", self.min_p, 0, 1)
-        _number("presence_penalty", self.presence_penalty, -2, 2)
-        _number("frequency_penalty", self.frequency_penalty, -2, 2)
-        _number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
-        if self.ignore_eos not in (True, False):
-            message = f"ignore_eos must be True or False, not {self.ignore_eos!r:.40}"
-            raise RequestError(message, "ignore_eos")
-        self._check_collections()
-
-    def _check_collections(self) -> None:
-        kinds = {"stop": Sequence, "stop_token_ids": Sequence, "logit_bias": Mapping}
-        for name, kind in kinds.items():
-            if (value := getattr(self, name)) is not None and not isinstance(value, kind):
-                raise RequestError(f"{name} must be a {kind.__name__.lower()}", name)
-        if not all(isinstance(text, str) and text for text in self.stop_strings):
-            raise RequestError("stop must hold strings that are not empty", "stop")
-        for token in self.stop_token_ids or ():
-            _integer("stop_token_ids", token, 0)
-        for token, bias in (self.logit_bias or {}).items():
-            _integer("logit_bias", token, 0)
-            _number("logit_bias", bias, -100, 100)
+        for each in SAMPLING_FIELDS:
+            each.check(getattr(self, each.name))
 
 
-def _integer(name: str, value: object, low: int, high: float = math.inf) -> None:
+@dataclass(frozen=True)
+class SamplingField:
+    """What `SamplingParams` declares about one of its fields."""
+
+    name: str
+    default: object
+    annotation: Any
+    kind: type  # int, float, bool, Sequence, or Mapping (from token ids to numbers)
+    item: type | None  # of a collection
+    is_optional: bool
+    low: float  # the range of the number, or of a collection's numbers
+    high: float
+    column: int | None = None  # in the device's row of floats or of ints, by `kind`
+    config_key: str | None = None  # that gives a model's default in generation_config.json
+    per_api: bool = False  # whether each HTTP API has its own form of it, not the shared one
+
+    @classmethod
+    def of(cls, declared: Field[Any]) -> Self:
+        annotation: Any = declared.type
+        main = get_args(annotation | None)[-2]  # the last before `None`: for `stop`, the sequence
+        return cls(
+            name=declared.name,
+            default=declared.default,
+            annotation=annotation,
+            kind=get_origin(main) or main,
+            item=get_args(main)[-1] if get_origin(main) else None,
+            is_optional=NoneType in get_args(annotation),
+            **declared.metadata,
+        )
+
+    def check(self, value: Any) -> None:
+        name, kind = self.name, self.kind
+        if value is None and self.is_optional:
+            return
+        if kind is int:
+            _check_integer(name, value, self.low, self.high)
+        elif kind is float:
+            _check_number(name, value, self.low, self.high)
+        elif kind is bool:
+            if value not in (True, False):
+                raise RequestError(f"{name} must be True or False, not {value!r:.40}", name)
+        elif not isinstance(value, kind):
+            raise RequestError(f"{name} must be a {kind.__name__.lower()}", name)
+        else:
+            self._check_items(value)
+
+    def _check_items(self, items: Any) -> None:
+        if self.kind is Mapping:
+            for token, number in items.items():
+                _check_integer(self.name, token, 0, math.inf)
+                _check_number(self.name, number, self.low, self.high)
+        elif self.item is str:
+            texts = [items] if isinstance(items, str) else items
+            if not all(isinstance(text, str) and text for text in texts):
+                raise RequestError(f"{self.name} must hold strings that are not empty", self.name)
+        else:
+            for number in items:
+                _check_integer(self.name, number, self.low, self.high)
+
+
+SAMPLING_FIELDS = tuple(map(SamplingField.of, fields(SamplingParams)))
+
+
+def _check_integer(name: str, value: object, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise RequestError(f"{name} takes an integer {bounds}, not {value!r:.40}", name)
 
 
-def _number(name: str, value: object, low: float, high: float) -> None:
+def _check_number(name: str, value: object, low: float, high: float) -> None:
     # Compared as given: NaN fails both tests, and a huge integer has no float.
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise RequestError(

@@ -4,17 +4,11 @@ import logging
 from typing import Any
 
 from whimbrel.core.errors import RequestError
-from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.sampling import SAMPLING_FIELDS, SamplingParams
 
 logger = logging.getLogger(__name__)
 
-_FIELDS = {
-    name: name
-    for name in (
-        *("temperature", "top_p", "top_k", "min_p"),
-        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    )
-} | {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+_FIELDS = {field.config_key: field.name for field in SAMPLING_FIELDS if field.config_key}
 
 # Ways of decoding that are not built, each with the value that turns it off.
 _UNSUPPORTED = {

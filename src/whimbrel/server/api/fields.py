@@ -1,12 +1,14 @@
 """Fields that several APIs share."""
 
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, defstruct
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.grammar import Grammar
+from whimbrel.core.sampling import SAMPLING_FIELDS, SamplingField
 from whimbrel.server import limits
 from whimbrel.server.body import Body
 from whimbrel.text.chat import Json, parse_json
@@ -19,31 +21,44 @@ Count = Annotated[int, Meta(ge=0, le=2**31)]
 Turns = Annotated[list[Json], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
 Tools = Annotated[list[Json], Meta(max_length=limits.MAX_TOOLS)]
 
-_SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop_token_ids"),
-)
+_SHARED_FIELDS = [field for field in SAMPLING_FIELDS if not field.per_api]
 
 
-class SamplingBody(Body, kw_only=True):
-    """What every route that generates takes, whether or not its API has the field."""
+def _body_field(field: SamplingField) -> tuple[str, Any, Any]:
+    """The name, type and default of a sampling field in a request body."""
+    if field.kind is bool and not field.config_key:
+        return field.name, bool, field.default
+    if field.kind not in (int, float):
+        return field.name, field.annotation | None, None
+    # Only described here: `SamplingParams` checks it, with the same words for every caller.
+    bounds = {"minimum": field.low} | ({"maximum": field.high} if field.high < math.inf else {})
+    number: Any = Annotated[field.kind, Meta(extra_json_schema=bounds)]
+    return field.name, number | None, None
 
-    stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
+
+if TYPE_CHECKING:
+    _SharedFields = Body
+else:
+    _SharedFields = defstruct(
+        "_SharedFields", map(_body_field, _SHARED_FIELDS), bases=(Body,), kw_only=True
+    )
+
+
+class SamplingBody(_SharedFields, kw_only=True):
+    """What every route that generates takes, whether or not its API has the field.
+
+    The fields of `SamplingParams` are inherited. Three are repeated, to add the server's limits.
+    """
+
     top_k: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], Meta(max_length=limits.MAX_BIASES)] | None = None
-    ignore_eos: bool = False
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] | None = None
+    stream: bool = False
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARACTERS)] | None = None
 
     def sampling(self, **more: Any) -> Json:
-        return {name: getattr(self, name) for name in _SAMPLING} | more
+        """Keywords for `SamplingParams`, `None` where not given. `more` has the API's own."""
+        return {field.name: getattr(self, field.name) for field in _SHARED_FIELDS} | more
 
 
 class StreamOptions(Struct):
