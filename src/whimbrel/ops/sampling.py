@@ -3,28 +3,29 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
+from typing import Any
 
+from whimbrel.core.sampling import SAMPLING_FIELDS
 from whimbrel.ops.tensor import Tensor
 
 
-class FloatParam(IntEnum):
-    """The columns of `SamplerState.floats`."""
+def _columns(name: str, kinds: tuple[type, ...], **more: int) -> Any:
+    """An `IntEnum` of the columns that `SamplingParams` declares for fields of these types."""
+    columns = more | {
+        field.name.upper(): field.column
+        for field in SAMPLING_FIELDS
+        if field.kind in kinds and field.column is not None
+    }
+    if sorted(columns.values()) != list(range(len(columns))):
+        raise ValueError(f"the columns of {name} must count up from 0, not {columns}")
+    return IntEnum(name, sorted(columns.items(), key=lambda item: item[1]), module=__name__)
 
-    TEMPERATURE = 0  # 0 is greedy: the largest logit, and the lowest id on a tie
-    TOP_P = 1
-    MIN_P = 2
-    REPETITION_PENALTY = 3
-    FREQUENCY_PENALTY = 4
-    PRESENCE_PENALTY = 5
 
+FloatParam = _columns("FloatParam", (float,))
+"""The columns of `SamplerState.floats`. A `TEMPERATURE` of 0 is greedy: the lowest id on a tie."""
 
-class IntParam(IntEnum):
-    """The columns of `SamplerState.ints`."""
-
-    TOP_K = 0  # 0 keeps every token
-    SEED_LOW = 1
-    SEED_HIGH = 2
-    USES = 3
+IntParam = _columns("IntParam", (int, bool), SEED_LOW=1, SEED_HIGH=2, USES=3)
+"""The columns of `SamplerState.ints`. A `TOP_K` of 0 keeps every token."""
 
 
 class Uses(IntFlag):

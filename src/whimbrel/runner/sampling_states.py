@@ -12,9 +12,13 @@ from whimbrel.ops.tensor import Array
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow, and changes nothing
 _SUPPRESSED = -1e9  # finite, so that a grammar which allows nothing else still gets its token
+_FLOAT_NAMES = [column.name.lower() for column in FloatParam]
+_INT_NAMES = [column.name.lower() for column in IntParam]
 
 
 class SamplingStates:
+    """Owns the sampler's state on the device, which has a row for each request index."""
+
     def __init__(self, ops: Backend, max_num_seqs: int, vocab_size: int) -> None:
         self._ops, self._vocab_size = ops, vocab_size
         self.suppressed: list[int] = []  # tokens that no request draws
@@ -29,6 +33,7 @@ class SamplingStates:
         )
 
     def assign(self, new_request: NewRequest, *, constrained: bool) -> None:
+        """Write the rows of a request that starts, or resumes after preemption."""
         params, req_index, state = new_request.request.params, new_request.req_index, self.state
         uses = Uses.ALLOWED if constrained else Uses(0)
         if params.logit_bias or self.suppressed:
@@ -44,31 +49,21 @@ class SamplingStates:
             counts[new_request.request.prompt] |= 1
             self._ops.write(state.counts[req_index], counts.astype(np.int32))
 
-        floats = {
-            FloatParam.TEMPERATURE: params.temperature
-            if params.temperature >= _GREEDY_BELOW
-            else 0,
-            FloatParam.TOP_P: params.top_p,
-            FloatParam.MIN_P: params.min_p,
-            FloatParam.REPETITION_PENALTY: params.repetition_penalty,
-            FloatParam.FREQUENCY_PENALTY: params.frequency_penalty,
-            FloatParam.PRESENCE_PENALTY: params.presence_penalty,
-        }
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
-        ints = {
-            IntParam.TOP_K: params.top_k if 0 < params.top_k < self._vocab_size else 0,
-            IntParam.SEED_LOW: seed % 2**32,
-            IntParam.SEED_HIGH: seed >> 32,
-            IntParam.USES: uses,
+        values = vars(params) | {  # every other column holds its field as it is
+            "temperature": params.temperature if params.temperature >= _GREEDY_BELOW else 0,
+            "top_k": params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            "seed_low": seed % 2**32,
+            "seed_high": seed >> 32,
+            "uses": uses,
         }
-        self._ops.write(
-            state.floats[req_index], np.array([floats[c] for c in FloatParam], np.float32)
-        )
-        words = np.array([ints[c] for c in IntParam], np.uint32)
-        self._ops.write(state.ints[req_index], words.view(np.int32))
+        floats = np.array([values[name] for name in _FLOAT_NAMES], np.float32)
+        ints = np.array([values[name] for name in _INT_NAMES], np.int64)
+        self._ops.write(state.floats[req_index], floats)
+        self._ops.write(state.ints[req_index], ints.astype(np.int32))  # a seed's words wrap
 
     def allow(self, chunks: Sequence[Chunk], masks: Mapping[int, Array]) -> None:
-        """`masks` holds the tokens allowed next, by the ids of the requests that have one."""
+        """Write the masks of the tokens allowed next. `masks` is keyed by request id."""
         for chunk in chunks if masks else ():
             if chunk.request.id in masks:
                 self._ops.write(self.state.allowed[chunk.req_index], masks[chunk.request.id])
