@@ -15,7 +15,7 @@ from whimbrel.core.sampling import SamplingParams
 from whimbrel.engine.grammars import GrammarCompiler
 from whimbrel.frontend.processor import InputProcessor
 from whimbrel.text.chat import Chat
-from whimbrel.text.grammar import choice_grammar, json_grammar
+from whimbrel.text.grammar import choice_grammar, json_grammar, text_grammar
 
 MARKERS = """<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>
 <|python_tag|> [TOOL_CALLS] [CALL_ID] [ARGS] <|tool_call|> ｜DSML｜ <｜tool▁calls▁begin｜>
@@ -155,6 +155,51 @@ def test_a_call_in_place_of_a_schema_is_strict_too(tmp_path):
     prompt = model.prompt(sign, offer(LOOK), grammar=choice_grammar(["yes"], "field"))
     assert model.accepts(prompt, "yes") and model.accepts(prompt, calls)
     assert not model.accepts(prompt, "no") and not model.accepts(prompt, calls.replace("42", "4"))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("family", REPLIES)
+def test_a_schema_leaves_room_for_a_call(model, family, strict):
+    sign, calls = REPLIES[family]
+    tools, final = offer(LOOK), ""
+    tools[0]["function"]["strict"] = strict
+    prompt = model.prompt(sign, tools, grammar=json_grammar(record(name={"const": "a"}), "field"))
+    if family == "gpt-oss":
+        thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+        final = f"{thought}<|channel|>final<|message|>"
+        calls = thought + calls.split("<|start|>assistant")[2].removesuffix("<|call|>")
+        assert not model.accepts(prompt, "<|channel|>analysis<|message|>Hm.")
+    assert model.accepts(prompt, calls) and read(prompt.reply, [calls]).count(CALLS[0]) == 1
+    assert model.accepts(prompt, calls.replace("42", "44")) != strict
+    assert model.accepts(prompt, final + '{"name": "a"}')
+    for wrong in ('{"name": "b"}', "Words.", "", f"Words. {calls}"):
+        assert not model.accepts(prompt, final + wrong)
+
+
+def test_a_schema_leaves_room_for_llamas_bare_call(model):
+    schema = json_grammar(record(name={"type": "string"}, born={"type": "integer"}), "field")
+    prompt = model.prompt("<|start_header_id|>", offer(LOOK), grammar=schema)
+    call = '{"name": "look", "parameters": {"code": "42", "days": 3, "note": ""}}'
+    assert model.accepts(prompt, call) and not model.accepts(prompt, call.replace("42", "44"))
+    for name in ("Ada", "look", "looking"):
+        assert model.accepts(prompt, json.dumps({"name": name, "born": 1815}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [("regex", "a+/"), ("grammar", 'root ::= "a"+ "/"'), ("grammar", 'start: "a"+ "/" // note')],
+)
+def test_any_grammar_leaves_room_for_a_call(model, kind, text):
+    sign, calls = FAMILIES["Hermes"]
+    prompt = model.prompt(sign, offer(LOOK), grammar=text_grammar(kind, text, "field"))
+    assert model.accepts(prompt, "aa/") and model.accepts(prompt, calls)
+    assert not model.accepts(prompt, "aa")
+
+
+def test_an_answer_may_start_like_an_opener(tmp_path):
+    model, tags = Model(tmp_path, MARKERS.split()), 'start: "<" "top" ">"'
+    prompt = model.prompt("<tool_call>", offer(LOOK), grammar=text_grammar("grammar", tags, "f"))
+    assert model.accepts(prompt, "<top>")
 
 
 def test_only_strict_tools_need_a_grammar(model):

@@ -10,6 +10,4 @@ class Grammar:
     source: str
     field: str  # of the request, to name in errors
     after: int | None = None  # the token that ends free reasoning, if the answer starts with that
-    unless: int | None = None  # a first token that lifts the grammar: the opener of a tool call
-    instead: str | None = None  # the source of a grammar that takes over from that token on
     stop_tokens: tuple[int, ...] = ()  # of the request, which must wait for a complete match

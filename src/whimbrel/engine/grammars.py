@@ -20,14 +20,10 @@ class Vocabulary(Protocol):
 
 
 class GrammarConstraint:
-    """`instead` is the matcher of `grammar.instead`, and `ends` the mask of the end tokens."""
+    """Holds one answer to a grammar. `ends` is the mask of the end tokens."""
 
-    def __init__(
-        self, grammar: Grammar, matcher: LLMatcher, instead: LLMatcher | None, ends: Array
-    ) -> None:
-        self._matcher: LLMatcher | None = matcher  # None once the grammar has been lifted
-        self._instead, self._field = instead, grammar.field
-        self._after, self._unless = grammar.after, grammar.unless
+    def __init__(self, grammar: Grammar, matcher: LLMatcher, ends: Array) -> None:
+        self._matcher, self._field, self._after = matcher, grammar.field, grammar.after
         self._ends, self._is_stuck = ends, False
         self._stops = ends | token_mask(
             TokenMask([*grammar.stop_tokens], only=True), 32 * len(ends)
@@ -36,11 +32,7 @@ class GrammarConstraint:
     def allowed(self) -> Array:
         if self._after is not None:
             return ~self._stops
-        if self._matcher is None:
-            return np.full_like(self._ends, -1)
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(self._ends)].copy()
-        if self._unless is not None:
-            mask.view(np.uint8)[self._unless // 8] |= 1 << self._unless % 8
         if self._matcher.is_error() or self._matcher.is_accepting():
             return mask
         mask &= ~self._stops
@@ -50,11 +42,7 @@ class GrammarConstraint:
     def accept(self, token: int) -> None:
         if self._after is not None:
             self._after = None if token == self._after else self._after
-            return
-        if token == self._unless:
-            self._matcher = self._instead
-        self._unless = None
-        if self._matcher and not (self._is_stuck or self._matcher.is_stopped()):
+        elif not (self._is_stuck or self._matcher.is_stopped()):
             self._matcher.consume_token(token)
 
     def check(self) -> None:
@@ -62,8 +50,7 @@ class GrammarConstraint:
         if self._is_stuck:
             message = f"{self._field} cannot be completed without a token in stop_token_ids"
             raise RequestError(message, "stop_token_ids")
-        if self._matcher:
-            _check(self._matcher, self._field)
+        _check(self._matcher, self._field)
 
 
 class GrammarCompiler:
@@ -85,13 +72,7 @@ class GrammarCompiler:
             message = f"{grammar.field} cannot be enforced: {self._tokenizer}"
             raise RequestError(message, grammar.field)
         matcher = _matcher(self._tokenizer, grammar.source, grammar.field)
-        instead = _matcher(self._tokenizer, grammar.instead, "tools") if grammar.instead else None
-        return [
-            GrammarConstraint(
-                grammar, matcher.deep_copy(), instead and instead.deep_copy(), self._ends
-            )
-            for _ in range(copies)
-        ]
+        return [GrammarConstraint(grammar, matcher.deep_copy(), self._ends) for _ in range(copies)]
 
 
 def _matcher(tokenizer: LLTokenizer, source: str, field: str) -> LLMatcher:

@@ -26,7 +26,7 @@ from whimbrel.text.generation_defaults import sampling_defaults
 from whimbrel.text.grammar import calls_grammar
 from whimbrel.text.lark import Rules
 from whimbrel.text.replies import ReplyFormat
-from whimbrel.text.strict import strict_grammar
+from whimbrel.text.strict import answer_or_calls, strict_grammar
 from whimbrel.text.template import given_templates, named_templates
 from whimbrel.text.tokenizer import Tokenizer
 
@@ -195,17 +195,11 @@ class InputProcessor:
         )
 
     def _with_calls(self, grammar: Grammar | None, reply: ReplyFormat) -> Grammar | None:
-        """Lets the model choose a call in place of `grammar`, and enforces strict tools."""
-        if grammar is None:
-            return self._strict_grammar(reply) if reply.has_strict_tools else None
-        opener = self.tokenizer.token_id(reply.dialects[-1].opener)
-        if opener is None or not reply.has_strict_tools:
-            return replace(grammar, unless=opener)
-        calls = self._strict_grammar(replace(reply, thinking=None))
-        return replace(grammar, unless=opener, instead=calls.source)
-
-    def _strict_grammar(self, reply: ReplyFormat) -> Grammar:
-        return strict_grammar(reply, Rules(self._opaque_tokens, self.end_tokens, "tools"))
+        """Let the model choose a call in place of `grammar`, and enforce strict tools."""
+        if grammar is None and not reply.has_strict_tools:
+            return None
+        rules = Rules(self._opaque_tokens, self.end_tokens, "tools")
+        return answer_or_calls(grammar, reply, rules) if grammar else strict_grammar(reply, rules)
 
     @cached_property
     def _opaque_tokens(self) -> dict[str, int]:

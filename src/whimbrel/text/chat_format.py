@@ -76,7 +76,8 @@ class ChatFormat:
             text = _left_open(text)
 
         channels = self._has_channels and not chat.continue_final_message
-        if channels and constrained:
+        may_call = bool(functions) and chat.tool_choice == "auto"
+        if channels and constrained and not may_call:
             text, channels = text + harmony.FINAL_HEADER, False
         found = [self._dialect] if self._dialect and functions else []
         if functions and not (found and fitter.probe.shows_tools):

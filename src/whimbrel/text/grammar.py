@@ -26,6 +26,8 @@ def text_grammar(kind: Literal["regex", "grammar"], text: str, field: str) -> Gr
     import llguidance
 
     check_length(len(text), field)
+    if kind == "regex":  # as Lark, so that it can be nested in another grammar
+        return _grammar(f"start: /{llguidance.regex_to_lark(text)}/", field)
     try:
         return _grammar(llguidance.grammar_from(kind, text), field)
     except ValueError as error:

@@ -47,12 +47,13 @@ class Rules:
         """Once `regex` has matched, it is the only reading: free text beside it cannot go on."""
         return self.rule(f"/{regex}/", "[lazy]")
 
-    def marker(self, text: str) -> str:
+    def marker(self, text: str, *, may_be_spelled: bool = True) -> str:
         before, token, after = self._split(text)
         if token is None:
             return literal(text)
         pieces = [before and literal(before), f"<[{token}]>", after and literal(after)]
-        return self.any_of([" ".join(filter(None, pieces)), literal(text)])
+        as_token = " ".join(filter(None, pieces))
+        return self.any_of([as_token, literal(text)]) if may_be_spelled else as_token
 
     def free_text(
         self, branches: Mapping[str, str], *others: str, may_end: bool, without: Sequence[str] = ()

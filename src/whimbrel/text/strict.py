@@ -1,11 +1,12 @@
-"""The grammar of a reply that may call strict tools: free text, until the model opens a call.
+"""Grammars for a reply in which the model chooses whether to call a tool.
 
-From there on the call is held to the model's own format, and a strict tool's arguments to their
-schema. Only more calls may follow.
+If any tool is strict, a call that opens is held to the model's own format, and a strict tool's
+arguments to their schema. Only more calls may follow.
 """
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.grammar import Grammar
@@ -22,9 +23,14 @@ _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *D
 
 
 def strict_grammar(form: ReplyFormat, rules: Rules) -> Grammar:
+    """Free text and reasoning, and then perhaps calls."""
     calls = _Calls(rules, form.functions)
     if form.has_channels:
-        return rules.grammar(calls.harmony())
+        header = _harmony_header(rules, "analysis", "commentary", "final")
+        another = f"({_harmony_next(rules)})?"
+        words = rules.free_text(dict.fromkeys(harmony.MESSAGE_ENDS, another), may_end=True)
+        end = rules.marker(harmony.CALL)
+        return rules.grammar(f"{header} {words} | {calls.harmony()} ({end} {another})?")
     by_opener = {dialect.opener: dialect for dialect in form.dialects}
     branches = {opener: calls.after_opener(dialect) for opener, dialect in by_opener.items()}
     bare = [calls.bare()] if any(dialect.may_be_bare for dialect in form.dialects) else []
@@ -38,6 +44,40 @@ def strict_grammar(form: ReplyFormat, rules: Rules) -> Grammar:
     opener = form.thinking.opener
     opens = rules.any_of([rules.marker(opener), rules.first_match(r"\s*" + escape(opener))])
     return rules.grammar(f"{answer} | {SPACE} {opens} {reasoning}")
+
+
+def answer_or_calls(answer: Grammar, form: ReplyFormat, rules: Rules) -> Grammar:
+    """Widen the grammar of an `answer`, so that calls may come in its place."""
+    calls, text = _Calls(rules, form.functions), rules.rule(f"%lark {{\n{answer.source}\n}}")
+    if form.has_channels:
+        reasoning = f"{rules.through(*harmony.MESSAGE_ENDS)} {_harmony_next(rules)}"
+        options = [
+            f"{_harmony_header(rules, 'analysis')} {reasoning}",
+            f"{_harmony_header(rules, 'final')} {text}",
+            calls.harmony(),
+        ]
+    else:
+        by_opener = {dialect.opener: dialect for dialect in form.dialects}
+        options = [text]
+        for opener, dialect in by_opener.items():
+            # Spelled out, an opener could hide an answer that starts with the same letters.
+            opens = rules.marker(opener, may_be_spelled=False)
+            is_strict = form.has_strict_tools
+            rest = calls.after_opener(dialect) if is_strict else rules.free_text({}, may_end=True)
+            options.append(f"{opens} {rest}")
+            if dialect.may_be_bare:
+                options.append(calls.bare_beside_json())
+    return replace(answer, source=rules.grammar(" | ".join(options)).source)
+
+
+def _harmony_header(rules: Rules, *channels: str) -> str:
+    names = rules.any_of([literal(channel) for channel in channels])
+    return f"{rules.marker(harmony.CHANNEL)} {names} {rules.marker(harmony.MESSAGE)}"
+
+
+def _harmony_next(rules: Rules) -> str:
+    """Another message, which again may be anything that the whole grammar allows."""
+    return f'{rules.marker(harmony.START)} "assistant" start'
 
 
 class _Calls:
@@ -69,10 +109,18 @@ class _Calls:
 
         return f'{self._each(first)} {SPACE} "}}" {self._more_json_calls()} {SPACE}'
 
+    def bare_beside_json(self) -> str:
+        """One bare call, cut into the lexemes of `%json`, since the lexer cannot backtrack."""
+        rest = self._each(
+            lambda name: (
+                rf'{literal(literal(name))} /, ?/ "\"parameters\"" /: ?/ {self._arguments(name)}'
+            )
+        )
+        return rf'"{{" "\"name\"" /: ?/ {rest} "}}"'
+
     def harmony(self) -> str:
-        marker, each = self._rules.marker, self._each
+        marker = self._rules.marker
         channel, message = marker(harmony.CHANNEL), marker(harmony.MESSAGE)
-        header = f'{channel} ("analysis" | "commentary" | "final") {message}'
         to_tool = f'{channel} ("analysis" | "commentary")'
         constrain = marker(harmony.CONSTRAIN)
         kind = f'(" json" | " "? {constrain} "json" | " ")? {message}'
@@ -81,9 +129,7 @@ class _Calls:
             recipient = f'" " {literal(harmony.RECIPIENT + name)}'
             return f"({to_tool} {recipient} | {recipient} {to_tool}) {kind} {self._arguments(name)}"
 
-        another = f'({marker(harmony.START)} "assistant" start)?'
-        words = self._rules.free_text(dict.fromkeys(harmony.MESSAGE_ENDS, another), may_end=True)
-        return f"{header} {words} | {each(call)} ({marker(harmony.CALL)} {another})?"
+        return self._each(call)
 
     def _hermes(self) -> str:
         return f"{self._json_call()} {SPACE} {self._rules.marker('</tool_call>')}"
