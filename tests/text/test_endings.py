@@ -8,6 +8,7 @@ from whimbrel import LLM
 from whimbrel.core.request import EngineOutput
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.text.chat import Chat
+from whimbrel.text.grammar import json_grammar, text_grammar
 
 SPECIAL = "<|im_start|> <|im_end|> <|user|> <|channel|> <|message|> <|end|> <|return|> <|call|>"
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}END{% endfor %}"
@@ -20,10 +21,10 @@ def folder(tmp_path_factory):
     return toy.actor(tmp_path_factory.mktemp("model"), [], special=SPECIAL.split())
 
 
-def answer(folder, said, template=THINKING, stop=None, **chat):
+def answer(folder, said, template=THINKING, stop=None, grammar=None, **chat):
     """The text and the stop string, which must not depend on how the tokens are grouped."""
     processor = open_processor(folder, template)
-    prompt = processor.chat(Chat(messages=HELLO, **chat), 9999)
+    prompt = processor.chat(Chat(messages=HELLO, **chat), 9999, grammar)
     tokens, results = processor.tokenizer.encode(said + toy.EOS, special=False), set()
     for size in (1, 3, len(tokens)):
         (one,) = processor.answers(prompt, SamplingParams(stop=stop))
@@ -59,6 +60,13 @@ def test_a_stop_string_spares_harmonys_reasoning_and_headers(folder):
 def test_a_stop_string_spares_a_forced_call(folder):
     call = '{"name": "f", "arguments": {"x": "a. b"}}'
     assert answer(folder, call, stop=".", tools=tools(), tool_choice="required") == (call, None)
+
+
+def test_a_stop_string_spares_json_but_ends_a_regex(folder):
+    said = '{"a": "b. c"}'
+    assert answer(folder, said, stop=".", grammar=json_grammar({}, "field")) == (said, None)
+    anything = text_grammar("regex", ".*", "field")
+    assert answer(folder, said, stop=".", grammar=anything) == ('{"a": "b', ".")
 
 
 @pytest.mark.parametrize(

@@ -9,5 +9,6 @@ class Grammar:
 
     source: str
     field: str  # of the request, to name in errors
+    is_json: bool = False  # then only its own end may end it, and no stop string
     after: int | None = None  # the token that ends free reasoning, if the answer starts with that
     stop_tokens: tuple[int, ...] = ()  # of the request, which must wait for a complete match

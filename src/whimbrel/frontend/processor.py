@@ -1,4 +1,4 @@
-"""The one way in: texts and conversations become requests for the engine."""
+"""Turns texts and conversations into requests for the engine."""
 
 import itertools
 import operator
@@ -157,6 +157,8 @@ class InputProcessor:
         changes: dict[str, Any] = {"n": 1}
         if params.max_tokens is None:
             changes["max_tokens"] = prompt.max_tokens
+        if prompt.grammar and prompt.grammar.is_json:
+            changes["stop"] = None
         more = [it for it in self.end_tokens_of(prompt) if it not in self._engine_end_tokens]
         if more and not params.ignore_eos:
             changes["stop_token_ids"] = [*(params.stop_token_ids or ()), *more]

@@ -1,4 +1,4 @@
-"""The one way out: the engine's updates become text, and stop strings end it."""
+"""Turns the engine's outputs for one request into text, and ends it at a stop string."""
 
 import time
 from collections.abc import Mapping

@@ -18,7 +18,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 def json_grammar(schema: Json, field: str) -> Grammar:
-    return _grammar(f"start: %json {styled_schema(schema, field)}", field)
+    return _grammar(f"start: %json {styled_schema(schema, field)}", field, is_json=True)
 
 
 def text_grammar(kind: Literal["regex", "grammar"], text: str, field: str) -> Grammar:
@@ -56,7 +56,8 @@ def calls_grammar(functions: Mapping[str, Json], *, several: bool) -> Grammar:
         styled = styled_schema(schema, "tools", lenient=loose, coerce_one_of=loose)
         rules.append(f"arguments_{index}: %json {styled}")
     start = 'start: "[" call (", " call)* "]"' if several else "start: call"
-    return _grammar("\n".join([start, f"call: {' | '.join(calls)}", *rules]), "tools")
+    source = "\n".join([start, f"call: {' | '.join(calls)}", *rules])
+    return _grammar(source, "tools", is_json=True)
 
 
 def arguments_schema(function: Json) -> Json:
@@ -88,9 +89,9 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _grammar(source: str, field: str) -> Grammar:
+def _grammar(source: str, field: str, *, is_json: bool = False) -> Grammar:
     check_length(len(source), field)
-    return Grammar(source, field)
+    return Grammar(source, field, is_json)
 
 
 def check_length(characters: int, field: str) -> None:

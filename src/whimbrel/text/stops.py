@@ -10,14 +10,14 @@ from whimbrel.text.replies.reader import Reader, Wait
 class StopStrings:
     """Passes text on up to the first stop string.
 
-    `stops` apply to the answer alone, and not to reasoning or a forced call. `markers` are stop
-    strings that spell a control token, and apply everywhere.
+    `stops` apply to the answer alone, and not to reasoning. `markers` are stop strings that
+    spell a control token, and apply everywhere.
     """
 
     def __init__(self, stops: Sequence[str], markers: Sequence[str], form: ReplyFormat) -> None:
         self.found: str | None = None
         self._markers = tuple(markers)
-        self._stops = self._markers if form.is_forced_call else (*stops, *markers)
+        self._stops = (*stops, *markers)
         self._reader = Reader()
         self._steps = self._channels() if form.has_channels else self._reply(form)
         self._ready: list[str] = []
