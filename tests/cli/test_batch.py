@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from tokenizers import Tokenizer
 
 from tests.support import toy
 from tests.support.serving import COMMAND, children, is_alive, until, whimbrel
@@ -21,8 +22,8 @@ def request(id, url="/v1/completions", **fields):
     return json.dumps({"custom_id": str(id), "method": "POST", "url": url, "body": body})
 
 
-def run(model, source, output):
-    result = whimbrel("batch", model, "-i", source, "-o", output)
+def run(model, source, output, *flags):
+    result = whimbrel("batch", model, "-i", source, "-o", output, *flags)
     assert result.returncode == 0, result.stderr
     return list(map(json.loads, output.read_bytes().splitlines()))
 
@@ -139,3 +140,30 @@ def test_a_run_of_nothing_but_errors_fails(model, tmp_path):
     (tmp_path / "in").write_text(request(1, temperature=-1))
     result = whimbrel("batch", model, "-i", tmp_path / "in", "-o", tmp_path / "out")
     assert result.returncode == 1 and "line 1: temperature" in result.stderr
+
+
+def test_strict_tools_and_forbidden_tokens_hold_on_two_ranks(tmp_path):
+    opening = '{"name": "f", "arguments": {"x": '
+    scripts = [["@", "<tool_call>", opening, "7", "}}", "</tool_call>"], ["#", "Sunny", " today."]]
+    template = toy.TEMPLATE + "{{ messages[-1].content }}"
+    model = toy.actor(tmp_path / "model", scripts, special=["<tool_call>"], template=template)
+    today = Tokenizer.from_file(str(model / "tokenizer.json")).token_to_id(" today.")
+    rules = {"do_sample": False, "suppress_tokens": [today], "begin_suppress_tokens": [257]}
+    (model / "generation_config.json").write_text(json.dumps(rules))
+    schema = {"properties": {"x": {"const": 1}}, "required": ["x"], "additionalProperties": False}
+    function = {"name": "f", "strict": True, "parameters": schema}
+    chat = {
+        "messages": [{"role": "user", "content": "@"}],
+        "tools": [{"type": "function", "function": function}],
+        "max_tokens": 40,
+    }
+    lines = [
+        json.dumps({"custom_id": "call", "url": "/v1/chat/completions", "body": chat}),
+        request("words", prompt="#", ignore_eos=False),
+        request("start", prompt="?", max_tokens=1, ignore_eos=False),
+    ]
+    (tmp_path / "in").write_text("\n".join(lines))
+    rows = run(model, tmp_path / "in", tmp_path / "out", "--tp=2", "--threads=1")
+    choices = {row["custom_id"]: row["response"]["body"]["choices"][0] for row in rows}
+    assert choices["call"]["message"]["tool_calls"][0]["function"]["arguments"] == '{"x": 1}'
+    assert (choices["words"]["text"], choices["start"]["finish_reason"]) == ("Sunny", "length")
