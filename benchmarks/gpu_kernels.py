@@ -132,7 +132,7 @@ def fp8_experts(bandwidth: float) -> Iterator[Figure]:
     ops, (count, top_k, hidden, inner) = CudaBackend("bfloat16"), (128, 8, 2048, 768)
     # The experts differ by a factor, so that the reference needs only one copy of the weights.
     gate_up, down = block_fp8(2 * inner, hidden), block_fp8(hidden, inner)
-    factors = np.linspace(0.5, 1.5, count, dtype=np.float32)
+    factors = np.random.default_rng(0).permutation(np.linspace(0.5, 1.5, count, dtype=np.float32))
     stacks = [
         ops.moe.pack_experts(count, ([replace(weight, scales=weight.scales * f)] for f in factors))
         for weight in (gate_up, down)

@@ -10,8 +10,8 @@ from torch.nn.functional import silu
 from tests.backends.cuda.sweep import Trial
 from tests.backends.cuda.weights import gate_and_up, random_weight
 from tests.support.gpu import paged_batch
-from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.linear.ops import rounds_inputs
+from whimbrel.backends.cuda.moe.ops import choose_expert_kernel
 from whimbrel.backends.pytorch.arrays import torch_type
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import SILU
@@ -100,8 +100,8 @@ def experts(name, hidden, inner, count, top_k):
             if device.type != "meta":
                 ids.copy_(torch.rand(tokens, top_k, device=device).square() * (count + 1) - 1.5)
 
-            tile = tuning.hopper_expert_tile(ops.gpu, *stacks, ids.numel(), x.itemsize)
-            in_fp8 = tile is not None and tile.fp8_inputs
+            _, tiles = choose_expert_kernel(ops.gpu, x, *stacks, ids.numel())
+            in_fp8 = tiles[0].fp8_inputs
 
             def expected():
                 total, rounded = 0, through_fp8 if in_fp8 else torch.clone

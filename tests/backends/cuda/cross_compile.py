@@ -14,6 +14,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from tests.backends.cuda import cases
@@ -25,8 +26,11 @@ from whimbrel.backends import cuda
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
 from whimbrel.backends.cuda.linear import hopper_gemm
+from whimbrel.backends.cuda.linear.kernels import products as product_kernels
+from whimbrel.backends.cuda.linear.ops import gemm
 from whimbrel.backends.cuda.mla import latent_attention
 from whimbrel.backends.cuda.moe.host import HostMoe
 from whimbrel.core.cache import CacheSpec
@@ -220,6 +224,21 @@ def launchable():
     }
 
 
+def the_search_finds_a_race(ops, compiled):
+    """Triton's GEMM, compiled without its wait, overwrites weights that are being multiplied."""
+    gpu, weight = ops.gpu, ops.linear.pack([random_weight("int8", 256, 2048)])
+    x, out = normal(ops, 64, 2048)[0], normal(ops, 64, 256)[0]
+    unguarded = triton.jit(product_kernels.gemm.fn)  # a copy, since each kernel has its own cache
+    with patch.multiple(product_kernels, gemm=unguarded, _await_product=_no_wait):
+        gemm(gpu, x, weight, out, tuning.Tile(64, 128, 128, 8, 3), Epilogue())
+    assert find_hazards(compiled.pop())
+
+
+@triton.jit
+def _no_wait(sums, SM: tl.constexpr):
+    return sums
+
+
 def main(name):
     ops, compiled = open_compiler(name)
     products(ops, BASIC, [1, 16, 32, 256])
@@ -241,6 +260,7 @@ def main(name):
         binaries = {binary.hash: binary for binary in compiled}.values()
         hazards = [found[0] for found in map(find_hazards, binaries) if found]
         assert not hazards, "\n".join(hazards)
+        the_search_finds_a_race(ops, compiled)
     missed = (launchable() | HOPPER_ONLY) - {binary.name for binary in compiled}
     assert missed == (set() if name == "sm_90" else HOPPER_ONLY), f"never compiled: {missed}"
 

@@ -86,6 +86,7 @@ def _follow(listing):
             if following < len(code) and merged != states.get(following):
                 states[following] = merged
                 pending.append(following)
+    assert any("GMMA" in each.opcode for each in code), "the listing's format has changed"
     unreached = [each for i, each in enumerate(code) if "GMMA" in each.opcode and i not in states]
     assert not unreached, f"no path was found to {unreached[0]}"
     return code, states

@@ -4,12 +4,15 @@ import pytest
 
 from tests.support import latent
 from tests.support.gpu import HAS_GPU, needs_gpu, open_gpu
+from whimbrel.backends.cuda import dispatch
 from whimbrel.backends.cuda.mla import latent_attention
 
 
 @pytest.fixture(params=["bfloat16", "float32"] if HAS_GPU else ["float32"])
 def ops(request, monkeypatch):
-    monkeypatch.setattr(latent_attention, "EXPAND_FROM", 20)
+    expanded, absorbed = dispatch.TABLE["mla_prompt"]
+    sooner = expanded._replace(rows=range(20, expanded.rows.stop))
+    monkeypatch.setitem(dispatch.TABLE, "mla_prompt", (sooner, absorbed))
     monkeypatch.setattr(latent_attention, "_CHUNK", 100)
     return open_gpu(request.param)
 

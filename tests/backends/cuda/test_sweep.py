@@ -1,16 +1,19 @@
 """Every product, attention and sampling kernel, at real models' sizes and at every border."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from tests.backends.cuda import cases
 from tests.backends.cuda.hazards import find_hazards
-from tests.backends.cuda.sweep import Trial, border_sizes, sweep
+from tests.backends.cuda.sweep import H100, Trial, border_sizes, sweep
 from tests.backends.cuda.test_sampling import SETTINGS, reference, sampler_state
 from tests.backends.cuda.weights import BASIC, FORMATS
-from tests.support.gpu import needs_gpu, open_gpu
-from whimbrel.backends.cuda import tuning
+from tests.support.gpu import HostOnlyBackend, needs_gpu, open_gpu
+from whimbrel.backends.cuda import dispatch, tuning
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.ops.attention import PLAIN, Variant
 
@@ -24,6 +27,7 @@ HEADS = {
     "gpt-oss": (64, 8, 64, Variant(window=128)),
     "Gemma-3-4B": (8, 4, 256, PLAIN),
 }
+MOST_TOKENS = 2100
 _searched = set()
 
 
@@ -44,17 +48,39 @@ def no_hazards(monkeypatch):
         _searched.add(name)
 
 
-def test_a_new_tile_makes_new_borders(monkeypatch):
-    case, choose = cases.product("dense", 960, 576), tuning.gemm_tile
+def test_a_new_rule_makes_new_borders(monkeypatch):
+    case = cases.product("dense", 960, 576)
     before = border_sizes(case, 300)
     assert {1, 2, 16, 17, 32, 33, 300} <= set(before)
-
-    def with_new_tile(gpu, weight, tokens, *others, **options):
-        tile = choose(gpu, weight, tokens, *others, **options)
-        return tile._replace(stages=9) if 5 <= tokens < 9 else tile
-
-    monkeypatch.setattr(tuning, "gemm_tile", with_new_tile)
+    rule = dispatch.Rule({"dense"}, set(), range(5, 9), "gemm", lambda *_: tuning.Tile(16, 32, 32))
+    monkeypatch.setitem(dispatch.TABLE, "linear", (rule, *dispatch.TABLE["linear"]))
     assert set(border_sizes(case, 300)) - set(before) == {4, 5, 8, 9}
+
+
+def test_the_sweeps_reach_every_rule(monkeypatch):
+    """At the table's own borders. Prompts of latent attention and FlashInfer have other tests."""
+    chosen, choose = [], dispatch.choose
+
+    def noting(gpu, op, *arguments, **facts):
+        chosen.append((op, rule := choose(gpu, op, *arguments, **facts)))
+        return rule
+
+    monkeypatch.setattr(dispatch, "choose", noting)
+    monkeypatch.setattr(Gpu, "_run", lambda *_, **__: None)
+    rules = [(op, rule) for op, each in dispatch.TABLE.items() for rule in each]
+    ends = {end for _, rule in rules for end in (rule.rows[0], rule.rows[-1] + 1)}
+    sizes = sorted(ends - {0, max(ends)})
+    assert sizes[-1] < MOST_TOKENS
+    swept = [cases.product(name, 64, 256) for name in BASIC]
+    swept += [cases.experts(name, 256, 256, 4, 2) for name in BASIC]
+    swept += [cases.attention(cases.prompts, *HEADS[name]) for name in ("SmolLM2-135M", "gpt-oss")]
+    swept += [cases.latent_attention(16), cases.index_logits(32, paged=True)]
+    for gpu, case in itertools.product([H100, replace(H100, sm=80)], swept):
+        trial = case(HostOnlyBackend("bfloat16", gpu=gpu))
+        for size in sizes:
+            trial(size).run()
+    missed = {rule.kernel for op, rule in rules if (op, rule) not in chosen}
+    assert missed == {"flashinfer", "expanded", "absorbed"}
 
 
 @needs_gpu
@@ -63,7 +89,7 @@ def test_a_new_tile_makes_new_borders(monkeypatch):
 def test_products(half, name, rows, columns, kind):
     if name in ("int4-two-level", "int4-16", "int6"):  # GGUF's K-quants come in blocks of 256
         columns += -columns % 256
-    sweep(half, cases.product(name, rows, columns, kind), 2100)
+    sweep(half, cases.product(name, rows, columns, kind), MOST_TOKENS)
 
 
 @needs_gpu
@@ -86,7 +112,7 @@ def test_products_in_other_types(name, dtype):
 )
 @pytest.mark.parametrize("name", [*BASIC, "fp8-channel", "int4-shuffled"])
 def test_experts(half, name, sizes):
-    sweep(half, cases.experts(name, *sizes), 2100)
+    sweep(half, cases.experts(name, *sizes), MOST_TOKENS)
 
 
 @needs_gpu

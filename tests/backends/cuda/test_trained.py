@@ -97,4 +97,4 @@ def test_the_check_command(record_property):
     done = whimbrel("check", trained.published()[0], *flags)
     assert done.returncode == 0, done.stdout + done.stderr
     record_property("table", done.stdout)
-    assert "256" in done.stdout
+    assert any(row.split()[0] == "256" for row in done.stdout.splitlines())

@@ -67,6 +67,8 @@ FORMATS = {
     "int8": integers(8, 128, 128),
     "int8-asymmetric": integers(8, 32),
     "fp8-block": fp8(128),
+    "fp8-64": fp8(64),
+    "fp8-32": fp8(32),  # as a rank's share of a matrix may have
     "fp8-channel": fp8(None),
     "mxfp4": mxfp4,
 }

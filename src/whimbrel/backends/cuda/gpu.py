@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
 from whimbrel.core.errors import SettingsError
+
+Feature = Literal[
+    "pdl",  # programmatic dependent launch: a kernel may start before the last one ends
+    "wgmma",  # Hopper's asynchronous matrix instructions, and the TMA copies that feed them
+    "large_shared_memory",  # about 227 KiB for a block, twice that of a desktop's GPU
+]
 
 _OLDEST = 80  # Ampere
 _COUNTERS = 4096
@@ -41,10 +47,14 @@ class Gpu:
         shared = facts.shared_memory_per_block_optin
         return cls(facts.name, device, sm, facts.multi_processor_count, facts.total_memory, shared)
 
-    @property
-    def has_large_shared_memory(self) -> bool:
-        """Whether blocks get the shared memory of a Hopper card, twice that of a desktop's."""
-        return self.shared_memory > 200 * 1024
+    @cached_property
+    def features(self) -> frozenset[str]:
+        has: dict[Feature, bool] = {
+            "pdl": self.sm >= 90,
+            "wgmma": self.sm == 90,
+            "large_shared_memory": self.shared_memory > 200 * 1024,
+        }
+        return frozenset(feature for feature in has if has[feature])
 
     @cached_property
     def counters(self) -> torch.Tensor:
@@ -55,9 +65,9 @@ class Gpu:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        """From sm_90, a kernel starts before the last one ends: see `kernels.pdl`."""
+        """Run a Triton kernel, which must wait for its inputs as `kernels.pdl` says."""
         if 0 not in grid:
-            if self.sm >= 90:
+            if "pdl" in self.features:
                 options["launch_pdl"] = True
             options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns if nothing is said
             self._run(kernel, grid, *arguments, SM=self.sm, **options)

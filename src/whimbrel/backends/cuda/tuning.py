@@ -1,4 +1,7 @@
-"""The tile sizes that ship. They were measured on an H100; nothing is tuned at start-up."""
+"""The tile sizes that ship. They were measured on an H100; nothing is tuned at start-up.
+
+`dispatch.TABLE` says which function serves which launch. `size` is the bytes of an activation.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,29 +13,31 @@ from whimbrel.backends.cuda.packing import PANEL, Matrix
 
 
 class Tile(NamedTuple):
+    """The part of a GEMM that one block computes in one step, and how that block is launched."""
+
     tokens: int
     rows: int
     columns: int
     warps: int = 4
     stages: int = 3
     splits: int = 1  # blocks that share the columns of one tile
-    fp8_inputs: bool = False  # whether inputs are rounded, for the FP8 matrix units
+    fp8_inputs: bool = False  # whether inputs are rounded, for the FP8 tensor cores
 
 
 class AttentionTile(NamedTuple):
+    """The queries and keys that one block takes in one step."""
+
     rows: int
     keys: int
     warps: int
     stages: int
 
 
-def own_kernel_limit(weight: Matrix) -> int:
-    """Above this many tokens cuBLAS is faster, even if the weights must be expanded for it."""
-    return 32 if weight.format == "dense" else 256
+def gemv_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    """The tile for a one-token GEMV with dense weights.
 
-
-def gemv_tile(weight: Matrix) -> Tile:
-    """Small blocks: each has most of its weights before its input exists."""
+    Blocks are small, so each loads its weights while the kernel before it still runs.
+    """
     if weight.columns < 2048:
         return Tile(1, 8, 256)
     if weight.columns > 4096:
@@ -40,45 +45,42 @@ def gemv_tile(weight: Matrix) -> Tile:
     return Tile(1, 2, 1024 if weight.nbytes <= 2**25 else 2048)
 
 
-def fp8_gemv_tile(weight: Matrix) -> Tile:
-    """For one token on Hopper. A thread takes 16 columns of each row in a step."""
+def fp8_gemv_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    """The tile for Hopper's FP8 GEMV, in which a thread takes 16 columns of each row in a step."""
     warps = min(power_of_two(blocks(weight.width, 512)), 8 if weight.width <= 4096 else 4)
     return Tile(1, 8, 512 * warps, warps)
 
 
 def l2_prefetch(gpu: Gpu, weight: Matrix, epilogue: Epilogue) -> L2Prefetch:
-    """Only gated matrices of middling size gain."""
+    """What a GEMV fetches into L2 before its input exists. Only mid-sized gated matrices gain."""
     if not (epilogue.activation and 2**25 <= weight.nbytes <= 2**27):
         return L2Prefetch()
-    return (
-        L2Prefetch(2 * gpu.processors, 8)
-        if weight.format == "dense"
-        else L2Prefetch(gpu.processors, 32)
-    )
+    if weight.format == "dense":
+        return L2Prefetch(2 * gpu.processors, 8)
+    return L2Prefetch(gpu.processors, 32)
 
 
-def gemm_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int, *, routed: bool) -> Tile:
-    """For `tokens` rows to a matrix, on average, with activations of `size` bytes."""
-    dense = weight.format == "dense"
+def expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    """The tile for Triton's GEMM, with no split. Each matrix gets `tokens` on average."""
+    dense, large = weight.format == "dense", "large_shared_memory" in gpu.features
     if size == 4:
         return Tile(16, 32, 32 if dense else PANEL, stages=2)
-    height = min(max(power_of_two(tokens), 16), 128 if gpu.has_large_shared_memory else 64)
-    if height >= 64:
-        stages = 3 if gpu.has_large_shared_memory or (dense and gpu.sm) else 2
-        tile = Tile(height, 128, 64 if dense else PANEL, 8, stages)
-    else:
-        tile = Tile(height, 64, PANEL, 4, 4 if gpu.has_large_shared_memory else 3)
-    if routed:
+    height = min(max(power_of_two(tokens), 16), 128 if large else 64)
+    if height < 64:
+        return Tile(height, 64, PANEL, 4, 4 if large else 3)
+    stages = 3 if large or (dense and gpu.shared_memory > 2**16) else 2
+    return Tile(height, 128, 64 if dense else PANEL, 8, stages)
+
+
+def gemm_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    """The tile for Triton's GEMM with one matrix, whose columns are split to fill the GPU."""
+    tile, large = expert_tile(gpu, weight, tokens, size), "large_shared_memory" in gpu.features
+    if size == 4:
         return tile
-    if (
-        weight.format == "int4"
-        and height <= 32
-        and gpu.has_large_shared_memory
-        and weight.width % 256 == 0
-    ):
-        return _few_int4_tokens(gpu, weight, height)
-    count = blocks(weight.rows, tile.rows) * blocks(tokens, height)
-    wanted = gpu.processors * (1 if height >= 64 else 3)
+    if weight.format == "int4" and tile.tokens <= 32 and large and weight.width % 256 == 0:
+        return _few_int4_tokens(gpu, weight, tile.tokens)
+    count = blocks(weight.rows, tile.rows) * blocks(tokens, tile.tokens)
+    wanted = gpu.processors * (1 if tile.tokens >= 64 else 3)
     splits = max(min(wanted // count, weight.width // (4 * tile.columns), 8), 1)
     return tile._replace(splits=splits)
 
@@ -87,22 +89,15 @@ def _few_int4_tokens(gpu: Gpu, weight: Matrix, height: int) -> Tile:
     """Widening the weights is what takes the time, and wide steps hide most of it."""
     if height == 32 and weight.rows > 128 * gpu.processors:
         return Tile(height, 128, 128, 8, 4)
-    if (
-        height == 32 and gpu.processors // blocks(weight.rows, 128) == 4
-    ):  # four splits fill the card
+    if height == 32 and gpu.processors // blocks(weight.rows, 128) == 4:  # four splits fill it
         return Tile(height, 128, 256, 8, 3, splits=min(weight.width // 256, 4))
     wanted, steps = (4 if height == 16 else 3) * gpu.processors, weight.width // 256
     splits = min(wanted // blocks(weight.rows, 64), steps * 8 // height, 8)
     return Tile(height, 64, 256, 4, 3, splits=1 << max(splits.bit_length() - 1, 0))
 
 
-def hopper_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile | None:
-    """For Hopper's GEMM, or `None` where that does not apply or another kernel is faster."""
-    fp8_inputs = _takes_fp8_inputs(weight) and tokens > 32
-    is_quick_to_widen = weight.format == "int4"
-    least, most = (17, math.inf) if is_quick_to_widen else (2, math.inf if fp8_inputs else 1024)
-    if not (_fits_hopper(gpu, weight, size) and least <= tokens <= most):
-        return None
+def hopper_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int, fp8_inputs: bool = False) -> Tile:
+    """The tile for Hopper's GEMM with one matrix. Only its last wave of tiles is split."""
     steps = weight.width // PANEL
     is_large = blocks(weight.rows, 256) * blocks(tokens, 128) * steps > 14 * gpu.processors
     height = min(max(power_of_two(tokens), 16), 128 if is_large else 64)
@@ -114,29 +109,13 @@ def hopper_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile | None
     return tile._replace(splits=max(min(resident // left, best, 8), 1) if left else 1)
 
 
-def hopper_expert_tile(
-    gpu: Gpu, gate_up: Matrix, down: Matrix, pairs: int, size: int
-) -> Tile | None:
-    """As `hopper_tile`, for both products of so many pairs of a token and an expert."""
-    both, each = (gate_up, down), blocks(pairs, down.experts)
-    if not all(_fits_hopper(gpu, weight, size) and weight.input_order is None for weight in both):
-        return None
-    if all(map(_takes_fp8_inputs, both)) and each > 4:
-        height = 32 if each <= 16 else 64 if each <= 128 else 128
-        return _hopper_tile(gpu, gate_up, height, fp8_inputs=True)
-    if each <= 64:
-        return None
-    return min((_hopper_tile(gpu, weight, 128) for weight in both), key=lambda tile: tile.stages)
+def hopper_expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    return _hopper_tile(gpu, weight, 128)
 
 
-def _fits_hopper(gpu: Gpu, weight: Matrix, size: int) -> bool:
-    """The copy engine needs each half's scales, and each row of inputs, aligned to 16 bytes."""
-    is_aligned = weight.rows % 32 == weight.columns % 8 == 0
-    return (gpu.sm, size) == (90, 2) and weight.format != "dense" and is_aligned
-
-
-def _takes_fp8_inputs(weight: Matrix) -> bool:
-    return weight.format == "fp8" and weight.group == PANEL
+def hopper_fp8_expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    height = 32 if tokens <= 16 else 64 if tokens <= 128 else 128
+    return _hopper_tile(gpu, weight, height, fp8_inputs=True)
 
 
 def _hopper_tile(gpu: Gpu, weight: Matrix, height: int, fp8_inputs: bool = False) -> Tile:
@@ -151,51 +130,47 @@ def _hopper_tile(gpu: Gpu, weight: Matrix, height: int, fp8_inputs: bool = False
 def prefill_tile(gpu: Gpu, head_dim: int, size: int) -> AttentionTile:
     if head_dim * size > 256:
         return AttentionTile(32, 16, 4, 2)
-    return (
-        AttentionTile(128, 64, 8, 3) if gpu.has_large_shared_memory else AttentionTile(64, 32, 4, 3)
-    )
+    if "large_shared_memory" in gpu.features:
+        return AttentionTile(128, 64, 8, 3)
+    return AttentionTile(64, 32, 4, 3)
 
 
 def decode_tile(rows: int, head_dim: int, size: int, cached_size: int) -> AttentionTile:
-    """For `rows` queries of one KV head, heads and tokens together."""
+    """The tile for `rows` queries of one KV head, heads and tokens together."""
     keys, most = (64, 64) if head_dim * size <= 256 else (16, 32)
-    return AttentionTile(
-        min(max(power_of_two(rows), 16), most), keys, 4, 3 if cached_size == 1 else 2
-    )
+    stages = 3 if cached_size == 1 else 2
+    return AttentionTile(min(max(power_of_two(rows), 16), most), keys, 4, stages)
 
 
 def decode_splits(gpu: Gpu, sequences: int, page_size: int) -> tuple[int, int]:
     """The most runs to cut the keys of each of `sequences` into, and the keys in the shortest.
 
-    Few sequences are cut to fill the card. Of many, only long ones are, lest they finish late.
+    Few sequences are cut to fill the GPU. Of many, only long ones are, lest they finish late.
     """
     splits = min(blocks(2 * gpu.processors, sequences), max(gpu.processors // sequences, 8), 32)
     return (splits, page_size) if splits > 1 else (4, 4096)
 
 
-def index_tile(gpu: Gpu, heads: int, run: int, *, exact: bool) -> Tile:
-    """Keys are its rows, and `tokens` times the heads its columns. `splits` is for each processor.
+def index_tile(gpu: Gpu, heads: int, tokens: int, run: int, exact: bool) -> Tile:
+    """The tile for the indexer's logits, where `run` tokens in a row share their keys.
 
-    `run` tokens share their keys.
+    Keys are its rows, and its tokens times the heads are its columns. `splits` cut the keys.
     """
     heads = max(power_of_two(heads), 16)
-    tokens = max(min(power_of_two(run), 128 // heads), 1)
     if exact:
-        return Tile(1, 32, heads, stages=2, splits=4)
-    return Tile(tokens, 64, tokens * heads, 4, 3, splits=12)
+        return Tile(1, 32, heads, stages=2, splits=blocks(4 * gpu.processors, tokens))
+    height = max(min(power_of_two(run), 128 // heads), 1)
+    splits = blocks(12 * gpu.processors, blocks(tokens, height))
+    return Tile(height, 64, height * heads, 4, 3, splits)
 
 
-def hopper_index_tile(heads: int, run: int) -> Tile:
-    """As `index_tile`, but for the splits."""
-    heads = max(power_of_two(heads), 16)
-    tokens = max(min(power_of_two(run), 128 // heads), 1)
-    return Tile(tokens, 64, tokens * heads, stages=4)
-
-
-def hopper_index_splits(gpu: Gpu, tiles: int, run: int) -> int:
-    """Decodes fill the card once, unless their unequal lengths would then leave it idle."""
+def hopper_index_tile(gpu: Gpu, heads: int, tokens: int, run: int, exact: bool) -> Tile:
+    """As `index_tile`. Decodes fill the GPU once, unless unequal lengths would leave it idle."""
+    tile = index_tile(gpu, heads, tokens, run, exact)
+    tiles = blocks(tokens, tile.tokens)
     most = 16 * gpu.processors // tiles
-    return most if run > 8 else min(max(4 * gpu.processors // tiles, 8), most)
+    splits = most if run > 8 else min(max(4 * gpu.processors // tiles, 8), most)
+    return tile._replace(stages=4, splits=splits)
 
 
 def selection_warps(listed: int) -> int:
@@ -203,16 +178,19 @@ def selection_warps(listed: int) -> int:
 
 
 def latent_tile(gpu: Gpu, heads: int, size: int) -> AttentionTile:
+    """The tile for absorbed latent attention, whose rows are the heads of one token."""
+    large = "large_shared_memory" in gpu.features
     if size == 4:
         return AttentionTile(16, 16, 8, 1)
-    if heads > 16 and gpu.has_large_shared_memory:
+    if heads > 16 and large:
         return AttentionTile(32, 32, 8, 2)
-    return AttentionTile(16, 32 if gpu.has_large_shared_memory else 16, 4, 2)
+    return AttentionTile(16, 32 if large else 16, 4, 2)
 
 
 def expanded_tile(gpu: Gpu, size: int) -> AttentionTile:
+    """The tile for latent attention over keys that were expanded for each head."""
     if size == 4:
         return AttentionTile(16, 16, 4, 1)
-    return (
-        AttentionTile(128, 64, 8, 2) if gpu.has_large_shared_memory else AttentionTile(64, 32, 4, 2)
-    )
+    if "large_shared_memory" in gpu.features:
+        return AttentionTile(128, 64, 8, 2)
+    return AttentionTile(64, 32, 4, 2)

@@ -13,11 +13,6 @@ _LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 def prefill(gpu: Gpu, work: paged.Attention) -> None:
     q, cache, batch = work.q, work.cache, work.batch
     (tokens, heads, dim), requests = q.shape, len(batch.key_lengths)
-    fits = q.itemsize == 2 and dim in (64, 128) and q.data_ptr() % 16 == q.stride(0) % 8 == 0
-    # A few queries fill the base kernel's tiles better, since those span several heads.
-    if not fits or work.features or batch.max_queries < PAGE.value:
-        paged.prefill(gpu, work)
-        return
     sources = (
         TensorDescriptor.from_tensor(rows, [PAGE.value, dim], _LAYOUT)
         for rows in (q.view(tokens, heads * dim), cache.view(-1, dim))

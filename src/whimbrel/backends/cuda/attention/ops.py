@@ -1,11 +1,10 @@
 """The KV cache's layout, and the choice of a kernel for each request."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from whimbrel.backends.cuda import dispatch
 from whimbrel.backends.cuda.attention import paged
 from whimbrel.backends.cuda.attention.flash import FlashInferPrefill
 from whimbrel.backends.cuda.attention.kernels import rope
@@ -23,7 +22,7 @@ class CudaAttention(AttentionOps):
         self, gpu: Gpu, dtype: torch.dtype, page_size: int, backend: AttentionBackend
     ) -> None:
         self.gpu, self.page_size = gpu, page_size
-        self._prefill = _choose_prefill(gpu, dtype, backend)
+        self._flash = FlashInferPrefill(gpu, dtype) if backend == "flashinfer" else None
 
     def allocate_cache(self, spec: CacheSpec, pages: int) -> Tensor:
         """`[pages, 2, kv_heads, page_size, head_dim]`: one head's keys in a page lie together.
@@ -62,25 +61,29 @@ class CudaAttention(AttentionOps):
     ) -> Tensor:
         out = self.gpu.empty(*q.shape, dtype=q.dtype)
         work = paged.Attention(q, cache, batch, float(scale * variant.scales.key), variant, out)
-        if isinstance(self._prefill, FlashInferPrefill):
-            self._prefill.check(work)
-        first, rest = batch.decodes, range(batch.decodes, len(batch.key_lengths))
-        if first:
-            paged.decode(self.gpu, work, range(first), first, 1)
-        if rest and batch.max_queries <= paged.FEW_QUERIES:
-            paged.decode(self.gpu, work, rest, len(q) - first, batch.max_queries)
-        elif rest:
-            self._prefill(self.gpu, work)
+        if self._flash:
+            self._flash.check(work)
+        if batch.decodes:
+            paged.decode(self.gpu, work, range(batch.decodes), batch.decodes, 1)
+        if rest := range(batch.decodes, len(batch.key_lengths)):
+            self._prefill(work, rest)
         return out
 
+    def _prefill(self, work: paged.Attention, requests: range) -> None:
+        """Attend for the requests that have more than one query."""
+        gpu, q, queries = self.gpu, work.q, work.batch.max_queries
+        is_aligned = q.itemsize == 2 and q.data_ptr() % 16 == q.stride(0) % 8 == 0
+        fits = is_aligned and q.shape[2] in (64, 128) and not work.features
+        rule = dispatch.choose(
+            gpu, "attention", queries, specialised=fits, flashinfer=self._flash is not None
+        )
+        if rule.kernel == "decode":
+            paged.decode(gpu, work, requests, len(q) - requests.start, queries)
+        elif self._flash:
+            self._flash(gpu, work)
+        elif rule.kernel == "hopper_prefill":
+            from whimbrel.backends.cuda.attention import hopper
 
-def _choose_prefill(
-    gpu: Gpu, dtype: torch.dtype, name: AttentionBackend
-) -> Callable[[Gpu, paged.Attention], None]:
-    if name == "flashinfer":
-        return FlashInferPrefill(gpu, dtype)
-    if gpu.sm == 90:
-        from whimbrel.backends.cuda.attention import hopper
-
-        return hopper.prefill
-    return paged.prefill
+            hopper.prefill(gpu, work)
+        else:
+            paged.prefill(gpu, work, rule.tile(gpu, work.padded_dim, q.itemsize))

@@ -6,12 +6,10 @@ from torch import Tensor
 
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.attention.kernels import attention
+from whimbrel.backends.cuda.dispatch import FEW_QUERIES
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.ops.attention import Variant
 from whimbrel.ops.batch import Batch
-
-FEW_QUERIES = 32
-"""A request of no more, such as a tree of guesses, is bound by memory as a decode is."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,10 @@ class Attention:
     @property
     def masks(self) -> Tensor | None:
         return self.batch.masks if self.variant.causal else None
+
+    @property
+    def padded_dim(self) -> int:
+        return max(power_of_two(self.q.shape[2]), 16)
 
     @property
     def layer(self) -> attention.Layer:
@@ -55,7 +57,7 @@ class Attention:
 def decode(gpu: Gpu, work: Attention, requests: range, tokens: int, queries: int) -> None:
     """For `requests`, which have `tokens` queries in all and at most `queries` each."""
     q, batch, layer = work.q, work.batch, work.layer
-    heads, width = q.shape[1], max(power_of_two(layer.dim), 16)
+    heads, width = q.shape[1], work.padded_dim
     tile = tuning.decode_tile(queries * layer.group, width, q.itemsize, work.cache.itemsize)
     sequences, tiles = len(requests) * layer.kv_heads, blocks(queries * layer.group, tile.rows)
     splits, shortest = tuning.decode_splits(gpu, sequences * tiles, layer.page)
@@ -78,10 +80,9 @@ def decode(gpu: Gpu, work: Attention, requests: range, tokens: int, queries: int
         )  # fmt: skip
 
 
-def prefill(gpu: Gpu, work: Attention) -> None:
+def prefill(gpu: Gpu, work: Attention, tile: tuning.AttentionTile) -> None:
     q, batch, layer = work.q, work.batch, work.layer
-    width, requests = max(power_of_two(layer.dim), 16), len(batch.key_lengths)
-    tile = tuning.prefill_tile(gpu, width, q.itemsize)
+    width, requests = work.padded_dim, len(batch.key_lengths)
     tiles = (len(q) - batch.decodes) * layer.group // tile.rows + requests - batch.decodes
     gpu.launch(
         attention.prefill, (tiles * layer.kv_heads,), q, work.cache, work.out,

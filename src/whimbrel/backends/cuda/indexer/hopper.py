@@ -5,10 +5,10 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu, blocks
 from whimbrel.backends.cuda.indexer.kernels.hopper_indexer import KEYS, hopper_index_logits
 from whimbrel.backends.cuda.key_ranges import as_argument, paging
+from whimbrel.backends.cuda.tuning import Tile
 from whimbrel.ops.indexer import Columns
 from whimbrel.ops.mla import KeyRanges
 
@@ -22,29 +22,18 @@ def index_logits(
     ranges: KeyRanges,
     columns: Columns,
     out: Tensor,
-    run: int,
-) -> bool:
-    """Whether the keys lie as this kernel needs them, so that it has been launched."""
+    tile: Tile,
+) -> None:
     (tokens, heads), (_, rows, size) = weights.shape, values.shape
-    aligned = not any(each % 16 for each in (values.data_ptr(), *values.stride()[:2]))
-    if (
-        not aligned
-        or size < 32
-        or scales.stride(1) != 1
-        or (ranges.tables is not None and rows < KEYS.value)
-    ):
-        return False
-    tile, is_fp4 = tuning.hopper_index_tile(heads, run), size < queries.shape[2]
+    is_fp4 = size < queries.shape[2]
     layout = NVMMASharedLayout(swizzle_byte_width=size, element_bitwidth=8, rank=3)
     keys = TensorDescriptor.from_tensor(
         values.view(torch.float8_e4m3fn), [1, KEYS.value, size], layout
     )
-    tiles = blocks(tokens, tile.tokens)
-    splits = max(min(tuning.hopper_index_splits(gpu, tiles, run), columns.count // 512), 1)
+    tiles, splits = blocks(tokens, tile.tokens), tile.splits
     gpu.launch(
         hopper_index_logits, (tiles, splits), queries, weights, keys, scales, as_argument(ranges),
         out, tokens, heads, scales.stride()[:1], out.stride(0), splits,
         is_fp4, paging(ranges, rows), columns.relative,
         tile.tokens, tile.columns // tile.tokens, tile.stages, num_warps=4, maxnreg=128,
     )  # fmt: skip
-    return True

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda import dispatch, tuning
 from whimbrel.backends.cuda.entries import HEADS, store_entries, vector_of
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.indexer.kernels import indexer, selection
@@ -183,14 +183,23 @@ def _fill(
         queries, values = queries.view(torch.float32), values.view(torch.float32)
     alone = columns.blocks is not None or ranges.masks is not None
     run = 1 if alone else tokens if ranges.tables is None else ranges.run
-    tile = tuning.index_tile(gpu, heads, run, exact=format.encoding == "float32")
-    tiles = blocks(tokens, tile.tokens)
-    splits = max(min(blocks(tile.splits * gpu.processors, tiles), columns.count // 512), 1)
-    if gpu.sm == 90 and not alone and format.encoding != "float32":
+    exact, (_, entries, size) = format.encoding == "float32", values.shape
+    fits = (
+        not (alone or exact)
+        and not any(each % 16 for each in (values.data_ptr(), *values.stride()[:2]))
+        and size >= 32
+        and scales.stride(1) == 1
+        and (ranges.tables is None or entries >= 64)  # a tile's keys lie in one page
+    )
+    rule = dispatch.choose(gpu, "index_logits", tokens, specialised=fits)
+    tile = rule.tile(gpu, heads, tokens, run, exact)
+    tile = tile._replace(splits=max(min(tile.splits, columns.count // 512), 1))
+    if rule.kernel == "hopper_index_logits":
         from whimbrel.backends.cuda.indexer import hopper
 
-        if hopper.index_logits(gpu, queries, weights, values, scales, ranges, columns, out, run):
-            return
+        hopper.index_logits(gpu, queries, weights, values, scales, ranges, columns, out, tile)
+        return
+    tiles, splits = blocks(tokens, tile.tokens), tile.splits
     stored = values, scales, (*values.stride()[:2], *scales.stride()[:2])
     gpu.launch(
         indexer.index_logits, (tiles, splits), queries, weights, stored, as_argument(ranges),

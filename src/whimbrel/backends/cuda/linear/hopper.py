@@ -27,11 +27,11 @@ def fp8_gemv(
     x: Tensor,
     weight: Matrix,
     out: Tensor,
+    tile: tuning.Tile,
     epilogue: Epilogue,
     experts: Tensor | None,
     share: int,
 ) -> None:
-    tile = tuning.fp8_gemv_tile(weight)
     gpu.launch(
         hopper_fp8_gemv, (blocks(weight.rows, tile.rows), len(out)),
         x, weight.values, weight.scales, weight.bias, out, experts,

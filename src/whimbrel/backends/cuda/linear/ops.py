@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda import dispatch, tuning
 from whimbrel.backends.cuda.activation import launch_gate
 from whimbrel.backends.cuda.gpu import Gpu, blocks
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
@@ -58,7 +58,9 @@ class CudaLinear(LinearOps):
         self, x: Tensor, weight: Matrix, scale: float = 1.0, soft_cap: float | None = None
     ) -> Tensor:
         x, out = reorder(self.gpu, x, weight.input_order), self.gpu.empty(len(x), weight.rows)
-        return _multiply(self.gpu, x, weight, out, Epilogue(None, float(scale), soft_cap or None))
+        rule = choose_kernel(self.gpu, "linear", len(x), x, [weight])
+        multiply(self.gpu, rule, x, weight, out, Epilogue(None, float(scale), soft_cap or None))
+        return out
 
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         if weight.format != "dense":
@@ -72,9 +74,11 @@ class CudaLinear(LinearOps):
 def _linear(gpu: Gpu, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
     """With an activation, the matrix is gated."""
     x, weight = reorder(gpu, x, weight.input_order), weight.paired(x.dtype)
-    if len(x) <= tuning.own_kernel_limit(weight) or _hopper_tile(gpu, x, weight):
+    rule = choose_kernel(gpu, "linear", len(x), x, [weight], plain_output=True)
+    if rule.kernel != "cublas":
         out = gpu.empty(len(x), weight.rows // (2 if activation else 1), dtype=x.dtype)
-        return _multiply(gpu, x, weight, out, Epilogue(activation))
+        multiply(gpu, rule, x, weight, out, Epilogue(activation))
+        return out
     bias = None if weight.bias is None else weight.bias[0].to(x.dtype)
     dense = weight.values[0] if weight.format == "dense" else expand(gpu, weight, x.dtype)
     y = torch.nn.functional.linear(x, dense, bias)
@@ -112,45 +116,36 @@ def reorder(
     return out
 
 
+def choose_kernel(
+    gpu: Gpu, op: dispatch.Op, rows: int, x: Tensor, matrices: Sequence[Matrix], **facts: bool
+) -> dispatch.Rule:
+    """The rule for multiplying by all of `matrices`, the first of which takes `x`."""
+    is_aligned = x.itemsize == 2 and x.data_ptr() % 16 == x.stride(0) % 8 == 0
+    group = min(weight.group for weight in matrices)
+    return dispatch.choose(
+        gpu,
+        op,
+        rows,
+        [weight.format for weight in matrices],
+        aligned=is_aligned and all(weight.columns % 8 == 0 for weight in matrices),
+        aligned_scales=all(weight.rows % 32 == 0 for weight in matrices),
+        group_64=group >= 64,
+        group_128=group == PANEL,
+        paired=all(weight.is_paired for weight in matrices),
+        in_order=all(weight.input_order is None for weight in matrices),
+        **facts,
+    )
+
+
 def rounds_inputs(gpu: Gpu, x: Tensor, weight: Matrix) -> bool:
     """Whether a product with `weight` rounds this `x` to FP8."""
-    tile = _hopper_tile(gpu, x, weight)
-    return tile is not None and tile.fp8_inputs
+    rule = choose_kernel(gpu, "linear", len(x), x, [weight])
+    return rule.kernel == "hopper_gemm" and rule.tile(gpu, weight, len(x), x.itemsize).fp8_inputs
 
 
-def _is_aligned(x: Tensor) -> bool:
-    """Whether each row starts on a border of 16 bytes, as Hopper's kernels need."""
-    return x.data_ptr() % 16 == x.stride(0) * x.itemsize % 16 == 0
-
-
-def _hopper_tile(gpu: Gpu, x: Tensor, weight: Matrix) -> tuning.Tile | None:
-    return tuning.hopper_tile(gpu, weight, len(x), x.itemsize) if _is_aligned(x) else None
-
-
-def has_gemv(gpu: Gpu, x: Tensor, weight: Matrix) -> bool:
-    on_hopper = (gpu.sm, x.itemsize, weight.columns % 8) == (90, 2, 0) and _is_aligned(x)
-    return weight.format == "dense" or (weight.format == "fp8" and on_hopper)
-
-
-def _multiply(gpu: Gpu, x: Tensor, weight: Matrix, out: Tensor, epilogue: Epilogue) -> Tensor:
-    if len(x) == 1 and has_gemv(gpu, x, weight):
-        gemv(gpu, x, weight, out, epilogue)
-    elif len(x) == 1 and gpu.sm == 90 and weight.is_paired:
-        from whimbrel.backends.cuda.linear import hopper
-
-        hopper.int4_gemv(gpu, x, weight, out, epilogue)
-    elif tile := _hopper_tile(gpu, x, weight):
-        from whimbrel.backends.cuda.linear import hopper_gemm
-
-        hopper_gemm.linear(gpu, x, weight, out, tile, epilogue)
-    elif len(x):
-        tile = tuning.gemm_tile(gpu, weight, len(x), x.itemsize, routed=False)
-        gemm(gpu, x, weight, out, tile, epilogue)
-    return out
-
-
-def gemv(
+def multiply(
     gpu: Gpu,
+    rule: dispatch.Rule,
     x: Tensor,
     weight: Matrix,
     out: Tensor,
@@ -158,12 +153,35 @@ def gemv(
     experts: Tensor | None = None,
     share: int = 1,
 ) -> None:
-    if weight.format == "fp8":
-        from whimbrel.backends.cuda.linear import hopper
-
-        hopper.fp8_gemv(gpu, x, weight, out, epilogue, experts, share)
+    """Launch the kernel of `rule`. A GEMV may multiply `x[m // share]` by `experts[m]`."""
+    if not len(x):
         return
-    tile = tuning.gemv_tile(weight)
+    tile = rule.tile(gpu, weight, len(x), x.itemsize)
+    if rule.kernel == "gemv":
+        _gemv(gpu, x, weight, out, tile, epilogue, experts, share)
+    elif rule.kernel == "gemm":
+        gemm(gpu, x, weight, out, tile, epilogue)
+    else:
+        from whimbrel.backends.cuda.linear import hopper, hopper_gemm  # Gluon is slow to import
+
+        if rule.kernel == "hopper_gemm":
+            hopper_gemm.linear(gpu, x, weight, out, tile, epilogue)
+        elif rule.kernel == "hopper_fp8_gemv":
+            hopper.fp8_gemv(gpu, x, weight, out, tile, epilogue, experts, share)
+        else:
+            hopper.int4_gemv(gpu, x, weight, out, epilogue)
+
+
+def _gemv(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Matrix,
+    out: Tensor,
+    tile: tuning.Tile,
+    epilogue: Epilogue,
+    experts: Tensor | None,
+    share: int,
+) -> None:
     prefetch = tuning.l2_prefetch(gpu, weight, epilogue) if experts is None else L2Prefetch()
     gpu.launch(
         products.gemv, (blocks(weight.rows, tile.rows), len(out)),

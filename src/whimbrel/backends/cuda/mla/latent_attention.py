@@ -6,14 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda import dispatch, tuning
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.key_ranges import as_argument, paging
 from whimbrel.backends.cuda.mla.kernels import latent
 from whimbrel.ops.mla import LatentFormat, Latents, UpProjection
-
-EXPAND_FROM = 256
-"""New tokens of a request, from which expanding its keys takes fewer operations."""
 
 _CHUNK = 4096  # keys that are expanded at a time
 _MOST_SPLITS = 32
@@ -31,12 +28,14 @@ def absorbed(
 ) -> Tensor:
     (tokens, heads, _), first = plain.shape, keys[0]
     row = _row(first.cache, format, format.plain + format.rotary * whole_values)
-    strides, tile = _strides(plain, rotary), tuning.latent_tile(gpu, heads, plain.itemsize)
-    on_hopper = (
-        (gpu.sm, plain.itemsize, format.plain, format.rotary) == (90, 2, 512, 64)
+    strides = _strides(plain, rotary)
+    fits = (
+        (plain.itemsize, format.plain, format.rotary) == (2, 512, 64)
         and not (whole_values or keys[1:] or sinks is not None)
         and not any(each % 16 for each in (*strides, plain.data_ptr(), rotary.data_ptr()))
     )
+    rule = dispatch.choose(gpu, "mla", tokens, specialised=fits)
+    on_hopper, tile = rule.kernel == "hopper_attend", rule.tile(gpu, heads, plain.itemsize)
     tiles = tokens * blocks(heads, 64 if on_hopper else tile.rows)
     longest = max(
         each.ranges.limit if each.chosen is None else each.chosen.shape[1] for each in keys

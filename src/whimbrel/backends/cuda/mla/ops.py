@@ -6,6 +6,7 @@ from itertools import groupby
 
 from torch import Tensor
 
+from whimbrel.backends.cuda import dispatch
 from whimbrel.backends.cuda.entries import HEADS, store_entries, vector_of
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import entries
@@ -107,13 +108,16 @@ class CudaMla(MlaOps):
             return self.linear.grouped_linear(
                 self.flash(absorbed, rotary, keys.cache, scale, batch), up.values
             )
-        long = latent_attention.EXPAND_FROM
-        if keys.chosen is not None or batch.max_queries < long or not batch.spans:
+
+        def expands(tokens: int) -> bool:
+            return dispatch.choose(self.gpu, "mla_prompt", tokens).kernel == "expanded"
+
+        if keys.chosen is not None or not expands(batch.max_queries) or not batch.spans:
             mixed: Tensor = super().attend_projected(plain, rotary, up, keys, format, scale, batch)
             return mixed
 
         out, end = self.gpu.empty(*plain.shape[:2], up.values.rows, dtype=plain.dtype), 0
-        for is_long, spans in groupby(batch.spans, lambda span: span[1] >= long):
+        for is_long, spans in groupby(batch.spans, lambda span: expands(span[1])):
             for cached, new in spans if is_long else [(0, sum(new for _, new in spans))]:
                 rows, end = slice(end, end + new), end + new
                 own = keys._replace(ranges=some_tokens(keys.ranges, rows))

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda import dispatch
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.linear.ops import gemm, gemv, has_gemv, reorder
+from whimbrel.backends.cuda.linear.ops import choose_kernel, gemm, multiply, reorder
 from whimbrel.backends.cuda.moe.kernels import routing
 from whimbrel.backends.cuda.packing import Matrix, pack
+from whimbrel.backends.cuda.tuning import Tile
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import Activation
 from whimbrel.ops.moe import MoeOps, Routing
 from whimbrel.ops.weights import Weight
 
 _BLOCK = 1024
-_VECTOR_TOKENS = 2  # so few tokens seldom share an expert
+_GEMV_TOKENS = 2  # so few tokens seldom share an expert
 
 
 @dataclass
@@ -70,6 +71,15 @@ def _route(gpu: Gpu, logits: Tensor, how: Routing, tokens: Tensor | None) -> tup
     return weights, ids
 
 
+def choose_expert_kernel(
+    gpu: Gpu, x: Tensor, gate_up: Matrix, down: Matrix, pairs: int
+) -> tuple[dispatch.Rule, list[Tile]]:
+    """The rule for so many pairs of a token and an expert, and a tile for each of the two GEMMs."""
+    rows = 1 if len(x) <= _GEMV_TOKENS else max(blocks(pairs, down.experts), 2)
+    rule = choose_kernel(gpu, "experts", rows, x, [gate_up, down])
+    return rule, [rule.tile(gpu, weight, rows, x.itemsize) for weight in (gate_up, down)]
+
+
 def _expert_terms(
     gpu: Gpu, x: Tensor, gate_up: Matrix, down: Matrix, ids: Tensor, activation: Activation
 ) -> Tensor:
@@ -79,23 +89,20 @@ def _expert_terms(
     terms = gpu.empty(pairs, down.rows, dtype=x.dtype)
     if not pairs:
         return terms
-    if tile := tuning.hopper_expert_tile(gpu, gate_up, down, pairs, x.itemsize):
+    rule, (first, second) = choose_expert_kernel(gpu, x, gate_up, down, pairs)
+    if rule.kernel == "hopper_gemm":
         from whimbrel.backends.cuda.linear import hopper_gemm
 
+        tile = min(first, second, key=lambda tile: tile.stages)
         groups = _group_by_expert(gpu, ids, count, tile.tokens)
         hopper_gemm.experts(gpu, x, gate_up, down, terms, tile, gated, groups)
         return terms
 
     inner = gpu.empty(pairs, down.columns, dtype=x.dtype)
-    by_vector = has_gemv(gpu, x, gate_up) and has_gemv(gpu, inner, down)
-    if len(x) <= _VECTOR_TOKENS and by_vector:
-        gemv(gpu, x, gate_up, inner, gated, experts=ids, share=top_k)
-        gemv(gpu, inner, down, terms, Epilogue(), experts=ids)
+    if rule.kernel != "gemm":
+        multiply(gpu, rule, x, gate_up, inner, gated, experts=ids, share=top_k)
+        multiply(gpu, rule, inner, down, terms, Epilogue(), experts=ids)
         return terms
-    first, second = (
-        tuning.gemm_tile(gpu, weight, blocks(pairs, count), x.itemsize, routed=True)
-        for weight in (gate_up, down)
-    )
     groups = _group_by_expert(gpu, ids, count, first.tokens)
     x = reorder(gpu, x, gate_up.input_order, ids, top_k)
     gemm(gpu, x, gate_up, inner, first, gated, groups, share=pairs // len(x))
