@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(whimbrel LANGUAGES CXX)
 
-option(WHIMBREL_EMULATE "For tests: every x86 tier, with plain loops for its intrinsics" OFF)
+option(WHIMBREL_EMULATE "For tests: every x86 ISA, with plain loops for its intrinsics" OFF)
 option(WHIMBREL_SANITIZE "For tests: AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(WHIMBREL_WERROR "Treat warnings as errors" OFF)
 
@@ -32,20 +32,21 @@ if(WHIMBREL_SANITIZE)
   target_link_options(options INTERFACE ${sanitizers})
 endif()
 
-file(GLOB shared_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/kernels/*.cpp csrc/runtime/*.cpp)
-nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${shared_sources})
+# The ops are compiled here for their bindings, and below for each ISA; see csrc/ops/family.h.
+file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+file(GLOB shared_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/runtime/*.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${shared_sources} ${op_sources})
 target_link_libraries(_native PRIVATE options Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION whimbrel)
 
-# Compiles csrc/isa once more, into a namespace of its own.
-file(GLOB isa_sources CONFIGURE_DEPENDS csrc/isa/*.cpp)
+# Compiles the ops' SIMD kernels for one instruction set, into the namespace `name`.
 function(add_isa name)
   cmake_parse_arguments(isa "" "" "FEATURES;FLAGS" ${ARGN})
   list(TRANSFORM isa_FEATURES PREPEND WHIMBREL_)
-  add_library(${name} OBJECT ${isa_sources})
+  add_library(${name} STATIC ${op_sources})
   target_link_libraries(${name} PRIVATE options)
   target_compile_definitions(${name} PRIVATE WHIMBREL_ISA=${name} ${isa_FEATURES})
-  # Left to itself, GCC shuffles a tile's sums between registers on every turn of the inner loop.
+  # Left to itself, GCC shuffles a tile's sums between registers in every iteration of the inner loop.
   target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-coalesce-vars>)
   if(NOT WHIMBREL_EMULATE)
     target_compile_options(${name} PRIVATE ${isa_FLAGS})
@@ -53,7 +54,9 @@ function(add_isa name)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-# Slowest first: where tiers share an inline function, the linker keeps the first copy.
+# Slowest first: of an inline function that several ISAs share, the linker keeps the first copy.
+# Static libraries, unlike object libraries, also come after the module's own objects.
+# csrc/runtime/isa.h has the same list.
 add_isa(portable)
 if(WHIMBREL_EMULATE OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)

@@ -4,7 +4,7 @@ PROMPT ?= Why do some birds migrate? Answer in three sentences.
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-NATIVE := CMakeLists.txt $(wildcard csrc/*/*)
+CSRC := $(wildcard csrc/*/*.* csrc/*/*/*.*)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: run test lint format clean
@@ -20,12 +20,12 @@ lint: .venv/installed .venv/tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror csrc/*/*
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)
 
 format: .venv/tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i csrc/*/*
+	$(BIN)/clang-format -i $(CSRC)
 
 clean:
 	rm -rf .venv build dist
@@ -37,7 +37,7 @@ clean:
 	touch $@
 
 # Editable, and rebuilt in place when the C++ changes.
-.venv/installed: .venv/created $(NATIVE)
+.venv/installed: .venv/created CMakeLists.txt $(CSRC)
 	@echo "Compiling the kernels; the first time takes a few minutes."
 	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable .
 	touch $@

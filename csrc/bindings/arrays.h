@@ -4,20 +4,29 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <climits>
 #include <stdexcept>
 #include <string>
 
-#include "kernels/basics.h"
+#include "runtime/basics.h"
 #include "runtime/memory.h"
 
 namespace whimbrel {
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 template <class T, size_t Dims>
 using Array = nb::ndarray<T, nb::ndim<Dims>, nb::device::cpu>;
+
+using Indices = Array<const int32_t, 1>;
+using Floats2 = Array<const float, 2>;
+using Floats3 = Array<const float, 3>;
 
 template <class T>
 using Result = nb::ndarray<nb::numpy, T>;

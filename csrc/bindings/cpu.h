@@ -3,14 +3,12 @@
 // An op checks its arguments, takes its outputs from the arena, and submits launches.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <algorithm>
 #include <optional>
 #include <vector>
 
 #include "bindings/arrays.h"
-#include "kernels/table.h"
+#include "runtime/isa.h"
 #include "runtime/pool.h"
 
 namespace whimbrel {
@@ -30,14 +28,20 @@ struct Temporary {
 // For one thread at a time.
 class Cpu {
  public:
-  Cpu(const KernelTable& kernels, int threads, bool exact)
-      : kernels(kernels), exact(exact), pool(threads) {}
+  Cpu(Isa isa, int threads, bool exact) : isa(isa), exact(exact), pool(threads) {}
 
+  // Runs `kernel` for each task, or adds it to the recording.
   template <class Args>
   void submit(Kernel<Args> kernel, const Args& args, Tasks tasks, size_t scratch_bytes = 0) {
     const Launch launch(kernel, args, tasks, scratch_bytes);
     if (recording) return recording->launches.push_back(launch);
     run({&launch, 1});
+  }
+
+  // Submits this ISA's kernel for `Args`.
+  template <class Args>
+  void dispatch(const Args& args, Tasks tasks, size_t scratch_bytes = 0) {
+    submit(isa.kernel<Args>(), args, tasks, scratch_bytes);
   }
 
   void run(std::span<const Launch> launches) {
@@ -66,7 +70,7 @@ class Cpu {
     return wrap<T>(arena().take(count * sizeof(T)), shape);
   }
 
-  const KernelTable& kernels;
+  const Isa isa;
   const bool exact;  // whether activations must stay unrounded
   Pool pool;
   WeightHeap weights;
@@ -80,30 +84,17 @@ class Cpu {
   const std::shared_ptr<Arena> eager_ = std::make_shared<Arena>();
 };
 
-void bind_files(nb::module_& module);
-void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu);
-void bind_products(nb::class_<Cpu>& cpu);
+// Each adds one family's ops, and is defined in `ops/FAMILY.cpp`.
+void bind_tensor(nb::class_<Cpu>& cpu);
+void bind_norm(nb::class_<Cpu>& cpu);
+void bind_activation(nb::class_<Cpu>& cpu);
+void bind_linear(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu);
-void bind_rowwise(nb::class_<Cpu>& cpu);
-void bind_entries(nb::class_<Cpu>& cpu);
-void bind_latent(nb::class_<Cpu>& cpu);
-void bind_streams(nb::class_<Cpu>& cpu);
+void bind_mla(nb::class_<Cpu>& cpu);
+void bind_indexer(nb::class_<Cpu>& cpu);
+void bind_hyper_connection(nb::class_<Cpu>& cpu);
+void bind_moe(nb::class_<Cpu>& cpu);
 void bind_sampling(nb::class_<Cpu>& cpu);
-void bind_trees(nb::class_<Cpu>& cpu);
-
-// A cache together with the memory that it points to.
-struct OwnedCache {
-  OwnedCache(int pages, int kv_heads, int head_dim, Element element);
-  Cache layout;
-  size_t bytes;
-  Buffer data;
-};
-
-// A matrix together with the memory that it points to.
-struct OwnedMatrix {
-  Matrix layout;
-  Buffer data;
-  std::vector<int32_t> input_order;
-};
+void bind_speculation(nb::class_<Cpu>& cpu);
 
 }  // namespace whimbrel

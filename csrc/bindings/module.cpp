@@ -1,28 +1,24 @@
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
+// The Python module `whimbrel._native`: the runtime's classes, then each op family's bindings.
 #include "bindings/cpu.h"
-#include "runtime/isa.h"
+#include "runtime/mapped_file.h"
 
 namespace whimbrel {
 namespace {
-
-using namespace nb::literals;
 
 constexpr int kMaxThreads = 1024;
 
 std::vector<std::string> isa_names() {
   std::vector<std::string> names;
-  for (const Isa& isa : supported_isas()) names.push_back(isa.name);
+  for (const Isa& isa : supported_isas()) names.push_back(isa.name());
   return names;
 }
 
 void construct(Cpu* cpu, const std::string& name, int threads, bool exact) {
-  const auto& isas = supported_isas();
-  const auto isa = std::ranges::find(isas, name, &Isa::name);
+  const auto isas = supported_isas();
+  const auto isa = std::ranges::find_if(isas, [&](Isa each) { return name == each.name(); });
   require(isa != isas.end(), "this machine lacks that instruction set");
   require(threads >= 1 && threads <= kMaxThreads, "the thread count is out of range");
-  new (cpu) Cpu(*isa->kernels, threads, exact);
+  new (cpu) Cpu(*isa, threads, exact);
 }
 
 void start_recording(Cpu& cpu) {
@@ -42,19 +38,13 @@ Recording cut_recording(Cpu& cpu) {
   return std::exchange(*cpu.recording, Recording{{}, cpu.recorded});
 }
 
-void probe_memory(Cpu& cpu, const Array<const uint8_t, 1>& data, int streams) {
-  const int tasks = 8 * cpu.pool.threads();  // so that a slow thread's share goes to the others
-  require(data.stride(0) == 1 && data.size() / tasks >= 1 << 16, "data is too small to time");
-  require(streams == 1 || streams == 4 || streams == 16, "streams must be 1, 4 or 16");
-  const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
-  cpu.submit(cpu.kernels.probe, {bytes, data.size() / tasks, streams, {}, 0}, tasks, kLine);
-}
-
-void probe_arithmetic(Cpu& cpu, Arithmetic arithmetic, int64_t operations) {
-  require(arithmetic != Arithmetic::kBFloat16 || cpu.kernels.multiplies_bfloats,
-          "this machine has no BF16 products");
-  const int tasks = cpu.pool.threads();
-  cpu.submit(cpu.kernels.probe, {nullptr, 0, 0, arithmetic, operations / tasks}, tasks, 16 * kLine);
+Result<const uint8_t> map_file(const MappedFile& file, size_t offset, size_t length) {
+  Buffer bytes = file.map(offset, length);
+  if (!bytes) {
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+  return wrap<const uint8_t>(std::move(bytes), {length});
 }
 
 void bind(nb::module_& module) {
@@ -65,10 +55,10 @@ void bind(nb::module_& module) {
       .value("float16", Element::kFloat16)
       .value("bfloat16", Element::kBFloat16)
       .value("float8_e4m3fn", Element::kFloat8);
-  nb::enum_<Arithmetic>(module, "Arithmetic")
-      .value("float32", Arithmetic::kFloat32)
-      .value("bfloat16", Arithmetic::kBFloat16)
-      .value("int8", Arithmetic::kInt8);
+  nb::class_<MappedFile>(module, "MappedFile")
+      .def(nb::init<int>())
+      .def("map", map_file)
+      .def_prop_ro("failed", &MappedFile::failed);
   nb::class_<Recording>(module, "Recording");
 
   nb::class_<Cpu> cpu(module, "Cpu");
@@ -77,19 +67,18 @@ void bind(nb::module_& module) {
       .def("start_recording", start_recording)
       .def("cut_recording", cut_recording)
       .def("stop_recording", stop_recording)
-      .def("replay", [](Cpu& self, const Recording& recording) { self.run(recording.launches); })
-      .def("probe_memory", probe_memory)
-      .def("probe_arithmetic", probe_arithmetic);
-  bind_files(module);
-  bind_weights(module, cpu);
-  bind_products(cpu);
+      .def("replay", [](Cpu& self, const Recording& recording) { self.run(recording.launches); });
+  bind_tensor(cpu);
+  bind_norm(cpu);
+  bind_activation(cpu);
+  bind_linear(module, cpu);
   bind_attention(module, cpu);
-  bind_rowwise(cpu);
-  bind_entries(cpu);
-  bind_latent(cpu);
-  bind_streams(cpu);
+  bind_mla(cpu);
+  bind_indexer(cpu);
+  bind_hyper_connection(cpu);
+  bind_moe(cpu);
   bind_sampling(cpu);
-  bind_trees(cpu);
+  bind_speculation(cpu);
 }
 
 }  // namespace

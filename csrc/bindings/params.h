@@ -1,10 +1,7 @@
 // Reads the dataclasses of `whimbrel.ops`, whose fields the ops take as they are.
 #pragma once
 
-#include <nanobind/stl/optional.h>
-
 #include "bindings/arrays.h"
-#include "kernels/rowwise.h"
 
 namespace whimbrel {
 
@@ -35,28 +32,6 @@ const T* vector_field(nb::handle owner, const char* name, int length) {
 template <class T>
 const T* optional_vector_field(nb::handle owner, const char* name, int length) {
   return owner.attr(name).is_none() ? nullptr : vector_field<T>(owner, name, length);
-}
-
-inline Activation read_activation(nb::handle activation) {
-  return {field<float>(activation, "slope"), field<float>(activation, "cubic"),
-          field<float>(activation, "limit"), field<float>(activation, "shift")};
-}
-
-// None gives a norm of width 0.
-inline Norm read_norm(nb::handle norm) {
-  if (norm.is_none()) return {};
-  using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-  const auto weight = field<Floats>(norm, "weight");
-  const auto bias = field<std::optional<Floats>>(norm, "bias");
-  require(weight.ndim() > 0 && weight.size() > 0 && weight.size() <= INT_MAX / 4,
-          "a norm's weight is empty, or too long");
-  require(!bias || bias->size() == weight.size(), "a norm's bias differs from its weight in size");
-  return {weight.data(),
-          bias ? bias->data() : nullptr,
-          field<float>(norm, "eps"),
-          static_cast<int>(weight.size()),
-          extent(weight, weight.ndim() - 1),
-          field<bool>(norm, "centered")};
 }
 
 }  // namespace whimbrel

@@ -1,6 +1,7 @@
 #include "runtime/isa.h"
 
 #include <cstdint>
+#include <vector>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -11,38 +12,16 @@
 #endif
 
 namespace whimbrel {
-
-// clang-format off
-namespace portable { extern const KernelTable kTable; }
-namespace neon { extern const KernelTable kTable; }
-namespace avx2 { extern const KernelTable kTable; }
-namespace avx_vnni { extern const KernelTable kTable; }
-namespace avx512_vnni { extern const KernelTable kTable; }
-namespace amx { extern const KernelTable kTable; }
-// clang-format on
-
 namespace {
-
-#if defined(WHIMBREL_EMULATED) || defined(__x86_64__)
-
-// AVX-512 cores differ in more than the tier's instructions.
-KernelTable avx512_table(bool multiplies_bfloats, bool prefers_one_stream) {
-  KernelTable table = avx512_vnni::kTable;
-  table.multiplies_bfloats = multiplies_bfloats;
-  table.prefers_one_stream = prefers_one_stream;
-  return table;
-}
-
-#endif
 
 #if defined(WHIMBREL_EMULATED)
 
 void add_vector_isas(std::vector<Isa>& isas) {
-  isas.push_back({"avx2", &avx2::kTable});
-  isas.push_back({"avx_vnni", &avx_vnni::kTable});
-  static const KernelTable avx512 = avx512_table(true, true);
-  isas.push_back({"avx512_vnni", &avx512});
-  isas.push_back({"amx", &amx::kTable});
+  isas.push_back({Isa::Id::avx2});
+  isas.push_back({Isa::Id::avx_vnni});
+  isas.push_back(
+      {.id = Isa::Id::avx512_vnni, .multiplies_bfloats = true, .prefers_one_stream = true});
+  isas.push_back({.id = Isa::Id::amx, .multiplies_bfloats = true});
 }
 
 #elif defined(__x86_64__)
@@ -92,14 +71,14 @@ void add_vector_isas(std::vector<Isa>& isas) {
                           has_all(extended.c, bit_AVX512VNNI);
   const bool has_amx = has_avx512 && has_all(state, kTiles) &&
                        has_all(extended.d, kAmxBf16TileInt8) && may_use_tiles();
-  if (has_avx2) isas.push_back({"avx2", &avx2::kTable});
-  if (has_avx2 && has_all(more.a, kAvxVnni)) isas.push_back({"avx_vnni", &avx_vnni::kTable});
+  if (has_avx2) isas.push_back({Isa::Id::avx2});
+  if (has_avx2 && has_all(more.a, kAvxVnni)) isas.push_back({Isa::Id::avx_vnni});
   if (has_avx512) {
-    static const KernelTable avx512 =
-        avx512_table(has_all(more.a, kAvx512Bf16), is_zen5_or_later(basic));
-    isas.push_back({"avx512_vnni", &avx512});
+    isas.push_back({.id = Isa::Id::avx512_vnni,
+                    .multiplies_bfloats = has_all(more.a, kAvx512Bf16),
+                    .prefers_one_stream = is_zen5_or_later(basic)});
   }
-  if (has_amx) isas.push_back({"amx", &amx::kTable});
+  if (has_amx) isas.push_back({.id = Isa::Id::amx, .multiplies_bfloats = true});
 }
 
 #elif defined(__aarch64__)
@@ -108,7 +87,7 @@ void add_vector_isas(std::vector<Isa>& isas) {
 #ifdef __linux__
   if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return;
 #endif
-  isas.push_back({"neon", &neon::kTable});
+  isas.push_back({Isa::Id::neon});
 }
 
 #else
@@ -119,9 +98,9 @@ void add_vector_isas(std::vector<Isa>&) {}
 
 }  // namespace
 
-const std::vector<Isa>& supported_isas() {
+std::span<const Isa> supported_isas() {
   static const std::vector<Isa> isas = [] {
-    std::vector<Isa> found{{"portable", &portable::kTable}};
+    std::vector<Isa> found{{Isa::Id::portable}};
     add_vector_isas(found);
     return found;
   }();

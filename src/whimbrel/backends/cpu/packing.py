@@ -1,4 +1,4 @@
-"""From the compute formats to the packed layout that `csrc/kernels/matrix.h` describes."""
+"""From the compute formats to the packed layout that `csrc/ops/linear/weights.h` describes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,0 +1,294 @@
+// Paged attention. The query heads that share a key head are rows of one small matrix product, so
+// prefill and decode are the same code, and a row's arithmetic never depends on its neighbours.
+#ifdef WHIMBREL_ISA
+#include "ops/attention/runs.h"
+
+namespace whimbrel::WHIMBREL_ISA {
+namespace {
+
+constexpr int kTileRows = kRegisters == 32 ? kMaxTileRows : 5;
+constexpr int kBlockPages = kKeyBlock / kPageSize;
+
+// Fetches the next block. The keys and the values of each page are a stream, and the streams take
+// turns line by line, unless the core prefers to finish one first and a power of two of lines
+// allows.
+class Lookahead {
+ public:
+  template <class T>
+  void aim(const AttentionArgs& args, const AttentionItem& item, int block) {
+    const Cache& cache = args.cache;
+    const int keys = item.keys - block * kKeyBlock;
+    if (keys <= 0) return;
+    const int pages = min(divide_up(keys, kPageSize), kBlockPages);
+    for (int i = 0; i < kBlockPages; ++i) {
+      const int page = item.pages[block * kBlockPages + min(i, pages - 1)];
+      streams_[2 * i] = cache.keys<T>(page, item.head);
+      streams_[2 * i + 1] = cache.values<T>(page, item.head);
+    }
+    const int lines = divide_up(cache.head_dim * kRun * sizeof(T), kLine);
+    const int shift = pages > 2 ? 3 : pages;  // log2 of the streams in use
+    next_ = 0;
+    if (args.prefers_one_stream && (lines & (lines - 1)) == 0) {
+      stream_ = {__builtin_ctz(lines), ~0u}, line_ = {0, lines - 1u}, end_ = 2 * pages * lines;
+    } else {
+      stream_ = {0, (1u << shift) - 1}, line_ = {shift, ~0u}, end_ = lines << shift;
+    }
+  }
+
+  // Hands out the next `count` lines, as indices for `fetch`.
+  WHIMBREL_INLINE Span take(int count) {
+    const int begin = next_;
+    return {begin, next_ = min(end_, begin + count)};
+  }
+  WHIMBREL_INLINE void fetch(unsigned index) const {
+    prefetch_stream(streams_[stream_.of(index)], line_.of(index) * kLine);
+  }
+  void finish() {
+    for (; next_ < end_; ++next_) fetch(next_);
+  }
+
+ private:
+  struct Bits {
+    int shift;
+    unsigned mask;
+    WHIMBREL_INLINE unsigned of(unsigned index) const { return index >> shift & mask; }
+  };
+
+  static_assert(kBlockPages == 4);
+  const void* streams_[2 * kBlockPages];
+  Bits stream_{}, line_{};  // within an index
+  int next_ = 0, end_ = 0;
+};
+
+// A register tile of `Height` rows by one pair of vectors.
+template <int Height>
+struct Sums {
+  VectorPair rows[Height] = {};
+
+  // Adds `factors[row * RowStep + i * Step] * runs[i * stride]` for each i below `count`.
+  template <int RowStep, int Step, class T>
+  WHIMBREL_INLINE void add(const float* factors, const T* runs, int stride, int lane, int count,
+                           Lookahead& lookahead) {
+    const auto add_run = [&]() __attribute__((always_inline)) {
+      const VectorPair run = read_run(runs, lane);
+      WHIMBREL_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        const Floats factor = splat(factors[r * RowStep]);
+        rows[r] = {fma(run.low, factor, rows[r].low), fma(run.high, factor, rows[r].high)};
+      }
+      factors += Step;
+      runs += stride;
+    };
+    const Span lines = lookahead.take(count);
+    for (int line = lines.begin; line < lines.end; ++line) lookahead.fetch(line), add_run();
+    for (int i = lines.size(); i < count; ++i) add_run();
+  }
+
+  WHIMBREL_INLINE void write(float* out, int stride) const {
+    WHIMBREL_UNROLL
+    for (int r = 0; r < Height; ++r) {
+      store(out + r * stride, rows[r].low);
+      store(out + r * stride + kHalfRun, rows[r].high);
+    }
+  }
+};
+
+// Turns the first `visible` scores into weights, and the rest of `count` into zeros.
+WHIMBREL_INLINE void softmax(float* scores, int visible, int count, float* peak_and_mass) {
+  Floats peak = splat(-kInfinity), mass{};
+  int i = 0;
+  for (; i + kLanes <= visible; i += kLanes) peak = max(peak, load(scores + i));
+  for (; i < count; i += kLanes) {  // slots that were never written may hold NaN
+    const Floats masked = lane_indices() < visible - i ? load(scores + i) : splat(-kInfinity);
+    store(scores + i, masked);
+    peak = max(peak, masked);
+  }
+  peak = max_lanes(peak);
+  for (i = 0; i < count; i += kLanes) {
+    const Floats weights = exp(load(scores + i) - peak);
+    store(scores + i, weights);
+    mass += weights;
+  }
+  peak_and_mass[0] = peak[0];
+  peak_and_mass[1] = sum_lanes(mass)[0];
+}
+
+// Merges a later block's state into `state`. A peak of minus infinity marks one with no keys.
+WHIMBREL_INLINE void absorb(float* state, const float* later, int dim) {
+  if (later[dim] == -kInfinity) return;
+  if (state[dim] == -kInfinity) {
+    for (int i = 0; i <= dim; i += kLanes) store(state + i, load(later + i));
+    return;
+  }
+  const float peak = max(state[dim], later[dim]);
+  const Floats both = exp((lane_indices() == 0 ? splat(state[dim]) : splat(later[dim])) - peak);
+  const float keep = both[0], add = both[1];
+  for (int i = 0; i < dim; i += kLanes) {
+    store(state + i, fma(load(later + i), splat(add), load(state + i) * keep));
+  }
+  state[dim] = peak;
+  state[dim + 1] = state[dim + 1] * keep + later[dim + 1] * add;
+}
+
+// FP8 values are read shrunken.
+float widening(const Cache& cache) { return cache.element == Element::kFloat8 ? kFloat8Shrink : 1; }
+
+void write_row(const AttentionArgs& args, const AttentionItem& item, int row, const float* state) {
+  const int dim = args.cache.head_dim, head = item.head * args.group + row % args.group;
+  float* out = args.out[item.tokens.begin + row / args.group] + head * dim;
+  const float peak = state[args.cache.padded_dim()];
+  if (peak == -kInfinity) return void(std::memset(out, 0, dim * sizeof(float)));
+  const float sunk = args.sinks ? exp(splat(args.sinks[head] - peak))[0] : 0;
+  const float scale =
+      args.value_scale * widening(args.cache) / (state[args.cache.padded_dim() + 1] + sunk);
+  for (int i = 0; i < dim; i += kLanes) store_first(out + i, dim - i, load(state + i) * scale);
+}
+
+template <class T>
+class Attender {
+ public:
+  Attender(const AttentionArgs& args, const AttentionItem& item, float* scratch)
+      : args_(args),
+        item_(item),
+        rows_(item.tokens.size() * args.group),
+        dim_(args.cache.head_dim),
+        padded_(args.cache.padded_dim()),
+        stride_(args.state_floats()),
+        scores_(scratch),
+        fresh_(scores_ + kMaxTileRows * kKeyBlock),
+        queries_(fresh_ + kMaxTileRows * stride_),
+        states_(item.partial < 0 ? queries_ + rows_ * padded_
+                                 : args.partials + ptrdiff_t{item.partial} * args.group * stride_) {
+  }
+
+  void run(const AttentionItem* next) {
+    for_row_tiles<kTileRows>(rows_, [&](int row, int height) { gather_queries(row, height); });
+    for (int row = 0; row < rows_; ++row) states_[row * stride_ + padded_] = -kInfinity;
+    for (int block = item_.blocks.begin; block < item_.blocks.end; ++block) {
+      if (block + 1 < item_.blocks.end) {
+        lookahead_.aim<T>(args_, item_, block + 1);
+      } else if (next) {
+        lookahead_.aim<T>(args_, *next, next->blocks.begin);
+      }
+      for_row_tiles<kTileRows>(rows_, [&](int row, auto height) { tile<height>(block, row); });
+      lookahead_.finish();
+    }
+    for (int row = 0; row < rows_ && item_.partial < 0; ++row) {
+      write_row(args_, item_, row, states_ + row * stride_);
+    }
+  }
+
+ private:
+  // Scaled, and transposed to `[dimension][row]` within the tile.
+  void gather_queries(int first, int height) {
+    const float scale = args_.scale * widening(args_.cache);
+    for (int r = 0; r < height; ++r) {
+      const int row = first + r, head = item_.head * args_.group + row % args_.group;
+      const float* q = args_.q[item_.tokens.begin + row / args_.group] + head * dim_;
+      float* out = queries_ + first * padded_ + r;
+      for (int i = 0, dim = dim_; i < dim; ++i) out[i * height] = q[i] * scale;
+    }
+  }
+
+  // What one row sees of a block, in keys from the block's start.
+  struct KeyRanges {
+    Span keys;
+    Path path;
+  };
+
+  // Turns a row's scores into weights. Those of a row that sees nothing are garbage.
+  WHIMBREL_INLINE void weigh(float* scores, const KeyRanges& ranges, int count,
+                             float* peak_and_mass) {
+    if (ranges.keys.size() <= 0) return void(*peak_and_mass = -kInfinity);
+    for (int i = ranges.keys.begin / kLanes * kLanes; args_.soft_cap && i < count; i += kLanes) {
+      store(scores + i, soft_cap(load(scores + i), args_.soft_cap));
+    }
+    for (int i = 0; i < ranges.keys.begin; ++i) scores[i] = -kInfinity;
+    for (uint32_t rest = ranges.path.mask; rest; rest &= rest - 1) {
+      const int hidden = ranges.path.own - 1 - __builtin_ctz(rest);
+      if (hidden >= 0 && hidden < kKeyBlock) scores[hidden] = -kInfinity;
+    }
+    softmax(scores, ranges.keys.end, count, peak_and_mass);
+  }
+
+  template <int Height>
+  [[gnu::noinline]] void tile(int block, int first) {
+    KeyRanges row_ranges[Height];
+    Span keys{kKeyBlock, 0};  // that any row sees
+    const int base = block * kKeyBlock;
+    for (int r = 0, token = first / args_.group, head = first % args_.group; r < Height; ++r) {
+      const Path path = args_.path(item_, item_.tokens.begin + token);
+      const Span all = args_.ranges(path);
+      const Span own{max(all.begin - base, 0), min(all.end - base, kKeyBlock)};
+      row_ranges[r] = {own, {path.own - base, path.mask}};
+      if (own.size() > 0) keys = {min(keys.begin, own.begin), max(keys.end, own.end)};
+      if (++head == args_.group) head = 0, ++token;
+    }
+    if (keys.size() <= 0) return;
+    const int32_t* pages = item_.pages + block * kBlockPages;
+    const Span page_range{keys.begin / kPageSize, divide_up(keys.end, kPageSize)};
+
+    for (int page = page_range.begin; page < page_range.end; ++page) {
+      const T* runs = args_.cache.template keys<T>(pages[page], item_.head);
+      for (int lane = 0; lane < kHalfRun; lane += kLanes) {
+        Sums<Height> sums;
+        sums.template add<1, Height>(queries_ + first * padded_, runs, kRun, lane, dim_,
+                                     lookahead_);
+        sums.write(scores_ + page * kPageSize + lane, kKeyBlock);
+      }
+    }
+    for (int r = 0; r < Height; ++r) {
+      weigh(scores_ + r * kKeyBlock, row_ranges[r], keys.end, fresh_ + r * stride_ + padded_);
+    }
+    for (int run = 0; run < padded_; run += kRun) {
+      for (int lane = 0; lane < kHalfRun; lane += kLanes) {
+        Sums<Height> sums;
+        for (int page = page_range.begin; page < page_range.end; ++page) {
+          const int key = max(keys.begin, page * kPageSize);
+          const int count = min(keys.end, (page + 1) * kPageSize) - key;
+          const T* values = args_.cache.template values<T>(pages[page], item_.head);
+          const T* runs = values + key % kPageSize * padded_ + run;
+          sums.template add<kKeyBlock, 1>(scores_ + key, runs, padded_, lane, count, lookahead_);
+        }
+        sums.write(fresh_ + run + lane, stride_);
+      }
+    }
+    for (int r = 0; r < Height; ++r) {
+      absorb(states_ + (first + r) * stride_, fresh_ + r * stride_, padded_);
+    }
+  }
+
+  const AttentionArgs& args_;
+  const AttentionItem item_;
+  const int rows_, dim_, padded_, stride_;
+  float *const scores_, *const fresh_, *const queries_, *const states_;
+  Lookahead lookahead_;
+};
+
+}  // namespace
+
+template <>
+void kernel(const AttentionArgs& args, int task, std::byte* scratch) {
+  const AttentionItem* next = task + 1 < args.plan->items ? &args.items[task + 1] : nullptr;
+  with_cache_element(args.cache.element, [&]<class T>(T) {
+    Attender<T>(args, args.items[task], reinterpret_cast<float*>(scratch)).run(next);
+  });
+}
+
+template <>
+void kernel(const MergeArgs& args, int task, std::byte*) {
+  const AttentionItem& item = args.merges[task];
+  const int rows = item.tokens.size() * args.group;
+  const ptrdiff_t stride = args.state_floats(), block_stride = rows * stride;
+  for (int row = 0; row < rows; ++row) {
+    float* state = args.partials + (ptrdiff_t{item.partial} * args.group + row) * stride;
+    for (int block = 1; block < item.blocks.size(); ++block) {
+      absorb(state, state + block * block_stride, args.cache.padded_dim());
+    }
+    write_row(args, item, row, state);
+  }
+}
+
+}  // namespace whimbrel::WHIMBREL_ISA
+
+#endif

@@ -1,0 +1,109 @@
+// Integer products straight from the packed codes.
+#ifdef WHIMBREL_ISA
+#include "ops/linear/integer_sum.h"
+#include "ops/linear/strip.h"
+
+namespace whimbrel::WHIMBREL_ISA {
+namespace {
+
+constexpr int kTileRows = kLanes == 16 ? 12 : kRegisters == 32 ? 8 : 4;
+constexpr int kLoneRows = 4;  // with more, a tile of one vector spends too long loading inputs
+
+// `Width` is in vectors.
+template <Codes C, int Height, int Width = (Height == 1 && kLanes < 16 ? 4 : 2)>
+[[gnu::noinline]] void tile(const Strip& shared, Span blocks, int ahead, int row) {
+  constexpr int kSteps = unit_steps(C);
+  const Matrix m = shared.matrix;  // copies, which the stores below cannot alias
+  const Strip strip = shared;
+
+  for (int index = blocks.begin; index < blocks.end; ++index) {
+    const BlockStats* stats = strip.x.stats_at(row, index);
+    const ptrdiff_t distance = strip.distance_ahead(index, ahead);
+    for (int first = 0; first < strip.panels * kPanelVectors; first += Width) {
+      const auto block = [&](int v) {
+        return Block(m, strip.weights + (first + v) / kPanelVectors * m.panel_bytes, index);
+      };
+      const auto lane = [&](int v) { return Strip::lane_of(first + v); };
+
+      IntegerSum<C> sums[Width][Height];
+      const std::byte* units[Width];
+      WHIMBREL_UNROLL
+      for (int v = 0; v < Width; ++v) {
+        units[v] = block(v).codes() + lane(v) * 4;
+        prefetch_stream(block(v).data, distance);
+        if (m.outer_bytes) prefetch_stream(block(v).data, distance - kLine);
+        const Ints zeros = block(v).zeros(lane(v));
+        WHIMBREL_UNROLL
+        for (int r = 0; r < Height; ++r) sums[v][r].start(zeros, stats[r]);
+      }
+
+      size_t input = index * m.block;
+      do {
+        const std::byte* x = strip.x.at(row, input);
+        WHIMBREL_UNROLL
+        for (int step = 0; step < kSteps; ++step) {
+          Words codes[Width];
+          WHIMBREL_UNROLL
+          for (int v = 0; v < Width; ++v) {
+            if (v % kPanelVectors == 0 && step * kLine < unit_bytes(C)) {
+              prefetch_stream(units[v], distance + step * kLine);
+            }
+            codes[v] = IntegerSum<C>::operand(read_codes<C>(units[v], 0, step));
+          }
+          WHIMBREL_UNROLL
+          for (int r = 0; r < Height; ++r) {
+            const Words inputs = splat(load<uint32_t>(x + r * kLine + step * 4));
+            WHIMBREL_UNROLL
+            for (int v = 0; v < Width; ++v) sums[v][r].add(codes[v], inputs, step);
+          }
+        }
+        WHIMBREL_UNROLL
+        for (int v = 0; v < Width; ++v) units[v] += unit_bytes(C);
+        input += kSteps * 4;
+      } while (input & (m.block - 1));
+
+      WHIMBREL_UNROLL
+      for (int v = 0; v < Width; ++v) {
+        const Floats scales = block(v).scales(lane(v));
+        float* out = strip.sums_at(first + v, row);
+        WHIMBREL_UNROLL
+        for (int r = 0; r < Height; ++r) {
+          float* at = out + r * kPanel;
+          store(at, add_scaled(load(at), sums[v][r].total(), scales, stats[r]));
+        }
+        if (m.has_offsets) add_offsets(out, block(v).offsets(lane(v)), stats, Height);
+      }
+    }
+  }
+}
+
+[[maybe_unused]] void multiply_panel_by_panel(const Strip& whole) {
+  Strip strip = whole;
+  strip.panels = 1;
+  for (int panel = 0; panel < whole.panels; ++panel) {
+    strip.weights = whole.panel(panel);
+    strip.sums = whole.sums + panel * whole.sums_stride;
+    with_integer_codes(strip.matrix.codes, [&](auto codes) {
+      sweep<kLoneRows>(strip, [&](Span blocks, int ahead, int row, auto rows) {
+        tile<decltype(codes)::value, rows, 1>(strip, blocks, ahead, row);
+      });
+    });
+  }
+}
+
+}  // namespace
+
+void multiply_integers(const Strip& strip) {
+  if constexpr (kPanelVectors == 1) {
+    if (strip.one_stream && strip.rows <= kLoneRows) return multiply_panel_by_panel(strip);
+  }
+  with_integer_codes(strip.matrix.codes, [&](auto codes) {
+    sweep<kTileRows>(strip, [&](Span blocks, int ahead, int row, auto rows) {
+      tile<decltype(codes)::value, rows>(strip, blocks, ahead, row);
+    });
+  });
+}
+
+}  // namespace whimbrel::WHIMBREL_ISA
+
+#endif

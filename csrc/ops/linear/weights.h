@@ -1,0 +1,108 @@
+// The packed layout of a weight matrix, which is the same for every tier.
+//
+// A *panel* is 16 output channels. It is one contiguous stream of *blocks* along the inputs:
+//
+//   [outer scale, outer offset]   every 256 inputs, for two-level formats only
+//   [scale] [offset] [zero]       16 of each, as far as the format has them
+//   [codes]                       lines of 64 bytes, in which each channel owns a 32-bit lane
+//
+// and ends with its 16 biases, if any. A lane of integer codes holds four inputs in its four bytes
+// (with 4 bits, four more in the high nibbles), which is what dot-product instructions and AMX
+// tiles take, so no sum ever crosses lanes. BF16 lanes hold two inputs. Other floats are
+// `[input][16]`. Six-bit codes are two lines of nibbles, then a line with the top two bits of those
+// 16 inputs.
+#pragma once
+
+#include "ops/family.h"
+
+namespace whimbrel {
+
+constexpr int kPanel = 16;          // output channels
+constexpr int kStripPanels = 4;     // the panel count is a multiple of this
+constexpr int kLargestBlock = 128;  // inputs
+constexpr int kSuperGroup = 256;    // inputs that share an outer factor
+
+enum class Codes { kFloat32, kFloat16, kBFloat16, kFloat8, kInt4, kInt6, kInt8, kFp4 };
+enum class Scales { kNone, kFloat32, kFloat16, kTwoLevel, kExponent };
+
+constexpr bool is_integer(Codes codes) { return codes >= Codes::kInt4; }
+
+constexpr int bits(Codes codes) {
+  constexpr int kBits[] = {32, 16, 16, 8, 4, 6, 8, 4};
+  return kBits[static_cast<int>(codes)];
+}
+
+constexpr int bytes(Scales scales) {
+  constexpr int kBytes[] = {0, 4, 2, 1, 1};
+  return kBytes[static_cast<int>(scales)];
+}
+
+// MXFP4's values, doubled, are integers from -12 to 12. They are looked up with this added.
+constexpr int kFp4Zero = 12;
+
+struct Format {
+  Codes codes;
+  Scales scales;
+  int block;  // inputs
+  int zero;   // of all channels, unless `has_zeros`
+  bool has_zeros;
+  bool has_offsets;  // stored like the scales
+  bool has_bias;
+  bool gated;  // panels of gate rows and of up rows alternate
+};
+
+// One matrix, or a stack of them for experts. Padding channels and inputs are zero.
+struct Matrix : Format {
+  Matrix(const Format& format, int experts, int rows, int columns);
+
+  int outputs() const { return gated ? rows / 2 : rows; }
+  size_t size_bytes() const { return panel_bytes * panels * experts; }
+
+  std::byte* panel(int expert, int index) const {
+    return data + (static_cast<size_t>(expert) * panels + index) * panel_bytes;
+  }
+  ptrdiff_t block_at(int index) const {
+    return ptrdiff_t{index} * block_bytes + ((index >> outer_shift) + 1) * outer_bytes;
+  }
+  ptrdiff_t outer_at(int index) const {
+    return block_at(index >> outer_shift << outer_shift) - outer_bytes;
+  }
+
+  int experts, rows, columns;
+  int panels, blocks;
+  int offsets_at, zeros_at, codes_at, block_bytes;  // within a block; the scales come first
+  int outer_shift, outer_bytes;                     // log2 of the blocks in a super-group
+  size_t bias_at, panel_bytes;
+  std::byte* data = nullptr;
+  const int32_t* input_order = nullptr;  // [experts, columns], if the columns are permuted
+};
+
+enum class Field { kCodes, kScales, kOffsets, kZeros, kOuterScales, kOuterOffsets, kBias };
+
+enum class Scheme { kInt4, kInt8, kFloat8 };
+
+// Quantises float weights, as `whimbrel.backends.reference.rounding` states it. Needs a row of
+// floats, padded to whole groups and vectors, as scratch.
+struct RoundArgs {
+  Rows<const std::byte> source;
+  Element element;
+  Scheme scheme;
+  int columns, group;
+  Rows<uint8_t> codes;
+  Rows<float> scales;  // for the integer schemes, values that float16 holds exactly
+  Rows<uint8_t> zeros;
+  Split rows;
+};
+
+#ifndef WHIMBREL_ISA
+// A matrix together with the memory that it points to.
+struct OwnedMatrix {
+  Matrix layout;
+  Buffer data;
+  std::vector<int32_t> input_order;
+};
+
+void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu);
+#endif
+
+}  // namespace whimbrel

@@ -1,0 +1,48 @@
+// The steps of a mixture of experts around its two products.
+#pragma once
+
+#include "ops/linear.h"
+
+namespace whimbrel {
+
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
+
+// As `whimbrel.ops.params.Routing` has it.
+struct RouteArgs {
+  Rows<const float> logits;
+  Rows<float> weights;
+  Rows<int32_t> ids;
+  int experts, top_k, groups, kept_groups;
+  bool normalize;
+  Scoring scoring;
+  float scale;
+  const float* bias;          // or null
+  Rows<const int32_t> table;  // or null
+  const int32_t* tokens;
+  int vocab;
+  Split rows;
+};
+
+// Gives each (token, slot) a row, so that every expert's rows lie together.
+struct SortArgs {
+  Rows<const int32_t> ids;
+  int tokens, top_k, experts;
+  int strips[2];       // of the two products
+  int32_t* row_of;     // [tokens, top_k]; -1 where the id is
+  int32_t* token_of;   // [rows]
+  int32_t* expert_of;  // [rows]; -1 for the unused rows at the end
+  Segment* segments;
+  int* tasks;  // [2], for the two products
+};
+
+struct CombineArgs {
+  Rows<const float> terms;  // by sorted row
+  Rows<const float> weights;
+  const int32_t* row_of;
+  Rows<const float> shared;  // may be null
+  Rows<float> out;
+  int top_k, width;
+  Split rows, panels;  // task = part of the rows * panels.parts + part of the panels
+};
+
+}  // namespace whimbrel

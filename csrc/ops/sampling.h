@@ -1,0 +1,51 @@
+// The arguments of the sampler. `whimbrel.ops.sampler` describes its state.
+#pragma once
+
+#include "ops/family.h"
+
+namespace whimbrel {
+
+struct FloatParams {
+  float temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
+};
+
+struct IntParams {
+  static constexpr uint32_t kBias = 1, kCounts = 2, kAllowed = 4;
+  uint32_t top_k, seed_low, seed_high, uses;
+};
+
+// `whimbrel.core.step.NOT_FINITE`.
+constexpr int32_t kNotFinite = -2;
+
+// One task for each row.
+struct SampleArgs {
+  Rows<const float> logits;
+  const int32_t *req_indices, *positions;
+  int32_t* tokens;
+  int vocab, req_count;
+  const FloatParams* floats;
+  const IntParams* ints;
+  Rows<const float> bias;
+  Rows<int32_t> counts;
+  Rows<const int32_t> allowed;
+  int32_t* last_tokens;
+};
+
+// One task for each row.
+struct LogprobArgs {
+  Rows<const float> logits;
+  const int32_t* tokens;
+  int vocab, top;
+  Rows<int32_t> ids;
+  Rows<float> logprobs;
+  int32_t* ranks;
+};
+
+// Both kernels work on copies of a row, padded to a multiple of this.
+constexpr int kVocabPadding = 64;
+
+constexpr size_t sampling_scratch(int vocab) {
+  return 3 * sizeof(float) * round_up(vocab, kVocabPadding);
+}
+
+}  // namespace whimbrel
