@@ -39,6 +39,13 @@ nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${shared_so
 target_link_libraries(_native PRIVATE options Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION whimbrel)
 
+# stubgen imports the module, which this Python cannot do in a cross or sanitized build.
+if(NOT CMAKE_CROSSCOMPILING AND NOT WHIMBREL_SANITIZE)
+  nanobind_add_stub(stub MODULE _native OUTPUT _native.pyi DEPENDS _native
+                    PYTHON_PATH $<TARGET_FILE_DIR:_native>)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION whimbrel)
+endif()
+
 # Compiles the ops' SIMD kernels for one instruction set, into the namespace `name`.
 function(add_isa name)
   cmake_parse_arguments(isa "" "" "FEATURES;FLAGS" ${ARGN})

@@ -5,6 +5,7 @@ PROMPT ?= Why do some birds migrate? Answer in three sentences.
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 CSRC := $(wildcard csrc/*/*.* csrc/*/*/*.*)
+STUB := src/whimbrel/_native.pyi
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: run test lint format clean
@@ -15,7 +16,7 @@ run: .venv/installed
 test: .venv/installed .venv/tools
 	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile
 
-lint: .venv/installed .venv/tools
+lint: .venv/tools $(STUB)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -28,7 +29,7 @@ format: .venv/tools
 	$(BIN)/clang-format -i $(CSRC)
 
 clean:
-	rm -rf .venv build dist
+	rm -rf .venv build dist $(STUB)
 
 .venv/created: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -41,6 +42,10 @@ clean:
 	@echo "Compiling the kernels; the first time takes a few minutes."
 	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable .
 	touch $@
+
+# The build generates it, and type checkers look for it beside the sources.
+$(STUB): .venv/installed
+	cp build/native/_native.pyi $@
 
 .venv/tools: .venv/created
 	$(PIP) --group test --group lint
