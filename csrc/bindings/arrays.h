@@ -1,5 +1,5 @@
-// NumPy arrays in and out. Nothing is converted or copied: a wrong type is a TypeError, and a wrong
-// shape or stride a ValueError.
+// Checks NumPy arguments and wraps results. Nothing is converted or copied: a wrong type is a
+// TypeError, and a wrong shape or stride a ValueError.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -31,13 +31,14 @@ using Floats3 = Array<const float, 3>;
 template <class T>
 using Result = nb::ndarray<nb::numpy, T>;
 
-// A converted copy would be gone before a recording ran.
+// Names an argument that is never converted: a copy would be freed before a recording ran.
 inline auto operator""_as_is(const char* name, size_t) { return nb::arg(name).noconvert(); }
 
 inline void require(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(problem);
 }
 
+// The length of an axis, which must be small enough for arithmetic in `int`.
 template <class A>
 int extent(const A& array, size_t axis) {
   require(array.shape(axis) <= INT_MAX / 4, "an array is too long");
@@ -66,13 +67,14 @@ void check_layout(const A& array, const char* name, std::initializer_list<int> s
   }
 }
 
+// The data of a contiguous array of this shape.
 template <class A>
 auto* contiguous(const A& array, const char* name, std::initializer_list<int> shape) {
   check_layout(array, name, shape, 0);
   return array.data();
 }
 
-// Only the first axis may have any stride.
+// A view of an array of this shape. Only the first axis may be strided.
 template <class A>
 auto rows_of(const A& array, const char* name, std::initializer_list<int> shape) {
   check_layout(array, name, shape, 1);
@@ -84,7 +86,7 @@ Rows<T> rows_of(const Result<T>& result) {
   return {result.data(), result.stride(0)};
 }
 
-// The first two of three axes may have any stride.
+// A view of a 3-D array of this shape. The first two axes may be strided.
 template <class A>
 auto grid_of(const A& array, const char* name, std::initializer_list<int> shape) {
   check_layout(array, name, shape, 2);
@@ -97,6 +99,7 @@ Grid<T> grid_of(const Result<T>& result) {
   return {result.data(), result.stride(0), result.stride(1)};
 }
 
+// A NumPy array that owns `buffer`.
 template <class T>
 Result<T> wrap(Buffer buffer, std::initializer_list<size_t> shape) {
   void* data = buffer.get();

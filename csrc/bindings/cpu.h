@@ -1,4 +1,4 @@
-// The state behind the ops: a tier, a pool, memory, and the recording being made, if any.
+// The state that all ops share: the ISA, the thread pool, memory, and the open recording, if any.
 //
 // An op checks its arguments, takes its outputs from the arena, and submits launches.
 #pragma once
@@ -13,9 +13,10 @@
 
 namespace whimbrel {
 
+// A list of launches that can be replayed without Python, as a CUDA graph can.
 struct Recording {
   std::vector<Launch> launches;
-  std::shared_ptr<Arena> arena;  // which they point into
+  std::shared_ptr<Arena> arena;  // keeps alive the memory that they point into
 };
 
 // Scratch for one op's launches. Later ops may reuse it, since launches run in order.
@@ -25,7 +26,7 @@ struct Temporary {
   T* get() const { return reinterpret_cast<T*>(buffer.get()); }
 };
 
-// For one thread at a time.
+// Runs or records ops. Not thread-safe.
 class Cpu {
  public:
   Cpu(Isa isa, int threads, bool exact) : isa(isa), exact(exact), pool(threads) {}
@@ -49,7 +50,7 @@ class Cpu {
     pool.run(launches);
   }
 
-  // Deals out `count` items of `elements` each, so that every task is worth waking a thread for.
+  // Splits `count` items of `elements` each into tasks that are worth waking a thread for.
   Split split(int count, int64_t elements) const {
     constexpr int64_t kWorthATask = 4096;
     const int64_t most = std::min(count, 8 * pool.threads());
@@ -63,6 +64,7 @@ class Cpu {
     return {arena().take(count * sizeof(T))};
   }
 
+  // An uninitialised output array, from the arena.
   template <class T>
   Result<T> result(std::initializer_list<size_t> shape) {
     size_t count = 1;

@@ -32,7 +32,7 @@ Recording stop_recording(Cpu& cpu) {
   return *std::exchange(cpu.recording, std::nullopt);
 }
 
-// Hands out the launches so far, and goes on recording.
+// Returns the launches so far, and continues in a new recording.
 Recording cut_recording(Cpu& cpu) {
   require(cpu.recording.has_value(), "no recording is being made");
   return std::exchange(*cpu.recording, Recording{{}, cpu.recorded});

@@ -1,11 +1,11 @@
-// Reads the dataclasses of `whimbrel.ops`, whose fields the ops take as they are.
+// Reads the fields of the Python dataclasses that ops take as arguments.
 #pragma once
 
 #include "bindings/arrays.h"
 
 namespace whimbrel {
 
-// An array is never converted, as a copy would be gone before a recording ran.
+// Reads an attribute. An array is never converted: a copy would be freed before a recording ran.
 template <class T>
 T field(nb::handle owner, const char* name) {
   T value;
@@ -15,7 +15,7 @@ T field(nb::handle owner, const char* name) {
   return value;
 }
 
-// For a number that is positive or else None, which becomes 0.
+// Reads an attribute that is a positive number or None, which becomes 0.
 template <class T>
 T positive_or_zero(nb::handle owner, const char* name) {
   if (owner.attr(name).is_none()) return 0;
@@ -24,6 +24,7 @@ T positive_or_zero(nb::handle owner, const char* name) {
   return value;
 }
 
+// Reads an attribute that is a contiguous array of `length` elements.
 template <class T>
 const T* vector_field(nb::handle owner, const char* name, int length) {
   return contiguous(field<Array<const T, 1>>(owner, name), name, {length});

@@ -5,7 +5,7 @@
 namespace whimbrel::WHIMBREL_ISA {
 namespace {
 
-// Abramowitz and Stegun's formula 7.1.26 for erfc, which is right to within 1.5e-7.
+// GELU, with Abramowitz and Stegun's formula 7.1.26 for erfc, which is right to within 1.5e-7.
 WHIMBREL_INLINE Floats gelu(Floats x) {
   const Floats z = abs(x) * 0.707106781f, t = 1.0f / fma(z, splat(0.3275911f), splat(1.0f));
   Floats series = splat(1.061405429f);

@@ -5,11 +5,12 @@
 
 namespace whimbrel {
 
-// As in `whimbrel.ops.params`.
+// The parameters of a gated activation, as in the Python class of this name.
 struct Activation {
   float slope, cubic, limit, shift;
 };
 
+// `out = activation(gate) * up`.
 struct GateArgs {
   Rows<const float> gate, up;
   Rows<float> out;
@@ -18,7 +19,7 @@ struct GateArgs {
   Split rows;
 };
 
-// GELU, or else a factor for each row.
+// Multiplies each row by its factor or, if `factors` is null, applies GELU.
 struct MapArgs {
   Rows<const float> x, factors;
   Rows<float> out;
@@ -28,7 +29,7 @@ struct MapArgs {
 
 #ifndef WHIMBREL_ISA
 Activation read_activation(nb::handle activation);
-// Multiplies each row by its factor or, if `factors` is null, applies GELU.
+// Submits `MapArgs` for `x`, and returns the output.
 Result<float> map_rows(Cpu& cpu, const Floats2& x, Rows<const float> factors);
 #endif
 

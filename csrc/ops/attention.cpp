@@ -1,5 +1,5 @@
-// RoPE on queries and keys, and the write to the cache. Needs two padded heads of floats as
-// scratch.
+// RoPE and the write to the KV cache, the planning of attention, and their bindings. The attention
+// kernel is in `attention/paged.cpp`.
 #include "ops/attention.h"
 
 #ifdef WHIMBREL_ISA
@@ -24,7 +24,7 @@ void rotate(const float* x, const Norm& norm, const float* cos_sin, int dim, flo
   }
 }
 
-// Pads to whole runs with zeros.
+// Converts a head to the cache's element type, and pads it to whole runs with zeros.
 template <class T>
 void narrow_head(const float* x, int dim, float factor, T* out) {
   for (int i = 0; i < round_up(dim, kRun); i += kLanes) {
@@ -90,12 +90,12 @@ void kernel(const RopeArgs& args, int task, std::byte* scratch) {
 namespace whimbrel {
 namespace {
 
-constexpr int kItemRows = 96;        // of queries, which share one pass over the keys
+constexpr int kItemRows = 96;        // query rows that share one pass over the keys
 constexpr int kMaxPartials = 16384;  // past this many blocks there is enough work without splitting
-constexpr int kLongBlocks = 16;      // a request this long could hold up a whole crowded batch
-constexpr int kFewQueries = 8;       // as in decoding, or in checking a draft
+constexpr int kLongBlocks = 16;      // a request this long could delay even a large batch
+constexpr int kFewQueries = 8;       // as in decode, or in verifying draft tokens
 
-// Returns the request's page table.
+// Checks a request's offsets and page ids, and returns its page table.
 const int32_t* check_request(const AttentionArgs& args, int request) {
   const int begin = args.query_starts[request], end = args.query_starts[request + 1];
   const int keys = args.key_lengths[request], table = args.page_starts[request];
@@ -110,7 +110,7 @@ const int32_t* check_request(const AttentionArgs& args, int request) {
   return args.pages + table;
 }
 
-// The blocks that any of the item's tokens sees.
+// The key blocks that any of the item's tokens attends to.
 Span blocks_seen(const AttentionArgs& args, const AttentionItem& item) {
   int first = item.keys;
   for (int token = item.tokens.begin; token < item.tokens.end && first > 0; ++token) {
@@ -192,7 +192,7 @@ void rope_store(Cpu& cpu, const Array<float, 3>& q, const Floats3& k, const Floa
   args.cache = cache;
   args.tokens = tokens;
   args.group = group_size(heads, cache);
-  // The tokens of a page share cache lines, so in a prompt they go to one thread.
+  // The tokens of a page share cache lines, so in prefill they go to one thread.
   args.tile = field<int>(batch, "max_queries") > 1 ? kPageSize : 1;
   const int items = divide_up(tokens, args.tile) * cache.kv_heads;
   args.items = cpu.split(items, int64_t{args.tile} * dim * (args.group + kPageSize));

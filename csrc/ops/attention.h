@@ -1,4 +1,4 @@
-// The layout of the key-value cache, and the arguments of the kernels that write and read it.
+// The attention family: the paged KV cache, and the kernels that write and read it.
 //
 // A cache is `[page][kv head][keys, values]`, all in *runs* of 32 elements. Keys are transposed,
 // one run of 32 tokens for each dimension; values are `[token][dimension]`, padded to whole runs.
@@ -36,6 +36,8 @@ struct Cache {
   }
 };
 
+// Applies RoPE to queries and keys, and writes keys and values to the cache. Needs two padded heads
+// of floats as scratch.
 struct RopeArgs {
   Rows<float> q;
   Rows<const float> k, v;
@@ -50,7 +52,7 @@ struct RopeArgs {
   Split items;
 };
 
-// A speculative token's path through its request's keys; see `Batch.masks`.
+// A draft token's path through its request's keys, in a tree of drafts; see `Batch.masks`.
 struct Path {
   int own;        // where the token's key is stored, counted from the start of the request
   uint32_t mask;  // bit i hides the key at `own - 1 - i`
@@ -71,16 +73,17 @@ struct Path {
   constexpr bool is_valid() const { return own >= 0 && (own >= 32 || mask >> own == 0); }
 };
 
-// Some queries of one request, the heads of one group, and some key blocks.
+// One task of attention: some queries of one request, the heads of one group, and some key blocks.
 struct AttentionItem {
   Span tokens;
   Span blocks;
   int head;
-  int keys;  // that the last of `tokens` could see
+  int keys;  // how many the last of `tokens` can attend to
   const int32_t* pages;
-  int partial;  // in tokens: where a split item leaves its result for `merge`, or -1
+  int partial;  // in tokens: where a split item stores its partial result, or -1
 };
 
+// The task counts that `plan_attention` computes.
 struct AttentionPlan {
   int items, merges;
 };
@@ -98,7 +101,7 @@ struct AttentionArgs {
   const int32_t *query_starts, *key_lengths, *page_starts, *pages;
   int page_table_size;
   int tile;                 // tokens in an item
-  bool prefers_one_stream;  // as in the kernel table
+  bool prefers_one_stream;  // as in `Isa`
   bool few_heads;           // too few to keep every thread busy without splitting keys
   int max_partials;
   AttentionPlan* plan;
@@ -113,7 +116,7 @@ struct AttentionArgs {
     return {item.keys - (item.tokens.end - token), masks ? static_cast<uint32_t>(masks[token]) : 0};
   }
 
-  // The keys that a token sees, but for those that its mask hides.
+  // The range of keys that a token attends to, before its tree mask is applied.
   Span ranges(const Path& path) const {
     const int position = path.position();
     const int in_window = window && position >= window ? position - window + 1 : 0;
@@ -125,10 +128,10 @@ struct AttentionArgs {
 // Merges the partial results of the items that were split. One task for each.
 struct MergeArgs : AttentionArgs {};
 
-constexpr int kMaxTileRows = 12;  // of the register tile, in any tier
+constexpr int kMaxTileRows = 12;  // of the register tile, in any ISA
 
 #ifndef WHIMBREL_ISA
-// A cache together with the memory that it points to.
+// A KV cache together with the memory that it points to.
 struct OwnedCache {
   OwnedCache(int pages, int kv_heads, int head_dim, Element element);
   Cache layout;

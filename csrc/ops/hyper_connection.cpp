@@ -1,4 +1,3 @@
-// Hyper-connections: a layer reads a mixture of several residual streams, and writes to them all.
 #include "ops/hyper_connection.h"
 
 #ifdef WHIMBREL_ISA

@@ -1,4 +1,5 @@
-// The arguments of DeepSeek-V4's hyper-connections; see `whimbrel.ops.latent`.
+// The hyper-connection family, from DeepSeek-V4: a layer reads a mixture of several residual
+// streams, and writes to them all.
 #pragma once
 
 #include "ops/family.h"

@@ -1,4 +1,4 @@
-// The indexer's logits. FP8 and MXFP4 are widened exactly, and multiplied in float32.
+// The indexer's logits and top-k. FP8 and MXFP4 are widened exactly, and multiplied in float32.
 #include "ops/indexer.h"
 
 #ifdef WHIMBREL_ISA
@@ -21,7 +21,7 @@ void widen_fp4(const uint8_t* values, const uint8_t* exponents, int width, float
   }
 }
 
-// Returns the scale that is still to be applied.
+// Converts a vector to float32. Returns the scale that is still to be applied.
 WHIMBREL_INLINE float widen_vector(const IndexVectors& vectors, int outer, int inner,
                                    const IndexFormat& format, float* out) {
   const uint8_t* values = vectors.values[outer][inner];
@@ -36,7 +36,7 @@ WHIMBREL_INLINE float widen_vector(const IndexVectors& vectors, int outer, int i
   return vectors.scales.data ? load<float>(vectors.scales[outer][inner]) : 1;
 }
 
-// Works through *places*: a row's keys or, if it has candidate blocks, its columns.
+// Computes logits for *places*: a row's keys or, if it has candidate blocks, its columns.
 template <int Vectors>
 class Scorer {
  public:
@@ -86,7 +86,7 @@ class Scorer {
             static_cast<int>(max(0L, min<long>(keys.end, first_column(row) + args_.columns)))};
   }
 
-  // The heads' weights follow their queries.
+  // Widens and transposes a row's queries, and stores the heads' weights after them.
   void gather_queries(int row, float* out) {
     std::memset(out, 0, query_floats_ * sizeof(float));
     for (int head = 0; head < args_.heads; ++head) {
@@ -184,7 +184,7 @@ constexpr size_t kLogitBytes = size_t{16} << 20;  // of scratch, unless one tile
 constexpr int kDigitBits = 11;
 constexpr size_t kSelectScratch = sizeof(int) << kDigitBits;
 
-// Unsigned integers in the order of the floats. Adding zero makes both zeros equal.
+// Maps floats to unsigned integers in the same order. Adding zero makes both zeros equal.
 uint32_t rank(float logit) {
   const auto bits = std::bit_cast<uint32_t>(logit + 0.0f);
   return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 1u << 31);
@@ -195,7 +195,7 @@ struct Threshold {
   int ties;  // of those that are equal to it, how many are chosen
 };
 
-// Reorders `ranks`, of which there are more than `wanted`.
+// Finds the `wanted`-th largest of `ranks`, which it overwrites. There must be more than `wanted`.
 Threshold find_threshold(uint32_t* ranks, int count, int wanted, int* histogram) {
   constexpr int kDigits = 1 << kDigitBits;
   for (int shift : {32 - kDigitBits, 32 - 2 * kDigitBits, 0}) {
@@ -214,8 +214,8 @@ Threshold find_threshold(uint32_t* ranks, int count, int wanted, int* histogram)
   return {ranks[0], wanted};
 }
 
-// Exact top-k, by finding the k-th largest logit one digit at a time.
-// Task = row from `rows.begin`. Needs `columns` words and `kSelectScratch` more.
+// Exact top-k by radix select. Task = row from `rows.begin`. Needs `columns` words of scratch, and
+// `kSelectScratch` bytes more.
 void select_keys(const IndexArgs& args, int task, std::byte* scratch) {
   const int row = args.rows.begin + task;
   const Span keys = args.ranges.range(row);

@@ -25,6 +25,7 @@ struct IndexVectors {
   Grid<uint8_t> values, scales;  // the scales may be null
 };
 
+// Rotates and quantises the indexer's queries, and folds their scales into the heads' weights.
 struct QueryArgs {
   Grid<const float> q;
   Rows<const float> weights;
@@ -38,8 +39,9 @@ struct QueryArgs {
   Split tokens;
 };
 
-constexpr int kIndexRows = 8;  // of queries, which may share the work of widening keys
+constexpr int kIndexRows = 8;  // query rows that may share the work of widening keys
 
+// Scores keys for each row of queries and, in `select_keys`, chooses the best `count`.
 struct IndexArgs {
   IndexVectors q, keys;
   Rows<const float> weights;

@@ -1,4 +1,5 @@
-// Cuts a task into strips, picks the routine that suits their row count, and writes the result.
+// The GEMM's outer loop, which picks a routine from `linear/` by format and row count, and the
+// bindings of the linear family.
 #include "ops/linear.h"
 
 #ifdef WHIMBREL_ISA
@@ -17,7 +18,7 @@ constexpr int kOneTile = 12;  // rows; more than that pass over a chunk several 
 // Up to here, unpacking the codes for each tile costs less than expanding them once.
 [[maybe_unused]] constexpr int kPackedRows = kHasTiles ? 4 : kLanes == 16 ? 2 * kFewRows : kFewRows;
 
-bool reads_one_stream(const MultiplyArgs& args, int rows) {
+bool reads_one_stream(const GemmArgs& args, int rows) {
   return args.prefers_one_stream && rows <= kOneTile;
 }
 
@@ -26,7 +27,7 @@ struct Routine {
   int panels;  // at a time
 };
 
-Routine choose(const MultiplyArgs& args, int rows) {
+Routine choose(const GemmArgs& args, int rows) {
   const Matrix& m = args.matrix;
   const int together = reads_one_stream(args, rows) ? 2 : kSweepPanels;
   const int panels = rows <= kFewRows ? together : kStripPanels;
@@ -50,6 +51,7 @@ Routine choose(const MultiplyArgs& args, int rows) {
   return {multiply_integers, panels};
 }
 
+// Adds the bias to a strip's sums, applies the epilogue, and stores them.
 void write_out(const Strip& strip, const Epilogue epilogue) {
   const Matrix& m = strip.matrix;
   if (m.has_bias) {
@@ -79,8 +81,9 @@ void write_out(const Strip& strip, const Epilogue epilogue) {
 
 }  // namespace
 
+// Multiplies one segment by one task's panels, a strip at a time.
 template <>
-void kernel(const MultiplyArgs& args, int task, std::byte* scratch) {
+void kernel(const GemmArgs& args, int task, std::byte* scratch) {
   const Matrix& m = args.matrix;
   const int index = task / args.strips.parts;
   const Segment segment = args.segments ? args.segments[index] : Segment{0, args.rows[index]};
@@ -135,7 +138,7 @@ Result<float> multiply(Cpu& cpu, const Floats2& x, const OwnedMatrix& weight,
   const auto input = rows_of(x, "x", {rows, m.columns});
   const auto out = cpu.result<float>({x.shape(0), size_t(m.outputs())});
   if (rows) {
-    Product(cpu, weight, rows, divide_up(rows, kSegmentRows)).submit(input, rows_of(out), epilogue);
+    Gemm(cpu, weight, rows, divide_up(rows, kSegmentRows)).submit(input, rows_of(out), epilogue);
   }
   return out;
 }
@@ -152,10 +155,11 @@ Result<float> gated_linear(Cpu& cpu, const Floats2& x, const OwnedMatrix& weight
   return multiply(cpu, x, weight, {.activation = read_activation(activation)});
 }
 
-// The same for a product in which every token goes to each of `groups` experts, with its own input.
+// Assigns rows for a grouped GEMM, in which every token has its own input for each of `groups`
+// matrices. One task.
 struct GroupArgs {
   int tokens, groups;
-  int token_step, group_step;  // the rows of the input from one to the next
+  int token_step, group_step;  // strides of the input, in rows
   int32_t *sources, *expert_of;
   Segment* segments;
 };
@@ -199,7 +203,7 @@ Result<float> grouped_linear(Cpu& cpu, const Floats3& x, const OwnedMatrix& weig
                        segments.get()};
   cpu.submit(sort_by_group, sort, 1);
   const ptrdiff_t width = ptrdiff_t{groups} * m.rows;
-  Product(cpu, weight, rows, count)
+  Gemm(cpu, weight, rows, count)
       .submit({input.data, stride}, {out.data(), width}, {},
               {sort.sources, sort.expert_of, sort.segments, nullptr, m.rows - tokens * width});
   return out;
@@ -218,11 +222,11 @@ Result<float> embed(Cpu& cpu, const Indices& tokens, const OwnedMatrix& table, f
 
 }  // namespace
 
-Product::Product(Cpu& cpu, const OwnedMatrix& matrix, int rows, int segments)
+Gemm::Gemm(Cpu& cpu, const OwnedMatrix& matrix, int rows, int segments)
     : cpu_(cpu), m_(matrix.layout), arithmetic_(arithmetic_for(cpu, matrix)), rows_(rows) {
   const int threads = cpu.pool.threads();
   const bool few_rows = rows <= kFewRows * segments;
-  // Pairs of panels deal out more evenly, but an expert may turn out to have many rows.
+  // Pairs of panels split more evenly among threads, but an expert may have many rows after all.
   grain_ = few_rows && m_.experts == 1 && segments == 1 ? 2 : kStripPanels;
   int strips = divide_up(m_.panels, few_rows ? kSweepPanels : kStripPanels);
   if (segments < 4 * threads) strips = round_up(strips, threads / std::gcd(threads, segments));
@@ -230,8 +234,8 @@ Product::Product(Cpu& cpu, const OwnedMatrix& matrix, int rows, int segments)
   segments_ = {rows, segments};
 }
 
-void Product::submit(Rows<const float> x, Rows<float> out, const Epilogue& epilogue,
-                     const Sorting& sorting) {
+void Gemm::submit(Rows<const float> x, Rows<float> out, const Epilogue& epilogue,
+                  const Sorting& sorting) {
   const int size = arithmetic_ == Arithmetic::kInt8      ? 1
                    : arithmetic_ == Arithmetic::kFloat32 ? 4
                                                          : 2;
@@ -245,11 +249,11 @@ void Product::submit(Rows<const float> x, Rows<float> out, const Epilogue& epilo
   const PrepareArgs first{x,        prepared,       cpu_.split(rows_, inputs), m_.columns,
                           m_.block, m_.input_order, sorting.sources,           sorting.experts};
   cpu_.dispatch(first, first.rows.parts, inputs * sizeof(float));
-  const MultiplyArgs second{
+  const GemmArgs second{
       m_,        prepared, out,    sorting.expert_shift,       epilogue, sorting.segments,
       segments_, strips_,  grain_, cpu_.isa.prefers_one_stream};
   const Tasks tasks = sorting.tasks ? Tasks(sorting.tasks) : Tasks(segments_.parts * strips());
-  cpu_.dispatch(second, tasks, kProductScratch);
+  cpu_.dispatch(second, tasks, kGemmScratch);
 }
 
 void bind_linear(nb::module_& module, nb::class_<Cpu>& cpu) {

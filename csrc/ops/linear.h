@@ -1,5 +1,7 @@
-// The arguments of a matrix product, which takes two launches: `prepare`, then `multiply`.
-// A dense layer is one segment of rows; a mixture of experts is one for each expert.
+// The linear family: GEMMs on packed weights, and the embedding lookup.
+//
+// A GEMM takes two launches: `PrepareArgs` lays out its input, and `GemmArgs` multiplies. A dense
+// layer is one segment of rows; a mixture of experts is one segment for each expert.
 #pragma once
 
 #include "ops/activation.h"
@@ -8,19 +10,21 @@
 namespace whimbrel {
 
 constexpr int kSegmentRows = 256;  // at most; their inputs should stay in L2
-constexpr int kFewRows = 16;       // up to here a product is bound by reading the weights
-constexpr int kSweepPanels = 8;    // that such a product reads side by side
+constexpr int kFewRows = 16;       // up to here a GEMM is bound by memory bandwidth
+constexpr int kSweepPanels = 8;    // panels that such a GEMM reads side by side
 constexpr int kSpareRows = 32;     // an AMX tile may read this far past a segment
-constexpr size_t kProductScratch = 192 << 10;
+constexpr size_t kGemmScratch = 192 << 10;
 
+// The type in which a GEMM multiplies.
 enum class Arithmetic { kFloat32, kBFloat16, kInt8 };
 
-// What int8 inputs keep for each block of each row.
+// The scale and the sums of one block of one row of int8 inputs.
 struct BlockStats {
   float scale;
   int32_t minus_sum;
-  // What the sums of expanded products start from. With VNNI, the first is -128 * sum. Without,
-  // each is -8 * the sum of 64 inputs, in halves: the inputs 0 and 1 of every four, then 2 and 3.
+  // The initial values of the expanded GEMMs' sums. With VNNI, the first is -128 * sum. Without,
+  // each is -8 * the sum of 64 inputs, in two 16-bit parts: inputs 0 and 1 of every four, then 2
+  // and 3.
   uint32_t starts[2];
 };
 
@@ -50,19 +54,20 @@ struct PrepareArgs {
   const int32_t* experts;      // the expert of each row and -1 for unused ones, or null
 };
 
+// The rows that are multiplied by one expert's matrix.
 struct Segment {
   int expert;
   Span rows;
 };
 
-// What becomes of a sum: a gated matrix applies the activation, and any other the rest.
+// What is applied to a GEMM's sums: the activation if the matrix is gated, else scale and soft cap.
 struct Epilogue {
   float scale = 1;
-  float soft_cap = 0;  // for none
+  float soft_cap = 0;  // 0 for none
   Activation activation{};
 };
 
-struct MultiplyArgs {
+struct GemmArgs {
   Matrix matrix;
   Prepared prepared;
   Rows<float> out;
@@ -72,7 +77,7 @@ struct MultiplyArgs {
   Split rows;
   Split strips;  // of `grain` panels; task = segment * strips.parts + strip
   int grain;
-  bool prefers_one_stream;  // as in the kernel table
+  bool prefers_one_stream;  // as in `Isa`
 };
 
 struct EmbedArgs {
@@ -84,7 +89,7 @@ struct EmbedArgs {
 };
 
 #ifndef WHIMBREL_ISA
-// How the rows of a product are spread over experts. Empty for a dense layer.
+// How the rows of a GEMM are spread over experts. Empty for a dense layer.
 struct Sorting {
   const int32_t *sources = nullptr, *experts = nullptr;
   const Segment* segments = nullptr;
@@ -92,10 +97,10 @@ struct Sorting {
   ptrdiff_t expert_shift = 0;
 };
 
-// One product of `rows` input rows, in about `segments` segments.
-class Product {
+// Splits one GEMM of `rows` input rows, in about `segments` segments, into tasks and submits it.
+class Gemm {
  public:
-  Product(Cpu& cpu, const OwnedMatrix& matrix, int rows, int segments);
+  Gemm(Cpu& cpu, const OwnedMatrix& matrix, int rows, int segments);
 
   int strips() const { return strips_.parts; }
   void submit(Rows<const float> x, Rows<float> out, const Epilogue& epilogue,

@@ -152,7 +152,7 @@ class LatentAttender {
     tile.each([&](Floats sum, int r, int v) { store(out + r * kHeads + v * kLanes, sum); });
   }
 
-  // Folds a block of keys into a group's running softmax.
+  // Adds a block of keys to a group's online softmax.
   [[gnu::noinline]] void accumulate(float* scores, int count, float* state) {
     Floats keep[Vectors];
     for (int v = 0; v < Vectors; ++v) {
@@ -301,6 +301,7 @@ void store_latents(Cpu& cpu, const Floats2& x, nb::handle norm, nb::handle rope,
   submit_store(cpu, args, extent(cache, 1), x, norm, rope, batch, ratio);
 }
 
+// Copies each token's values and gates to its slot in the compressor's state.
 void keep_state(const CompressArgs& args, int task, std::byte*) {
   for (int token = args.tokens[task].begin; token < args.tokens[task].end; ++token) {
     const int slot = args.slots[token];

@@ -1,7 +1,9 @@
-// The arguments of latent attention and of the indexer.
+// The MLA family: multi-head latent attention, on a cache of one vector for each token. The Python
+// classes of the same names describe the formats and each field.
 //
-// In both, all heads read the same key. So heads take the lanes of a vector and a key's values are
-// broadcast, which needs no transposed cache and no sum across lanes in the inner loops.
+// Here and in the indexer, all heads read the same key. So heads take the lanes of a vector and a
+// key's values are broadcast, which needs no transposed cache and no sum across lanes in the inner
+// loops.
 #pragma once
 
 #include "ops/attention.h"
@@ -16,6 +18,7 @@ struct Place {
   int page, row;
 };
 
+// The cache entries that each token attends to, and the page tables that locate them.
 struct KeyRanges {
   const int32_t *starts, *ends, *tables, *pages, *masks;  // all but `ends` may be null
   int limit, stride, table_size;
@@ -29,7 +32,7 @@ struct KeyRanges {
   }
   uint32_t mask(int token) const { return masks ? masks[token] : 0; }
 
-  // `entry` must be within the token's range.
+  // Locates an entry in the cache. It must be within the token's range.
   Place find(int token, int entry) const {
     if (!tables) return {0, entry};
     if (const uint32_t hidden = mask(token)) {
@@ -48,6 +51,7 @@ struct KeyRangeArgs {
   int tokens, requests, ratio, window;
 };
 
+// RoPE on `size` elements of a vector, from `offset`.
 struct PartialRope {
   Rows<const float> cos_sin;
   int positions;  // in the table
@@ -55,6 +59,7 @@ struct PartialRope {
   bool interleaved;
 };
 
+// The layout of a cache row: the plain part, its scales if it is FP8, then the rotary part.
 struct LatentFormat {
   Element element;
   int plain, rotary;
@@ -70,7 +75,7 @@ struct LatentFormat {
   int row_bytes() const { return rotary_at() + rotary * bytes(rotary_element()); }
 };
 
-// What the kernels below need for vectors of this width.
+// The scratch bytes that rotating, storing or compressing vectors of this width needs.
 constexpr size_t entry_scratch(int width) {
   return 4 * round_up(width + kLine, kLine) * sizeof(float);
 }
@@ -84,6 +89,7 @@ struct RotateArgs {
   Split tokens;
 };
 
+// Pools the values of each `ratio` tokens into one vector, weighted by a softmax of their gates.
 struct CompressArgs {
   Rows<const float> values, gates, bias;
   Grid<float> state;
@@ -95,9 +101,10 @@ struct CompressArgs {
 };
 
 constexpr int kSlab = 16;        // values of a key that lie together once it is widened
-constexpr int kKeysAtOnce = 48;  // that are widened
-constexpr int kHeadGroup = 32;   // the most heads that a tier takes at once
+constexpr int kKeysAtOnce = 48;  // keys that are widened to float32 together
+constexpr int kHeadGroup = 32;   // the most heads that any ISA takes at once
 
+// One set of keys: a cache, the ranges in it, and the keys that the indexer chose, if it did.
 struct Latents {
   Grid<const uint8_t> cache;
   KeyRanges ranges;

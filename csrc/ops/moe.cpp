@@ -36,7 +36,7 @@ void kernel(const CombineArgs& args, int task, std::byte*) {
 namespace whimbrel {
 namespace {
 
-// The places of the `kept` highest of `ranks`, by insertion.
+// Finds the indices of the `kept` highest `ranks`, by insertion sort.
 void find_best(const float* ranks, int count, int kept, int32_t* best) {
   for (int index = 0; index < count; ++index) {
     int at = std::min(index, kept);
@@ -47,6 +47,7 @@ void find_best(const float* ranks, int count, int kept, int32_t* best) {
   }
 }
 
+// Sets the ranks of the experts outside the best `kept_groups` groups to minus infinity.
 void drop_groups(const RouteArgs& args, float* ranks) {
   const int size = args.experts / args.groups, counted = std::min(args.bias ? 2 : 1, size);
   float* totals = ranks + args.experts;
@@ -63,7 +64,7 @@ void drop_groups(const RouteArgs& args, float* ranks) {
   }
 }
 
-// A softmax's score is left unnormalised.
+// An expert's score. For a softmax it is left unnormalised.
 float score(Scoring scoring, float logit, float peak) {
   if (scoring == Scoring::kSoftmax) return std::exp(logit - peak);
   if (scoring == Scoring::kSigmoid) return 1 / (1 + std::exp(-logit));
@@ -134,7 +135,7 @@ void sort_by_expert(const SortArgs& args, int, std::byte* scratch) {
     used += rows.count;
   }
   std::fill(args.expert_of + used, args.expert_of + args.tokens * args.top_k, -1);
-  for (int product : {0, 1}) args.tasks[product] = segments * args.strips[product];
+  for (int gemm : {0, 1}) args.tasks[gemm] = segments * args.strips[gemm];
 
   for (int token = 0; token < args.tokens; ++token) {
     for (int slot = 0; slot < args.top_k; ++slot) {
@@ -199,7 +200,7 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
   if (!tokens) return out;
 
   const int rows = tokens * top_k, likely_segments = std::min(count, rows);
-  Product first(cpu, gate_up, rows, likely_segments), second(cpu, down, rows, likely_segments);
+  Gemm first(cpu, gate_up, rows, likely_segments), second(cpu, down, rows, likely_segments);
   const auto integers = cpu.temporary<int32_t>(3 * rows + 2);
   const auto segments = cpu.temporary<Segment>(likely_segments + rows / kSegmentRows);
   int32_t *row_of = integers.get(), *token_of = row_of + rows, *expert_of = token_of + rows;
@@ -217,14 +218,14 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
   const Epilogue epilogue{.activation = read_activation(activation)};
   first.submit(input, {hidden.get(), stride}, epilogue,
                {token_of, expert_of, segments.get(), tasks});
-  if (!gate_up.layout.gated) {  // packed by a caller who could not know what it was for
+  if (!gate_up.layout.gated) {  // packed as a plain matrix, so the GEMM applied no activation
     const GateArgs args{
         gates, ups, {hidden.get(), stride}, epilogue.activation, inner, cpu.split(rows, inner)};
     cpu.dispatch(args, args.rows.parts);
   }
   second.submit(gates, {terms.get(), term_stride}, {},
                 {nullptr, expert_of, segments.get(), tasks + 1});
-  // A lone token's terms lie in the caches of all threads, and one would be slow to gather them.
+  // A single token's terms are in the caches of all threads, so all of them share the sum.
   const int panels = divide_up(width, kPanel);
   const CombineArgs sum{{terms.get(), term_stride},
                         factors,

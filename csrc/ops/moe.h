@@ -1,4 +1,4 @@
-// The steps of a mixture of experts around its two products.
+// The mixture-of-experts family: routing, sorting rows by expert, and summing their outputs.
 #pragma once
 
 #include "ops/linear.h"
@@ -7,7 +7,7 @@ namespace whimbrel {
 
 enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
-// As `whimbrel.ops.params.Routing` has it.
+// Chooses and weighs each token's experts. The fields are those of the Python class `Routing`.
 struct RouteArgs {
   Rows<const float> logits;
   Rows<float> weights;
@@ -27,14 +27,15 @@ struct RouteArgs {
 struct SortArgs {
   Rows<const int32_t> ids;
   int tokens, top_k, experts;
-  int strips[2];       // of the two products
-  int32_t* row_of;     // [tokens, top_k]; -1 where the id is
+  int strips[2];       // of the two GEMMs
+  int32_t* row_of;     // [tokens, top_k]; -1 where the id is -1
   int32_t* token_of;   // [rows]
   int32_t* expert_of;  // [rows]; -1 for the unused rows at the end
   Segment* segments;
-  int* tasks;  // [2], for the two products
+  int* tasks;  // [2], for the two GEMMs
 };
 
+// Sums the weighted outputs of each token's experts, and the shared expert's.
 struct CombineArgs {
   Rows<const float> terms;  // by sorted row
   Rows<const float> weights;

@@ -5,6 +5,7 @@
 
 namespace whimbrel {
 
+// A norm's parameters. It normalises each `group_width` of a row's `width` elements on their own.
 struct Norm {
   const float *weight, *bias;  // the bias may be null
   float eps;
@@ -46,7 +47,7 @@ inline void rms_norm(const float* x, const float* weight, float eps, int width, 
   }
 }
 
-// `out` may be `x`.
+// Normalises one row. `out` may be `x`.
 inline void apply(const Norm& norm, const float* x, float* out) {
   for (int first = 0, width = norm.group_width; first < norm.width; first += width) {
     const float* in = x + first;

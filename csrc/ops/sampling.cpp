@@ -1,4 +1,4 @@
-// Sampling and logprobs, as `whimbrel.backends.reference.sampling` states them, without a sort.
+// Sampling and logprobs as the reference back end defines them, but without sorting the vocabulary.
 #include "ops/sampling.h"
 
 #ifdef WHIMBREL_ISA
@@ -8,7 +8,7 @@ namespace whimbrel::WHIMBREL_ISA {
 namespace {
 
 // Gumbel noise lies between -2.9 and 16.7, so a token this far behind the best can never win.
-constexpr float kHopeless = 20.0f;
+constexpr float kLargestGap = 20.0f;
 
 // A row's logits, and then each token's *gap*: how far it is behind the best.
 class Row {
@@ -16,7 +16,7 @@ class Row {
   Row(std::byte* scratch, int vocab)
       : size_(round_up(vocab, kVocabPadding)), values_(reinterpret_cast<float*>(scratch)) {}
 
-  // Takes `logits(i)` for each vector. NaN and padding become minus infinity.
+  // Fills the row with `logits(i)`, a vector at a time. NaN and padding become minus infinity.
   template <class Logits>
   void fill(int vocab, Logits logits) {
     Floats peak = splat(-kInfinity);
@@ -60,7 +60,8 @@ class Row {
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))[0];
   }
 
-  // The smallest limit, up to `largest`, that takes in `target`: a bisection over a float's bits.
+  // The smallest limit, up to `largest`, within which the weight reaches `target`. It is found by
+  // bisection over the bits of a float.
   template <class Weight>
   float limit_for(float target, float largest, Weight weight) const {
     int32_t low = 0, high = cast_bits<int32_t>(largest);
@@ -112,6 +113,7 @@ float filter(const Row& row, const FloatParams& floats, int top_k) {
   return row.limit_for(floats.top_p * row.weight_within(limit, mass), limit, mass);
 }
 
+// Samples among the tokens within `limit`, by the Gumbel-max trick.
 int draw(const Row& row, float limit, const IntParams& ints, uint32_t position) {
   const uint32_t first = mix(ints.seed_low ^ mix(position + 0x9e3779b9u));
   const uint32_t second = mix(ints.seed_high + first);
@@ -138,8 +140,8 @@ struct Candidate {
   }
 };
 
-// Leaves the best `top` at the start of the result, in order. A list of twice that many is cut
-// down whenever it fills, and from then on most vectors hold nothing good enough to look at.
+// Finds the best `top` tokens, and leaves them in order at the start of the result. The list is cut
+// to `top` whenever it holds twice that many, after which most vectors can be skipped.
 Candidate* find_best(const Row& row, int vocab, int top) {
   auto* found = reinterpret_cast<Candidate*>(row.spare());
   int count = 0;
@@ -191,7 +193,7 @@ void kernel(const SampleArgs& args, int task, std::byte* scratch) {
   int token;
   if (floats.temperature > 0 && __builtin_isfinite(row.peak())) {
     row.to_gaps(floats.temperature);
-    const float limit = min(filter(row, floats, ints.top_k), kHopeless);
+    const float limit = min(filter(row, floats, ints.top_k), kLargestGap);
     token = draw(row, limit, ints, args.positions[task]);
   } else {
     token = row.first_peak();

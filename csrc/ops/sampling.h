@@ -1,4 +1,5 @@
-// The arguments of the sampler. `whimbrel.ops.sampler` describes its state.
+// The sampling family: choosing tokens, and their logprobs. The Python class `SamplerState`
+// describes the tables that it reads.
 #pragma once
 
 #include "ops/family.h"
@@ -14,10 +15,10 @@ struct IntParams {
   uint32_t top_k, seed_low, seed_high, uses;
 };
 
-// `whimbrel.core.step.NOT_FINITE`.
+// Stands for the token of a row whose logits are not finite. Equals `NOT_FINITE` in Python.
 constexpr int32_t kNotFinite = -2;
 
-// One task for each row.
+// Samples a token from each row of logits. One task for each row.
 struct SampleArgs {
   Rows<const float> logits;
   const int32_t *req_indices, *positions;
@@ -31,7 +32,7 @@ struct SampleArgs {
   int32_t* last_tokens;
 };
 
-// One task for each row.
+// Computes a token's logprob and rank, and the `top` likeliest tokens. One task for each row.
 struct LogprobArgs {
   Rows<const float> logits;
   const int32_t* tokens;

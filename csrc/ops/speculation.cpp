@@ -89,7 +89,8 @@ void move_entry(const Cache& cache, int head, int from, int to) {
   std::copy_n(value(from), cache.padded_dim(), value(to));
 }
 
-// Entries only ever move towards the front, so ascending order overwrites nothing that is needed.
+// Moves the accepted tokens' KV entries to their final slots. They only move towards the front, so
+// ascending order overwrites nothing that is needed.
 void move_entries(const CompactArgs& args, int, std::byte*) {
   const int size = bytes(args.cache.element);
   const auto move = size == 1   ? move_entry<uint8_t>

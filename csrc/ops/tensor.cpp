@@ -5,6 +5,7 @@
 namespace whimbrel {
 namespace {
 
+// Gathers, scatters or adds rows. `indices` must be below `available`.
 struct TakeArgs {
   Rows<const float> x;
   const int32_t* indices;

@@ -1,4 +1,4 @@
-// What the arguments of all kernels are made of.
+// The small types in kernels' arguments: element types, strided views and ranges.
 #pragma once
 
 #include <cstddef>
@@ -40,7 +40,7 @@ struct Span {
 constexpr int divide_up(int n, int divisor) { return (n + divisor - 1) / divisor; }
 constexpr int round_up(int n, int multiple) { return divide_up(n, multiple) * multiple; }
 
-// `count` items, dealt to `parts` tasks in runs of nearly equal length.
+// Splits `count` items into `parts` consecutive ranges of nearly equal length.
 struct Split {
   int count, parts;
   Span operator[](int part) const {

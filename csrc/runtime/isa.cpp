@@ -41,13 +41,13 @@ uint64_t saved_state() {
   return low;
 }
 
-// Zen 5 gets a fifth more from memory with one stream than with eight. Only AMD's families are
-// numbered this high.
+// Zen 5 reads memory a fifth faster as one stream than as eight. Only AMD's families are numbered
+// this high.
 bool is_zen5_or_later(const Cpuid& basic) {
   return (basic.a >> 8 & 0xf) + (basic.a >> 20 & 0xff) >= 0x1a;
 }
 
-// Linux hands out the tile registers only to a process that asks.
+// Asks Linux for the AMX tile registers, which a process may not use until it has asked.
 bool may_use_tiles() {
 #ifdef __linux__
   constexpr int kRequestPermission = 0x1023, kTileData = 18;

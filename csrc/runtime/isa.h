@@ -51,7 +51,7 @@ struct Isa {
   bool prefers_one_stream = false;  // reads memory faster as one stream than as several
 };
 
-// Those that this machine can run, slowest first.
+// The ISAs that this machine can run, slowest first.
 std::span<const Isa> supported_isas();
 
 }  // namespace whimbrel

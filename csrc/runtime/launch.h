@@ -8,11 +8,11 @@
 
 namespace whimbrel {
 
-// `scratch` belongs to the calling thread until the task returns.
+// A function that runs one task. `scratch` belongs to the calling thread until the task returns.
 template <class Args>
 using Kernel = void (*)(const Args&, int task, std::byte* scratch);
 
-// A task count that is fixed, or that an earlier launch works out.
+// A task count that is fixed, or that an earlier launch computes.
 class Tasks {
  public:
   Tasks(int count) : count_(count) {}
@@ -24,6 +24,7 @@ class Tasks {
   const int* source_ = nullptr;
 };
 
+// A kernel with a copy of its arguments, so that launches of any kernel fit in one list.
 class Launch {
  public:
   template <class Args>
@@ -51,11 +52,13 @@ class Launch {
   alignas(8) std::byte bound_[408];
 };
 
-// Throws std::invalid_argument unless 0 <= value < limit. For indices that are read from tensors,
-// which can change between replays. Out of line, so that no tier's copy of it is shared.
+// These throw std::invalid_argument. They are out of line, so that the library code they use is
+// never compiled for one ISA and then shared with the others.
 [[noreturn]] void throw_out_of_range(const char* what, long value, long limit);
 [[noreturn]] void throw_not_finite();
 
+// Throws unless 0 <= value < limit. Kernels check the indices that they read from tensors, since
+// those can change between replays.
 static inline void check_index(const char* what, long value, long limit) {
   if (value < 0 || value >= limit) throw_out_of_range(what, value, limit);
 }

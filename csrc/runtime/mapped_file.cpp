@@ -11,8 +11,8 @@
 namespace whimbrel {
 namespace {
 
-// A mutex may not be used in a signal handler. No thread touches a mapping while it holds this
-// lock, so a fault never waits for its own thread.
+// A lock for the signal handler, which may not use a mutex. No thread touches a mapping while it
+// holds this lock, so a fault never waits for its own thread.
 class SpinLock {
  public:
   void lock() {
@@ -47,13 +47,14 @@ bool replace_with_zeros(std::byte* address) {
 void on_bus_error(int, siginfo_t* info, void*) {
   const bool is_fault = info->si_code > 0;  // and not sent by `kill`
   if (is_fault && replace_with_zeros(static_cast<std::byte*>(info->si_addr))) return;
-  // Not ours. The earlier handler gets it only once, since it may pass it back.
+  // Not one of our mappings. The earlier handler gets it only once, since it may pass it back.
   const struct sigaction earlier = std::exchange(earlier_action, {});
   sigaction(SIGBUS, &earlier, nullptr);
-  if (!is_fault) raise(SIGBUS);  // a fault comes again by itself
+  if (!is_fault) raise(SIGBUS);  // a fault repeats when the handler returns
 }
 
-// For each mapping, since another library may have taken the signal since the last.
+// Installs the SIGBUS handler. It is called for each mapping, since another library may have
+// replaced the handler meanwhile.
 void catch_bus_errors() {
   struct sigaction ours = {}, current = {};
   ours.sa_sigaction = on_bus_error;

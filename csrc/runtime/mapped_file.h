@@ -1,4 +1,4 @@
-// Read-only mappings of a file that survive its being cut short.
+// Read-only mappings of a file that survive its truncation.
 #pragma once
 
 #include <atomic>
@@ -15,7 +15,8 @@ class MappedFile {
  public:
   explicit MappedFile(int descriptor) : descriptor_(descriptor) {}
 
-  // Unmapped with its last owner, which may outlive the descriptor. Null on failure, with `errno`.
+  // Maps a range until its last owner drops it, even if the descriptor is closed first. Returns
+  // null on failure, and sets `errno`.
   Buffer map(size_t offset, size_t length) const;
 
   bool failed() const { return *failed_; }

@@ -14,9 +14,9 @@
 
 namespace whimbrel {
 
-// Each thread gets a run of neighbouring tasks, so that it can prefetch from one into the next, and
-// then steals from the far end of the others' runs. A launch is over when its tasks are, not when
-// every thread has shown up: a thread that has lost its core to another process holds up nobody.
+// A work-stealing thread pool. Each thread gets a range of consecutive tasks, so that it can
+// prefetch from one into the next, and then steals from the far end of the others' ranges. A launch
+// ends when its tasks are done, without a barrier, so a preempted idle thread delays nobody.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -48,7 +48,7 @@ class Pool {
   std::mutex error_mutex_;
   std::exception_ptr error_;
 
-  alignas(128) const Launch* launch_ = nullptr;  // may be read by whoever holds an unreported task
+  alignas(128) const Launch* launch_ = nullptr;  // valid for a thread until it reports its tasks
   std::atomic<int> unfinished_{0};
   std::atomic<bool> caller_asleep_{false};
 

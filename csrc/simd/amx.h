@@ -1,4 +1,4 @@
-// AMX: eight tile registers of 16 rows by 64 bytes, or a plain stand-in for them.
+// AMX: eight tile registers of 16 rows by 64 bytes, or their emulation in plain loops.
 #pragma once
 
 #include "simd/floats.h"

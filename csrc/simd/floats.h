@@ -14,7 +14,7 @@ WHIMBREL_INLINE Floats clamp(Floats x, float low, float high) {
   return min(splat(high), max(splat(low), x));  // in this order, NaN passes through
 }
 
-// Of two magnitudes. As an integer a NaN is the largest, so unlike `max` this never drops one.
+// The larger of two magnitudes. As an integer a NaN is the largest, so unlike `max` this keeps it.
 WHIMBREL_INLINE Floats larger(Floats a, Floats b) {
   return cast_bits<Floats>(max(cast_bits<Ints>(a), cast_bits<Ints>(b)));
 }
@@ -42,8 +42,8 @@ WHIMBREL_INLINE Floats dot_bfloats(Floats sums, Words a, Words b) {
 #endif
 
 WHIMBREL_INLINE Floats narrow(Floats x, float) { return x; }
-// What float16 cannot hold becomes NaN, which reaches the logits and fails the request. A key that
-// were infinite could drop out of a softmax unnoticed.
+// A value too large for float16 becomes NaN, which reaches the logits and fails the request. An
+// infinite key could drop out of a softmax unnoticed.
 WHIMBREL_INLINE Halves narrow(Floats x, Half) {
   return narrow_to_halves(abs(x) <= kLargestHalf ? x : splat(__builtin_nanf("")));
 }
@@ -52,13 +52,13 @@ WHIMBREL_INLINE Halves narrow(Floats x, BFloat) {
   return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Halves);
 }
 
-// FP8 (e4m3) values, divided by `kFloat8Shrink`: their bits are moved into a float16's places.
+// Loads FP8 (e4m3) values, divided by `kFloat8Shrink`: their bits are shifted into a float16.
 constexpr float kFloat8Shrink = 256.0f;
 WHIMBREL_INLINE Floats widen_float8(const void* at) {
   return widen_halves(Halves(load_bytes_as_shorts(at)) << 7 & 0xbf80);
 }
 
-// Saturates, and rounds ties to even.
+// Converts to FP8 (e4m3) codes. Saturates, and rounds ties to even.
 WHIMBREL_INLINE Ints to_float8(Floats x) {
   const Floats size = min(abs(x), splat(kLargestFloat8));
   const auto bits = cast_bits<Ints>(size);
@@ -68,7 +68,7 @@ WHIMBREL_INLINE Ints to_float8(Floats x) {
 }
 WHIMBREL_INLINE Vector<uint8_t> narrow(Floats x, Float8) { return narrow_to_bytes(to_float8(x)); }
 
-// Exactly 0 below -60, so that no product with it is denormal, and so slow. Saturates above 80.
+// e^x. It is exactly 0 below -60, since denormal products are slow, and saturates above 80.
 WHIMBREL_INLINE Floats exp(Floats x) {
   const Floats bounded = clamp(x, -60.0f, 80.0f);
   const Floats shifted = fma(bounded, splat(1.44269504f), splat(0x1.8p23f + 127));
@@ -82,7 +82,7 @@ WHIMBREL_INLINE Floats exp(Floats x) {
   return x < -60.0f ? Floats{} : series * cast_bits<Floats>(cast_bits<Words>(shifted) << 23);
 }
 
-// For positive, normal `x`. Accurate near 1 too: ln m = 2 atanh((m - 1) / (m + 1)).
+// ln x, for positive, normal `x`. Accurate near 1 too: ln m = 2 atanh((m - 1) / (m + 1)).
 WHIMBREL_INLINE Floats log(Floats x) {
   constexpr int32_t kRootHalf = 0x3f3504f3;
   const Ints twos = (cast_bits<Ints>(x) - kRootHalf) >> 23;

@@ -1,5 +1,5 @@
 // The few operations that need an intrinsic. Each has a plain form, which says what it does and
-// serves the portable tier and the emulated builds.
+// serves the portable ISA and the emulated builds.
 #pragma once
 
 #include "simd/vectors.h"
@@ -35,14 +35,14 @@ using Halves = Vector<uint16_t>;
 using Raw = Vector<long long, kLanes / 2>;
 using HalfRaw = Vector<long long, kLanes / 4>;
 
-// One byte for each lane.
+// Loads one byte for each lane.
 WHIMBREL_INLINE __m128i load_lane_bytes(const void* at) {
   const auto* bytes = static_cast<const __m128i*>(at);
   return kLanes == 16 ? _mm_loadu_si128(bytes) : _mm_loadl_epi64(bytes);
 }
 #endif
 
-// a * b + c, rounded once where the tier can.
+// a * b + c, rounded once where the ISA has FMA.
 WHIMBREL_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #if defined(WHIMBREL_X86)
   return WHIMBREL_X86(fmadd_ps)(a, b, c);
@@ -64,7 +64,7 @@ WHIMBREL_INLINE bool any(Ints mask) {
 #endif
 }
 
-// To the nearest integer, ties to even. Only for magnitudes below 2^22.
+// Rounds to the nearest integer, ties to even. Only for magnitudes below 2^22.
 WHIMBREL_INLINE Ints round_to_ints(Floats x) {
 #ifdef WHIMBREL_X86
   return Ints(WHIMBREL_X86(cvtps_epi32)(x));
@@ -89,7 +89,7 @@ WHIMBREL_INLINE Ints load_signed_bytes(const void* at) {
 #endif
 }
 
-// Signed bytes, as 16-bit lanes.
+// Loads signed bytes as 16-bit lanes.
 WHIMBREL_INLINE Vector<int16_t> load_bytes_as_shorts(const void* at) {
 #if defined(WHIMBREL_X86) && defined(WHIMBREL_AVX512)
   return Vector<int16_t>(_mm256_cvtepi8_epi16(load_lane_bytes(at)));
@@ -126,7 +126,7 @@ WHIMBREL_INLINE Floats widen_halves(Halves x) {
 #endif
 }
 
-// Ties to even. `x` must be within float16's range.
+// Rounds to float16, ties to even. `x` must be within float16's range.
 WHIMBREL_INLINE Halves narrow_to_halves(Floats x) {
 #if defined(WHIMBREL_X86)
   return Halves(WHIMBREL_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));

@@ -1,7 +1,7 @@
-// The vector types of the tier being compiled, and what needs no intrinsics.
+// The vector types of the ISA being compiled, and the operations that need no intrinsics.
 //
-// Everything in this folder is compiled once for each instruction set, into the namespace
-// WHIMBREL_ISA, with the feature macros that CMakeLists.txt gives it.
+// Everything in this folder is compiled once for each ISA, into the namespace WHIMBREL_ISA, with
+// the feature macros that CMakeLists.txt gives it.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,8 @@
 
 #define WHIMBREL_INLINE [[gnu::always_inline]] inline
 
-// Tiles are arrays that must live in registers, so the loops over them must vanish. Test builds
-// would only compile for longer.
+// Tiles are arrays that must stay in registers, so the loops over them must be fully unrolled. Test
+// builds skip that, to compile faster.
 #if defined(WHIMBREL_EMULATED) || defined(__SANITIZE_ADDRESS__)
 #define WHIMBREL_UNROLL
 #else
@@ -44,7 +44,7 @@ using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;
 
-// Storage types, told apart for overloading.
+// Storage types. They are distinct so that functions can be overloaded on them.
 struct Half {
   uint16_t bits;
 };
@@ -62,7 +62,7 @@ WHIMBREL_INLINE To cast_bits(From value) {
   return __builtin_bit_cast(To, value);
 }
 
-// Unlike memcpy, this keeps its type, so a sum loaded from memory can stay in its register.
+// For unaligned access. Unlike memcpy it keeps the type, so a loaded sum can stay in its register.
 template <class V>
 struct [[gnu::packed, gnu::may_alias]] Unaligned {
   V value;
@@ -83,7 +83,7 @@ WHIMBREL_INLINE Vector<T> splat(T value) {
   return value - Vector<T>{};
 }
 
-// For the end of a row: only the first `count` lanes touch memory, and the others read as `fill`.
+// Loads the first `count` lanes, as at the end of a row. The others are `fill`, and read no memory.
 template <class T>
 WHIMBREL_INLINE Vector<T> load_first(const T* at, int count, T fill = 0) {
   if (count >= kLanes) [[likely]] {
@@ -130,7 +130,7 @@ WHIMBREL_INLINE V swap_lanes(V x) {
   return swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>{});
 }
 
-// Leaves the result in every lane.
+// Combines all lanes, and leaves the result in every lane.
 template <int Distance = kLanes / 2, class V, class Combine>
 WHIMBREL_INLINE V reduce(V x, Combine combine) {
   x = combine(x, swap_lanes<Distance>(x));
@@ -154,8 +154,8 @@ WHIMBREL_INLINE void prefetch(const void* base, ptrdiff_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
 }
 
-// For weights and cached keys, which come from main memory and are read once. L2 can wait for more
-// lines at a time than L1: on Zen 4, that reads a quarter faster if it starts far enough ahead.
+// How to prefetch weights and the KV cache, which come from main memory and are read once. L2 can
+// have more misses in flight than L1: on Zen 4, started early, it reads a quarter faster.
 constexpr int kStreamLevel = kLanes == 16 ? 2 : 1;
 constexpr int kStreamAhead = (kStreamLevel == 2 ? 24 : 8) * kLine;
 

@@ -9,13 +9,13 @@ namespace {
 constexpr int kTileRows = kRegisters == 32 ? kMaxTileRows : 5;
 constexpr int kBlockPages = kKeyBlock / kPageSize;
 
-// Fetches the next block. The keys and the values of each page are a stream, and the streams take
-// turns line by line, unless the core prefers to finish one first and a power of two of lines
-// allows.
-class Lookahead {
+// Prefetches the next key block. The keys and the values of each page are a stream, and the streams
+// are interleaved line by line. If the core prefers one stream, and a stream is a power of two of
+// lines, they are fetched one after another.
+class Prefetcher {
  public:
   template <class T>
-  void aim(const AttentionArgs& args, const AttentionItem& item, int block) {
+  void start(const AttentionArgs& args, const AttentionItem& item, int block) {
     const Cache& cache = args.cache;
     const int keys = item.keys - block * kKeyBlock;
     if (keys <= 0) return;
@@ -35,7 +35,7 @@ class Lookahead {
     }
   }
 
-  // Hands out the next `count` lines, as indices for `fetch`.
+  // Takes the next `count` lines, as indices for `fetch`.
   WHIMBREL_INLINE Span take(int count) {
     const int begin = next_;
     return {begin, next_ = min(end_, begin + count)};
@@ -43,7 +43,7 @@ class Lookahead {
   WHIMBREL_INLINE void fetch(unsigned index) const {
     prefetch_stream(streams_[stream_.of(index)], line_.of(index) * kLine);
   }
-  void finish() {
+  void fetch_rest() {
     for (; next_ < end_; ++next_) fetch(next_);
   }
 
@@ -68,7 +68,7 @@ struct Sums {
   // Adds `factors[row * RowStep + i * Step] * runs[i * stride]` for each i below `count`.
   template <int RowStep, int Step, class T>
   WHIMBREL_INLINE void add(const float* factors, const T* runs, int stride, int lane, int count,
-                           Lookahead& lookahead) {
+                           Prefetcher& prefetcher) {
     const auto add_run = [&]() __attribute__((always_inline)) {
       const VectorPair run = read_run(runs, lane);
       WHIMBREL_UNROLL
@@ -79,8 +79,8 @@ struct Sums {
       factors += Step;
       runs += stride;
     };
-    const Span lines = lookahead.take(count);
-    for (int line = lines.begin; line < lines.end; ++line) lookahead.fetch(line), add_run();
+    const Span lines = prefetcher.take(count);
+    for (int line = lines.begin; line < lines.end; ++line) prefetcher.fetch(line), add_run();
     for (int i = lines.size(); i < count; ++i) add_run();
   }
 
@@ -130,7 +130,7 @@ WHIMBREL_INLINE void absorb(float* state, const float* later, int dim) {
   state[dim + 1] = state[dim + 1] * keep + later[dim + 1] * add;
 }
 
-// FP8 values are read shrunken.
+// The factor that undoes the scaling in `widen_float8`.
 float widening(const Cache& cache) { return cache.element == Element::kFloat8 ? kFloat8Shrink : 1; }
 
 void write_row(const AttentionArgs& args, const AttentionItem& item, int row, const float* state) {
@@ -166,12 +166,12 @@ class Attender {
     for (int row = 0; row < rows_; ++row) states_[row * stride_ + padded_] = -kInfinity;
     for (int block = item_.blocks.begin; block < item_.blocks.end; ++block) {
       if (block + 1 < item_.blocks.end) {
-        lookahead_.aim<T>(args_, item_, block + 1);
+        prefetcher_.start<T>(args_, item_, block + 1);
       } else if (next) {
-        lookahead_.aim<T>(args_, *next, next->blocks.begin);
+        prefetcher_.start<T>(args_, *next, next->blocks.begin);
       }
       for_row_tiles<kTileRows>(rows_, [&](int row, auto height) { tile<height>(block, row); });
-      lookahead_.finish();
+      prefetcher_.fetch_rest();
     }
     for (int row = 0; row < rows_ && item_.partial < 0; ++row) {
       write_row(args_, item_, row, states_ + row * stride_);
@@ -179,7 +179,7 @@ class Attender {
   }
 
  private:
-  // Scaled, and transposed to `[dimension][row]` within the tile.
+  // Scales the queries, and transposes them to `[dimension][row]` within the tile.
   void gather_queries(int first, int height) {
     const float scale = args_.scale * widening(args_.cache);
     for (int r = 0; r < height; ++r) {
@@ -190,14 +190,14 @@ class Attender {
     }
   }
 
-  // What one row sees of a block, in keys from the block's start.
-  struct KeyRanges {
+  // The keys of a block that one row attends to, counted from the block's start.
+  struct VisibleKeys {
     Span keys;
     Path path;
   };
 
-  // Turns a row's scores into weights. Those of a row that sees nothing are garbage.
-  WHIMBREL_INLINE void weigh(float* scores, const KeyRanges& ranges, int count,
+  // Turns a row's scores into weights. They are undefined if the row attends to no key.
+  WHIMBREL_INLINE void weigh(float* scores, const VisibleKeys& ranges, int count,
                              float* peak_and_mass) {
     if (ranges.keys.size() <= 0) return void(*peak_and_mass = -kInfinity);
     for (int i = ranges.keys.begin / kLanes * kLanes; args_.soft_cap && i < count; i += kLanes) {
@@ -213,8 +213,8 @@ class Attender {
 
   template <int Height>
   [[gnu::noinline]] void tile(int block, int first) {
-    KeyRanges row_ranges[Height];
-    Span keys{kKeyBlock, 0};  // that any row sees
+    VisibleKeys row_ranges[Height];
+    Span keys{kKeyBlock, 0};  // that any row attends to
     const int base = block * kKeyBlock;
     for (int r = 0, token = first / args_.group, head = first % args_.group; r < Height; ++r) {
       const Path path = args_.path(item_, item_.tokens.begin + token);
@@ -233,7 +233,7 @@ class Attender {
       for (int lane = 0; lane < kHalfRun; lane += kLanes) {
         Sums<Height> sums;
         sums.template add<1, Height>(queries_ + first * padded_, runs, kRun, lane, dim_,
-                                     lookahead_);
+                                     prefetcher_);
         sums.write(scores_ + page * kPageSize + lane, kKeyBlock);
       }
     }
@@ -248,7 +248,7 @@ class Attender {
           const int count = min(keys.end, (page + 1) * kPageSize) - key;
           const T* values = args_.cache.template values<T>(pages[page], item_.head);
           const T* runs = values + key % kPageSize * padded_ + run;
-          sums.template add<kKeyBlock, 1>(scores_ + key, runs, padded_, lane, count, lookahead_);
+          sums.template add<kKeyBlock, 1>(scores_ + key, runs, padded_, lane, count, prefetcher_);
         }
         sums.write(fresh_ + run + lane, stride_);
       }
@@ -262,7 +262,7 @@ class Attender {
   const AttentionItem item_;
   const int rows_, dim_, padded_, stride_;
   float *const scores_, *const fresh_, *const queries_, *const states_;
-  Lookahead lookahead_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace

@@ -44,7 +44,7 @@ void dequantize(const Block& block, float* out) {
   }
 }
 
-// Reads the packed matrix, so that a tied model keeps one copy for its embedding and its head.
+// Looks up embeddings in a packed matrix, so that a model with tied weights keeps only one copy.
 template <>
 void kernel(const EmbedArgs& args, int task, std::byte*) {
   const Matrix& m = args.matrix;

@@ -1,5 +1,5 @@
-// Products of BF16 weights and inputs, for cores that multiply those as they are. They round
-// differently from float32 ones, so where they exist they serve every row count.
+// GEMMs of BF16 weights and inputs, for cores with BF16 dot products. They round differently from
+// float32 ones, so they serve every row count: a result must not depend on the batch.
 #ifdef WHIMBREL_AVX512
 #include "ops/linear/strip.h"
 
@@ -79,7 +79,7 @@ void multiply_bfloats(const Strip& strip) {
 
 #else
 
-// A block of packed BF16 is a tile as it stands.
+// A block of packed BF16 already has the layout of an AMX tile.
 void multiply_bfloats(const Strip& strip) {
   const Matrix& m = strip.matrix;
   Tiles tiles(kLine);

@@ -1,4 +1,4 @@
-// Products with float inputs: float weights, and quantised ones run weight-only.
+// GEMMs with float32 inputs: on float weights, and weight-only on quantised ones.
 #ifdef WHIMBREL_ISA
 #include "ops/linear/strip.h"
 

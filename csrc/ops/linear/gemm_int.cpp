@@ -1,4 +1,4 @@
-// Integer products straight from the packed codes.
+// Integer GEMMs that read the packed codes directly.
 #ifdef WHIMBREL_ISA
 #include "ops/linear/integer_sum.h"
 #include "ops/linear/strip.h"

@@ -1,5 +1,5 @@
-// Integer products for many rows on VNNI and AMX. A chunk of weights is expanded to a byte each,
-// with its zeros taken off, so that the inner loop is dot products and nothing else.
+// Integer GEMMs for many rows on VNNI and AMX. A chunk of weights is expanded to a byte each,
+// with its zero points subtracted, so that the inner loop is dot products and nothing else.
 #ifdef WHIMBREL_VNNI
 #include "ops/linear/integer_sum.h"
 #include "ops/linear/strip.h"
@@ -164,8 +164,9 @@ class Multiplier {
 
 #else
 
-// Takes 16 rows by two panels at a time. Scaling a block's sums on the vector unit takes longer
-// than making them, so the tile unit works one block ahead, alternating between two pairs of tiles.
+// Multiplies 16 rows by two panels at a time. Scaling a block's sums on the vector unit takes
+// longer than making them, so the tile unit works one block ahead, alternating between two pairs of
+// tiles.
 class Multiplier {
  public:
   explicit Multiplier(const Strip& strip)
@@ -181,7 +182,7 @@ class Multiplier {
         if (strip_.panels > 2) add_pair<2>({at, index, row, 2});
       }
     }
-    finish(std::exchange(waiting_, {}));
+    scale_and_add(std::exchange(waiting_, {}));
   }
 
  private:
@@ -202,12 +203,12 @@ class Multiplier {
       tiles_.load<7>(pair.block + Expanded::code_at(pair.panel + 1, k / 4, size_ / 4));
       tiles_.dot_bytes<Sums + 1, kX, 7>();
     }
-    finish(std::exchange(waiting_, pair));
+    scale_and_add(std::exchange(waiting_, pair));
     tiles_.store<Sums>(totals_[Sums]);
     tiles_.store<Sums + 1>(totals_[Sums + 1]);
   }
 
-  WHIMBREL_INLINE void finish(const Pair& pair) {
+  WHIMBREL_INLINE void scale_and_add(const Pair& pair) {
     if (!pair.block) return;
     const auto& factors = *reinterpret_cast<const Expanded*>(pair.block);
     const BlockStats* stats = strip_.x.stats_at(pair.row, pair.index);

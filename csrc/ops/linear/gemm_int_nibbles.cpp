@@ -1,4 +1,4 @@
-// Integer products on AVX2 without VNNI, with a nibble in each byte: the inner loop is then a
+// Integer GEMMs on AVX2 without VNNI, with a nibble in each byte: the inner loop is then a
 // multiplication and a 16-bit addition. For many rows, a chunk of weights is expanded to that
 // first.
 //
@@ -21,7 +21,7 @@ struct Pair {
 
   static int bytes(int block) { return sizeof(Pair) + block / 4 * 2 * sizeof(Words); }
 
-  // All but the offsets.
+  // Reads the scales and zeros, but not the offsets.
   template <int Width>
   WHIMBREL_INLINE void read(const Block& block, int lane) {
     WHIMBREL_UNROLL
@@ -35,7 +35,7 @@ struct Pair {
 // The vectors of channels in a pair.
 constexpr int width_of(Codes codes) { return codes == Codes::kInt4 ? 2 : 1; }
 
-// Writes `[pair][block]`.
+// Expands a chunk of weights to `[pair][block]`.
 template <Codes C>
 void expand(const Strip& strip, Span blocks) {
   constexpr int kSteps = unit_steps(C), kWidth = width_of(C);
@@ -131,7 +131,7 @@ WHIMBREL_INLINE void add_block(auto nibbles, const Inputs& x, const Pair& pair, 
     add_run<Width, Height>(nibbles, x.first, kLine, x.stats, 0,
                            [&](int r, Totals totals) { early[r] = totals; });
   }
-  const auto finish = [&](int r, Totals totals) __attribute__((always_inline)) {
+  const auto scale_and_add = [&](int r, Totals totals) __attribute__((always_inline)) {
     const BlockStats own = x.stats[r];
     WHIMBREL_UNROLL
     for (int v = 0; v < Width; ++v) {
@@ -142,7 +142,7 @@ WHIMBREL_INLINE void add_block(auto nibbles, const Inputs& x, const Pair& pair, 
     }
   };
   add_run<Width, Height>(nibbles, TwoRuns ? x.second : x.first, TwoRuns ? kLine : x.size, x.stats,
-                         TwoRuns, finish);
+                         TwoRuns, scale_and_add);
 }
 
 WHIMBREL_INLINE Inputs inputs_at(const Prepared& x, int row, int index, int size) {
@@ -171,7 +171,7 @@ template <int Width, bool TwoRuns, int Height>
 
 template <bool TwoRuns, int Height>
 [[gnu::noinline]] void packed_tile(const Strip& shared, Span blocks, int ahead, int row) {
-  const Matrix m = shared.matrix;  // as above
+  const Matrix m = shared.matrix;  // copies, which the stores below cannot alias
   const Strip strip = shared;
   for (int index = blocks.begin; index < blocks.end; ++index) {
     const Inputs inputs = inputs_at(strip.x, row, index, m.block);

@@ -56,7 +56,7 @@ class IntegerSum {
 #endif
 };
 
-// Adds a block's exact sum to an output. Every integer routine ends in these two, in this order.
+// Adds a block's exact sum to an output. Every integer GEMM applies this, then `add_offset`.
 WHIMBREL_INLINE Floats add_scaled(Floats sums, Ints total, Floats scales, const BlockStats& stats) {
   return fma(to_floats(total), scales * stats.scale, sums);
 }

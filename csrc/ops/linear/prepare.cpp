@@ -1,4 +1,4 @@
-// Lays out, and for integer products quantises, the input rows of a product.
+// Lays out, and for integer GEMMs quantises, the input rows of a GEMM.
 #ifdef WHIMBREL_ISA
 #include "ops/linear.h"
 

@@ -4,7 +4,7 @@
 namespace whimbrel {
 
 // Measures a limit of the machine. A task reads its share of `data`, or else runs `operations`
-// multiplies and adds in the tier's fastest instructions.
+// multiplies and adds in the ISA's fastest instructions.
 struct ProbeArgs {
   const std::byte* data;
   size_t bytes_each;
@@ -44,7 +44,7 @@ void read(const std::byte* data, size_t bytes, std::byte* sink) {
   store(sink, sum);
 }
 
-// `add` does so many operations in each lane.
+// Repeats `add`, which does `each` operations in each lane.
 template <class Add>
 void multiply_floats(int64_t operations, std::byte* scratch, int each, Add add) {
   Floats sums[kChains];

@@ -16,7 +16,7 @@ void widen_row(const T* source, int columns, int padded, float* out) {
   }
 }
 
-// The extremes of `x` and 0, in every lane.
+// The largest negative, positive and absolute magnitude in `x`, in every lane. None is below 0.
 struct Range {
   Range(const float* x, int count) {
     for (int i = 0; i < count; i += kLanes) {

@@ -1,6 +1,7 @@
-// The piece of a product that one thread works on at a time: some panels by one segment's rows.
+// A *strip* is the part of a GEMM that a thread computes at a time: some panels by one segment's
+// rows.
 //
-// Whichever routine runs it, an output is the same chain of operations: blocks in ascending order,
+// Every routine computes an output by the same sequence of operations: blocks in ascending order,
 // and within a float block the inputs in ascending order. Integer sums within a block are exact.
 #pragma once
 
@@ -46,8 +47,8 @@ struct Strip {
   }
 };
 
-// While many rows keep the core busy with one chunk, brings into L2 what is needed after it: the
-// next chunk and, in the end, the lines for the results.
+// Prefetches into L2, while many rows keep the core busy with one chunk: the next chunk or, during
+// the last one, the cache lines of the output.
 class Fetcher {
  public:
   Fetcher(const Strip& strip, Span blocks, int tiles)
@@ -57,7 +58,7 @@ class Fetcher {
         lines_(divide_up(blocks.size() * strip.matrix.block_bytes / kLine + 2, tiles)),
         out_bytes_(blocks.end == strip.matrix.blocks ? strip.width * sizeof(float) : 0) {}
 
-  // Once for each tile of rows.
+  // Prefetches one share. It is called once for each tile of rows.
   WHIMBREL_INLINE void fetch_share(int row, int rows) {
     for (int line = 0; line < lines_; ++line, next_ += kLine) {
       for (int panel = 0; panel < strip_.panels; ++panel) prefetch<2>(strip_.panel(panel), next_);
@@ -73,7 +74,7 @@ class Fetcher {
   int lines_, out_bytes_;
 };
 
-// Runs `tile(first row, row count)` over all the rows of one chunk, with a fetcher beside it.
+// Runs `tile(first row, row count)` over all the rows of one chunk, and prefetches the next.
 template <int MaxRows, class Tile>
 WHIMBREL_INLINE void for_fetching_tiles(const Strip& strip, Span blocks, Tile tile) {
   Fetcher fetcher(strip, blocks, divide_up(strip.rows, MaxRows));
@@ -90,8 +91,8 @@ WHIMBREL_INLINE void for_chunks(int blocks, int largest, Body body) {
 }
 
 // Runs `tile(blocks, blocks ahead to prefetch, first row, row count)` straight on packed weights.
-// With one tile of rows, all panels advance together: most cores get a quarter more from memory
-// with eight streams than with one.
+// With one tile of rows, all panels advance together: most cores read memory a quarter faster
+// as eight streams than as one.
 template <int MaxRows, class Tile>
 WHIMBREL_INLINE void sweep(const Strip& strip, Tile tile) {
   const int block_bytes = strip.matrix.block_bytes;
@@ -106,8 +107,9 @@ WHIMBREL_INLINE void sweep(const Strip& strip, Tile tile) {
   });
 }
 
-// Each adds the strip's products to its sums. Those that expand weights take at most kStripPanels.
-// With AVX-512 they need exactly that many, which is the grain of a product above kFewRows.
+// The GEMM routines. Each adds the strip's products to its sums. Those that expand weights take at
+// most kStripPanels. With AVX-512 they need exactly that many, which is the grain of a GEMM of more
+// than kFewRows.
 void multiply_integers(const Strip& strip);
 void multiply_expanded_integers(const Strip& strip);  // x86 only
 void multiply_nibbles(const Strip& strip);            // int4 on AVX2 without VNNI only

@@ -197,7 +197,7 @@ void pack_field(Cpu& cpu, OwnedMatrix& matrix, int expert, int first_row, Field 
   cpu.submit<PackArgs>(pack, {m, field, bytes, expert, first_row, rows, runs}, runs.parts);
 }
 
-// Returns codes, scales and zeros.
+// Quantises float weights. Returns codes, scales and zeros.
 auto round_weights(Cpu& cpu, const Bytes& source, Element element, Scheme scheme, int group) {
   require(element != Element::kFloat8, "FP8 weights are not rounded again");
   const int size = bytes(element);
@@ -206,7 +206,7 @@ auto round_weights(Cpu& cpu, const Bytes& source, Element element, Scheme scheme
   require(scheme != Scheme::kInt4 || columns % 2 == 0, "int4 needs an even number of columns");
   const size_t count = rows, groups = divide_up(columns, group);
   const size_t width = scheme == Scheme::kInt4 ? columns / 2 : columns;
-  // Not from the arena, which would keep the memory for good.
+  // Not from the arena, which would keep the memory for ever.
   const auto codes = wrap<uint8_t>(allocate(count * width), {count, width});
   const auto scales = wrap<float>(allocate(count * groups * sizeof(float)), {count, groups});
   const auto zeros = wrap<uint8_t>(allocate(count * groups), {count, groups});

@@ -1,4 +1,4 @@
-// The packed layout of a weight matrix, which is the same for every tier.
+// The packed layout of a weight matrix, which is the same for every ISA.
 //
 // A *panel* is 16 output channels. It is one contiguous stream of *blocks* along the inputs:
 //
@@ -77,12 +77,13 @@ struct Matrix : Format {
   const int32_t* input_order = nullptr;  // [experts, columns], if the columns are permuted
 };
 
+// A part of a matrix that is packed by a call of its own.
 enum class Field { kCodes, kScales, kOffsets, kZeros, kOuterScales, kOuterOffsets, kBias };
 
 enum class Scheme { kInt4, kInt8, kFloat8 };
 
-// Quantises float weights, as `whimbrel.backends.reference.rounding` states it. Needs a row of
-// floats, padded to whole groups and vectors, as scratch.
+// Quantises float weights as the reference back end does. Needs a row of floats, padded to whole
+// groups and vectors, as scratch.
 struct RoundArgs {
   Rows<const std::byte> source;
   Element element;

@@ -1,5 +1,5 @@
-// Turns, rounds and stores the vectors of latent attention and the indexer, in the arithmetic of
-// `whimbrel.backends.reference.entries`. A vector in scratch is followed by zeros.
+// Rotates, quantises and stores the vectors of MLA and of the indexer, in the arithmetic of the
+// reference back end. A vector in scratch is followed by zeros.
 #include "ops/mla/entries.h"
 
 #ifdef WHIMBREL_ISA
@@ -9,7 +9,7 @@ namespace {
 
 constexpr float kSmallestPeak = 1e-4f;
 
-// Lays out one position's angles so that a turned value is `x * cos + partner * sin`.
+// Lays out one position's angles so that a rotated value is `x * cos + partner * sin`.
 class Angles {
  public:
   Angles(const PartialRope& rope, int position, float direction, float* scratch)
@@ -48,7 +48,7 @@ class Angles {
   float *cos_, *sin_;
 };
 
-// Returns the room after the copy and its zeros.
+// Copies `x` and pads it with zeros. Returns the end of the padding.
 float* copy_padded(const float* x, int width, float* out) {
   for (int i = 0; i < width; i += kLanes, out += kLanes) {
     prefetch(x + i, kStreamAhead);
@@ -107,7 +107,7 @@ void narrow_all(const float* x, int count, float factor, uint8_t* out) {
   }
 }
 
-// Ties go to the even code.
+// Rounds to FP4 (e2m1) codes, ties to even.
 WHIMBREL_INLINE Ints to_fp4(Floats x) {
   const Floats size = abs(x);
   const Ints passed = (size > 0.25f) + (size >= 0.75f) + (size > 1.25f) + (size >= 1.75f) +
@@ -128,7 +128,7 @@ void encode_fp4(const float* x, int width, uint8_t* values, uint8_t* exponents) 
   }
 }
 
-// Returns the scale of the whole vector, which is 1 for MXFP4.
+// Quantises one of the indexer's vectors. Returns its scale, which is 1 for MXFP4.
 float encode_index(const float* x, const IndexFormat& format, uint8_t* values, uint8_t* scales) {
   if (format.encoding == Encoding::kFp4) return encode_fp4(x, format.width, values, scales), 1;
   float scale = 1;
@@ -171,13 +171,13 @@ void kernel(const RotateArgs& args, int task, std::byte* scratch) {
 template <>
 void kernel(const QueryArgs& args, int task, std::byte* scratch) {
   const IndexFormat format = args.format;
-  float *x = reinterpret_cast<float*>(scratch), *turned = x + args.rope.offset;
+  float *x = reinterpret_cast<float*>(scratch), *rotated = x + args.rope.offset;
   for (int token = args.tokens[task].begin; token < args.tokens[task].end; ++token) {
     const Angles angles(args.rope, args.positions[token], 1, x + format.width + 2 * kLanes);
     for (int head = 0; head < args.heads; ++head) {
       copy_padded(args.q[token][head], format.width, x);
-      angles.apply(turned);
-      if (format.encoding != Encoding::kFloat32) round_to_bfloats(turned, args.rope.size);
+      angles.apply(rotated);
+      if (format.encoding != Encoding::kFloat32) round_to_bfloats(rotated, args.rope.size);
       if (format.hadamard) hadamard(x, format.width);
       const float scale =
           encode_index(x, format, args.out.values[token][head], args.out.scales[token][head]);

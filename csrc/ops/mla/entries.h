@@ -1,4 +1,4 @@
-// Storing a vector for each token, which latent attention and the indexer do with one kernel.
+// The kernel that writes one cache entry for each token, which MLA and the indexer share.
 #pragma once
 
 #include "ops/indexer.h"

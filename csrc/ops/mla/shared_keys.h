@@ -51,20 +51,20 @@ struct HeadTile {
   }
 };
 
-// Calls `body` with the vectors in a group, as a compile-time constant.
+// Calls `body` with the number of vectors in a group, as a compile-time constant.
 template <class Body>
 WHIMBREL_INLINE void with_group_for(int heads, Body body) {
   with_count<2>(heads > kLanes ? 2 : 1, body);
 }
 
-// `width` is a whole number of slabs.
+// Copies a widened key into `keys`. `width` is a whole number of slabs.
 WHIMBREL_INLINE void put_key(const float* key, int width, int index, float* keys) {
   for (int i = 0; i < width; i += kLanes) {
     store(keys + i / kSlab * kSlabFloats + index * kSlab + i % kSlab, load(key + i));
   }
 }
 
-// Writes zeros up to the end of the last vector.
+// Converts `count` elements to float32, and writes zeros up to the end of the last vector.
 template <class T>
 WHIMBREL_INLINE void widen_all(const uint8_t* bytes, int count, float factor, float* out) {
   const auto convert = [&](const void* at) {
