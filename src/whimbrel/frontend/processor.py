@@ -36,6 +36,8 @@ _TAG = re.compile(r"<[^\s<>]{2,}>")
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenised prompt, and what is known of its answer."""
+
     tokens: list[int]
     text: str | None = None  # unless it was given as ids
     opens_turn: bool = False  # the answer is a text of its own, not the rest of this one
@@ -44,7 +46,7 @@ class Prompt:
     max_tokens: int | None = None  # for a request that sets no limit
 
     def stopping_at(self, params: SamplingParams) -> Self:
-        """With a grammar that holds back the stop tokens of `params` until it has matched."""
+        """Return a copy whose grammar forbids the stop tokens of `params` until it has matched."""
         if not (self.grammar and params.stop_token_ids):
             return self
         stop_tokens = tuple(map(int, params.stop_token_ids))
@@ -96,7 +98,7 @@ class InputProcessor:
         return self._turn_end.tokens
 
     def end_tokens_of(self, prompt: Prompt) -> list[int]:
-        """A plain prompt has no turns, but any end token may complete a grammar."""
+        """The tokens that end an answer to `prompt`. Turn ends count in a chat or a grammar."""
         return self.end_tokens if prompt.reply or prompt.grammar else self._plain_end_tokens
 
     @property
@@ -114,7 +116,7 @@ class InputProcessor:
         return self._tokenizer.to_json() if self._tokenizer else None
 
     def prompt(self, given: str | Iterable[int], limit: int, *, special: bool = True) -> Prompt:
-        """A text far past `limit` tokens is refused before it has all been tokenised."""
+        """Prepare a text or token ids. A text far past `limit` tokens is refused early."""
         if isinstance(given, str):
             self._check_length(given, limit)
             return self._prompt(self.tokenizer.encode(given, special=special), limit, text=given)
@@ -124,7 +126,7 @@ class InputProcessor:
         raise RequestError("a prompt must be a string or a list of token ids", "prompt")
 
     def chat(self, chat: Chat, limit: int, grammar: Grammar | None = None) -> Prompt:
-        """`grammar` is for the reply's text, so it gives way to a tool call."""
+        """Render and tokenise a chat. `grammar` binds the answer, which a tool call may replace."""
         if chat.tool_choice == "required":
             several = chat.parallel_tool_calls and chat.tool_name is None
             grammar = calls_grammar(chat.callable_functions(), several=several)
@@ -153,7 +155,7 @@ class InputProcessor:
     def answers(
         self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None
     ) -> list[RequestState]:
-        """One for each of the `params.n` choices. Each holds the request to give the engine."""
+        """Create the state, with the engine's request, for each of the `params.n` choices."""
         changes: dict[str, Any] = {"n": 1}
         if params.max_tokens is None:
             changes["max_tokens"] = prompt.max_tokens
@@ -215,7 +217,7 @@ class InputProcessor:
 
     @cached_property
     def _turn_end(self) -> _TurnEnd:
-        """Fine-tunes often keep their base model's configs, and only the template knows better."""
+        """What ends a turn, read from the template too: fine-tunes often keep stale configs."""
         known = self._plain_end_tokens
         try:
             form = self._chat_format(tools=False)

@@ -50,7 +50,10 @@ class RequestState:
         return self.tokens[-1] if self.finish_reason == "stop" and not ended_by_text else None
 
     def feed(self, update: EngineOutput) -> bool:
-        """Whether the answer is now complete. After a stop string, cancel the request."""
+        """Add an output, and return whether the answer is complete.
+
+        If a stop string ended it, the caller must cancel the request.
+        """
         if not self.first_token_time:
             self.first_token_time = time.perf_counter()
             self.cached_tokens = update.cached_tokens

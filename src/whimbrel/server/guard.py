@@ -14,6 +14,8 @@ _OPEN_PATHS = ("/", "/health", "/metrics")
 
 
 class KeyGuard:
+    """Refuses requests that lack the API key, on all but the open paths."""
+
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, key.encode()
 

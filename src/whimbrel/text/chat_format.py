@@ -136,7 +136,7 @@ class ChatFormat:
 
 
 def _left_open(text: str) -> str:
-    """Up to the end of the last message's content, without what would close its turn."""
+    """Cut a prompt at the end of the last message's content, so that its turn stays open."""
     before, found, after = text.rpartition(_END_OF_PREFIX)
     if not found:
         message = "continue_final_message: the chat template leaves the last message out"

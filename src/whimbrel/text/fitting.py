@@ -17,12 +17,14 @@ _EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properti
 
 
 class Fitter:
+    """Chooses and applies the changes of shape that one template needs."""
+
     def __init__(self, probe: Probe, dialect: Dialect | None) -> None:
         self.probe, self._dialect = probe, dialect
         self._dropped: dict[tuple[str, ...], set[str]] = {}
 
     def messages(self, messages: Messages, tools: Sequence[Json], chat: Chat) -> Messages:
-        """`messages` and `tools` are those of `chat`, in plain form."""
+        """Reshape `messages`. They and `tools` are those of `chat`, in plain form."""
         probe, roles = self.probe, {each["role"] for each in messages}
         if "developer" in roles and not probe.shows_developer:
             messages = reshaping.developer_as_system(messages)
@@ -46,7 +48,7 @@ class Fitter:
         return "user" in self._dropped_roles(messages)
 
     def _dropped_roles(self, messages: Messages) -> set[str]:
-        """In a sample whose system messages stand where those of `messages` do."""
+        """The roles that the template skips, with system messages placed as in `messages`."""
         roles = [each["role"] for each in messages]
         leading = [*takewhile(INSTRUCTING.__contains__, roles)]
         shape = (*leading[:3], "user")

@@ -22,7 +22,7 @@ def json_grammar(schema: Json, field: str) -> Grammar:
 
 
 def text_grammar(kind: Literal["regex", "grammar"], text: str, field: str) -> Grammar:
-    """From a regular expression, or from a grammar in Lark or GBNF."""
+    """Build a grammar from a regular expression, or from Lark or GBNF source."""
     import llguidance
 
     check_length(len(text), field)
@@ -66,7 +66,7 @@ def arguments_schema(function: Json) -> Json:
 
 
 def styled_schema(schema: Json, field: str, **options: Any) -> str:
-    """As JSON text, with llguidance's options."""
+    """Serialise `schema` with llguidance's options, and check its size."""
     text = json.dumps(schema | {"x-guidance": _JSON_STYLE | options}, ensure_ascii=False)
     check_length(len(text), field)
     if (count := _count_properties(schema)) > MAX_PROPERTIES:

@@ -44,7 +44,7 @@ class Rules:
         return self.rule(f"%json {styled_schema(schema, self._field)}")
 
     def first_match(self, regex: str) -> str:
-        """Once `regex` has matched, it is the only reading: free text beside it cannot go on."""
+        """A lazy match of `regex`: once it has matched, free text beside it cannot go on."""
         return self.rule(f"/{regex}/", "[lazy]")
 
     def marker(self, text: str, *, may_be_spelled: bool = True) -> str:

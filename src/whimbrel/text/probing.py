@@ -78,7 +78,7 @@ class Probe:
 
     @cached_property
     def shows_developer(self) -> bool:
-        """In its own way: a template that prints any role's name was not trained on this one."""
+        """Whether the template knows the developer role, beyond printing any role's name."""
         text = self.text(turns("developer", "user"))
         unknown = self.text(turns("stranger", "user")) or ""
         return "sample_0" in (text or "") and text != unknown.replace("stranger", "developer")
@@ -119,7 +119,7 @@ class Probe:
     def text(
         self, sample: Messages, *changes: Change, tools: Sequence[Json] | None = None
     ) -> str | None:
-        """None if the template refuses the sample."""
+        """Render `sample` after `changes`, or return None if the template refuses it."""
         shaped = reshaping.content_as_parts(reshaping.apply(changes, sample), self.roles_with_parts)
         return self._try(shaped, self._tools if tools is None else tools)
 

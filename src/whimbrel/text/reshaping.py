@@ -32,7 +32,7 @@ def apply(changes: Sequence[Change], messages: Messages) -> Messages:
 
 
 def content_as_parts(messages: Messages, roles: Collection[str]) -> Messages:
-    """The last change, since the others need content to be a string."""
+    """Wrap the content of these roles in a text part. Other changes must come before this one."""
     if not roles:
         return messages
     return [
@@ -48,7 +48,10 @@ def developer_as_system(messages: Messages) -> Messages:
 
 
 def one_system(messages: Messages) -> Messages:
-    """A later one stays where it is, as the user's words: at the top it would spoil the cache."""
+    """Merge leading system messages, and turn later ones into user messages.
+
+    Moving a later one to the top would spoil the prefix cache.
+    """
     shaped: Messages = []
     for message in messages:
         if message["role"] not in INSTRUCTING or not shaped:
@@ -80,7 +83,7 @@ def describe_tools(messages: Messages, tools: Sequence[Json]) -> Messages:
 
 
 def calls_as_tags(messages: Messages) -> Messages:
-    """In the form that `describe_tools` asks for."""
+    """Write calls into the content, in the form that `describe_tools` asks for."""
     shaped = []
     for message in messages:
         text = "\n".join(f"<tool_call>\n{_dump(it)}\n</tool_call>" for it in _functions(message))
@@ -108,7 +111,7 @@ def results_as_user(messages: Messages) -> Messages:
 
 
 def results_in_order(messages: Messages) -> Messages:
-    """For a template that shows no ids, where the nth result answers the nth call."""
+    """Sort tool results into the order of their calls, for a template that shows no ids."""
     shaped: Messages = []
     start = 0  # of the messages since the last results
     for is_result, group in groupby(messages, key=lambda each: each["role"] == "tool"):
@@ -156,7 +159,7 @@ def one_call_a_turn(messages: Messages) -> Messages:
 
 
 def words_as_reasoning(messages: Messages) -> Messages:
-    """For a turn that has reasoning, words and a call."""
+    """Append the content to the reasoning, in turns that have both and a call."""
     return [
         each
         | dict.fromkeys(REASONING_KEYS, f"{each['reasoning']}\n\n{each['content']}")
@@ -182,7 +185,7 @@ def quote_arguments(messages: Messages) -> Messages:
 
 
 def shorten_call_ids(messages: Messages) -> Messages:
-    """To nine letters and digits."""
+    """Hash call ids to nine letters and digits, as Mistral's templates require."""
 
     def shortened(holder: Json, key: str) -> Json:
         given = str(holder.get(key, ""))

@@ -236,7 +236,7 @@ class _Calls:
         return f'(";"? {SPACE} {self._json_call()})*'
 
     def _bare_text(self, *closers: str) -> str:
-        """Through the closing tag. As in `read_value`, one that words follow is still text."""
+        """An unquoted value and its closing tag. A tag that words follow is part of the value."""
         piece = self._rules.through(*closers)
         return self._rules.rule(rf"{piece} ({SPACE} /[^<\s]/ {piece})*")
 
@@ -261,7 +261,7 @@ class _Calls:
 
 
 def _properties(name: str, root: Json) -> tuple[Json, set[str]]:
-    """And the names of those that are required."""
+    """Return a strict tool's properties, and the names of those that are required."""
     if others := sorted(root.keys() - _OBJECT_KEYWORDS - ANNOTATIONS):
         raise _unenforceable(name, f"{others[0]:.40} beside its properties")
     properties, required = root.get("properties", {}), root.get("required", [])

@@ -86,7 +86,7 @@ class Template:
 
 
 def named_templates(stored: object) -> dict[str, str]:
-    """From `chat_template` in a tokenizer's settings: one template, or several with names."""
+    """Read the templates in a tokenizer's `chat_template` setting, by name."""
     if isinstance(stored, str):
         return {"default": stored}
     if isinstance(stored, dict):
@@ -100,7 +100,7 @@ def named_templates(stored: object) -> dict[str, str]:
 
 
 def given_templates(given: str | os.PathLike[str]) -> dict[str, str]:
-    """From a user's Jinja source, JSON with a `chat_template` key, or the path of either."""
+    """Read a user's templates: Jinja, JSON with a `chat_template` key, or the path of either."""
     source = os.fspath(given)
     if isinstance(given, os.PathLike) or "{" not in source:
         # Unlike Path's, these two never raise, whatever the text is.

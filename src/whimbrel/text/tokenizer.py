@@ -49,7 +49,7 @@ class Tokenizer:
         self.adds_space = inner.decoder is not None and inner.decoder.decode(["▁a"]) == "a"
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """`special` adds what the model expects around a plain text, such as a BOS."""
+        """Tokenise `text`. `special` adds what the model expects around it, such as a BOS."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -63,7 +63,7 @@ class Tokenizer:
         return ids
 
     def encode_continuation(self, text: str) -> list[int]:
-        """For the middle of a prompt, where SentencePiece must not put a space in front."""
+        """Tokenise text from the middle of a prompt, without SentencePiece's leading space."""
         return _after_newline(partial(self.encode, special=False), text) if text else []
 
     def encode_as_text(self, token: str) -> list[int]:
@@ -138,6 +138,6 @@ class Tokenizer:
 
 
 def _after_newline(encode: Callable[[str], list[int]], text: str) -> list[int]:
-    """The newline takes any space that the tokenizer puts at the start, and is then dropped."""
+    """Encode `text` after a newline, which takes any leading space and is then dropped."""
     newline, both = encode("\n"), encode(f"\n{text}")
     return both[len(newline) :] if both[: len(newline)] == newline else encode(text)

@@ -70,7 +70,7 @@ class Output:
         self._count(line, msgspec.json.decode(data, type=Row))
 
     def check_undisturbed(self) -> None:
-        """An editor ignores the lock, and saves a copy that lacks the latest rows."""
+        """Fail if another program has replaced or resized the file, as editors ignore locks."""
         if not _is_at(self._file, self._path) or self._path.stat().st_size != self._size:
             raise SettingsError(
                 f"another program has changed {self._path} during this run: "
@@ -96,7 +96,7 @@ class Output:
         return rows
 
     def _rewrite(self) -> None:
-        """Through a copy that takes the file's place, so that a kill loses nothing."""
+        """Drop the stale rows through a copy that replaces the file, so a kill loses nothing."""
         target = self._path.resolve()
         staged = target.with_name(f".{target.name}.partial")
         staged.unlink(missing_ok=True)
@@ -131,7 +131,7 @@ class Output:
 
 
 def _open_alone(path: Path) -> BinaryIO:
-    """Two runs on one output would answer every line twice."""
+    """Open and lock `path`, since two runs on one output would answer every line twice."""
     file = path.open("a+b")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

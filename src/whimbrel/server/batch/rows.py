@@ -31,6 +31,8 @@ class Origin:
 
 
 class Stamp(msgspec.Struct, omit_defaults=True):
+    """A row's `whimbrel` field: digests of its request and of its `Origin`."""
+
     version: int
     request: str = ""
     model: str = ""
