@@ -134,13 +134,14 @@ def window() -> None:
         *np.min(times, axis=0)[::-1],
         "as fast as at 32k",
     )
-    engine, pages = llm._engine, []
+    pages = []
     for prompt in prompts:
-        engine.add(Request(-1, prompt, SamplingParams(max_tokens=9, ignore_eos=True)))
-        while not engine.step():
-            pass
-        pages.append(engine._scheduler._pool.recent.in_use)
-        engine.cancel(-1)
+        with llm._client.paused() as engine:
+            engine.add(Request(-1, prompt, SamplingParams(max_tokens=9, ignore_eos=True)))
+            while not engine.step():
+                pass
+            pages.append(engine._scheduler._pool.recent.in_use)
+            engine.cancel(-1)
     print(f"{'the pages that it holds':46}{pages[0]} at 32k, {pages[1]} at 2,048")
 
 

@@ -1,14 +1,17 @@
 """Ctrl-C and abandoned streams: the request leaves `LLM`'s engine, and its pages are freed."""
 
+import os
 import signal
+import time
 
 import pytest
 
 from tests.support import toy
+from tests.support.serving import until
 from whimbrel import LLM, SamplingParams
 
 SHORT = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
-LONG = SamplingParams(temperature=0, max_tokens=1000, ignore_eos=True)
+LONG = SamplingParams(temperature=0, max_tokens=4000, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +32,8 @@ def steps(llm, monkeypatch):
     taken, step = [], llm._engine.step
 
     def counted():
-        assert len(taken) < 100, "a cancelled request is still running"
+        assert len(taken) < 500, "a cancelled request is still running"
+        time.sleep(0.005)  # the engine does not wait for a stream's reader
         taken.append(step())
         return taken[-1]
 
@@ -42,9 +46,10 @@ def text(llm):
 
 
 def assert_idle(llm):
-    load = llm._engine.load()
-    assert (load.running, load.waiting, load.pages_in_use) == (0, 0, 0)
-    assert not llm._engine.busy
+    stats = llm._engine.load()
+    assert (stats.running, stats.waiting) == (0, 0)
+    until(lambda: not llm._engine.busy)  # a step that was launched ahead still has to retire
+    assert llm._engine.load().pages_in_use == 0
 
 
 @pytest.mark.parametrize(
@@ -54,6 +59,7 @@ def assert_idle(llm):
 )
 def test_ctrl_c_in_the_middle_of_a_step(llm, steps, monkeypatch, call):
     wanted, handler = text(llm), signal.getsignal(signal.SIGINT)
+    assert_idle(llm)
     scheduler = llm._engine._scheduler
     retire = scheduler.retire
     steps.clear()
@@ -61,22 +67,23 @@ def test_ctrl_c_in_the_middle_of_a_step(llm, steps, monkeypatch, call):
     def interrupted(*arguments):
         # The worst moment: the step has run, and the scheduler does not know it yet.
         if len(steps) == 5:
-            signal.raise_signal(signal.SIGINT)
+            os.kill(os.getpid(), signal.SIGINT)
+            until(lambda: not llm._client.open_requests)
         return retire(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(scheduler, "retire", interrupted)
         call(llm)
 
-    assert len(steps) == 6 + llm._engine.ops.steps_ahead
     assert_idle(llm)
+    assert len(steps) == 6 + llm._engine.ops.steps_ahead
     assert signal.getsignal(signal.SIGINT) is handler
     assert text(llm) == wanted
 
 
 @pytest.mark.usefixtures("steps")
-def test_a_closed_stream_frees_its_seat_and_pages(llm):
-    for _ in range(3):  # more than there are seats
+def test_a_closed_stream_frees_its_index_and_pages(llm):
+    for _ in range(3):  # more than may run at once
         stream = llm.stream("Go", LONG)
         next(stream)
         assert llm._engine.load().pages_in_use > 0
@@ -94,13 +101,14 @@ def test_breaking_out_of_a_stream_is_enough(llm):
 
 @pytest.mark.usefixtures("steps")
 def test_closing_one_stream_leaves_another_alone(llm):
-    wanted = text(llm)
-    left, kept = llm.stream("Go", LONG), llm.stream("Hello", SHORT)
+    params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True)
+    wanted = llm.generate("Hello", params)[0].outputs[0].text
+    left, kept = llm.stream("Go", LONG), llm.stream("Hello", params)
     next(left)
     first = next(kept)
-    assert llm._engine.load().running == 2
-
-    left.close()
+    with llm._client.paused() as engine:
+        assert engine.load().running == 2
+        left.close()
 
     assert llm._engine.load().running == 1
     assert first + "".join(kept) == wanted

@@ -1,11 +1,13 @@
 """The Python interface."""
 
+import gc
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from tests.support.serving import until
 from whimbrel import LLM, SamplingParams, WhimbrelError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+ENDLESS = SamplingParams(max_tokens=4000, ignore_eos=True)
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -69,6 +72,45 @@ def test_each_prompt_may_have_its_own_settings(llm):
     one, three = llm.chat([HELLO, HELLO], [GREEDY, several])
     assert [len(it.token_ids) for it in one.outputs + three.outputs] == [12, 5, 5, 5]
     assert len(set(texts([three]))) == 3 and texts([three]) == texts(llm.chat(HELLO, several))
+
+
+def test_conversations_may_be_tuples(llm):
+    other = ({"role": "user", "content": "Bye"},)
+    wanted = texts(llm.chat([HELLO, list(other)], GREEDY))
+    assert texts(llm.chat((tuple(HELLO), other), GREEDY)) == wanted and len(set(wanted)) == 2
+    assert texts(llm.chat(other, GREEDY)) == wanted[1:]
+
+
+def test_a_chat_template_by_position_or_by_keyword(folder):
+    template = "Q: {{ messages[0].content }}"
+    with LLM(folder, template) as first, LLM(folder, chat_template=template) as second:
+        assert [llm.chat(HELLO, GREEDY)[0].prompt for llm in (first, second)] == ["Q: Hello"] * 2
+
+
+def test_a_reply_is_parsed_beside_its_text(tmp_path):
+    call = '{"name": "bell", "arguments": {"times": 2}}'
+    script = [
+        "@",
+        "<think>",
+        "Hm.",
+        "</think>",
+        "\n\nRinging.",
+        "<tool_call>",
+        call,
+        "</tool_call>",
+    ]
+    special = ["<think>", "</think>", "<tool_call>"]
+    toy.actor(tmp_path, [script], special=special, template=toy.TEMPLATE + "{# <think> #}@")
+    with LLM(tmp_path, threads=1) as llm:
+        (result,) = llm.chat(HELLO, tools=[{"type": "function", "function": {"name": "bell"}}])
+        (plain,) = llm.generate("@")[0].outputs
+    (output,) = result.outputs
+    assert (output.text, output.finish_reason) == ("".join(script[1:]), "stop")
+    assert (output.reasoning, output.content) == ("Hm.", "Ringing.")
+    (parsed,) = output.tool_calls
+    assert parsed["id"] and parsed["type"] == "function"
+    assert parsed["function"] == {"name": "bell", "arguments": '{"times": 2}'}
+    assert (plain.content, plain.reasoning, plain.tool_calls) == (plain.text, None, [])
 
 
 def test_the_reason_for_stopping(tmp_path):
@@ -147,6 +189,22 @@ def test_mistakes_in_using_it(folder):
         pass
     with pytest.raises(WhimbrelError, match="closed"):
         llm.generate("Hello")
+
+
+@pytest.mark.parametrize("how", ["closed with a stream half read", "collected"])
+def test_the_engine_and_its_thread_are_freed(folder, how):
+    threads = set(threading.enumerate())
+    llm = LLM(folder, threads=1)
+    engine, stream = weakref.ref(llm._engine), llm.stream("Go", ENDLESS)
+    next(stream)
+    if how == "collected":
+        del llm, stream
+        gc.collect()
+    else:
+        llm.close()
+        with pytest.raises(WhimbrelError, match="closed"):
+            list(stream)
+    assert engine() is None and set(threading.enumerate()) <= threads
 
 
 def test_dummy_weights_need_only_a_config(folder, tmp_path):

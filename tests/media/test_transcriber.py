@@ -102,9 +102,9 @@ def test_a_loop_is_decoded_again(llm):
 
 
 def test_a_prompt_is_only_text(llm):
-    prompts = llm._transcriber._prompts
+    prompts = llm._frontend._transcriber._prompts
     _, *words = prompts.earlier_text("Hi <|endoftext|><|de|>", 448)
-    assert llm._processor.tokenizer.decode(words) == " Hi <|endoftext|><|de|>"
+    assert llm._frontend.processor.tokenizer.decode(words) == " Hi <|endoftext|><|de|>"
     assert max(words) < llm.tokenize("<|endoftext|>", add_special_tokens=False)[0]
 
 
@@ -130,6 +130,6 @@ def test_a_checkpoint_may_name_its_language(tmp_path, changes, language):
 
 def test_a_missing_decoder_is_named_before_the_weights_load(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    monkeypatch.setattr("whimbrel.llm.start_engine", None)
+    monkeypatch.setattr("whimbrel.frontend.thread_client.start_engine", None)
     with pytest.raises(WhimbrelError, match=r"needs the package av.*whimbrel\[audio\]"):
         LLM(WHISPER, device="cpu", threads=1)

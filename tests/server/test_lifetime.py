@@ -48,7 +48,7 @@ from whimbrel.core.errors import SettingsError
 from whimbrel.engine import Engine
 
 def step(_):
-    raise SettingsError("the card is full")
+    raise SettingsError("the GPU is full")
 
 Engine.step = step
 """
@@ -59,7 +59,33 @@ def test_the_log_says_why_a_step_ended_the_engine(babbler_folder, tmp_path, monk
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with serving(babbler_folder) as server:
         assert server.call("/v1/completions", {"prompt": "a"}).status == 503
-        assert "the card is full" in server.log
+        assert "the GPU is full" in server.log
+
+
+FAILING_PROMPT = """
+from whimbrel.runner.runner import Runner
+
+launch = Runner.launch
+
+def fail_on_13(self, plan, masks):
+    if any(new.request.prompt == [13] for new in plan.new_requests):
+        raise MemoryError("no room")
+    return launch(self, plan, masks)
+
+Runner.launch = fail_on_13
+"""
+
+
+def test_a_step_that_raises_leaves_the_server_up(babbler_folder, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAILING_PROMPT)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with serving(babbler_folder, "--threads=1") as server:
+        reply = server.call("/v1/completions", {"prompt": [13], "guided_regex": "ab"})
+        assert reply.status == 500 and b"MemoryError: no room" in reply.data
+        assert b"no room" in server.call("/v1/completions", {"prompt": [13], "stream": True}).data
+        assert server.post("/v1/completions", prompt=[14], max_tokens=2)["choices"]
+        server.wait_until_idle()
+        assert server.call("/health").status == 200 and "fail_on_13" in server.log
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=str)

@@ -33,6 +33,10 @@ class StepFailed(WhimbrelError):
         self.request_ids = request_ids
 
 
+class EngineStopped(WhimbrelError):
+    """The engine takes no more requests: it was closed, or it has died."""
+
+
 class RankLost(WhimbrelError):
     """Another rank has ended, so this one cannot go on."""
 

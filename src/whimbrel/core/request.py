@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import GenerationError, RequestError, WhimbrelError, describe
 from whimbrel.core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
@@ -63,7 +63,7 @@ class TokenLogprobs:
 
 @dataclass(slots=True)
 class EngineOutput:
-    """What one step added to a request. The first update comes when its prompt is done."""
+    """What one step added to a request. The first output comes when its prompt is done."""
 
     request_id: int
     tokens: list[int]  # a stop token is included
@@ -72,6 +72,20 @@ class EngineOutput:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # from the second token
     finish_reason: FinishReason | None = None
     error: str | None = None  # why the request failed; `finish_reason` is then "error"
+    error_field: str | None = None  # set if the request itself is at fault
+
+    @classmethod
+    def failure(cls, request_id: int, error: Exception) -> Self:
+        reason = str(error) if isinstance(error, WhimbrelError) else describe(error)
+        at_fault = error.field if isinstance(error, RequestError) else None
+        return cls(request_id, [], 0, finish_reason="error", error=reason, error_field=at_fault)
+
+    def exception(self) -> WhimbrelError:
+        """What to raise in the caller of a request that failed."""
+        reason = str(self.error)
+        return (
+            RequestError(reason, self.error_field) if self.error_field else GenerationError(reason)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,12 +97,12 @@ class SchedulerStats:
     pages_in_use: int  # held by live requests
     pages_total: int
     preemptions: int  # since the start, as are the next two
-    verified: int = 0  # times that a request's guesses were checked
-    accepted: int = 0  # tokens that came of those checks
+    verified: int = 0  # times that a request's draft tokens were verified
+    accepted: int = 0  # tokens that came of those verifications
 
     @property
     def accept_length(self) -> float:
-        """Tokens for each check; 0 before the first."""
+        """Tokens for each verification; 0 before the first."""
         return self.accepted / max(self.verified, 1)
 
 

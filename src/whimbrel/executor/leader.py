@@ -115,4 +115,5 @@ def _in_plain_types(request: Request) -> Request:
         data = msgspec.msgpack.encode(replace(request, params=params), enc_hook=plain)
         return msgspec.msgpack.decode(data, type=Request, strict=False)
     except (msgspec.MsgspecError, OverflowError, TypeError) as error:
-        raise RequestError(f"the request cannot be sent to the other ranks: {error}") from error
+        message = f"the request cannot be sent to the other ranks: {error}"
+        raise RequestError(message, "sampling_params") from error

@@ -1,4 +1,4 @@
-"""What a server and its engine's process say to each other: MessagePack, each after its length."""
+"""Messages to and from the engine loop. Between processes, each is MessagePack after its length."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class EndTokens(Message):
 
 
 class Add(Message):
-    """The choices of one API request. With a grammar, `Compiled` or `Failed` answers it."""
+    """Requests that share a grammar, or have none. `Accepted` says that a grammar has compiled."""
 
     requests: list[Request]
     grammar: Grammar | None
@@ -41,26 +41,24 @@ class Cancel(Message):
 class Ready(Message):
     limits: Limits
     capacity: Capacity
-    load: SchedulerStats
+    stats: SchedulerStats
 
 
 class Report(Message):
-    updates: list[EngineOutput]
-    load: SchedulerStats
+    outputs: list[EngineOutput]
+    stats: SchedulerStats
 
 
-class Compiled(Message):
+class Accepted(Message):
     request_id: int  # the first of its `Add`
 
 
-class Failed(Message):
-    request_id: int | None  # None if the engine could not start
+class StartFailed(Message):
     reason: str
-    field: str | None = None
 
 
 Command = Start | EndTokens | Add | Cancel
-Event = Ready | Report | Compiled | Failed
+Event = Ready | Report | Accepted | StartFailed
 
 
 def pack(message: Message) -> bytes:

@@ -1,10 +1,11 @@
 """What `LLM` returns, under vLLM's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from whimbrel.core.request import FinishReason, TokenLogprobs
-from whimbrel.frontend.processor import InputProcessor, Prompt
-from whimbrel.frontend.request_state import RequestState
+from whimbrel.frontend.job import Choice, Job
+from whimbrel.frontend.processor import InputProcessor
+from whimbrel.text.chat import Json
 
 
 @dataclass(slots=True)
@@ -21,12 +22,16 @@ Logprobs = dict[int, Logprob]
 @dataclass
 class CompletionOutput:
     index: int
-    text: str
+    text: str  # as the model wrote it, with the markup of reasoning and tool calls
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the stop string or token; None for the model's own end
+    # The text again, parsed as the server does.
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: list[Json] = field(default_factory=list)  # in the form of OpenAI's chat API
 
 
 @dataclass
@@ -50,11 +55,14 @@ class RequestOutput:
     finished: bool = True
 
 
-def collect(
-    processor: InputProcessor, prompt: Prompt, answers: list[RequestState], arrival: float
-) -> RequestOutput:
-    """The result of one prompt, with the text that its finished `answers` have left to read."""
-    first = answers[0]
+def collect(processor: InputProcessor, job: Job) -> list[RequestOutput]:
+    """The result for each prompt of a job that has finished."""
+    job.read()
+    return [_result(processor, choices, job.arrival) for choices in job.by_prompt]
+
+
+def _result(processor: InputProcessor, choices: list[Choice], arrival: float) -> RequestOutput:
+    prompt, first = choices[0].prompt, choices[0].state
     scores: list[Logprobs | None] | None = None
     if first.request.params.prompt_logprobs is not None:
         scores = [None, *(_logprobs(processor, scored) for scored in first.prompt_logprobs)]
@@ -63,29 +71,31 @@ def collect(
         prompt=prompt.text,
         prompt_token_ids=prompt.tokens,
         prompt_logprobs=scores,
-        outputs=[_completion(processor, prompt, *pair) for pair in enumerate(answers)],
+        outputs=[_completion(processor, *pair) for pair in enumerate(choices)],
         num_cached_tokens=first.cached_tokens,
         metrics=RequestMetrics(
             arrival,
-            min(answer.first_token_time for answer in answers),
-            max(answer.finished_time for answer in answers),
+            min(choice.state.first_token_time for choice in choices),
+            max(choice.state.finished_time for choice in choices),
         ),
     )
 
 
-def _completion(
-    processor: InputProcessor, prompt: Prompt, index: int, answer: RequestState
-) -> CompletionOutput:
-    scored = answer.request.params.logprobs is not None
-    stop_token = None if answer.stop_token in processor.end_tokens_of(prompt) else answer.stop_token
+def _completion(processor: InputProcessor, index: int, choice: Choice) -> CompletionOutput:
+    prompt, state = choice.prompt, choice.state
+    scored = state.request.params.logprobs is not None
+    stop_token = None if state.stop_token in processor.end_tokens_of(prompt) else state.stop_token
     return CompletionOutput(
         index=index,
-        text=answer.read(),
-        token_ids=answer.tokens,
-        cumulative_logprob=sum(each.logprob for each in answer.logprobs) if scored else None,
-        logprobs=[_logprobs(processor, each) for each in answer.logprobs] if scored else None,
-        finish_reason=answer.finish_reason,
-        stop_reason=answer.stop_string or stop_token,
+        text=choice.text,
+        token_ids=state.tokens,
+        cumulative_logprob=sum(each.logprob for each in state.logprobs) if scored else None,
+        logprobs=[_logprobs(processor, each) for each in state.logprobs] if scored else None,
+        finish_reason=state.finish_reason,
+        stop_reason=state.stop_string or stop_token,
+        content=choice.joined("text"),
+        reasoning=choice.joined("reasoning") or None,
+        tool_calls=[block.tool_call() for block in choice.calls],
     )
 
 

@@ -26,7 +26,7 @@ from whimbrel.text.chat import Json
 
 
 def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> ASGIApp:
-    card = {
+    model_entry = {
         "object": "model",
         "created": int(time.time()),
         "owned_by": "whimbrel",
@@ -35,16 +35,16 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
 
     async def models(_: Request) -> Response:
         return json_response(
-            {"object": "list", "data": [{"id": name, **card} for name in service.names]}
+            {"object": "list", "data": [{"id": name, **model_entry} for name in service.names]}
         )
 
     async def model(request: Request) -> Response:
         service.check_model(name := request.path_params["name"])
-        return json_response({"id": name or service.name, **card})
+        return json_response({"id": name or service.name, **model_entry})
 
     async def health(_: Request) -> Response:
         if service.engine.stopped:
-            raise ApiError(503, str(service.engine.stopped))
+            raise ApiError(503, service.engine.stopped)
         return json_response({"status": "ok"})
 
     async def metrics(_: Request) -> Response:

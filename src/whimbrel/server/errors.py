@@ -2,8 +2,7 @@
 
 import logging
 
-from whimbrel.core.errors import GenerationError, RequestError, WhimbrelError
-from whimbrel.frontend.process import EngineStopped
+from whimbrel.core.errors import EngineStopped, GenerationError, RequestError, WhimbrelError
 from whimbrel.text.chat import Json
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from whimbrel.frontend.process import Job
+from whimbrel.frontend.handle import Handle
 from whimbrel.server.api.adapter import Adapter
 from whimbrel.server.body import decode_json
 from whimbrel.server.errors import ApiError
@@ -69,11 +69,11 @@ async def with_body(request: Request, work: Callable[[Any], T]) -> T:
 
 
 @contextmanager
-def cancel_on_disconnect(service: Service, job: Job, receive: Receive) -> Iterator[None]:
+def cancel_on_disconnect(handle: Handle, receive: Receive) -> Iterator[None]:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        service.engine.cancel(job, ApiError(499, "the client has left"))
+        handle.cancel(ApiError(499, "the client has left"))
 
     watcher = asyncio.create_task(watch())
     try:
@@ -105,43 +105,39 @@ class Generating:
             await response(scope, receive, send)
 
     async def _answer(self, adapter: Adapter[Any], receive: Receive, send: Send) -> Response | None:
-        with (
-            self._service.running(adapter.run, streamed=adapter.body.stream) as job,
-            cancel_on_disconnect(self._service, job, receive),
-        ):
+        with self._service.running(adapter.job) as handle, cancel_on_disconnect(handle, receive):
             if not adapter.body.stream:
-                return Response(await whole_reply(adapter, job), media_type="application/json")
-            while not job.accepted:  # a bad grammar still gets its status
-                await job.wait()
-            await _stream(adapter, job, send)
+                return Response(await whole_reply(adapter, handle), media_type="application/json")
+            await handle.accepted()  # so that a bad grammar still gets its status
+            await _stream(adapter, handle, send)
             return None
 
 
-async def whole_reply(adapter: Adapter[Any], job: Job) -> bytes:
-    await job.finish()
+async def whole_reply(adapter: Adapter[Any], handle: Handle) -> bytes:
+    await handle.finished()
 
     def write() -> bytes:
-        return msgspec.json.encode(adapter.whole(adapter.run.read()))
+        return msgspec.json.encode(adapter.whole(adapter.job.read()))
 
-    has_logprobs = job.answers[0].request.params.logprobs is not None  # which can be millions
+    has_logprobs = handle.job.choices[0].state.request.params.logprobs is not None  # maybe millions
     return await asyncio.to_thread(write) if has_logprobs else write()
 
 
-async def _stream(adapter: Adapter[Any], job: Job, send: Send) -> None:
+async def _stream(adapter: Adapter[Any], handle: Handle, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    run, spoke, loop = adapter.run, time.monotonic(), asyncio.get_running_loop()
+    job, spoke, loop = adapter.job, time.monotonic(), asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
     def nudge() -> None:
         nonlocal timer
-        job.changed.set()
+        handle.wake()
         timer = loop.call_later(_QUIET_SECONDS / 2, nudge)
 
     timer = loop.call_later(_QUIET_SECONDS, nudge)
     try:
-        while True:
-            data = b"".join([event for delta in run.read() for event in adapter.events(delta)])
-            if not run.open:
+        async for deltas in handle:
+            data = b"".join([event for delta in deltas for event in adapter.events(delta)])
+            if not job.open:
                 data += adapter.last_events()
                 break
             if data or time.monotonic() - spoke > _QUIET_SECONDS:
@@ -149,7 +145,6 @@ async def _stream(adapter: Adapter[Any], job: Job, send: Send) -> None:
                 await send(
                     {"type": "http.response.body", "body": data or b":\n\n", "more_body": True}
                 )
-            await job.wait()
     except Exception as failure:
         data = adapter.error_event(ApiError.of(failure))
     finally:
@@ -158,9 +153,9 @@ async def _stream(adapter: Adapter[Any], job: Job, send: Send) -> None:
 
 
 def _log(path: str, adapter: Adapter[Any]) -> None:
-    run = adapter.run
+    job = adapter.job
     logger.info(
         "%s: %d prompt tokens (%d cached), %d generated in %.2f s%s",
-        *(path, run.prompt_tokens, run.cached_tokens, run.completion_tokens),
-        *(time.perf_counter() - run.arrival, ", cut off" if run.open else ""),
+        *(path, job.prompt_tokens, job.cached_tokens, job.completion_tokens),
+        *(time.perf_counter() - job.arrival, ", cut off" if job.open else ""),
     )

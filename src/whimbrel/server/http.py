@@ -10,7 +10,8 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from whimbrel.frontend.process import EngineProcess, EngineStopped
+from whimbrel.core.errors import EngineStopped
+from whimbrel.frontend.process_client import ProcessClient
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ _GRACE_SECONDS = 3  # for open requests to finish, and for /health to tell of a 
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, engine: EngineProcess, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, engine: ProcessClient, on_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             http="httptools",
@@ -37,7 +38,7 @@ class _Server(uvicorn.Server):
         self.engine_died = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._engine.on_death = self._on_rank_lost
+        self._engine.on_death = self._on_engine_death
         await self._engine.connect()
         await super().startup(sockets)
         self._on_ready()
@@ -47,14 +48,14 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
         self._engine.stop()
 
-    def _on_rank_lost(self) -> None:
+    def _on_engine_death(self) -> None:
         logger.error("the engine's process has died; the server ends in %d s", _GRACE_SECONDS)
         self.engine_died = True
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, setattr, self, "should_exit", True)
 
 
 def serve(
-    app: ASGIApp, engine: EngineProcess, listener: socket.socket, on_ready: Callable[[], None]
+    app: ASGIApp, engine: ProcessClient, listener: socket.socket, on_ready: Callable[[], None]
 ) -> None:
     server = _Server(app, engine, on_ready)
     gc.freeze()  # what was imported is here to stay, and walking it would pause every stream

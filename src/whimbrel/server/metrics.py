@@ -6,14 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from whimbrel.frontend.generation import Run
-from whimbrel.frontend.process import EngineProcess
+from whimbrel.frontend.client import EngineClient
+from whimbrel.frontend.job import Job
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 
 class Metrics(Collector):
-    def __init__(self, engine: EngineProcess) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self.registry = registry = CollectorRegistry()
         registry.register(self)
@@ -32,33 +32,33 @@ class Metrics(Collector):
         self._each = histogram("time_per_output_token", "An answer's mean gap between tokens")
         self._whole = histogram("request_duration", "From arrival to an answer's end")
 
-    def observe(self, run: Run) -> None:
-        answers = [choice.answer for choice in run.choices]
-        if any(answer.first_token_time for answer in answers):
-            self._prompt.inc(run.prompt_tokens)
-            self._cached.inc(run.cached_tokens)
-        for answer in answers:
-            self._requests.labels(answer.finish_reason or "abort").inc()
-            if answer.first_token_time:
-                self._first.observe(answer.first_token_time - run.arrival)
-            if answer.finish_reason:
-                self._whole.observe(answer.finished_time - run.arrival)
-                if (gaps := len(answer.tokens) - 1) > 0:
-                    self._each.observe((answer.finished_time - answer.first_token_time) / gaps)
+    def observe(self, job: Job) -> None:
+        states = [choice.state for choice in job.choices]
+        if any(state.first_token_time for state in states):
+            self._prompt.inc(job.prompt_tokens)
+            self._cached.inc(job.cached_tokens)
+        for state in states:
+            self._requests.labels(state.finish_reason or "abort").inc()
+            if state.first_token_time:
+                self._first.observe(state.first_token_time - job.arrival)
+            if state.finish_reason:
+                self._whole.observe(state.finished_time - job.arrival)
+                if (gaps := len(state.tokens) - 1) > 0:
+                    self._each.observe((state.finished_time - state.first_token_time) / gaps)
 
     def collect(self) -> Iterator[Metric]:
-        engine, load = self._engine, self._engine.load
+        engine, stats = self._engine, self._engine.stats
         # A request that is on its way to the engine, or whose grammar is compiling, waits too.
-        waiting = max(load.waiting, engine.open_answers - load.running)
+        waiting = max(stats.waiting, engine.open_requests - stats.running)
         gauges = {
-            "requests_running": ("Answers that hold a seat in the engine", load.running),
+            "requests_running": ("Answers in the engine's running batch", stats.running),
             "requests_waiting": ("Answers in the queue", waiting),
-            "kv_pages_in_use": ("Cache pages held by live requests", load.pages_in_use),
-            "kv_pages": ("Cache pages in the pool", load.pages_total),
-            "speculative_accept_length": ("Tokens for each verification", load.accept_length),
+            "kv_pages_in_use": ("Cache pages held by live requests", stats.pages_in_use),
+            "kv_pages": ("Cache pages in the pool", stats.pages_total),
+            "speculative_accept_length": ("Tokens for each verification", stats.accept_length),
         }
         counters = {
-            "preemptions": ("Times an answer gave up its pages to others", load.preemptions),
+            "preemptions": ("Times an answer gave up its pages to others", stats.preemptions),
             "generation_tokens": ("Tokens generated", engine.generated_tokens),
         }
         for family, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):

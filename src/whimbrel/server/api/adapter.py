@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from whimbrel.core.errors import RequestError
-from whimbrel.frontend.generation import Block, Delta, Generation
+from whimbrel.frontend.generation import Generation
+from whimbrel.frontend.job import Block, Delta
 from whimbrel.server.api.fields import SamplingBody
 from whimbrel.server.errors import ApiError
 from whimbrel.server.service import Service
@@ -26,7 +27,7 @@ class Adapter(ABC, Generic[B]):
         self.body = self.body_type.read(given)
         service.check_model(self.body.model)
         try:
-            self.run = service.prepare(self.generation(), arrival)
+            self.job = service.prepare(self.generation(), arrival)
         except RequestError as error:
             raise _reworded(error, self.own_names()) from None
 

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from whimbrel.core.errors import RequestError
-from whimbrel.frontend.generation import Block, Choice, Delta, Generation
+from whimbrel.frontend.generation import Generation
+from whimbrel.frontend.job import Block, Choice, Delta
 from whimbrel.server.api.choices import ChoicesAdapter, finite
 from whimbrel.server.api.fields import (
     Count,
@@ -75,7 +76,7 @@ class ChatCompletions(ChoicesAdapter[ChatBody]):
             logprobs=body.top_logprobs if body.logprobs else None,
         )
         return Generation(
-            source=chat, sampling=sampling, grammar=body.constraint(), cache_salt=body.cache_salt
+            prompts=[chat], sampling=sampling, grammar=body.constraint(), cache_salt=body.cache_salt
         )
 
     def events(self, delta: Delta) -> Iterator[bytes]:
@@ -93,7 +94,7 @@ class ChatCompletions(ChoicesAdapter[ChatBody]):
         entries = [
             self._entry(each.token, each.logprob)
             | {"top_logprobs": [self._entry(*pair) for pair in each.top]}
-            for each in delta.choice.answer.logprobs[delta.tokens]
+            for each in delta.choice.state.logprobs[delta.tokens]
         ]
         return {"content": entries, "refusal": None}
 
@@ -109,7 +110,7 @@ def _message(choice: Choice) -> Json:
     if reasoning := choice.joined("reasoning"):
         message |= dict.fromkeys(_REASONING_KEYS, reasoning)
     if calls:
-        message["tool_calls"] = [_call(block, block.text) for block in calls]
+        message["tool_calls"] = [block.tool_call() for block in calls]
     return message | {"refusal": None}
 
 
@@ -123,13 +124,8 @@ def _change(delta: Delta) -> Json:
         elif block in calls:
             calls[block]["function"]["arguments"] += text
         else:
-            call = {"function": {"arguments": text}} if text else _call(block, "")
+            call = {"function": {"arguments": text}} if text else block.tool_call("")
             calls[block] = {"index": delta.choice.calls.index(block), **call}
     if calls:
         change["tool_calls"] = list(calls.values())
     return change
-
-
-def _call(block: Block, arguments: str) -> Json:
-    function = {"name": block.name, "arguments": arguments}
-    return {"id": f"call_{block.key}", "type": "function", "function": function}

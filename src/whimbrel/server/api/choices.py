@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, TypeVar
 
-from whimbrel.frontend.generation import Delta
+from whimbrel.frontend.job import Delta
 from whimbrel.server.api.adapter import Adapter, data_event
 from whimbrel.server.api.fields import OpenAIBody
 from whimbrel.server.errors import ApiError
@@ -54,25 +54,25 @@ class ChoicesAdapter(Adapter[B]):
         choice["index"] = delta.choice.index
         choice["finish_reason"] = delta.choice.finish_reason if delta.is_last else None
         if self.body.return_token_ids:
-            choice["token_ids"] = delta.choice.answer.tokens[delta.tokens]
+            choice["token_ids"] = delta.choice.state.tokens[delta.tokens]
         return choice
 
     def _reply(self, kind: str, choices: list[Json]) -> Json:
         return {
-            "id": self.id_prefix + self.run.key,
+            "id": self.id_prefix + self.job.key,
             "object": kind,
-            "created": self.run.created,
+            "created": self.job.created,
             "model": self.service.name,
             "choices": choices,
         }
 
     def _usage(self) -> Json:
-        run = self.run
+        job = self.job
         return {
-            "prompt_tokens": run.prompt_tokens,
-            "completion_tokens": run.completion_tokens,
-            "total_tokens": run.prompt_tokens + run.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": run.cached_tokens},
+            "prompt_tokens": job.prompt_tokens,
+            "completion_tokens": job.completion_tokens,
+            "total_tokens": job.prompt_tokens + job.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
         }
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import TokenLogprobs
-from whimbrel.frontend.generation import Delta, Generation
+from whimbrel.frontend.generation import Generation
+from whimbrel.frontend.job import Delta
 from whimbrel.frontend.processor import Prompt
 from whimbrel.server.api.choices import ChoicesAdapter, finite
 from whimbrel.server.api.fields import Logprobs, OpenAIBody
@@ -42,7 +43,7 @@ class Completions(ChoicesAdapter[CompletionBody]):
     def generation(self) -> Generation:
         body = self.body
         return Generation(
-            source=_prompts(body.prompt),
+            prompts=_prompts(body.prompt),
             sampling=body.sampling(
                 n=body.n,
                 max_tokens=body.max_tokens,
@@ -70,8 +71,8 @@ class Completions(ChoicesAdapter[CompletionBody]):
         choice = delta.choice
         if delta.is_first:
             self._offsets[choice.index] = self._count_from(len(echo or ""), special=False)
-        tokens = choice.answer.tokens[delta.tokens]
-        scores: list[TokenLogprobs | None] = [*choice.answer.logprobs[delta.tokens]]
+        tokens = choice.state.tokens[delta.tokens]
+        scores: list[TokenLogprobs | None] = [*choice.state.logprobs[delta.tokens]]
         offsets = self._offsets[choice.index].of(tokens)
         if echo is not None:
             counter = self._count_from(0, special=True)
@@ -79,7 +80,7 @@ class Completions(ChoicesAdapter[CompletionBody]):
             unseen = counter.end - len(echo)  # a BOS or a space that tokenising put in front
             offsets = [max(0, start - unseen) for start in starts] + offsets
             tokens = choice.prompt.tokens + tokens
-            scores = [None, *choice.answer.prompt_logprobs, *scores]
+            scores = [None, *choice.state.prompt_logprobs, *scores]
         return {
             "tokens": list(map(self._spell, tokens)),
             "token_logprobs": [each and finite(each.logprob) for each in scores],

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from whimbrel.frontend.generation import Block, Delta, Generation
+from whimbrel.frontend.generation import Generation
+from whimbrel.frontend.job import Block, Delta
 from whimbrel.server.api.adapter import BlockAdapter, named_event
 from whimbrel.server.api.messages_request import MessagesBody
 from whimbrel.server.errors import ApiError
@@ -26,14 +27,14 @@ class Messages(BlockAdapter[MessagesBody]):
         body = self.body
         form = body.output_config.format if body.output_config else None
         return Generation(
-            source=body.chat(),
+            prompts=[body.chat()],
             sampling=body.sampling(max_tokens=body.max_tokens, stop=body.stop_sequences),
             grammar=form.grammar("output_config") if form else None,
             cache_salt=body.cache_salt,
         )
 
     def whole(self, deltas: list[Delta]) -> Json:
-        content = [_block(block, block.text) for block in self.run.choices[0].blocks]
+        content = [_block(block, block.text) for block in self.job.choices[0].blocks]
         return self._message() | self._ending() | {"content": content}
 
     def begin(self) -> Iterator[bytes]:
@@ -60,7 +61,7 @@ class Messages(BlockAdapter[MessagesBody]):
 
     def _message(self) -> Json:
         return {
-            "id": f"msg_{self.run.key}",
+            "id": f"msg_{self.job.key}",
             "type": "message",
             "role": "assistant",
             "model": self.service.name,
@@ -71,18 +72,18 @@ class Messages(BlockAdapter[MessagesBody]):
         }
 
     def _ending(self) -> Json:
-        (choice,) = self.run.choices
-        stop = choice.answer.stop_string
+        (choice,) = self.job.choices
+        stop = choice.state.stop_string
         reason = "stop_sequence" if stop else _STOP_REASONS[choice.finish_reason or "stop"]
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
-        run = self.run
+        job = self.job
         return {
-            "input_tokens": run.prompt_tokens - run.cached_tokens,
-            "cache_read_input_tokens": run.cached_tokens,
+            "input_tokens": job.prompt_tokens - job.cached_tokens,
+            "cache_read_input_tokens": job.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": run.completion_tokens,
+            "output_tokens": job.completion_tokens,
         }
 
 

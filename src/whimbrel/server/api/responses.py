@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from whimbrel.frontend.generation import Block, Delta, Generation
+from whimbrel.frontend.generation import Generation
+from whimbrel.frontend.job import Block, Delta
 from whimbrel.server.api.adapter import BlockAdapter, named_event
 from whimbrel.server.api.responses_request import ResponsesBody
 from whimbrel.server.errors import ApiError
@@ -23,14 +24,14 @@ class Responses(BlockAdapter[ResponsesBody]):
     def generation(self) -> Generation:
         body = self.body
         return Generation(
-            source=body.chat(),
+            prompts=[body.chat()],
             sampling=body.sampling(max_tokens=body.max_output_tokens),
             grammar=body.text.format.grammar("text") if body.text and body.text.format else None,
             cache_salt=body.cache_salt,
         )
 
     def whole(self, deltas: list[Delta]) -> Json:
-        run, (choice,) = self.run, self.run.choices
+        job, (choice,) = self.job, self.job.choices
         cut = choice.finish_reason == "length"
         reasoning = choice.joined("reasoning")
         thought = len(self.service.processor.tokenizer.encode(reasoning, special=False))
@@ -38,14 +39,14 @@ class Responses(BlockAdapter[ResponsesBody]):
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._closed_item(block) for block in choice.blocks],
             "usage": {
-                "input_tokens": run.prompt_tokens,
+                "input_tokens": job.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": run.cached_tokens,
+                    "cached_tokens": job.cached_tokens,
                     "cache_write_tokens": 0,
                 },
-                "output_tokens": run.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": min(thought, run.completion_tokens)},
-                "total_tokens": run.prompt_tokens + run.completion_tokens,
+                "output_tokens": job.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": min(thought, job.completion_tokens)},
+                "total_tokens": job.prompt_tokens + job.completion_tokens,
             },
         }
 
@@ -90,7 +91,7 @@ class Responses(BlockAdapter[ResponsesBody]):
         return named_event(f"response.{kind}", sequence_number=self._events_sent - 1, **fields)
 
     def _closed_item(self, block: Block) -> Json:
-        (choice,) = self.run.choices
+        (choice,) = self.job.choices
         cut = choice.finish_reason == "length" and block is choice.blocks[-1]
         return self._item(block, "incomplete" if cut else "completed", block.text)
 
@@ -105,11 +106,11 @@ class Responses(BlockAdapter[ResponsesBody]):
         return {"type": "message", **item, "role": "assistant", "content": content}
 
     def _response(self, status: str) -> Json:
-        body, params = self.body, self.run.choices[0].answer.request.params
+        body, params = self.body, self.job.choices[0].state.request.params
         return {
-            "id": f"resp_{self.run.key}",
+            "id": f"resp_{self.job.key}",
             "object": "response",
-            "created_at": self.run.created,
+            "created_at": self.job.created,
             "model": self.service.name,
             "status": status,
             "error": None,

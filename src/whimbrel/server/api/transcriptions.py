@@ -1,8 +1,7 @@
 """OpenAI's transcriptions: a sound file in a multipart form."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -10,8 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from whimbrel.core.errors import RequestError
-from whimbrel.frontend.generation import Run
-from whimbrel.frontend.transcriber import Groups
+from whimbrel.frontend.job import Job
 from whimbrel.media.transcript import ResponseFormat
 from whimbrel.server.body import Body
 from whimbrel.server.exchange import cancel_on_disconnect, read_body
@@ -34,7 +32,6 @@ class TranscriptionBody(Body, kw_only=True):
 
 
 async def transcribe(service: Service, request: Request) -> Response:
-    arrival = time.perf_counter()
     data, body = await _read_form(request)
     service.check_model(body.model)
     try:
@@ -42,29 +39,24 @@ async def transcribe(service: Service, request: Request) -> Response:
     except ValueError:
         raise RequestError("temperature must be a number", "temperature") from None
     async with service.decoding_sound:
-        transcript, groups = await asyncio.to_thread(
-            service.transcriber.start,
+        transcript, jobs = await asyncio.to_thread(
+            service.frontend.prepare_transcription,
             data,
-            service.engine.limits,
             language=body.language or None,
             prompt=body.prompt,
             temperature=temperature,
         )
         if transcript.duration > _LONG_SECONDS:  # it keeps its turn while its samples fill memory
-            await _run(service, request, groups, arrival)
-    await _run(service, request, groups, arrival)
+            await _run(service, request, jobs)
+    await _run(service, request, jobs)
     media_type = "application/json" if body.response_format.endswith("json") else "text/plain"
     return Response(transcript.render(body.response_format), media_type=media_type)
 
 
-async def _run(service: Service, request: Request, groups: Groups, arrival: float) -> None:
-    while group := await asyncio.to_thread(next, groups, None):
-        run = Run([(prompt, [answer]) for prompt, answer in group], arrival)
-        with (
-            service.running(run, streamed=False) as job,
-            cancel_on_disconnect(service, job, request.receive),
-        ):
-            await job.finish()
+async def _run(service: Service, request: Request, jobs: Iterator[Job]) -> None:
+    while job := await asyncio.to_thread(next, jobs, None):
+        with service.running(job) as handle, cancel_on_disconnect(handle, request.receive):
+            await handle.finished()
 
 
 async def _read_form(request: Request) -> tuple[bytes, TranscriptionBody]:

@@ -4,8 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from whimbrel.core.errors import RequestError
-from whimbrel.frontend.process import EngineStopped
+from whimbrel.core.errors import EngineStopped, RequestError
 from whimbrel.server.api import ADAPTERS
 from whimbrel.server.batch.lines import Line
 from whimbrel.server.batch.output import Output
@@ -27,7 +26,7 @@ async def answer_lines(
             output.write(line, *await _answer(service, line))
             advance()
 
-    # Enough to keep every seat taken, and few enough that a kill wastes little.
+    # Enough to keep the engine's batch full, and few enough that a kill wastes little.
     workers = [asyncio.create_task(work()) for _ in range(2 * service.engine.capacity.max_num_seqs)]
     try:
         await asyncio.gather(*workers)
@@ -49,10 +48,10 @@ async def _answer(service: Service, line: Line) -> tuple[bytes | ApiError, str]:
         adapter = ADAPTERS[url](service, body, time.perf_counter())
         if adapter.body.stream:
             raise RequestError("stream has no meaning in a batch", "stream")
-        while service.engine.open_answers > MAX_OPEN_ANSWERS - MAX_CHOICES:
+        while service.engine.open_requests > MAX_OPEN_ANSWERS - MAX_CHOICES:
             await asyncio.sleep(0.1)
-        with service.running(adapter.run, streamed=False) as job:
-            return await whole_reply(adapter, job), url
+        with service.running(adapter.job) as handle:
+            return await whole_reply(adapter, handle), url
     except EngineStopped:
         raise  # not this line's fault: a rerun should try it again
     except Exception as error:

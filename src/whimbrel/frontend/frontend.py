@@ -1,0 +1,94 @@
+"""The one way to a model, under `LLM`, the server and the commands."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from whimbrel.checkpoint import open_checkpoint
+from whimbrel.core.sampling import SamplingParams
+from whimbrel.frontend.client import EngineClient
+from whimbrel.frontend.generation import Generation
+from whimbrel.frontend.handle import Handle
+from whimbrel.frontend.job import Job
+from whimbrel.frontend.processor import InputProcessor, Prompt
+from whimbrel.frontend.transcriber import Transcriber
+from whimbrel.media.transcript import Transcript
+from whimbrel.models import find_model
+from whimbrel.text.chat import Chat
+
+logger = logging.getLogger(__name__)
+
+
+class Frontend:
+    """Prepares requests for one model, and submits them to its engine. It knows nothing of HTTP.
+
+    Making it starts `client`, which is ready when the constructor returns.
+    """
+
+    def __init__(
+        self, client: EngineClient, chat_template: str | os.PathLike[str] | None = None
+    ) -> None:
+        self.client, started = client, time.perf_counter()
+        # Before the launch, so that only one process downloads.
+        checkpoint = open_checkpoint(client.model, client.settings.load_format, find_model)
+        client.launch()
+        try:
+            self.processor = InputProcessor(checkpoint, chat_template)
+            self._transcriber = Transcriber(checkpoint, self.processor)
+            logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
+            client.start(checkpoint, self.processor)
+        except BaseException:
+            client.close()
+            raise
+
+    def default_params(self, **changes: Any) -> SamplingParams:
+        return SamplingParams(**self.processor.defaults | changes)
+
+    def prepare(self, request: Generation) -> Job:
+        """Apply the template and the defaults, tokenise, and check every limit.
+
+        It starts nothing, and may run on any thread.
+        """
+        arrival, all_params = time.perf_counter(), request.params
+        self.client.check()
+        if all_params is None:
+            given = {name: value for name, value in request.sampling.items() if value is not None}
+            shared = self.default_params(**{"max_tokens": None} | given)
+            all_params = [shared] * len(request.prompts)
+        groups = []
+        for prompt, params in zip(self._prompts(request), all_params, strict=True):
+            self.client.limits.check(prompt.tokens, params)
+            prompt = prompt.stopping_at(params)
+            groups.append((prompt, self.processor.answers(prompt, params, request.cache_salt)))
+        return Job(groups, arrival)
+
+    def prepare_transcription(
+        self, data: bytes, **options: Any
+    ) -> tuple[Transcript, Iterator[Job]]:
+        """Decode a sound file, and return its transcript with the jobs that fill it.
+
+        Run each job to its end before asking for the next. `options` are `Transcriber.start`'s.
+        """
+        arrival = time.perf_counter()
+        self.client.check()
+        transcript, groups = self._transcriber.start(data, self.client.limits, **options)
+        jobs = (Job([(prompt, [state]) for prompt, state in group], arrival) for group in groups)
+        return transcript, jobs
+
+    def submit(self, job: Job) -> Handle:
+        return self.client.submit(job)
+
+    def close(self) -> None:
+        self.client.close()
+
+    def _prompts(self, request: Generation) -> Iterator[Prompt]:
+        context = self.client.limits.context
+        for given in request.prompts:
+            if isinstance(given, Chat):
+                yield self.processor.chat(given, context, request.grammar)
+            else:
+                prompt = self.processor.prompt(given, context, special=request.add_special_tokens)
+                yield replace(prompt, grammar=request.grammar)

@@ -1,0 +1,137 @@
+"""A submitted job, as its caller sees it."""
+
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Self
+
+from whimbrel.frontend.job import Delta, Job
+
+_SIGNAL_SECONDS = 0.25  # a signal that the system gives to another thread does not end a wait
+
+
+class Handle:
+    """Lets one reader follow a running job, from a thread or from an event loop.
+
+    `for` and `async for` give the deltas that have come since the last round, which may be none.
+    `wait` and `finished` sleep until the end, and are not woken for each token. All four raise the
+    job's error. Leaving a `with` block cancels whatever is still running.
+    """
+
+    def __init__(
+        self, job: Job, lock: threading.Lock, on_cancel: Callable[[Job], None], grammars: int
+    ) -> None:
+        self.job, self._lock, self._on_cancel = job, lock, on_cancel
+        self._compiling = grammars
+        self._unfinished = len(job.choices)
+        self._is_streamed = self._is_cancelled = False
+        self._error: Exception | None = None
+        # Unlike `threading.Event`, a `SimpleQueue` has no lock that Ctrl-C could leave taken.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._async_reader: _AsyncReader | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Iterator[list[Delta]]:
+        self._is_streamed = True
+        while not self._is_over:
+            yield self._read()
+            self._sleep()
+        yield self._read()
+        self._raise_error()
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        self._is_streamed = True
+        while not self._is_over:
+            yield self._read()
+            await self._sleep_async()
+        yield self._read()
+        self._raise_error()
+
+    def wait(self) -> None:
+        while not self._is_over:
+            self._sleep()
+        self._raise_error()
+
+    async def finished(self) -> None:
+        while not self._is_over:
+            await self._sleep_async()
+        self._raise_error()
+
+    async def accepted(self) -> None:
+        """Wait until the job's grammars have compiled. After that, only running it can fail."""
+        while self._compiling and not self._is_over:
+            await self._sleep_async()
+        self._raise_error()
+
+    def cancel(self, error: Exception | None = None) -> None:
+        """Drop what is left of the job. Its reader gets `error`, or else just the end."""
+        if not self._is_over:
+            self._on_cancel(self.job)
+            self._error = self._error or error
+            self._is_cancelled = True
+            self.wake()
+
+    def wake(self) -> None:
+        """Give the reader a round of its loop, whether or not there is anything new."""
+        if self._async_reader:
+            self._async_reader.wake()
+        elif self._wakeups.empty():
+            self._wakeups.put(None)
+
+    def on_accepted(self) -> None:
+        self._compiling -= 1
+        self.wake()
+
+    def on_output(self, is_finished: bool) -> None:
+        self._unfinished -= is_finished
+        if self._is_streamed or not self._unfinished:
+            self.wake()
+
+    @property
+    def _is_over(self) -> bool:
+        return self._is_cancelled or not self._unfinished
+
+    def _read(self) -> list[Delta]:
+        with self._lock:
+            return self.job.read()
+
+    def _raise_error(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _sleep(self) -> None:
+        with suppress(Empty):
+            self._wakeups.get(timeout=_SIGNAL_SECONDS)
+
+    async def _sleep_async(self) -> None:
+        if self._async_reader:
+            await self._async_reader.sleep()
+        else:  # the caller looks again first, so it misses nothing that came before this
+            self._async_reader = _AsyncReader()
+
+
+class _AsyncReader:
+    """An event of the running event loop, which any thread may set."""
+
+    def __init__(self) -> None:
+        import asyncio  # here, so that `LLM` starts without it
+
+        self._loop, self._event = asyncio.get_running_loop(), asyncio.Event()
+        self._thread = threading.get_ident()
+
+    def wake(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._event.set()
+        else:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._event.set)
+
+    async def sleep(self) -> None:
+        await self._event.wait()
+        self._event.clear()

@@ -1,0 +1,92 @@
+"""Runs the engine loop in a process of its own, for the server."""
+
+import asyncio
+import logging
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.errors import EngineStopped
+from whimbrel.core.settings import EngineSettings
+from whimbrel.executor.messages import (
+    Add,
+    Cancel,
+    EndTokens,
+    Event,
+    Start,
+    StartFailed,
+    Unpacker,
+    pack,
+)
+from whimbrel.frontend.client import EngineClient
+from whimbrel.frontend.processor import InputProcessor
+
+_EXIT_SECONDS = 2  # for the engine to tell other ranks that it ends on purpose
+
+
+class ProcessClient(EngineClient, asyncio.Protocol):
+    """Talks to the engine's process over a socket, from the event loop that called `connect`."""
+
+    def __init__(self, model: str, settings: EngineSettings) -> None:
+        super().__init__(model, settings)
+        self.on_death: Callable[[], object] = lambda: None
+        self._unpacker = Unpacker(Event)
+
+    def launch(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "whimbrel.executor.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the server, which ends the engine in turn
+            )
+        level = logging.getLogger("whimbrel").getEffectiveLevel()
+        self._socket.sendall(pack(Start(self.model, self.settings, level)))
+
+    def start(self, checkpoint: Checkpoint, processor: InputProcessor) -> None:
+        with suppress(ConnectionError):  # if it has failed already, its reason is still to be read
+            self._socket.sendall(pack(EndTokens(processor.end_tokens)))
+        with suppress(ConnectionError):
+            while data := self._socket.recv(2**16):
+                for event in self._unpacker.feed(data):
+                    if isinstance(event, StartFailed):
+                        raise EngineStopped(event.reason)
+                    self._receive(event)
+                    checkpoint.check_unchanged()  # or the two processes could have different models
+                    return
+        raise EngineStopped(f"the engine ended while loading, with status {self._process.wait()}")
+
+    async def connect(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
+
+    def stop(self, reason: str = "the server is shutting down") -> None:
+        """Fail every open job, and end the process, which holds nothing worth saving."""
+        super().stop(reason)
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.stop()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        self._socket.close()
+
+    def data_received(self, data: bytes) -> None:
+        for event in self._unpacker.feed(data):
+            self._receive(event)
+
+    def connection_lost(self, _: Any) -> None:
+        if not self.stopped:
+            self.stop("the engine's process has died")
+            self.on_death()
+
+    def _send(self, command: Add | Cancel) -> None:
+        self._transport.write(pack(command))

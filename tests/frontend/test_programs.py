@@ -1,0 +1,100 @@
+"""`LLM`'s engine thread inside whole programs: their exits, forks and signals."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import toy
+from tests.support.serving import PATIENCE
+
+OPENING = """
+import multiprocessing, os, signal, sys, threading, time
+from whimbrel import LLM, SamplingParams
+
+SHORT = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+LONG = SamplingParams(n=64, max_tokens=4000, ignore_eos=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+llm = LLM(sys.argv[1], device="cpu", threads=2)
+
+def text(prompt="Hello"):
+    return llm.generate(prompt, SHORT)[0].outputs[0].text
+
+def keep_busy():
+    def work():
+        try:
+            llm.generate("Go", LONG)
+        except Exception:
+            pass
+    threading.Thread(target=work, daemon=True).start()
+    while not llm._engine.busy:
+        time.sleep(0.01)
+
+wanted = text()
+"""
+
+PROGRAMS = {
+    "exits without closing it": "",
+    "exits with a stream half read": """
+stream = llm.stream("Go", SamplingParams(max_tokens=4000, ignore_eos=True))
+next(stream)
+""",
+    "exits while a daemon thread generates": "keep_busy()",
+    "generates after its main thread has ended": """
+def late():
+    threading.main_thread().join()
+    tool = {"type": "function", "function": {"name": "bell", "strict": True}}
+    llm.chat([{"role": "user", "content": "Hi"}], SHORT, tools=[tool])
+    assert text() == wanted
+threading.Thread(target=late).start()
+""",
+    "forks a pool while a thread generates": """
+keep_busy()
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert pool.map(text, ["Hello"] * 4) == [wanted] * 4
+assert llm._engine.busy
+""",
+    "closes it in a forked child": """
+for uses_it in False, True:
+    if not os.fork():
+        assert not uses_it or text() == wanted
+        llm.close()
+        sys.exit()
+    assert os.wait()[1] == 0
+assert text() == wanted
+""",
+    "times out by a signal": """
+def time_out(*_):
+    raise TimeoutError
+signal.signal(signal.SIGALRM, time_out)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    llm.generate("Go", LONG)
+    sys.exit("it ran to its end")
+except TimeoutError:
+    assert not llm._engine.busy and text() == wanted
+""",
+    "is interrupted while a model loads": """
+def load_for_ever(*_):
+    os.kill(os.getpid(), signal.SIGINT)
+    while True:
+        time.sleep(0.01)
+sys.modules["whimbrel.engine.engine"].load = load_for_ever
+try:
+    LLM(sys.argv[1], device="cpu")
+except KeyboardInterrupt:
+    assert threading.active_count() == 2 and text() == wanted
+""",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return toy.babbler(tmp_path_factory.mktemp("babbler"))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_that(folder, name):
+    command = [sys.executable, "-Wignore", "-c", OPENING + PROGRAMS[name], folder]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (result.returncode, result.stderr) == (0, "")
