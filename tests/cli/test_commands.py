@@ -40,6 +40,15 @@ def test_chat_keeps_the_conversation_and_survives_a_long_line(actor):
     assert "context limit of 64" in result.stderr
 
 
+def test_chat_keeps_reasoning_out_of_the_history(tmp_path):
+    scripts = [["#", "<think>", "Hm.", "</think>", "Yes."], ["+", "Only the answer."]]
+    cue = "'#' if messages | length == 1 else '+' if messages[1].content == 'Yes.' else '#'"
+    template = "{# <think> #}{{ messages[-1].content }}{{ " + cue + " }}"
+    toy.actor(tmp_path, scripts, special=["<think>", "</think>"], template=template)
+    result = whimbrel("chat", tmp_path, input="Hi\nAgain")
+    assert result.stdout == "<think>Hm.</think>Yes.\nOnly the answer.\n"
+
+
 def test_perplexity_is_that_of_transformers(model, tmp_path):
     (path := tmp_path / "text").write_text(TEXT, "utf-16", newline="\r\n")
     result = whimbrel("perplexity", model, path, "--context=64", "--dtype=float32")

@@ -29,8 +29,8 @@ def run(args: Namespace) -> None:
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                result = show_answer(llm.stream(asked, params))
-                history = [*asked, {"role": "assistant", "content": result.outputs[0].text}]
+                (answer,) = show_answer(llm.stream(asked, params)).outputs
+                history = [*asked, {"role": "assistant", "content": answer.content}]
             except KeyboardInterrupt:
                 note("\nStopped. This turn is left out of the conversation.")
             except RequestError as error:
