@@ -94,6 +94,14 @@ def test_other_flags_try_only_the_errors_again(path):
     assert rows_in(path) == [("a", False), ("b", True)]
 
 
+def test_a_line_that_the_engine_failed_is_tried_again(path):
+    with closing(Output(path, ORIGIN)) as output:
+        (line,) = output.resume(lines_of(A))
+        output.write(line, ApiError(500, "the engine's step failed with MemoryError"))
+    assert run(path, A) == [1]
+    assert rows_in(path) == [("a", False)]
+
+
 def test_another_template_may_cure_a_run_of_errors(path):
     run(path, BAD)
     assert run(path, BAD, origin=Origin("with --chat-template", "flags")) == [1]

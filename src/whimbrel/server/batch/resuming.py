@@ -58,9 +58,11 @@ def _pair(rows: Rows, lines: list[Line], origin: Origin, *, by_digest: bool) -> 
 
 
 def _may_be_cured(row: Row, origin: Origin) -> bool:
-    """Whether an error row may be due to a model or flags that this run does not have."""
+    """Whether an error row may be due to a failed step, or to another model or other flags."""
     if row.error is None:
         return False
+    if row.response.status_code >= 500:
+        return True
     if row.stamp is None:
         return row.error.code == "model_not_found"
     return (row.stamp.model, row.stamp.flags) != (origin.model, origin.flags)

@@ -51,6 +51,7 @@ class _Body(msgspec.Struct):
 
 class _Response(msgspec.Struct):
     body: _Body
+    status_code: int = 200
 
 
 class _Error(msgspec.Struct):
