@@ -39,7 +39,7 @@ def normal(*shape: int) -> np.ndarray:
 
 
 def best(*works: Callable[[], object], rounds: int = 7) -> list[float]:
-    """The shortest time of each, as they take turns."""
+    """The shortest time of each function, over alternating runs."""
     times = [np.inf] * len(works)
     for _ in range(rounds):
         for index, work in enumerate(works):
@@ -66,8 +66,8 @@ def query() -> None:
     def steps() -> tuple:
         cos, sin = table[positions, None].chunk(2, -1)
         a, b = q[..., 64::2], q[..., 65::2]
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(2)
-        x = torch.cat([q[..., :64], turned.bfloat16().float()], -1)
+        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(2)
+        x = torch.cat([q[..., :64], rotated.bfloat16().float()], -1)
         scale = (x.abs().amax(-1).clamp(min=1e-4) / 448).log2().ceil().exp2()
         return (x / scale[..., None]).to(torch.float8_e4m3fn), weights * scale * 0.1 * 0.1
 

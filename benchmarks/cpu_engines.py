@@ -20,7 +20,7 @@ class Work(NamedTuple):
 
 
 class Whimbrel:
-    """Through `LLM.generate`, with sampling and detokenising, on fresh prompts every time."""
+    """Runs `LLM.generate`, with sampling and detokenising, on fresh prompts every time."""
 
     name = "whimbrel"
 
@@ -35,7 +35,7 @@ class Whimbrel:
 
 
 class LlamaCpp:
-    """Through `llama_decode` alone, with its default settings: no sampling and no text."""
+    """Runs `llama_decode` alone, with its default settings: no sampling and no text."""
 
     name = "llama.cpp"
     BATCH = 512
@@ -91,7 +91,7 @@ class LlamaCpp:
 
 
 class IkLlamaCpp:
-    """Through its own benchmark programs, with run-time repacking and fused projections."""
+    """Runs its own benchmark programs, with run-time repacking and fused projections."""
 
     name = "ik_llama.cpp"
 

@@ -129,7 +129,7 @@ def paged_logits(bandwidth: float) -> Iterator[Figure]:
 
 
 def latents(requests: int, keys: int, tokens: int, dtype: str, count: int | None = None) -> Latents:
-    """Each request has `tokens` queries that see all its keys, or `count` random ones."""
+    """Inputs in which each request has `tokens` queries that see all keys, or `count` of them."""
     each = keys // PAGE
     cache = normal(requests * each, PAGE, 576, dtype=torch.bfloat16)
     if dtype != "bfloat16":
@@ -177,14 +177,14 @@ def latent_decode(bandwidth: float) -> Iterator[Figure]:
 
 
 def exact_attention(plain: torch.Tensor, rotary: torch.Tensor, keys: Latents) -> torch.Tensor:
-    """`[heads, 512]`: that of the last token."""
+    """The last token's attention in float32: `[heads, 512]`."""
     chosen, ranges = keys.chosen[-1], keys.ranges
     rows = keys.cache[ranges.pages[ranges.tables[-1] + chosen // PAGE], chosen % PAGE]
     if rows.dtype == torch.uint8:
         kinds = torch.float8_e4m3fn, torch.float32, torch.bfloat16
         parts = zip(rows.split([512, 16, 128], 1), kinds, strict=True)
-        codes, scales, turned = (part.contiguous().view(kind).float() for part, kind in parts)
-        rows = torch.cat([codes * scales.repeat_interleave(128, 1), turned], 1)
+        codes, scales, rotary = (part.contiguous().view(kind).float() for part, kind in parts)
+        rows = torch.cat([codes * scales.repeat_interleave(128, 1), rotary], 1)
     scores = torch.cat([plain[-1], rotary[-1]], 1).float() @ rows.float().T * 192**-0.5
     return scores.softmax(-1) @ rows[:, :512].float()
 

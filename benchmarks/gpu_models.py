@@ -91,7 +91,7 @@ class Run:
 
 @contextmanager
 def checked(name: str, quantization: str | None = None, **flags: object) -> Iterator[Run]:
-    """Its samples are checked at the end of the block, when the model has left the card."""
+    """Load a model for a block, and check its samples at the end, once it has left the GPU."""
     with folder_of(name) as folder:
         options = {"device": "cuda", "load_format": "dummy", "quantization": quantization}
         with LLM(folder, **options, **flags) as llm:
@@ -102,7 +102,7 @@ def checked(name: str, quantization: str | None = None, **flags: object) -> Iter
 
 
 def weights_per_token(name: str) -> tuple[int, int]:
-    """In the layers, and in the head."""
+    """The number of weights that a token reads in the layers, and in the head."""
     c = CONFIGS[name]
     inner = c.get("num_experts_per_tok", 0) * c.get("moe_intermediate_size", 0)
     attention = 2 * (c["num_attention_heads"] + c["num_key_value_heads"]) * c["head_dim"]
@@ -132,7 +132,7 @@ def throughput(
 
 
 def cpu_experts(bandwidth: float) -> Iterator[Figure]:
-    """The limit is the host's: what its threads read in a second, over a token's experts."""
+    """Experts on the host, beside the limit that the host's memory bandwidth sets."""
     name, config = "Qwen3-30B-A3B", CONFIGS["Qwen3-30B-A3B"]
     with checked(name, "int4", cpu_experts=True, max_total_tokens=32_768) as run:
         host, title = run.llm._engine.ops.moe.host, f"{name} int4, CPU experts"
@@ -169,7 +169,7 @@ def eagle_cycle(bandwidth: float) -> Iterator[Figure]:
 
 
 def start_up(bandwidth: float) -> Iterator[Figure]:
-    """From starting Python. The first of two launches fills Triton's cache."""
+    """The time to a first token from starting Python, after a launch that fills Triton's cache."""
     times = []
     with folder_of("Llama-3.1-8B") as folder:
         for _ in range(2):

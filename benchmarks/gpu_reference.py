@@ -35,7 +35,7 @@ def swiglu(y: Tensor) -> Tensor:
 
 
 class DummyModel:
-    """Llama or Qwen3-MoE on dummy weights, which visit the card one matrix at a time."""
+    """Llama or Qwen3-MoE on dummy weights, which visit the GPU one matrix at a time."""
 
     def __init__(self, folder: str, quantization: str | None) -> None:
         self._checkpoint, self._quantization = open_checkpoint(folder, "dummy"), quantization

@@ -35,7 +35,7 @@ def latent_model(**flags: object) -> LLM:
 
 
 def compare(title: str, llms: list[LLM], work: Callable[[Timer], float], rounds: int = 9) -> None:
-    """The first over the second: the median of rounds in which they take turns."""
+    """The ratio of the first speed to the second: the median of alternating rounds."""
     rates = [[work(Timer(llm)) for llm in llms] for _ in range(rounds)]
     ratio = statistics.median(first / second for first, second in rates)
     first, second = map(statistics.median, zip(*rates, strict=True))

@@ -47,7 +47,7 @@ def chats(prompts: list[str], tokens: int) -> list[Work]:
 
 
 def noise(streams: int, tokens: int, rounds: int) -> list[Work]:
-    """Tokens drawn from a few at random: there is always a guess, and it is never a good one."""
+    """Tokens drawn from a few at random, so there is always a draft and it is never a good one."""
     bias = dict.fromkeys(range(1000, 1012), 100)
 
     def work(seed: int) -> Work:
@@ -67,9 +67,9 @@ def crowd(rounds: int) -> list[Work]:
 
 
 def compare(title: str, plain: LLM, fast: LLM, works: list[Work], *, exact: bool = True) -> None:
-    """From the first token to the last, with the engines taking turns.
+    """Compare speeds from the first token to the last, over alternating runs.
 
-    A tree is not `exact`: it may settle a near-tie otherwise, and the answers then part.
+    A tree is not `exact`: it may settle a near-tie otherwise, and the answers then differ.
     """
     seconds, tokens, before = [0.0, 0.0], [0, 0], fast._engine.load()
     for work in works:

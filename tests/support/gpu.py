@@ -1,4 +1,4 @@
-"""The GPU back end on whatever there is: a card, or else Triton's interpreter."""
+"""The GPU back end on whatever there is: a GPU, or else Triton's interpreter."""
 
 from functools import cache
 from types import SimpleNamespace

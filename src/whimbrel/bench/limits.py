@@ -37,7 +37,7 @@ class SpeedLimits:
     peaks: dict[Any, float]  # operations per second
 
     def tokens_per_second(self, tokens: int, requests: int) -> float:
-        """For steps of `tokens` tokens: the slower of memory and arithmetic."""
+        """The limit for steps of `tokens` tokens: the lower of those of memory and arithmetic."""
         reading = sum(product.nbytes for product in self.products) / self.bandwidth
         multiplying = sum(
             product.operations
@@ -59,7 +59,7 @@ def speed_limits(llm: LLM) -> SpeedLimits | None:
 
 
 def _cpu_limits(llm: LLM, ops: CpuBackend) -> SpeedLimits:
-    """With the model's own threads and instruction set."""
+    """Measure the CPU with the model's own threads and instruction set."""
     products = _trace(llm, Matrix, ops.native.arithmetic_for)
     operations = _PROBE_OPERATIONS * ops.threads
     peaks = {
@@ -70,7 +70,7 @@ def _cpu_limits(llm: LLM, ops: CpuBackend) -> SpeedLimits:
 
 
 def host_bandwidth(ops: CpuBackend) -> float:
-    """The bytes that its threads read from memory in a second."""
+    """The bytes that a CPU back end's threads read from memory in a second."""
     size = _PROBE_BYTES * -(-min(ops.threads, 32) // 4)
     data = np.ones(min(size, ops.free_memory() // 2), np.uint8)
     probes = (partial(ops.native.probe_memory, data, streams) for streams in _PROBE_STREAMS)
@@ -88,7 +88,7 @@ def _gpu_limits(llm: LLM) -> SpeedLimits:
 
 
 def _trace(llm: LLM, packed: type[Any], arithmetic_for: Callable[[Any], Any]) -> list[Product]:
-    """Watch the products of one step on a prompt of two tokens."""
+    """List the matrix products of one step on a prompt of two tokens."""
     ops, products = llm._engine.ops, []
 
     def watch(op: Callable[..., Any], x: Any, *arguments: Any) -> Any:

@@ -31,7 +31,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Spread:
-    """In milliseconds."""
+    """Statistics of a set of latencies, in milliseconds."""
 
     median: float
     p99: float

@@ -36,7 +36,7 @@ def as_floats(ops, parts):
 
 
 def through_fp8(x):
-    """Rounded as the FP8 units take it: with a scale for each row."""
+    """`x` rounded to FP8 with a scale for each row, as the FP8 GEMM takes it."""
     scales = x.abs().amax(1, keepdim=True).clamp(min=1e-10) * (1 / 448)
     return (x * (1 / scales)).to(FLOAT8).float() * scales
 

@@ -29,7 +29,7 @@ def interpreter_as_gpu(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def memory_is_returned():
-    """Many workers share the card, and PyTorch would keep the pools of dropped graphs."""
+    """Many workers share the GPU, and PyTorch would keep the pools of dropped graphs."""
     yield
     if HAS_GPU and torch.cuda.memory_reserved() > 2**31:
         gc.collect()

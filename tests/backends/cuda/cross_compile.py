@@ -1,6 +1,6 @@
-"""Compiles every kernel for a card that is not here: `python -m ...cross_compile sm_89`.
+"""Compiles every kernel for a GPU that is not here: `python -m ...cross_compile sm_89`.
 
-It runs the ops on a card whose launches only compile. That needs a process of its own, since
+It runs the ops on a GPU whose launches only compile. That needs a process of its own, since
 Triton cannot both interpret and compile. For Hopper, it also searches the machine code for races.
 """
 

@@ -1,6 +1,6 @@
 """Runs an op on both sides of every size at which the back end picks another kernel or tile.
 
-The sizes are found by running the op on a card that only notes its launches, so they follow the
+The sizes are found by running the op on a GPU that only notes its launches, so they follow the
 tuning tables. A *case* is a function of a back end. It returns a function of one size, such as a
 number of tokens, which makes a `Trial`.
 """
@@ -76,7 +76,7 @@ def sweep(ops, case, most):
 
 
 def _error(actual, expected):
-    """The worst relative to its row's largest value, or twice the overall relative error."""
+    """The worst error relative to its row's largest value, or twice the overall one if larger."""
     assert actual.shape == expected.shape
     if not expected.is_floating_point():
         return (actual != expected).sum().float()
@@ -97,7 +97,7 @@ def _count_changes(run, first):
 
 
 def _disturb(launch):
-    """Keeps the matrix units or the memory busy from another stream, which shifts the timing."""
+    """Keep the tensor cores or the memory busy from another stream, which shifts the timing."""
     stream, a, b = _disturbance()
     with torch.cuda.stream(stream):
         if launch % 2:

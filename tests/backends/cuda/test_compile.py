@@ -1,4 +1,4 @@
-"""Every kernel compiles for each kind of card, and fits its shared memory."""
+"""Every kernel compiles for each kind of GPU, and fits its shared memory."""
 
 import os
 import subprocess

@@ -18,7 +18,7 @@ reference = ReferenceBackend()
 
 
 def as_fp8(x):
-    """Rounded as the FP8 units take it: with a scale for each row."""
+    """`x` rounded to FP8 with a scale for each row, as the FP8 GEMM takes it."""
     scales = np.abs(x).max(axis=1, keepdims=True) * np.float32(1 / 448)
     return to_float8(x * (1 / scales)).astype(np.float32) * scales
 

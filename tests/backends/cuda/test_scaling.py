@@ -1,4 +1,4 @@
-"""Ranks and CPU experts, as far as one card can show them."""
+"""Ranks and CPU experts, as far as one GPU can show them."""
 
 import gc
 
@@ -42,7 +42,7 @@ EVERYTHING = {"tp": 2, "dp": 2, "ep": 2} | OVERLAP
     ids=str,
 )
 def test_two_ranks(tmp_path, family, layout):
-    """With one card, they share it and use Gloo."""
+    """With one GPU, they share it and use Gloo."""
     check_layout(save(tiny_model(family), tmp_path), FLAGS, layout)
 
 

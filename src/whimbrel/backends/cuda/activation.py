@@ -27,6 +27,7 @@ class CudaActivation(ActivationOps):
 
 
 def launch_gate(gpu: Gpu, gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
+    """`activation(gates) · ups`, all `[rows, width]`."""
     out, grid = pieces(gpu, len(gates), gates, 2 * PIECE)
     sizes = gates.stride(0), ups.stride(0), gates.shape[1]
     gpu.launch(gate, grid, gates, ups, out, *sizes, Epilogue(activation), 2 * PIECE)

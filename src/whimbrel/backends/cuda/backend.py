@@ -41,6 +41,8 @@ _LARGEST_BUCKET = 512  # a larger step takes longer than Python needs to launch 
 
 
 class CudaBackend(Backend):
+    """Runs the ops on one NVIDIA GPU, and records steps as CUDA graphs."""
+
     page_size = 64
     step_tokens = 2048
     max_num_seqs = 256
@@ -190,7 +192,7 @@ class CudaBackend(Backend):
         self._pieces.append(self._last_graph.replay)
 
     def synchronize(self) -> None:
-        """Wait for the ops so far."""
+        """Wait until the ops launched so far have ended."""
         torch.cuda.current_stream().synchronize()
 
     def close(self) -> None:
@@ -200,7 +202,7 @@ class CudaBackend(Backend):
 
 
 def _borrowed(result: Any) -> Any:
-    """The same tensors without their ownership, so that later graphs use that memory too."""
+    """Return views of the same memory that do not own it, so that later graphs reuse it."""
     if isinstance(result, tuple):
         return getattr(type(result), "_make", tuple)(map(_borrowed, result))
     if not isinstance(result, Tensor):

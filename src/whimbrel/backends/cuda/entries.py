@@ -28,6 +28,7 @@ def store_entries(
     ratio: int,
     block: int,
 ) -> None:
+    """Norm, rotate and store `x` `[tokens, width]` as cache entries, one for `ratio` tokens."""
     gpu.launch(
         entries.store_entries, (len(x),), x, batch.positions, batch.slots, rope.cos_sin,
         norm.weight, norm.bias, values, scales, x.stride(0), len(norm.weight), float(norm.eps),
@@ -38,6 +39,7 @@ def store_entries(
 
 
 def vector_of(width: int, rope: PartialRope, format: IndexFormat | None = None) -> entries.Vector:
+    """The layout of a vector of `width` values, as the kernels are compiled for it."""
     size = rope.cos_sin.shape[1]
     plain = entries.Vector(width, 0 if rope.leading else width - size, size, rope.interleaved)
     return replace(plain, encoding=format.encoding, hadamard=format.hadamard) if format else plain

@@ -20,6 +20,8 @@ _COUNTERS = 4096
 
 @dataclass(frozen=True)
 class Gpu:
+    """The properties of one GPU, and its launcher for Triton kernels."""
+
     name: str
     device: torch.device
     sm: int  # the compute capability, as in sm_90; 0 rules out PTX
@@ -29,7 +31,7 @@ class Gpu:
 
     @classmethod
     def current(cls, index: int | None = None) -> Self:
-        """PyTorch's current GPU, which `index` changes."""
+        """Describe PyTorch's current GPU, or first make GPU `index` the current one."""
         if not torch.cuda.is_available() or torch.version.hip:
             raise SettingsError(
                 f"PyTorch {torch.__version__} finds no NVIDIA GPU: "
@@ -58,7 +60,7 @@ class Gpu:
 
     @cached_property
     def counters(self) -> torch.Tensor:
-        """Zeros on which a kernel's blocks may count each other, if they leave zeros behind."""
+        """Int32 zeros for split-K kernels to count finished blocks in. They must reset them."""
         return torch.zeros(_COUNTERS, dtype=torch.int32, device=self.device)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -77,6 +79,7 @@ class Gpu:
 
 
 def blocks(count: int, size: int) -> int:
+    """The number of blocks of `size` that cover `count`."""
     return -(-count // size)
 
 

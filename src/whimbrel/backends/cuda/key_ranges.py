@@ -1,4 +1,4 @@
-"""Hands a `KeyRanges` to kernels."""
+"""Converts a `KeyRanges` into kernel arguments."""
 
 from typing import Any
 

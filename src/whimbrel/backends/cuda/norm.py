@@ -41,9 +41,9 @@ def rms_norm(
     x, residual, weight, bias, out, x_stride, residual_stride, width, eps, scale,
     CENTERED: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """With a residual, adds `scale · x` to it and norms the rounded sum, as transformers does.
+    """Normalise one group of `width` columns of one row.
 
-    A block takes one group of `width` columns of one row.
+    With a residual, adds `scale · x` to it and normalises the rounded sum, as transformers does.
     """
     pdl.release(SM)
     row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK) < width

@@ -27,7 +27,7 @@ _SLICE = 2**25  # weights converted at a time, which bounds the memory that load
 
 @dataclass(frozen=True)
 class Matrix:
-    """A stack of matrices: one, or one for each expert."""
+    """Packed weights on the GPU: a stack of one matrix, or of one for each expert."""
 
     format: Format
     columns: int
@@ -50,7 +50,7 @@ class Matrix:
 
     @property
     def width(self) -> int:
-        """The columns, with their padding."""
+        """The number of columns, padding included."""
         return self.columns if self.scales is None else self.scales.shape[1] * self.group
 
     @property
@@ -63,13 +63,13 @@ class Matrix:
         return self.scales is not None and self.scales.dtype == torch.int32
 
     def one(self, index: int) -> "Matrix":
-        """A matrix of the stack, with nothing copied."""
+        """A view of matrix `index` of the stack."""
         parts = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
         views: dict[str, Any] = {name: part[index : index + 1] for name, part in parts.items()}
         return replace(self, **views)
 
     def paired(self, dtype: torch.dtype) -> "Matrix":
-        """The form for inputs of `dtype`: for 16 bits, int4's scale and offset share a word."""
+        """The layout for inputs of `dtype`. For 16 bits, int4's scale and offset share a word."""
         if self.format != "int4" or dtype.itemsize != 2 or self.offsets is None:
             return self
         if dtype not in self._paired:
@@ -100,12 +100,14 @@ def pack(
 
 @dataclass(frozen=True)
 class Packer:
+    """Converts a checkpoint's weights into a `Matrix`, a slice of rows at a time."""
+
     device: torch.device
     dtype: torch.dtype
     quantization: Quantization | None
 
     def stack(self, count: int, experts: Iterable[Sequence[Weight]]) -> Matrix:
-        """Each piece goes to its place as it arrives, so nothing large is held twice."""
+        """Pack `count` matrices. Each slice is written in place, so no matrix is held twice."""
         whole = bias = None
         orders = []
         for index, parts in enumerate(experts):
@@ -163,7 +165,7 @@ class Packer:
         )
 
     def _lay_out(self, source: Codes) -> Matrix:
-        """Integers become `(code − middle) · scale + offset`, whatever their zeros were."""
+        """Lay out codes for the kernels. An integer means `(code − middle) · scale + offset`."""
         codes, scales, zeros, offsets = source.codes, source.scales, source.zeros, source.offsets
         columns = codes.shape[1]
         if source.format == "int8" and isinstance(zeros, int) and zeros in (8, 32, 128):
@@ -205,6 +207,7 @@ def _nibbles(packed: Tensor) -> Tensor:
 
 
 def _room_for(piece: Matrix, count: int, rows: int) -> Matrix:
+    """Allocate a stack of `count` matrices of `rows` rows, in the format of `piece`."""
     scales, offsets = (
         None if factors is None else factors.new_empty(count, factors.shape[1], rows)
         for factors in (piece.scales, piece.offsets)

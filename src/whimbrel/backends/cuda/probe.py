@@ -1,4 +1,4 @@
-"""Measures what a card can do at best, to put speeds beside."""
+"""Measures a GPU's memory bandwidth and arithmetic peak, and times kernels."""
 
 import statistics
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _SIDE = 4096
 
 
 def seconds(*works: Callable[[], object], repeats: int = 1, rounds: int = 15) -> list[float]:
-    """The median time of each work, replayed from a graph. They take turns, as the card warms."""
+    """The median time of each function, replayed from a graph. Runs alternate, as the GPU warms."""
     graphs = []
     for work in works:
         work()
@@ -30,7 +30,7 @@ def seconds(*works: Callable[[], object], repeats: int = 1, rounds: int = 15) ->
 
 
 def memory_bandwidth() -> float:
-    """Bytes a second: the better of a sum, and a copy with its reads and writes both counted."""
+    """Bytes a second: the better of a sum, and a copy with reads and writes both counted."""
     size = min(_BYTES, torch.cuda.mem_get_info()[0] // 4)
     source = torch.randn(size // 2**20, 2**18, device="cuda")
     summed, copied = seconds(source.sum, partial(torch.empty_like(source).copy_, source))

@@ -1,4 +1,4 @@
-"""Speculation's bookkeeping on a GPU. One warp takes one request.
+"""The kernels that build and verify draft trees. One warp handles one request.
 
 Later kernels read positions and masks before they wait, so those that write them release nothing.
 """
@@ -86,6 +86,7 @@ def _child_mask(parent_mask, distance):
 
 @triton.jit
 def _hide(positions, mask, inside):
+    """Subtract from each node's position the earlier nodes that are not its ancestors."""
     hidden = mask * 0
     for bit in range(31):
         hidden += mask >> bit & 1
@@ -101,7 +102,7 @@ def grow(
     K: tl.constexpr, SOURCES: tl.constexpr, MOVES: tl.constexpr, BLOCK: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """`SOURCES` is 0 below the root, and else `K`."""
+    """Add one level to the tree. `SOURCES` is 0 for the level below the root, and else `K`."""
     pdl.wait(SM)
     r, i = tl.program_id(0), tl.arange(0, BLOCK)
     rows, inside = r * max(SOURCES, 1) + i // K, i < max(SOURCES, 1) * K
@@ -213,7 +214,7 @@ def fill_bonus_tokens(tokens, lens, bonus, count, stride, BLOCK: tl.constexpr, S
 def fill_accept_out_cache_loc(
     index, slots, out, size, available, BLOCK: tl.constexpr, SM: tl.constexpr
 ):
-    """Each block counts for itself what the blocks before it keep."""
+    """Gather the slots of accepted tokens. Each block recounts what earlier blocks keep."""
     pdl.follow(SM)
     start, i = tl.program_id(0) * BLOCK, tl.arange(0, BLOCK)
     earlier = i * 0
@@ -230,7 +231,7 @@ def compact(
     cache, sources, lens, slots, nodes, groups, width,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """`cache` is `[pages, groups, PAGE, width]`. Entries move to the front, in ascending order."""
+    """Move accepted entries of `cache` `[pages, groups, PAGE, width]` to the front, in order."""
     pdl.wait(SM)
     r, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     earlier = tl.arange(0, 128) * 0

@@ -44,6 +44,7 @@ class CudaTensor(TensorOps):
 
 
 def store_rows(gpu: Gpu, x: Tensor, target: Tensor, rows: Tensor | None, *, adds: bool) -> None:
+    """Write or add `x` to the `rows` of `target`, or to its first rows."""
     grid, sizes = (
         (len(x) * blocks(x.shape[1], PIECE),),
         (x.stride(0), target.stride(0), x.shape[1]),
@@ -52,7 +53,7 @@ def store_rows(gpu: Gpu, x: Tensor, target: Tensor, rows: Tensor | None, *, adds
 
 
 def pieces(gpu: Gpu, rows: int, like: Tensor, size: int = PIECE) -> tuple[Tensor, tuple[int]]:
-    """An output of `rows` rows, and the grid that cuts it into pieces of `size` columns."""
+    """Allocate an output of `rows` rows, and return it with a grid of `size` columns a block."""
     return gpu.empty(rows, like.shape[1], dtype=like.dtype), (rows * blocks(like.shape[1], size),)
 
 
@@ -77,7 +78,7 @@ def put_rows(
     x, rows, target, x_stride, target_stride, width,
     ADDS: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """Over what is there, or added to it."""
+    """Write rows of `x` to `target`, or add them to it if `ADDS`."""
     pdl.follow(SM)
     row, i = piece(width, BLOCK)
     values = tl.load(x + row * x_stride + i, i < width)

@@ -86,7 +86,7 @@ def gemm_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
 
 
 def _few_int4_tokens(gpu: Gpu, weight: Matrix, height: int) -> Tile:
-    """Widening the weights is what takes the time, and wide steps hide most of it."""
+    """The int4 tile for up to 32 tokens. Dequantising takes the time, and wide steps hide it."""
     if height == 32 and weight.rows > 128 * gpu.processors:
         return Tile(height, 128, 128, 8, 4)
     if height == 32 and gpu.processors // blocks(weight.rows, 128) == 4:  # four splits fill it
@@ -119,7 +119,7 @@ def hopper_fp8_expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> 
 
 
 def _hopper_tile(gpu: Gpu, weight: Matrix, height: int, fp8_inputs: bool = False) -> Tile:
-    """Two consumers share a processor, in one block or two, with all the stages that fit."""
+    """A tile of `height` tokens. Two consumers share an SM, with all the stages that fit."""
     consumers = 2 if height == 128 else 1
     row_bytes = weight.nbytes // (weight.experts * weight.rows * weight.width // PANEL)
     stage = 128 * consumers * row_bytes + height * PANEL * (1 if fp8_inputs else 2)
@@ -143,9 +143,9 @@ def decode_tile(rows: int, head_dim: int, size: int, cached_size: int) -> Attent
 
 
 def decode_splits(gpu: Gpu, sequences: int, page_size: int) -> tuple[int, int]:
-    """The most runs to cut the keys of each of `sequences` into, and the keys in the shortest.
+    """The most splits of the keys of each of `sequences`, and the fewest keys in a split.
 
-    Few sequences are cut to fill the GPU. Of many, only long ones are, lest they finish late.
+    Few sequences are split to fill the GPU. Of many, only the long ones are, or they finish late.
     """
     splits = min(blocks(2 * gpu.processors, sequences), max(gpu.processors // sequences, 8), 32)
     return (splits, page_size) if splits > 1 else (4, 4096)
@@ -165,7 +165,7 @@ def index_tile(gpu: Gpu, heads: int, tokens: int, run: int, exact: bool) -> Tile
 
 
 def hopper_index_tile(gpu: Gpu, heads: int, tokens: int, run: int, exact: bool) -> Tile:
-    """As `index_tile`. Decodes fill the GPU once, unless unequal lengths would leave it idle."""
+    """Hopper's `index_tile`. Decodes fill the GPU once, unless unequal lengths would idle it."""
     tile = index_tile(gpu, heads, tokens, run, exact)
     tiles = blocks(tokens, tile.tokens)
     most = 16 * gpu.processors // tiles

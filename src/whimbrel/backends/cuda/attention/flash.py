@@ -29,7 +29,7 @@ class FlashInferPrefill:
 
     @staticmethod
     def check(work: Attention) -> None:
-        """The engine runs a step to size its cache, so a model is refused as it starts."""
+        """Refuse what FlashInfer cannot run. Sizing the cache runs a step, so this is at start."""
         lacking = work.features
         if (dim := work.layer.dim) not in _HEAD_DIMS:
             lacking.append(f"heads of size {dim}")

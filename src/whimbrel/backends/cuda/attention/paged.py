@@ -14,7 +14,7 @@ from whimbrel.ops.batch import Batch
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's attention in one step. Each way to run it fills its own rows of `out`."""
+    """The operands of one layer's attention. Each kernel fills its requests' rows of `out`."""
 
     q: Tensor  # [tokens, heads, dim]
     cache: Tensor  # [pages, 2, kv_heads, page_size, dim]
@@ -40,7 +40,7 @@ class Attention:
 
     @property
     def features(self) -> list[str]:
-        """What it needs beyond full, causal attention over a cache of the queries' type."""
+        """What the layer needs beyond full, causal attention over a cache of the queries' type."""
         variant = self.variant
         needs = {
             "cross-attention": not variant.causal,
@@ -55,7 +55,7 @@ class Attention:
 
 
 def decode(gpu: Gpu, work: Attention, requests: range, tokens: int, queries: int) -> None:
-    """For `requests`, which have `tokens` queries in all and at most `queries` each."""
+    """Launch split-key attention for `requests`: `tokens` queries in all, up to `queries` each."""
     q, batch, layer = work.q, work.batch, work.layer
     heads, width = q.shape[1], work.padded_dim
     tile = tuning.decode_tile(queries * layer.group, width, q.itemsize, work.cache.itemsize)
@@ -81,6 +81,7 @@ def decode(gpu: Gpu, work: Attention, requests: range, tokens: int, queries: int
 
 
 def prefill(gpu: Gpu, work: Attention, tile: tuning.AttentionTile) -> None:
+    """Launch tiled attention for the requests that are not decodes."""
     q, batch, layer = work.q, work.batch, work.layer
     width, requests = work.padded_dim, len(batch.key_lengths)
     tiles = (len(q) - batch.decodes) * layer.group // tile.rows + requests - batch.decodes

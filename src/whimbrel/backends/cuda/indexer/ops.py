@@ -106,7 +106,7 @@ class CudaIndexer(IndexerOps):
         ranges: KeyRanges,
         count: int,
     ) -> Tensor:
-        """A few rows of logits at a time."""
+        """Select the top keys a few rows at a time, which bounds the memory for logits."""
         gpu = self.gpu
         tokens, columns = (
             len(weights),
@@ -140,7 +140,7 @@ def _as_fp8(
     ranges: KeyRanges,
     columns: Columns,
 ) -> tuple[Tensor, Tensor, IndexVectors, IndexFormat]:
-    """MXFP4 queries are widened first, and so are keys that many queries will read."""
+    """Convert MXFP4 queries to FP8, and keys too if many queries will read them."""
     weights, queries = weights.contiguous(), q.values.contiguous()
     if format.encoding != "mxfp4":
         return queries, weights, keys, format

@@ -14,7 +14,7 @@ _SMALLEST_PEAK = tl.constexpr(1e-4)
 
 @dataclass(frozen=True)
 class Vector:
-    """What a kernel is compiled for: a vector's size, and the part of it that RoPE turns."""
+    """A vector's size and the part of it that RoPE rotates, as a kernel is compiled for them."""
 
     width: int
     first: int
@@ -26,26 +26,27 @@ class Vector:
 
 @triton.jit
 def _pairing(i, position, cos_sin, VECTOR: tl.constexpr):
-    """Value `i` becomes `value · cos + partner's value · sin`, where it turns."""
+    """RoPE's terms for values `i`: whether each is rotated, its partner, cosine and signed sine."""
     HALF: tl.constexpr = VECTOR.rotary // 2
     j = i - VECTOR.first
-    turns = (j >= 0) & (j < VECTOR.rotary)
+    is_rotary = (j >= 0) & (j < VECTOR.rotary)
     is_second = j & 1 == 1 if VECTOR.interleaved else j >= HALF
     distance = 1 if VECTOR.interleaved else HALF
     pair = j >> 1 if VECTOR.interleaved else j - tl.where(is_second, HALF, 0)
     angles = cos_sin + position.to(tl.int64) * VECTOR.rotary + pair
-    cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HALF, turns, 0.0)
+    cos, sin = tl.load(angles, is_rotary, 1.0), tl.load(angles + HALF, is_rotary, 0.0)
     partner = tl.where(is_second, i - distance, i + distance)
-    return turns, partner, cos, tl.where(is_second, sin, -sin)
+    return is_rotary, partner, cos, tl.where(is_second, sin, -sin)
 
 
 @triton.jit
-def _turned(rows, live, position, cos_sin, sign, VECTOR: tl.constexpr, BLOCK: tl.constexpr):
+def _rotated(rows, live, position, cos_sin, sign, VECTOR: tl.constexpr, BLOCK: tl.constexpr):
+    """Load `rows` and apply RoPE. Returns float32 `[rows, BLOCK]`, and which values it rotated."""
     i = tl.arange(0, BLOCK)[None, :]
-    turns, partner, cos, sin = _pairing(i, position, cos_sin, VECTOR)
+    is_rotary, partner, cos, sin = _pairing(i, position, cos_sin, VECTOR)
     own = tl.load(rows + i, live & (i < VECTOR.width), 0.0).to(tl.float32)
-    other = tl.load(rows + partner, live & turns, 0.0).to(tl.float32)
-    return tl.where(turns, own * cos + other * (sin * sign), own), turns
+    other = tl.load(rows + partner, live & is_rotary, 0.0).to(tl.float32)
+    return tl.where(is_rotary, own * cos + other * (sin * sign), own), is_rotary
 
 
 @triton.jit
@@ -53,21 +54,21 @@ def rotate(
     x, positions, cos_sin, heads, token_stride, head_stride, sign,
     VECTOR: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """`x` holds only the values that turn."""
+    """Apply RoPE in place to `x` `[tokens, heads, rotary]`, or undo it if `sign` is −1."""
     pdl.follow(SM)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     rows = x + token * token_stride + head * head_stride
-    values, turns = _turned(
+    values, is_rotary = _rotated(
         rows, head < heads, tl.load(positions + token), cos_sin, sign, VECTOR, BLOCK
     )
     tl.debug_barrier()  # a partner may be another thread's
-    tl.store(rows + tl.arange(0, BLOCK)[None, :], values, (head < heads) & turns)
+    tl.store(rows + tl.arange(0, BLOCK)[None, :], values, (head < heads) & is_rotary)
 
 
 @triton.jit
 def _to_bfloat16(x):
-    """And back. In integers, which every card and the interpreter round alike."""
+    """Round float32 to bfloat16 precision, in integers so that the interpreter agrees."""
     bits = x.to(tl.int32, bitcast=True)
     return (bits + 0x7FFF + (bits >> 16 & 1) & -0x10000).to(tl.float32, bitcast=True)
 
@@ -138,9 +139,11 @@ def index_queries(
         head < heads,
         token * heads + head,
     )
-    x, turns = _turned(rows, live, tl.load(positions + token), cos_sin, 1.0, VECTOR, VECTOR.width)
+    x, is_rotary = _rotated(
+        rows, live, tl.load(positions + token), cos_sin, 1.0, VECTOR, VECTOR.width
+    )
     if VECTOR.encoding != "float32":
-        x = tl.where(turns, _to_bfloat16(x), x)
+        x = tl.where(is_rotary, _to_bfloat16(x), x)
     if VECTOR.hadamard:
         x = _hadamard(x)
     scale = _encode(x, values + place * value_bytes, live, VECTOR, SM)
@@ -170,7 +173,7 @@ def store_entries(
     VECTOR: tl.constexpr, CENTERED: tl.constexpr, RATIO: tl.constexpr, PAGE: tl.constexpr,
     BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """Norms, turns and stores a token's latent or, given `scales`, its key for the indexer."""
+    """Normalise, rotate and store a token's latent or, given `scales`, its indexer key."""
     pdl.follow(SM)
     token, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     position, slot = tl.load(positions + token), tl.load(slots + token).to(tl.int64)
@@ -184,10 +187,10 @@ def store_entries(
         (mean, tl.rsqrt(tl.sum(centered * centered) / covered + eps)),
         (gain, bias, covered),
     )
-    turns, partner, cos, sin = _pairing(i, position + 1 - RATIO, cos_sin, VECTOR)
+    is_rotary, partner, cos, sin = _pairing(i, position + 1 - RATIO, cos_sin, VECTOR)
     y = (
         _normed(row, i, inside, moments, norm) * cos
-        + _normed(row, partner, turns, moments, norm) * sin
+        + _normed(row, partner, is_rotary, moments, norm) * sin
     )
 
     page, entry = slot // PAGE, slot % PAGE // RATIO

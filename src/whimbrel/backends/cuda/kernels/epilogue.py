@@ -10,7 +10,7 @@ from whimbrel.ops.activation import Activation
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What a kernel is compiled to do with a product's sums, in this order."""
+    """What a GEMM applies to its sums before it stores them, in this order."""
 
     activation: Activation | None = None  # for a gated matrix
     scale: float = 1.0
@@ -19,7 +19,7 @@ class Epilogue:
 
 @triton.jit
 def apply(y, EPILOGUE: tl.constexpr):
-    """For sums `[tokens, rows]`, in which a gated matrix's gate and up rows take turns."""
+    """Apply the epilogue to sums `[tokens, rows]`. A gated matrix's gate and up rows alternate."""
     if EPILOGUE.activation is not None:
         gate, up = y.reshape(y.shape[0], y.shape[1] // 2, 2).split()
         y = activate(gate, up, EPILOGUE)
@@ -31,7 +31,7 @@ def apply(y, EPILOGUE: tl.constexpr):
 
 @triton.jit
 def activate(gate, up, EPILOGUE: tl.constexpr):
-    """As `Activation` states it. Terms that change nothing are not compiled."""
+    """The gated activation of `Activation`. Terms that change nothing are not compiled."""
     LIMIT: tl.constexpr = EPILOGUE.activation.limit
     if float("inf") > LIMIT:
         gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)

@@ -1,4 +1,4 @@
-"""FP8 (e4m3) values, kept as bytes. Cards before sm_89 convert them in software."""
+"""Converts FP8 (e4m3) values, which are kept as bytes. GPUs before sm_89 do it in software."""
 
 import triton
 import triton.language as tl
@@ -38,7 +38,7 @@ def widen_pairs(pairs, SM: tl.constexpr):
 
 @triton.jit
 def operand(codes, SM: tl.constexpr):
-    """Uint8 → the type in which the card multiplies FP8 values fastest."""
+    """Uint8 → the type in which the GPU multiplies FP8 values fastest."""
     return codes.to(tl.float8e4nv, bitcast=True) if SM >= 89 else widen(codes, tl.float16, SM)
 
 

@@ -1,6 +1,6 @@
-"""From the entries that a token sees to where they are stored. See `ops.mla.KeyRanges`.
+"""Finds the cache entries that a token attends to. See `ops.mla.KeyRanges`.
 
-A sight travels as the tuple `(starts, ends, tables, pages, masks, 2 · limit + 3)`.
+Kernels take the ranges as the tuple `(starts, ends, tables, pages, masks, 2 · limit + 3)`.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ class Paging:
 
 @triton.jit
 def span(ranges, token):
+    """The first entry that `token` attends to, and the one after its last."""
     starts, ends, _, _, _, limit = ranges
     end = tl.minimum(tl.load(ends + token), (limit - 3) // 2).to(tl.int32)
     return (end * 0 if starts is None else tl.load(starts + token).to(tl.int32)), end
@@ -24,7 +25,7 @@ def span(ranges, token):
 
 @triton.jit
 def locate(ranges, token, j, PAGING: tl.constexpr):
-    """The page and the row of entries `j`, which must be in sight. The page is 64 bits wide."""
+    """The int64 page and the row of entries `j`, which must be in the token's range."""
     _, ends, tables, pages, masks, _ = ranges
     if masks is not None:
         mask, last = tl.load(masks + token), tl.load(ends + token) - 1

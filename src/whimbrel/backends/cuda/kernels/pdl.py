@@ -1,4 +1,4 @@
-"""Lets kernels overlap, on cards that can (programmatic dependent launch).
+"""Programmatic dependent launch, by which kernels overlap on sm_90 and later.
 
 A step for one token is hundreds of kernels of a few microseconds each. So every kernel lets the
 next one start at once. That one may read what no kernel writes, such as weights and page tables,
@@ -13,7 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 class L2Prefetch(NamedTuple):
-    """A product's first blocks, which fetch weights for the rest while attention runs."""
+    """How many of a GEMV's first blocks prefetch weights into L2 while attention still runs."""
 
     blocks: int = 0
     pieces: int = 0  # for each
@@ -21,20 +21,21 @@ class L2Prefetch(NamedTuple):
 
 @triton.jit
 def release(SM: tl.constexpr):
+    """Let the next kernel start."""
     if SM >= 90:
         gdc_launch_dependents()
 
 
 @triton.jit
 def wait(SM: tl.constexpr):
-    """Until all earlier kernels have ended."""
+    """Wait until all earlier kernels have ended."""
     if SM >= 90:
         gdc_wait()
 
 
 @triton.jit
 def follow(SM: tl.constexpr):
-    """For a kernel that has nothing to do early."""
+    """`release` and `wait`, for a kernel that has nothing to load early."""
     release(SM)
     wait(SM)
 

@@ -9,7 +9,7 @@ LOWEST = tl.constexpr(-(2**63))
 
 @triton.jit
 def ordinal(x):
-    """Float32 → int32."""
+    """Float32 → an int32 that sorts in the same order."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 

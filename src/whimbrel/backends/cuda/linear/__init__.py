@@ -1,1 +1,1 @@
-"""Products with weights on a GPU: `ops` launches what `kernels` holds."""
+"""Linear layers on a GPU: `ops` launches what `kernels` holds."""

@@ -75,7 +75,7 @@ def _multiply(
     tiles = row_blocks * (blocks(len(out), tile.tokens) if table is None else len(table))
     split_tiles = tiles % resident if tile.splits > 1 else 0
     jobs = tiles + split_tiles * (tile.splits - 1)
-    # Some of the experts' tiles are empty, so the card deals small ones out more evenly.
+    # Some of the experts' tiles are empty, so the GPU schedules small ones more evenly.
     grid = jobs if table is not None and consumers == 1 else min(jobs, resident)
     partials = gpu.empty(split_tiles * tile.splits, tile.tokens, tile.rows)
 

@@ -72,7 +72,7 @@ class CudaLinear(LinearOps):
 
 
 def _linear(gpu: Gpu, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
-    """With an activation, the matrix is gated."""
+    """`x` `[tokens, columns]` times `weight`, which is gated if there is an activation."""
     x, weight = reorder(gpu, x, weight.input_order), weight.paired(x.dtype)
     rule = choose_kernel(gpu, "linear", len(x), x, [weight], plain_output=True)
     if rule.kernel != "cublas":
@@ -91,7 +91,7 @@ def _linear(gpu: Gpu, x: Tensor, weight: Matrix, activation: Activation | None =
 def expand(
     gpu: Gpu, weight: Matrix, dtype: torch.dtype, ids: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
-    """The weights as floats: all of them, or rows `ids` times `scale`. Columns stay as stored."""
+    """Dequantise all the weights, or rows `ids` times `scale`. Columns keep their stored order."""
     count, height = (weight.rows, 32) if ids is None else (len(ids), 4)
     step = 2 * PANEL if weight.width % (2 * PANEL) == 0 else PANEL
     out = gpu.empty(count, weight.columns, dtype=dtype)
@@ -107,7 +107,7 @@ def expand(
 def reorder(
     gpu: Gpu, x: Tensor, orders: Tensor | None, experts: Tensor | None = None, share: int = 1
 ) -> Tensor:
-    """The columns of `x` as weights with these input orders take them, `share` times a row."""
+    """Permute the columns of `x` by the input `orders` of weights, with `share` copies of a row."""
     if orders is None:
         return x
     out, grid = pieces(gpu, len(x) * share, x)
@@ -201,6 +201,7 @@ def gemm(
     groups: tuple[Tensor, Tensor] | None = None,
     share: int = 1,
 ) -> None:
+    """Launch Triton's GEMM, for one matrix or, given `groups`, for a stack of experts."""
     token_tiles = len(groups[0]) if groups else blocks(len(x), tile.tokens)
     count = token_tiles * blocks(weight.rows, tile.rows) * tile.splits
     partials = gpu.empty(count if tile.splits > 1 else 0, tile.tokens, tile.rows)

@@ -26,6 +26,7 @@ def absorbed(
     whole_values: bool,
     sinks: Tensor | None,
 ) -> Tensor:
+    """Attention of absorbed queries `[tokens, heads, width]` over latents, with split keys."""
     (tokens, heads, _), first = plain.shape, keys[0]
     row = _row(first.cache, format, format.plain + format.rotary * whole_values)
     strides = _strides(plain, rotary)
@@ -80,7 +81,7 @@ def expanded(
     scale: float,
     cached: int,
 ) -> Tensor:
-    """For the tokens of one request, which has `cached` more before them. Float32."""
+    """Attention over expanded keys for one request, after its `cached` tokens. Returns float32."""
     (tokens, heads, width), value = plain.shape, up.values.rows
     row, tile = _row(keys.cache, format, format.plain), tuning.expanded_tile(gpu, plain.itemsize)
     head = latent.Row(width, format.rotary, format.plain + format.rotary, 0, value)

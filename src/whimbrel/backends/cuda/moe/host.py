@@ -73,7 +73,7 @@ class HostMoe(CudaMoe):
         return out
 
     def _stage(self, rows: int, *widths: int) -> list[Tensor]:
-        """Pinned memory. Every layer uses the same, since the host waits for each."""
+        """Pinned buffers `[rows, width]`. All layers share them, since the host waits for each."""
         size = rows * sum(widths)
         if not self._staging or len(self._staging[-1]) < size:
             pinned = self.gpu.device.type == "cuda"

@@ -83,7 +83,7 @@ def choose_expert_kernel(
 def _expert_terms(
     gpu: Gpu, x: Tensor, gate_up: Matrix, down: Matrix, ids: Tensor, activation: Activation
 ) -> Tensor:
-    """`[tokens, hidden]` → `[tokens · top_k, hidden]`: what each chosen expert returns."""
+    """Run the chosen experts: `[tokens, hidden]` → `[tokens · top_k, hidden]`."""
     gate_up, down, gated = gate_up.paired(x.dtype), down.paired(x.dtype), Epilogue(activation)
     pairs, top_k, count = ids.numel(), ids.shape[1], down.experts
     terms = gpu.empty(pairs, down.rows, dtype=x.dtype)

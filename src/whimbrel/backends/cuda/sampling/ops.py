@@ -37,7 +37,7 @@ class CudaSampling(SamplingOps):
         chunks = blocks(vocab, _CHUNK)
         grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.floats, state.ints)
         scores, listed = gpu.empty(rows, vocab), gpu.empty(rows, vocab)
-        peaks = gpu.empty(rows, chunks * _CHUNK // sampling.STRETCH.value)
+        peaks = gpu.empty(rows, chunks * _CHUNK // sampling.SEGMENT.value)
         tallies, winners = (gpu.empty(rows, width, dtype=torch.int64) for width in (2, chunks))
         cutoffs, tokens = (gpu.empty(rows, dtype=torch.int32) for _ in range(2))
         finite = gpu.empty(rows, chunks, dtype=torch.int32)
@@ -66,15 +66,15 @@ class CudaSampling(SamplingOps):
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         gpu, (rows, vocab) = self.gpu, logits.shape
         chunks = blocks(vocab, _CHUNK)
-        notes = [
+        stats = [
             gpu.empty(rows, chunks, dtype=t) for t in (torch.int64, torch.float32, torch.int32)
         ]
         ids, values = gpu.empty(rows, 1 + top, dtype=torch.int32), gpu.empty(rows, 1 + top)
         ranks = gpu.empty(rows, dtype=torch.int32)
         sizes = logits.stride(0), vocab
-        gpu.launch(logprobs.survey, (rows, chunks), logits, tokens, *notes, *sizes, _CHUNK)
+        gpu.launch(logprobs.chunk_stats, (rows, chunks), logits, tokens, *stats, *sizes, _CHUNK)
         gpu.launch(
-            logprobs.list_best, (rows,), logits, tokens, *notes, ids, values, ranks, *sizes, top,
+            logprobs.top_logprobs, (rows,), logits, tokens, *stats, ids, values, ranks, *sizes, top,
             _CHUNK, power_of_two(chunks),
         )  # fmt: skip
         return ids, values, ranks

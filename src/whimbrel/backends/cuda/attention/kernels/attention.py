@@ -18,7 +18,7 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, since a row may see none of a tile's k
 
 @dataclass(frozen=True)
 class Layer:
-    """What a kernel is compiled for: sizes, and the rules of `ops.attention.Variant`."""
+    """The sizes, and the rules of `ops.attention.Variant`, that a kernel is compiled for."""
 
     kv_heads: int
     group: int  # query heads to a KV head
@@ -57,7 +57,7 @@ def _key_ranges(query, begin, count, length, masks, LAYER: tl.constexpr):
 
 @triton.jit
 def _load_queries(pointers, inside, cache):
-    """An FP8 cache widens to float16 in one instruction, and to bfloat16 in several."""
+    """Load queries, as float16 for an FP8 cache, which converts to that in one instruction."""
     queries = tl.load(pointers, inside, 0.0)
     if cache.dtype.element_ty == tl.uint8 and queries.dtype == tl.bfloat16:
         queries = queries.to(tl.float16)
@@ -66,7 +66,7 @@ def _load_queries(pointers, inside, cache):
 
 @triton.jit
 def _begin(queries, sinks, head, counted):
-    """A softmax over no keys yet: the mixed values, the peak, and the total relative to that."""
+    """The initial state of an online softmax: the output, the maximum and the sum."""
     peak, total = tl.full(head.shape, NO_SCORE, tl.float32), tl.zeros(head.shape, tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + head, counted, -float("inf")) * LOG2_E
@@ -77,7 +77,7 @@ def _begin(queries, sinks, head, counted):
 
 @triton.jit
 def _weigh(scores, peak, total, key, ranges, scale, LAYER: tl.constexpr, MASKED: tl.constexpr):
-    """A tile's weights, the factor for all before them, and the new peak and total."""
+    """Scale, cap and mask a tile's scores, and `fold` them."""
     lowest, own, mask = ranges
     factor = scale * LOG2_E if LAYER.soft_cap is None else LOG2_E
     if LAYER.soft_cap is not None:
@@ -96,7 +96,10 @@ def _weigh(scores, peak, total, key, ranges, scale, LAYER: tl.constexpr, MASKED:
 
 @triton.jit
 def fold(scores, factor, peak, total):
-    """One step of a running softmax over `scores · factor`, in base 2."""
+    """One step of an online softmax over `scores · factor`, in base 2.
+
+    Returns the weights, the factor for all earlier ones, and the new maximum and sum.
+    """
     higher = tl.maximum(peak, tl.max(scores, 1) * factor)
     weights, decay = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
     return weights, decay, higher, total * decay + tl.sum(weights, 1)
@@ -137,10 +140,10 @@ def _attend_pairs(
     queries, state, source, first, last, ranges, scale,
     LAYER: tl.constexpr, BLOCK_N: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """As a masked `_attend`, for an FP8 cache that is read as pairs of bytes.
+    """A masked `_attend` for an FP8 cache, which it reads as pairs of bytes.
 
-    Shared memory can hand the matrix unit 16-bit values transposed, but not 8-bit ones. So even and
-    odd dimensions are two products.
+    Shared memory can hand the tensor cores 16-bit values transposed, but not 8-bit ones. So even
+    and odd dimensions are two products.
     """
     HALF: tl.constexpr = LAYER.dim // 2
     VALUES: tl.constexpr = LAYER.kv_heads * LAYER.page * HALF
@@ -169,7 +172,7 @@ def _attend_pairs(
 
 @triton.jit
 def _result(state, value_scale):
-    """Zeros for a row that saw no key."""
+    """Normalise the output of an online softmax. A row that saw no key gets zeros."""
     mixed, _, total = state
     return mixed * tl.where(total > 0, value_scale / total, 0.0)[:, None]
 
@@ -196,7 +199,7 @@ def prefill(
     LAYER: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """The requests from `first` on. Late rows see the most keys, so they start first."""
+    """Attention for the requests from `first` on. Late rows see the most keys, so they go first."""
     pdl.follow(SM)
     GROUP: tl.constexpr = LAYER.group
     index = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -256,7 +259,7 @@ def decode(
     LAYER: tl.constexpr, QUERIES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """One run of keys, for the requests from `first` on, which have at most `QUERIES` queries.
+    """Attention over one run of keys, for requests from `first` on of up to `QUERIES` queries.
 
     A request of several runs is left for `merge`: in `parts`, `[tokens from first, heads, splits,
     dim]`, with their natural log-sum-exps in `part_lse`.

@@ -1,8 +1,8 @@
 """Prefill attention for Hopper, in Gluon, after the FlashAttention-3 paper.
 
-A block stays on its processor and works through tiles of 128 queries of one head. One warp copies
-pages to shared memory. Two groups of warps take 64 queries each, and compute the softmax of one
-span of keys while the matrix unit multiplies the values of the span before. A span is two pages.
+It is a persistent kernel whose tiles are 128 queries of one head. One warp copies pages to shared
+memory. Two warpgroups take 64 queries each, and compute the softmax of one span of keys while the
+tensor cores multiply the values of the span before. A span is two pages.
 
 Each buffer has two barriers: `full` flips when a copy has landed, `free` when both groups are done.
 """
@@ -28,11 +28,11 @@ _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAGE.value
 
 
 @gluon.jit
-def _locate(batch, turn, HEADS: gl.constexpr):
-    """This block's tile in round `turn`. Rounds run back and forth, which evens out the work."""
+def _locate(batch, wave, HEADS: gl.constexpr):
+    """This block's tile in a wave. Waves run back and forth, which evens out the work."""
     query_starts, key_lengths, page_starts, first, requests, tiles = batch
     blocks, block = gl.num_programs(0), gl.program_id(0)
-    index = tiles - 1 - turn * blocks - gl.where(turn % 2 == 0, block, blocks - 1 - block)
+    index = tiles - 1 - wave * blocks - gl.where(wave % 2 == 0, block, blocks - 1 - block)
     request, tile = find_request(query_starts, index // HEADS, first, requests, 1, SPAN)
     token = gl.load(query_starts + request) + tile * SPAN
     left = gl.where(index < 0, 0, gl.load(query_starts + request + 1) - token)  # may be negative
@@ -56,8 +56,8 @@ def _copy(q, cache, pages, batch, rings, HEADS: gl.constexpr, KV_HEADS: gl.const
     queries, keys, values = rings
     q_buffers, q_full, q_free = queries
     done, count = 0, 0  # tiles and spans
-    for turn in range(gl.cdiv(batch[5], gl.num_programs(0))):
-        head, token, left, length, spans, table = _locate(batch, turn, HEADS)
+    for wave in range(gl.cdiv(batch[5], gl.num_programs(0))):
+        head, token, left, length, spans, table = _locate(batch, wave, HEADS)
         if left > 0:
             mbarrier.wait(q_free.index(0), done & 1 ^ 1)
             mbarrier.expect(q_full.index(0), 2 * q.block_type.nbytes)
@@ -98,7 +98,7 @@ def _start_scores(queries, pages):
 
 @gluon.jit
 def _softmax(low, high, peak, total, visible, scale, MASKED: gl.constexpr):
-    """One span's weights. `visible` counts from the span's first key."""
+    """The online softmax over one span. `visible` counts from the span's first key."""
     if MASKED:
         key = gl.arange(0, PAGE, gl.SliceLayout(0, _SCORES))[None, :]
         low = gl.where(key < visible[:, None], low, -float("inf"))
@@ -111,7 +111,7 @@ def _softmax(low, high, peak, total, visible, scale, MASKED: gl.constexpr):
 
 @gluon.jit
 def as_operand(weights, mixed, dtype: gl.constexpr):
-    """Spelled out in PTX, since a plain cast leaves a shuffle of every pair in the loop."""
+    """Round weights to `dtype` for `wgmma`, in PTX: a plain cast shuffles every pair."""
     cast: gl.constexpr = (
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
     )
@@ -127,7 +127,7 @@ def per_row(numbers, mixed):
 
 @gluon.jit
 def _fold(queries, state, rings, count, visible, scale, MASKED: gl.constexpr):
-    """Score span `count`, while the weights of the span before meet their values."""
+    """Score span `count`, while the weights of the span before are multiplied by its values."""
     mixed, before_low, before_high, peak, total = state
     low, high = _start_scores(queries, _await_span(rings[1], count))
     low_values, high_values = _await_span(rings[2], count - 1)
@@ -147,7 +147,7 @@ def _fold(queries, state, rings, count, visible, scale, MASKED: gl.constexpr):
 
 @gluon.jit
 def _clear_unwritten(page, written, layout: gl.constexpr):
-    """Slots past the last key may hold NaN, which a weight of zero would not cancel."""
+    """Zero the slots past the last key. They may hold NaN, which a zero weight would keep."""
     if written < PAGE:
         row = gl.arange(0, PAGE, gl.SliceLayout(1, layout))[:, None]
         page.store(gl.where(row < written, page.load(layout), 0.0))
@@ -163,8 +163,8 @@ def _compute(out, scale, batch, rings, HEADS: gl.constexpr, HALF: gl.constexpr):
     MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     done, count = 0, 0
-    for turn in range(gl.cdiv(batch[5], gl.num_programs(0))):
-        head, token, left, length, spans, _ = _locate(batch, turn, HEADS)
+    for wave in range(gl.cdiv(batch[5], gl.num_programs(0))):
+        head, token, left, length, spans, _ = _locate(batch, wave, HEADS)
         if left > 0:
             mbarrier.wait(q_full.index(0), done & 1)
             queries = q_buffers.index(HALF).load(gl.DotOperandLayout(0, _SCORES, 2))
@@ -227,7 +227,7 @@ def hopper_prefill(
     q, cache, out, query_starts, key_lengths, page_starts, pages, first, requests, tiles, scale,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
-    """`q` describes `[tokens, heads · dim]` and `cache` `[rows, dim]`, in blocks of one page."""
+    """`q` is a TMA descriptor of `[tokens, heads · dim]`, and `cache` of `[rows, dim]`."""
     rings = _ring(q, 1), _ring(cache, _STAGES), _ring(cache, _STAGES)
     fence_async_shared()
     pdl.follow(SM)

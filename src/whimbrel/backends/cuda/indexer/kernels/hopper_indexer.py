@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from whimbrel.backends.cuda.indexer.kernels.indexer import from_mxfp4, next_turn
+from whimbrel.backends.cuda.indexer.kernels.indexer import from_mxfp4, next_request
 from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
 from whimbrel.backends.cuda.kernels.key_ranges import locate, span
@@ -49,7 +49,7 @@ def _owner(column, BLOCK_T: gl.constexpr):
 
 @gluon.jit
 def _sum_heads(terms, BLOCK_T: gl.constexpr):
-    """`[keys, columns]` → `[keys, tokens]`"""
+    """Sum over the heads: `[keys, columns]` → `[keys, tokens]`."""
     return gl.sum(gl.sum(terms.reshape(KEYS, terms.shape[1] // 8, BLOCK_T, 8 // BLOCK_T), 1), 2)
 
 
@@ -74,7 +74,7 @@ def hopper_index_logits(
     FP4: gl.constexpr, PAGING: gl.constexpr, RELATIVE: gl.constexpr,
     BLOCK_T: gl.constexpr, BLOCK_H: gl.constexpr, STAGES: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
-    """`keys` describes `[pages, rows, bytes]`."""
+    """The indexer's logits. `keys` is a TMA descriptor of `[pages, rows, bytes]`."""
     PART: gl.constexpr = keys.block_shape[2]
     WIDTH: gl.constexpr = 2 * PART if FP4 else PART
     COLUMNS: gl.constexpr = BLOCK_T * BLOCK_H
@@ -105,7 +105,7 @@ def hopper_index_logits(
     source, ring = (keys, scales, scale_strides[0]), (buffers, full)
     lead, count = first, gl.to_tensor(0).to(gl.uint32)
     while lead < gl.minimum(first + BLOCK_T, tokens):
-        following, lows, highs = next_turn(ranges, token, starts, ends, lead, first + BLOCK_T)
+        following, lows, highs = next_request(ranges, token, starts, ends, lead, first + BLOCK_T)
         begin, high = gl.min(lows, 0) // KEYS * KEYS, gl.max(highs, 0)
         run = gl.cdiv(gl.maximum(high - begin, 0), splits * KEYS) * KEYS
         begin += gl.program_id(1) * run

@@ -1,6 +1,6 @@
 """The indexer's logits. Keys are the rows of a product, so heads are summed within a thread.
 
-No card before Blackwell multiplies MXFP4. Its values are FP8 ones too, once a vector's blocks are
+No GPU before Blackwell multiplies MXFP4. Its values are FP8 ones too, once a vector's blocks are
 brought to the scale of the largest; only a block 2¹² times smaller than that loses bits.
 """
 
@@ -70,7 +70,7 @@ def widen_mxfp4(
     packed, exponents, factors, codes, scales, count, stride, exponent_stride,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """To FP8 vectors with their even values first. Each scale is multiplied by its factor."""
+    """Convert MXFP4 vectors to FP8, even values first. Each scale is multiplied by its factor."""
     pdl.follow(SM)
     n = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count - 1).to(tl.int64)
     d = tl.arange(0, WIDTH // 2)[None, :]
@@ -84,7 +84,7 @@ def widen_mxfp4(
 
 @triton.jit
 def _products(keys, page, row, q, ENCODING: tl.constexpr, SM: tl.constexpr):
-    """`[keys, columns]`, and each key's scale."""
+    """The products `[keys, columns]` of keys and queries, and the scale of each key."""
     values, scales, strides = keys
     rows = (values + page * strides[0] + row.to(tl.int64) * strides[1])[:, None]
     scale = tl.load(scales + page * strides[2] + row * strides[3])
@@ -103,10 +103,10 @@ def _products(keys, page, row, q, ENCODING: tl.constexpr, SM: tl.constexpr):
 
 
 @triton.jit
-def next_turn(ranges, token, starts, ends, lead, end):
-    """A block's tokens take a turn for each request, and this one is that of `lead`.
+def next_request(ranges, token, starts, ends, lead, end):
+    """Pick out the block's tokens that belong to the same request as token `lead`.
 
-    Returns the token that leads the next, and the keys that each token sees in this one.
+    Returns the first token of the next request, and the keys that each token sees in this one.
     """
     following = end
     if ranges[2] is not None:
@@ -123,10 +123,10 @@ def index_logits(
     CANDIDATE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """A block takes `BLOCK_T` tokens, and one of `splits` runs of the keys that they see.
+    """The indexer's logits for `BLOCK_T` tokens, over one of `splits` runs of their keys.
 
-    Queries are FP8 for MXFP4 keys too, as `widen_mxfp4` writes them. Nothing out of sight is read
-    or written. With `candidates` or masks, `BLOCK_T` is 1.
+    Queries are FP8 for MXFP4 keys too, as `widen_mxfp4` writes them. Nothing outside a token's
+    range is read or written. With `candidates` or masks, `BLOCK_T` is 1.
     """
     pdl.follow(SM)
     first = (tl.cdiv(tokens, BLOCK_T) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK_T
@@ -149,7 +149,7 @@ def index_logits(
 
     lead = first
     while lead < tl.minimum(first + BLOCK_T, tokens):
-        following, lows, highs = next_turn(ranges, token, starts, ends, lead, first + BLOCK_T)
+        following, lows, highs = next_request(ranges, token, starts, ends, lead, first + BLOCK_T)
         low, high = tl.min(lows), tl.max(highs)
         begin, end = low // BLOCK_N * BLOCK_N, high
         if candidates is not None:

@@ -22,7 +22,7 @@ def _ordinals(row, j, inside):
 
 @triton.jit
 def _threshold(ordinals, count, slack):
-    """One that `count` ordinals reach, or up to `slack` more; or else the `count`-th highest."""
+    """A threshold that `count` to `count + slack` ordinals reach, or the `count`-th highest."""
     threshold, bit = tl.full((), _LOWEST, tl.int32), 31
     while bit >= 0:
         trial = threshold ^ tl.full((), 1, tl.int32) << bit
@@ -58,7 +58,7 @@ def _count_bits(words):
 
 @triton.jit
 def _list_likely(row, marks, listed, low, high, count, BLOCK: tl.constexpr):
-    """The number of keys that pass. The first `BLOCK` of them are listed."""
+    """List the first `BLOCK` keys that pass the threshold, and return how many pass."""
     i, length = tl.arange(0, BLOCK), high - low
     sample = _ordinals(row, low + i // 8 * (length // (BLOCK // 8)) + i % 8, i >= 0)
     rank = ((count + BLOCK) / 2 * BLOCK / length).to(tl.int32)
@@ -81,9 +81,9 @@ def _list_likely(row, marks, listed, low, high, count, BLOCK: tl.constexpr):
         each = _count_bits(bits)
         place = passed + tl.cumsum(each) - each
         passed += tl.sum(each)
-        for turn in range(tl.max(each)):
+        for nth in range(tl.max(each)):
             j = word * 32 + _count_bits(~bits & bits - 1)
-            tl.store(listed + place + turn, j, (turn < each) & (place + turn < BLOCK))
+            tl.store(listed + place + nth, j, (nth < each) & (place + nth < BLOCK))
             bits &= bits - 1
     return passed
 
@@ -92,7 +92,7 @@ def _list_likely(row, marks, listed, low, high, count, BLOCK: tl.constexpr):
 def select(
     logits, ranges, marks, listed, out, stride, count, BLOCK: tl.constexpr, SM: tl.constexpr
 ):
-    """`marks`, `[tokens, stride / 32]`, and `listed`, `[tokens, BLOCK]`, are scratch."""
+    """Select a row's top keys. `marks` `[tokens, stride / 32]` and `listed` are scratch."""
     pdl.follow(SM)
     token, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     origin, high = span(ranges, token)

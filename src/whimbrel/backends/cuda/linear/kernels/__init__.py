@@ -1,1 +1,1 @@
-"""The kernels of products with weights."""
+"""The GEMM and GEMV kernels."""

@@ -1,4 +1,4 @@
-"""One token by FP8 weights, in Gluon, for linear layers and for experts.
+"""The FP8 GEMV for Hopper, in Gluon, for linear layers and for experts.
 
 A thread takes 16 bytes of each of a few rows, and the 16 inputs that belong to them, which
 `kernels.weights` spreads over a run of 64 columns. Inputs are not rounded.
@@ -31,7 +31,7 @@ def _load_pieces(matrix, n, piece, WORDS: gl.constexpr):
 
 @gluon.jit
 def _multiply_pieces(x, piece, columns, words, SM: gl.constexpr):
-    """`[rows, pieces]`. Inputs are read in pairs."""
+    """The unscaled sums `[rows, pieces]`. Inputs are read in pairs."""
     dtype: gl.constexpr = x.dtype.element_ty
     word = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, words.type.layout)))
     first = (piece // 4 * 32 + piece % 4)[:, :, None] + 8 * word[None, :][:, None, :]

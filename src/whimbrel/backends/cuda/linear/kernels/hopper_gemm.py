@@ -1,14 +1,14 @@
-"""`x · Wᵀ` for quantised weights on Hopper, in Gluon, for linear layers and for experts.
+"""The GEMM for quantised weights on Hopper, in Gluon, for linear layers and for experts.
 
-A block stays on its processor and works through tiles. One warp copies weights to shared memory,
-and one copies inputs. Each consumer, a group of four warps, multiplies two halves of 64 rows by the
-tile's tokens; in a gated matrix these are gate rows and their up rows. A consumer waits for its
-products at every step. Two share a processor, so one widens weights while the other multiplies.
+It is a persistent kernel with specialised warps. One warp copies weights to shared memory, and one
+copies inputs. Each consumer, a warpgroup, multiplies two halves of 64 rows by the tile's tokens; in
+a gated matrix these are gate rows and their up rows. A consumer waits for its products at every
+step. Two share an SM, so one dequantises while the other multiplies.
 
 Each stage of the buffers has two barriers: `full` flips when its copies have landed, and `free`
 when the consumers are done with it.
 
-Tiles that cannot fill a round of blocks are split by columns. The last block to finish such a tile
+Tiles that cannot fill a wave of blocks are split by columns. The last block to finish such a tile
 adds its parts, in an order that timing cannot change.
 """
 
@@ -36,7 +36,7 @@ _BAND = gl.constexpr(8)  # tiles of tokens that run side by side, and so stay in
 
 @dataclass(frozen=True)
 class Gemm:
-    """What the kernel is compiled for."""
+    """The settings that the kernel is compiled for."""
 
     format: str
     tokens: int  # of a tile
@@ -93,7 +93,7 @@ def _claim_stage(barriers, count, SIZE: gl.constexpr, GEMM: gl.constexpr):
 
 @gluon.jit
 def _copy_weights(sources, buffers, barriers, sizes, table, rows, GEMM: gl.constexpr):
-    """No kernel writes weights, so their copies start while the kernel before still runs."""
+    """The producer of weights. No kernel writes them, so it starts before the last one ends."""
     values, scales, offsets = sources
     HALVES: gl.constexpr = 2 * GEMM.consumers
     SCALES: gl.constexpr = 0 if scales is None else scales.block_type.nbytes
@@ -133,7 +133,7 @@ def _copy_inputs(x, buffers, barriers, sizes, table, GEMM: gl.constexpr):
 
 @gluon.constexpr_function
 def _words_layout(words):
-    """A thread has four words of each run of 16, in the rows that the matrix unit asks it for."""
+    """The layout in which a thread has four words of each run of 16, in its `wgmma` rows."""
     runs = [[0, 1 << bit] for bit in range(4, words.bit_length() - 1)]
     lanes = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]]
     registers, warps = [[0, 1], [0, 2], [8, 0], *runs], [[16, 0], [32, 0]]
@@ -153,7 +153,7 @@ def _load_factors(buffer, words):
 
 @gluon.jit
 def _widened(buffers, slot, sums, dtype: gl.constexpr, GEMM: gl.constexpr):
-    """One half's weights `[64, columns]`, as the matrix unit takes them from registers."""
+    """Dequantise one half's weights `[64, columns]`, as a register operand of `wgmma`."""
     FORMAT: gl.constexpr = GEMM.format
     values, scales, offsets = buffers
     words = values.index(slot).load(_words_layout(values.shape[2]))
@@ -166,14 +166,14 @@ def _widened(buffers, slot, sums, dtype: gl.constexpr, GEMM: gl.constexpr):
 
 @gluon.jit
 def _add_scaled(low, high, buffers, slot, inputs):
-    """FP8 by FP8, for weights that have new scales at every step."""
+    """Add one stage's FP8 products, for weights that have new scales at every step."""
     values, scales = buffers[0], buffers[1]
     ROWS: gl.constexpr = gl.SliceLayout(1, low.type.layout)
     low_scale = scales.index(slot).reshape([HALF]).load(ROWS)
     high_scale = scales.index(slot + 1).reshape([HALF]).load(ROWS)
     zero = gl.zeros_like(low)
     pending = warpgroup_mma(values.index(slot), inputs, zero, use_acc=False, is_async=True)
-    # The matrix unit can starve those loads, and a barrier does not hold a copy back until they
+    # The tensor cores can starve those loads, and a barrier does not hold a copy back until they
     # have ended. Without the fence, they now and then read the scales of the stage's next use.
     fence_async_shared()
     low += warpgroup_mma_wait(0, [pending]) * low_scale[:, None]
@@ -201,7 +201,7 @@ def _step(low, high, buffers, slot, inputs, GEMM: gl.constexpr):
 
 @gluon.jit
 def _join_parts(low, high, job, splits, scratch, CONSUMER: gl.constexpr, GEMM: gl.constexpr):
-    """Leaves this job's part of a split tile. If it is the last, returns the whole sums."""
+    """Store this job's part of a split tile. The last job to finish gets the whole sums."""
     partials, counters = scratch
     TOKENS: gl.constexpr = low.shape[1]
     SIZE: gl.constexpr = HALF * TOKENS
@@ -247,7 +247,7 @@ def _complete(sums, terms, first_row, rows, place):
 
 @gluon.jit
 def _store(sums, out, order, first_row, width, place):
-    """`sums` is `[64, tokens]`, and `out` `[tokens, width]`."""
+    """Store `sums` `[64, tokens]` into `out` `[tokens, width]`."""
     _, _, token, begin, end = place
     # Float32 fills whole sectors as it lies, and a transpose of it would not fit shared memory.
     WIDE: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
@@ -322,11 +322,12 @@ def hopper_gemm(
     jobs, split_tiles, splits, steps, row_blocks, tokens, rows, scale_stride,
     GEMM: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
-    """The first four describe tensors in blocks: a step of one tile's tokens, or of one half.
+    """`out = x · Wᵀ`. The first four arguments are TMA descriptors.
 
-    FP8 inputs come with `x_scales` `[tokens]`, and may come with `row_scales` `[experts, rows]` in
-    place of `scales`. With a `table` from `group_by_expert`, `x` has the rows of each of its tiles
-    in turn, and so has `out`, unless an `order` says where they go.
+    Their blocks are one step of a tile's tokens, or of one half. FP8 inputs come with `x_scales`
+    `[tokens]`, and may come with `row_scales` `[experts, rows]` in place of `scales`. With a
+    `table` from `group_by_expert`, `x` has the rows of its tiles one after another, and so has
+    `out`, unless an `order` says where they go.
     """
     pdl.release(SM)
     STAGES: gl.constexpr = GEMM.stages

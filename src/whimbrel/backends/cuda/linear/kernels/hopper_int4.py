@@ -1,8 +1,8 @@
-"""One token by int4 weights, in Gluon, for scales that are paired with their offsets.
+"""The int4 GEMV for Hopper, in Gluon, for scales that are paired with their offsets.
 
-The matrix unit takes the bare codes, so a scale costs once for each piece of a row and not once for
-each weight. A warp gives the unit eight pieces of `x` in the place of eight tokens, and keeps of
-each piece of its rows the one product that belongs to it.
+The tensor cores take the bare codes, so a scale costs once for each piece of a row and not once for
+each weight. A warp gives them eight pieces of `x` in the place of eight tokens, and keeps of each
+piece of its rows the one product that belongs to it.
 """
 
 from triton.experimental import gluon
@@ -25,7 +25,7 @@ def _along(axis, layout, rank):
 
 @gluon.jit
 def _index(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
-    """Counts along one of three axes."""
+    """`arange(size)` along one of three axes."""
     i = gl.arange(0, size, _along(AXIS, LAYOUT, 3))
     return i[:, None, None] if AXIS == 0 else i[None, :, None] if AXIS == 1 else i[None, None, :]
 
@@ -35,7 +35,7 @@ def _load_pieces(
     matrix, start, GROUP: gl.constexpr, PIECE: gl.constexpr, EPILOGUE: gl.constexpr,
     SUMS: gl.constexpr,
 ):  # fmt: skip
-    """From column `start`: runs of words `[warps, rows, 16]` and scales `[warps, rows, pieces]`."""
+    """Load words `[warps, rows, 16]` and scales `[warps, rows, pieces]` from column `start`."""
     values, scales, rows, width = matrix
     WARPS: gl.constexpr = gl.num_warps()
     WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
@@ -66,7 +66,7 @@ def _raised(words, dtype: gl.constexpr):
 
 @gluon.jit
 def _multiply_pieces(x, start, columns, words, pairs):
-    """`[warps, rows, pieces]`. `kernels.weights` describes the order of the codes."""
+    """The sums `[warps, rows, pieces]`. `kernels.weights` describes the order of the codes."""
     dtype: gl.constexpr = x.dtype.element_ty
     WARPS: gl.constexpr = pairs.shape[0]
     EACH: gl.constexpr = PIECES // len(words)  # pieces to a run
@@ -105,7 +105,7 @@ def hopper_int4_gemv(
     GROUP: gl.constexpr, PIECE: gl.constexpr, EPILOGUE: gl.constexpr, ONCE: gl.constexpr,
     PREFETCH: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
-    """A block has its first weights before its input exists: all of them, if `ONCE`."""
+    """`out = x · Wᵀ`. A block loads its first weights before `x` exists: all, if `ONCE`."""
     pdl.release(SM)
     WARPS: gl.constexpr = gl.num_warps()
     STEP: gl.constexpr = WARPS * PIECES * PIECE

@@ -1,7 +1,7 @@
-"""`x · Wᵀ`, for linear layers and for experts.
+"""Triton's GEMV and GEMM, `x · Wᵀ`, for linear layers and for experts.
 
-A gated matrix holds its gate rows and then its up rows. A block takes them in turns, so that it
-ends with both halves of its outputs.
+A gated matrix holds its gate rows and then its up rows. A block reads them alternately, so that it
+can apply the activation itself.
 """
 
 import triton
@@ -14,7 +14,7 @@ from whimbrel.backends.cuda.tensor import piece
 
 @triton.jit
 def weight_rows(i, rows, EPILOGUE: tl.constexpr):
-    """The rows at places `i`. Those past the end repeat the last, and are never stored."""
+    """The weight rows for a block's places `i`. Places past the end repeat the last row."""
     if EPILOGUE.activation is not None:
         i = i // 2 + i % 2 * (rows // 2)
     return tl.minimum(i, rows - 1)
@@ -22,7 +22,7 @@ def weight_rows(i, rows, EPILOGUE: tl.constexpr):
 
 @triton.jit
 def _store(y, out, m, live, block, rows, EPILOGUE: tl.constexpr):
-    """`y` is `[tokens, rows]` of one block."""
+    """Apply the epilogue to one block's sums `y` `[tokens, rows]`, and store them."""
     y = epilogue.apply(y, EPILOGUE)
     if EPILOGUE.activation is not None:
         rows //= 2
@@ -37,9 +37,9 @@ def gemv(
     SHARE: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     PREFETCH: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """Dense weights, a token at a time: output `m` is `x[m // SHARE]` times `experts[m]`.
+    """The GEMV for dense weights: output `m` is `x[m // SHARE]` times `experts[m]`.
 
-    No block waits for another, and each has its first weights before its input exists.
+    No block waits for another, and each loads its first weights before its input exists.
     """
     pdl.release(SM)
     block, m = tl.program_id(0), tl.program_id(1)
@@ -75,12 +75,12 @@ def gemv(
 
 
 @triton.jit
-def _fetch_ahead(
+def _prefetch_rows(
     values, scales, span, rows, width,
     FORMAT: tl.constexpr, GROUP: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK_N: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """Brings the first line of each of a block's rows to L2, and their first scales."""
+    """Prefetch into L2 the first line of each of a block's rows, and their first scales."""
     place, start, end = span
     PER_WORD: tl.constexpr = columns_per_element(FORMAT)
     lane = tl.arange(0, 256)
@@ -96,11 +96,11 @@ def _fetch_ahead(
 
 @triton.jit
 def _await_product(sums, SM: tl.constexpr):
-    """Returns `sums` unchanged, once the product that makes them has ended.
+    """Return `sums` unchanged, once the `wgmma` that makes them has ended.
 
-    Hopper's matrix unit reads widened weights from registers, some time after it is started.
-    Triton leaves a loop's product running into the next step, whose weights are widened into those
-    same registers. A use of the sums within the step makes it wait, and costs no instruction.
+    Hopper's tensor cores read dequantised weights from registers, some time after they are started.
+    Triton leaves a loop's `wgmma` running into the next step, whose weights go into those same
+    registers. A use of the sums within the step makes it wait, and costs no instruction.
     """
     if SM == 90:
         sums = tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, is_pure=False, pack=1)
@@ -115,7 +115,7 @@ def gemm(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """Any format, on the matrix units. Weights take their wide side, so few tokens waste little.
+    """The GEMM for any format. Weights are the left operand, so a few tokens waste little.
 
     With `tiles` and `order` from `group_by_expert`, output `m` is `x[m // SHARE]` times its expert.
     """
@@ -131,7 +131,7 @@ def gemm(
         live = m < tokens
         if EVEN:
             span = block * BLOCK_N, first * BLOCK_K, last * BLOCK_K
-            _fetch_ahead(values, scales, span, rows, width, FORMAT, GROUP, EPILOGUE, BLOCK_N, SM)
+            _prefetch_rows(values, scales, span, rows, width, FORMAT, GROUP, EPILOGUE, BLOCK_N, SM)
         pdl.wait(SM)
     else:
         pdl.wait(SM)

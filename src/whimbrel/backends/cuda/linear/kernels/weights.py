@@ -1,7 +1,7 @@
 """Reads a tile of weights in any format, as floats.
 
 Quantised rows are int32 words, ordered so that each thread's 16-byte load holds exactly the
-weights that it must hand to the matrix unit. That unit gives thread `c` of four the columns
+weights that it must hand to the tensor cores. They give thread `c` of four the columns
 `8j + 2c + e`, `e` being 0 or 1. So in a run of 16 words, word `4c + u` holds the columns
 `8(u · pairs + p) + 2c + e` for each of its pairs `p`: in nibble `p + 4e`, or in byte `2p + e`.
 Compiled, the reshapes below move no data.
@@ -24,7 +24,7 @@ def load_weights(
     FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """Rows `n` and columns from `start`: `[len(n), BLOCK_K]`. Only dense rows may be uneven."""
+    """Load rows `n` from column `start`: `[len(n), BLOCK_K]`. Only dense rows may be uneven."""
     PER_WORD: tl.constexpr = columns_per_element(FORMAT)
     WORDS: tl.constexpr = BLOCK_K // PER_WORD
     stride = tl.multiple_of(width // PER_WORD, 16) if FORMAT != "dense" else width
@@ -72,7 +72,7 @@ def _pair(
     words, scale, offset, P: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """The two weights of pair `P` of each word, along a new last axis."""
+    """Dequantise pair `P` of each word, along a new last axis."""
     if scale.dtype == tl.int32 and SM > 0:
         even, odd = tl.inline_asm_elementwise(
             _int4_pair_ptx(dtype), "=h,=h,r,r", [words >> (4 * P), scale], (tl.int16, tl.int16),
@@ -100,7 +100,7 @@ def _pair(
 
 @triton.constexpr_function
 def _int4_pair_ptx(dtype):
-    """Two nibbles become the low bits of two floats, from which two FMAs make the weights."""
+    """PTX that puts two nibbles into the low bits of two floats, and scales them by two FMAs."""
     kind, base, one, middle = (
         ("bf16x2", "43004300", "3F803F80", "C308C308")  # 128, 1 and −(128 + 8)
         if dtype == tl.bfloat16

@@ -13,7 +13,7 @@ def compress(
     RATIO: tl.constexpr, GROUPS: tl.constexpr, PAGING: tl.constexpr, BLOCK: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """`size` channels come out. Each of the `GROUPS` groups that are pooled has its own."""
+    """Pool `GROUPS` groups of `RATIO` tokens into `size` channels, where a token ends a group."""
     pdl.follow(SM)
     token, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     _, end = span(ranges, token)

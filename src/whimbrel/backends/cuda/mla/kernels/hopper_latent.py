@@ -48,7 +48,7 @@ def _columns(COUNT: gl.constexpr):
 
 @gluon.jit
 def _buffers(dtype: gl.constexpr, COUNT: gl.constexpr):
-    """For tiles of rows: their left halves, right halves and rotary parts."""
+    """Allocate shared memory for tiles of rows: left halves, right halves and rotary parts."""
     return (
         gl.allocate_shared_memory(dtype, [COUNT, TILE, HALF], _SHARED),
         gl.allocate_shared_memory(dtype, [COUNT, TILE, HALF], _SHARED),
@@ -66,14 +66,14 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def _arrive(barrier):
-    """One thread arrives for its whole group."""
+    """Arrive at a barrier, with one thread for the whole warpgroup."""
     tl.debug_barrier()
     mbarrier.arrive(barrier)
 
 
 @gluon.jit
 def _copy(plain, rotary, buffers, stage):
-    """From pointers to rows."""
+    """Copy the rows that pointers give into one stage of the buffers."""
     for part in gl.static_range(3):
         target = buffers[part].index(stage)
         source = (rotary if part == 2 else plain + part * HALF) + _columns(target.shape[1])
@@ -85,7 +85,7 @@ def _copy(plain, rotary, buffers, stage):
 
 @gluon.jit
 def _load_fp8(cache, offsets, ROW: gl.constexpr):
-    """A tile's rotary part, and then the codes and scales of each group."""
+    """Load a tile's rotary part, and then the codes and scales of each group."""
     halves = cache.to(gl.pointer_type(gl.bfloat16)) + gl.multiple_of(offsets // 2, 8)[:, None]
     held = (gl.load(halves + ROW.rotary_at // 2 + _columns(ROTARY)),)
     for group in gl.static_range(2 * HALF // GROUP):
@@ -138,7 +138,7 @@ def _gather(keys, token, span, tiles, ring, ROW: gl.constexpr, PAGING: gl.conste
 
 @gluon.jit
 def _write(mixed, inverse, target, spare):
-    """Whole rows are written faster, so they pass through a `spare` buffer."""
+    """Store the output through a `spare` buffer, since whole rows are written faster."""
     out, stride, count = target
     dtype: gl.constexpr = out.dtype.element_ty
     spare.store((mixed * per_row(inverse, mixed)).to(dtype).to(spare.dtype, bitcast=True))

@@ -17,7 +17,7 @@ from whimbrel.backends.cuda.kernels.key_ranges import locate, span
 
 @dataclass(frozen=True)
 class Row:
-    """What a kernel is compiled for: `ops.mla.LatentFormat`, and how much of it is a value."""
+    """The `ops.mla.LatentFormat` that a kernel is compiled for, and the width of its values."""
 
     plain: int
     rotary: int
@@ -28,7 +28,7 @@ class Row:
 
 @triton.jit
 def share(keys, token, split, splits, BLOCK_N: tl.constexpr):
-    """Of the keys that a token reads: where they start, and the first and last of this block."""
+    """The start of a token's keys, and the first and last of them that this block reads."""
     _, ranges, chosen, count = keys
     start, end = span(ranges, token)
     total = end - start if chosen is None else tl.minimum(end - start, count)
@@ -100,7 +100,7 @@ def attend(
     ROW: tl.constexpr, PAGING: tl.constexpr, MORE_PAGING: tl.constexpr, BLOCKS: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """`out` is `[tokens, heads, splits, value]`. With several splits, `lse` is for `merge`."""
+    """Absorbed attention into `out` `[tokens, heads, splits, value]`, with `lse` for `merge`."""
     pdl.follow(SM)
     tiles = tl.cdiv(heads, BLOCK_H)
     token, split = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(2)
@@ -141,7 +141,7 @@ def attend(
 def merge(
     parts, lse, out, splits, width, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr
 ):
-    """One head of one token."""
+    """Join the splits of one head of one token by their log-sum-exps."""
     pdl.follow(SM)
     row, split, d = (
         tl.program_id(0).to(tl.int64),
@@ -163,7 +163,7 @@ def gather(
     ROW: tl.constexpr, PAGING: tl.constexpr, BLOCKS: tl.constexpr, BLOCK_N: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """`count` of the latents that `token` sees, from `first`, as floats side by side."""
+    """Dequantise `count` of the latents that `token` sees, from `first`, into rows of `out`."""
     pdl.follow(SM)
     n = tl.minimum(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), count - 1)
     rows = keys[0] + row_offsets(keys, token, first, n, ROW, PAGING)

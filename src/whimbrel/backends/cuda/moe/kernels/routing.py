@@ -15,7 +15,7 @@ _TAKEN = tl.constexpr(-(2**31))  # below every ordinal
 
 @dataclass(frozen=True)
 class Rule:
-    """What `route` is compiled for: the numbers of `ops.moe.Routing`."""
+    """The settings of `ops.moe.Routing` that `route` is compiled for."""
 
     experts: int
     top_k: int
@@ -41,7 +41,7 @@ def _score(x, among, RULE: tl.constexpr):
 
 @triton.jit
 def _keep_groups(ranks, BY_TWO: tl.constexpr, KEPT: tl.constexpr):
-    """`[groups, experts]`, with −inf for all but the best groups."""
+    """Mask `ranks` `[groups, experts]` with −inf outside the `KEPT` best groups."""
     merits = tl.max(ranks, 1)
     if BY_TWO:
         is_best = ranks == merits[:, None]
@@ -58,7 +58,7 @@ def route(
     RULE: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
     SM: tl.constexpr,
 ):  # fmt: skip
-    """One warp takes one token, and sees its experts as `[groups, experts of a group]`."""
+    """Choose the experts of one token in one warp, which holds `[groups, experts of a group]`."""
     pdl.follow(SM)
     TOP_K: tl.constexpr = RULE.top_k
     EACH: tl.constexpr = RULE.experts // RULE.groups
@@ -78,9 +78,9 @@ def route(
             ranks = _keep_groups(ranks, bias is not None and EACH > 1, RULE.kept_groups)
         ordinals = tl.where(exists, ranking.ordinal(ranks), _TAKEN)
         chosen = tl.zeros((BLOCK_K,), tl.int32)
-        for turn in tl.static_range(TOP_K):
+        for nth in tl.static_range(TOP_K):
             best, ordinals = ranking.take_best(ordinals, expert)
-            chosen = tl.where(slot == turn, best, chosen)
+            chosen = tl.where(slot == nth, best, chosen)
     scores = tl.where(used, _score(tl.load(logits + chosen).to(tl.float32), x, RULE), 0.0)
     if RULE.normalize:
         scores /= tl.sum(scores) + 1e-20
@@ -124,7 +124,7 @@ def combine(
     terms, weights, ids, shared, out, shared_stride, width,
     TOP_K: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """`terms` is `[pairs, width]`. A pair with id −1 was never written."""
+    """Sum each token's `terms` `[pairs, width]` by their weights. A pair with id −1 is skipped."""
     pdl.follow(SM)
     token, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -1,4 +1,4 @@
-"""Carries rows to experts on the host, and back. Kernels reach pinned memory sooner than copies."""
+"""Copies rows to and from pinned memory for experts on the host, sooner than a memcpy would."""
 
 import triton
 import triton.language as tl

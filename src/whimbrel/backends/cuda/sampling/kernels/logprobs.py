@@ -14,10 +14,10 @@ def _load_chunk(logits, chunk, vocab, CHUNK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize_on_alignment=["tokens"])
-def survey(
+def chunk_stats(
     logits, tokens, bests, masses, above, stride, vocab, CHUNK: tl.constexpr, SM: tl.constexpr
 ):
-    """Of each chunk: its best key, its mass relative to that, and how many beat the row's token."""
+    """Store each chunk's best key, its mass relative to that, and how many beat the row's token."""
     pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     logits += row * stride
@@ -31,11 +31,11 @@ def survey(
 
 
 @triton.jit(do_not_specialize=["top"], do_not_specialize_on_alignment=["tokens"])
-def list_best(
+def top_logprobs(
     logits, tokens, bests, masses, above, ids, logprobs, ranks, stride, vocab, top,
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """Takes the best of the chunks' bests `top` times, and rereads only the chunk that gave it."""
+    """List a row's `top` likeliest tokens, rereading only the chunk that held the last one."""
     pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
     logits += row * stride

@@ -1,8 +1,8 @@
-"""Draws a token for each row, with no sort and no word from the host.
+"""Samples a token for each row, with no sort and no synchronisation with the host.
 
 `adjust` applies bias, penalties and masks. For rows with top-k or top-p, `shortlist` keeps the few
 scores that could matter, and `find_cutoff` bisects them for the lowest that passes. `draw` adds
-Gumbel noise and `choose` takes the largest. Rows are cut into chunks to fill the card.
+Gumbel noise and `choose` takes the largest. Rows are cut into chunks to fill the GPU.
 """
 
 import triton
@@ -20,8 +20,8 @@ _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _FREQUENCY, _PRESENCE = (
 _TOP_K, _SEED_LOW, _SEED_HIGH, _USES = (tl.constexpr(int(column)) for column in IntParam)
 _BIAS, _COUNTS, _ALLOWED = (tl.constexpr(int(flag)) for flag in Uses)
 
-STRETCH = tl.constexpr(128)
-"""`adjust` notes the best score of every so many."""
+SEGMENT = tl.constexpr(128)
+"""`adjust` stores the best score of each segment of this many tokens."""
 
 # Probabilities are summed as integers, so that the order of the shortlist cannot matter.
 _UNIT = tl.constexpr(2.0**40)
@@ -40,7 +40,7 @@ def adjust(
     logits, scores, peaks, tallies, finite, req_indices, floats, ints, bias, counts, allowed,
     stride, vocab, CHUNK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """`finite` `[rows, chunks]` counts the logits of each chunk that are finite."""
+    """Apply bias, penalties and masks. `finite` `[rows, chunks]` counts the finite logits."""
     pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     req_index = tl.load(req_indices + row).to(tl.int64)
@@ -66,9 +66,9 @@ def adjust(
         words = tl.load(allowed + req_index * tl.cdiv(vocab, 32) + token // 32, inside, 0)
         x = tl.where((words >> token % 32) & 1 != 0, x, -float("inf"))
     tl.store(scores + row * vocab + token, x, inside)
-    STRETCHES: tl.constexpr = CHUNK // STRETCH
-    peaks += (row * tl.num_programs(1) + chunk) * STRETCHES + tl.arange(0, STRETCHES)
-    tl.store(peaks, tl.max(x.reshape(STRETCHES, STRETCH), 1))
+    SEGMENTS: tl.constexpr = CHUNK // SEGMENT
+    peaks += (row * tl.num_programs(1) + chunk) * SEGMENTS + tl.arange(0, SEGMENTS)
+    tl.store(peaks, tl.max(x.reshape(SEGMENTS, SEGMENT), 1))
     if chunk == 0:
         tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
 
@@ -86,7 +86,7 @@ def _filters(req_index, floats, ints):
 
 @triton.jit
 def _load_peaks(peaks, row, CHUNK: tl.constexpr, CHUNKS: tl.constexpr):
-    count, i = tl.num_programs(1) * (CHUNK // STRETCH), tl.arange(0, CHUNKS * CHUNK // STRETCH)
+    count, i = tl.num_programs(1) * (CHUNK // SEGMENT), tl.arange(0, CHUNKS * CHUNK // SEGMENT)
     return tl.load(peaks + row * count + i, i < count, -float("inf"))
 
 
@@ -100,7 +100,7 @@ def shortlist(
     scores, peaks, tallies, listed, req_indices, floats, ints, vocab,
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """A row's `tallies` are the length of its list and the mass of all that passes min-p."""
+    """List the scores that may pass. `tallies` are the list's length and the mass above min-p."""
     pdl.follow(SM)
     row = tl.program_id(0).to(tl.int64)
     req_index = tl.load(req_indices + row)
@@ -115,7 +115,7 @@ def shortlist(
             tallies + 2 * row + 1, tl.sum(tl.where(kept, _mass(scaled), 0)), sem="relaxed"
         )
         if top_k > 0:
-            # The k-th best stretch is no better than the k-th best token. Half its bits will do.
+            # The k-th best segment is no better than the k-th best token. Half its bits will do.
             ordinals, floor = ranking.ordinal(best), tl.full((), -(2**31), tl.int64)
             for bit in range(31, 15, -1):
                 trial = floor + (tl.full((), 1, tl.int64) << bit)
@@ -197,7 +197,7 @@ def draw(
     scores, peaks, cutoffs, winners, req_indices, positions, floats, ints, vocab,
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """The key of each chunk's best token."""
+    """Add Gumbel noise to the scores that pass, and store the key of each chunk's best token."""
     pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     req_index = tl.load(req_indices + row)
