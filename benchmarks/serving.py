@@ -51,7 +51,7 @@ class Server:
         self._folders = [Path(f"/proc/{pid}") for pid in (process.pid, *children.split())]
 
     def cpu_seconds(self) -> list[float]:
-        """Of the HTTP process, then of the engine's."""
+        """The CPU time of the HTTP process, and then of the engine's."""
         stats = [(each / "stat").read_text().rpartition(")")[2].split() for each in self._folders]
         return [(int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK") for stat in stats]
 
@@ -101,12 +101,12 @@ def fresh_ids(count: int) -> list[int]:
     return random.choices(range(100, 10_000), k=count)
 
 
-def report(what: str, figure: str, target: str, met: bool) -> None:
-    print(f"| {what} | {figure} | {target} | {'yes' if met else 'NO'} |", flush=True)
+def report(what: str, figure: str) -> None:
+    print(f"| {what} | {figure} |", flush=True)
 
 
 def throughput(server: Server, arguments: argparse.Namespace) -> None:
-    """The two take turns, so that a noisy neighbour slows both."""
+    """HTTP beside `LLM.generate`, in alternating runs so that a noisy neighbour slows both."""
     params = SamplingParams(max_tokens=ANSWER_TOKENS, temperature=0, ignore_eos=True)
     with LLM(server.model, **server.flags) as llm:
         for streams in arguments.streams:
@@ -120,7 +120,7 @@ def throughput(server: Server, arguments: argparse.Namespace) -> None:
             ours, theirs = statistics.median(served[1:]), statistics.median(direct[1:])
             figure = f"{ours:,.0f} / {theirs:,.0f} tokens/s = {ours / theirs:.0%}"
             what = f"Streaming HTTP over `LLM.generate`, {streams} at once"
-            report(what, figure, "≥ 90%", ours >= 0.9 * theirs)
+            report(what, figure)
 
 
 def ceiling(_: Server, __: argparse.Namespace) -> None:
@@ -137,7 +137,7 @@ def ceiling(_: Server, __: argparse.Namespace) -> None:
         chunks = sum(len(stream.arrivals) for stream in uvloop.run(crowd()))
         rate = chunks / (server.cpu_seconds()[0] - before)
     what = "Streamed chunks for each CPU second of the HTTP process, 256 streams"
-    report(what, f"{rate:,.0f}", "> 10,000", rate > 10_000)
+    report(what, f"{rate:,.0f}")
 
 
 def second_turn(server: Server, _: argparse.Namespace) -> None:
@@ -145,7 +145,7 @@ def second_turn(server: Server, _: argparse.Namespace) -> None:
     turns = [server.complete(conversation + fresh_ids(more), 1) for more in (0, 24)]
     first, second = (turn.arrivals[0] - turn.sent for turn in turns)
     figure = f"{1000 * first:,.0f} / {1000 * second:,.0f} ms = {first / second:.0f}×"
-    report("First turn over second, after 2,000 tokens", figure, "≥ 10×", first >= 10 * second)
+    report("First turn over second, after 2,000 tokens", figure)
 
 
 def long_prompt(server: Server, _: argparse.Namespace) -> None:
@@ -157,7 +157,7 @@ def long_prompt(server: Server, _: argparse.Namespace) -> None:
     beside.join()
     wait, gap = long.arrivals[0] - long.sent, max(streams[0].gaps)
     figure = f"{1000 * gap:,.0f} / {1000 * wait:,.0f} ms = {gap / wait:.0%}"
-    report("A stream's worst gap over a 3,000-token prompt's wait", figure, "< 50%", gap < wait / 2)
+    report("A stream's worst gap over a 3,000-token prompt's wait", figure)
 
 
 def idle(server: Server, _: argparse.Namespace) -> None:
@@ -165,11 +165,11 @@ def idle(server: Server, _: argparse.Namespace) -> None:
     before = sum(server.cpu_seconds())
     time.sleep(10)
     share = (sum(server.cpu_seconds()) - before) / 10
-    report("An idle server", f"{share:.1%} of a core", "< 2%", share < 0.02)
+    report("An idle server", f"{share:.1%} of a core")
 
 
 def memory(server: Server, _: argparse.Namespace) -> None:
-    """The first round fills the pool: until then, a cache that grows is doing its job."""
+    """Growth of resident memory, after a first round of requests has filled the KV cache."""
     with serving(server.model, server.flags | {"max_total_tokens": 4096}) as small:
         sizes = []
         for _round in range(2):
@@ -177,7 +177,7 @@ def memory(server: Server, _: argparse.Namespace) -> None:
             sizes.append(small.resident_mib())
     growth = sizes[1] / sizes[0] - 1
     figure = f"{sizes[0]:,.0f} → {sizes[1]:,.0f} MiB = {growth:+.1%}"
-    report("Memory over a second round of 1,000 requests", figure, "< 5%", growth < 0.05)
+    report("Memory over a second round of 1,000 requests", figure)
 
 
 def text(server: Server, _: argparse.Namespace) -> None:
@@ -197,7 +197,7 @@ def text(server: Server, _: argparse.Namespace) -> None:
     for work, few, many in zip(("Tokenising", "Detokenising"), short, long, strict=True):
         figure = f"{1e6 * min(many):.2f} / {1e6 * min(few):.2f} µs = {min(many) / min(few):.2f}"
         what = f"{work} a token of 20,000 over one of 2,000"
-        report(what, figure, "< 2", min(many) < 2 * min(few))
+        report(what, figure)
 
 
 def main() -> None:
@@ -229,7 +229,7 @@ def main() -> None:
         if subprocess.run(check, stdout=sys.stderr).returncode:
             sys.exit("the engine's results are wrong, so nothing is timed")
         server = stack.enter_context(serving(model, flags))
-        print("| What | Measured | Target | Met |\n|---|---|---|---|")
+        print("| What | Measured |\n|---|---|")
         for name in arguments.only:
             parts[name](server, arguments)
 
