@@ -199,6 +199,18 @@ def test_results_find_their_calls_in_any_history():
     assert render(source, ids_used_again).endswith("(Ely)(Ayr)][tool|ely][tool|ayr]")
 
 
+def test_results_find_their_calls_across_a_users_message():
+    source, (wait,) = template(WITH_CALLS), turns("user|Wait")
+    question, turn, rye, ely, ayr = calling("Ayr", "Ely", "Rye")
+    text = render(source, [question, turn, ely, wait, rye, ayr])
+    assert text.endswith("(Ely)(Ayr)(Rye)][tool|ely][user|Wait][tool|ayr][tool|rye]")
+    text = render(source, [question, turn, ely, wait, rye])
+    assert text.endswith("(Ely)(Rye)(Ayr)][tool|ely][user|Wait][tool|rye]")
+    (_, first, ayr), (_, second, ely) = calling("Ayr"), calling("Ely")
+    text = render(source, [question, first, wait, second, ely, ayr])
+    assert text.endswith("(Ayr)][user|Wait][assistant|(Ely)][tool|ayr][tool|ely]")
+
+
 @pytest.mark.parametrize(
     "source",
     [template(), template(WITH_CALLS).replace("in m.tool_calls", "in m.tool_calls if tools")],

@@ -5,8 +5,10 @@ Each takes plain messages, and leaves alone those that do not have the shape in 
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Collection, Sequence
-from itertools import groupby
+from functools import partial
+from itertools import count, groupby, pairwise
 from typing import Any
 
 from whimbrel.text.chat import REASONING_KEYS, Json
@@ -112,31 +114,41 @@ def results_as_user(messages: Messages) -> Messages:
 
 def results_in_order(messages: Messages) -> Messages:
     """Sort tool results into the order of their calls, for a template that shows no ids."""
+    runs = [list(run) for _, run in groupby(messages, key=lambda each: "tool_calls" in each)]
     shaped: Messages = []
-    start = 0  # of the messages since the last results
-    for is_result, group in groupby(messages, key=lambda each: each["role"] == "tool"):
-        if not is_result:
-            start = len(shaped)
-            shaped += group
+    places: dict[str, int] = {}  # of the latest call with each id
+    counter = count()
+    for run, following in pairwise([*runs, []]):
+        if "tool_calls" in run[0]:
+            for message in _calls_by_result(run, following):
+                shaped.append(message)
+                places |= {str(call.get("id")): next(counter) for call in message["tool_calls"]}
             continue
-        results = list(group)
-        answered = {str(result.get("tool_call_id")) for result in results}
-        places: dict[str, int] = {}
-        first = len(shaped)
-        while first > start and "tool_calls" in shaped[first - 1]:
-            first -= 1
-        for index in range(first, len(shaped)):
-            # A call that has no result goes last, or it would take the next one's.
-            calls = sorted(
-                shaped[index]["tool_calls"], key=lambda call: str(call.get("id")) not in answered
-            )
-            shaped[index] = shaped[index] | {"tool_calls": calls}
-            for call in calls:
-                places.setdefault(str(call.get("id")), len(places))
-        shaped += sorted(
-            results, key=lambda it: places.get(str(it.get("tool_call_id")), len(places))
-        )
+        for is_result, group in groupby(run, key=_is_result):
+            members = list(group)
+            shaped += sorted(members, key=partial(_place, places)) if is_result else members
     return shaped
+
+
+def _calls_by_result(calling: Messages, following: Messages) -> Messages:
+    """Move calls whose results come later, or never, last. They would take another's result."""
+    numbers: dict[str, int] = {}  # of the run of results that answers each id
+    for number, (is_result, group) in enumerate(groupby(following, key=_is_result)):
+        for result in group if is_result else ():
+            numbers.setdefault(str(result.get("tool_call_id")), number)
+
+    def number_of(call: Json) -> float:
+        return numbers.get(str(call.get("id")), math.inf)
+
+    return [each | {"tool_calls": sorted(each["tool_calls"], key=number_of)} for each in calling]
+
+
+def _is_result(message: Json) -> bool:
+    return bool(message["role"] == "tool")
+
+
+def _place(places: dict[str, int], result: Json) -> float:
+    return places.get(str(result.get("tool_call_id")), math.inf)
 
 
 def one_call_a_turn(messages: Messages) -> Messages:
