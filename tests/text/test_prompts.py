@@ -232,10 +232,13 @@ def test_a_given_template_may_be_json_or_a_path(folder):
         ("missing.jinja", "neither Jinja nor a file"),
         ("chatml" * 999, "neither Jinja nor a file"),
         ('{"template": "{{ messages }}"}', "no template under chat_template"),
+        ('{"chat_template": "{{ messages }}",}', "JSON with a mistake: .* line 1"),
+        ('// mine\n{\n  "chat_template": "{{ messages }}"\n}', "JSON with a mistake"),
+        ('[{"name": "default", "template": "{{ messages }}"}]', "no template under chat_template"),
         ("USER: {{ 1 }}", "leaves the user's message out"),
         ("USER: {{ prompt }}", "leaves the user's message out"),
     ],
-    ids=["path", "words", "JSON", "fixed", "prompt"],
+    ids=["path", "words", "JSON", "comma", "comment", "list", "fixed", "prompt"],
 )
 def test_a_useless_template_stops_the_start(folder, given, cause):
     with pytest.raises(SettingsError, match=cause):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property
@@ -17,7 +18,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
 from whimbrel.core.text_file import read_text
-from whimbrel.text.chat import parse_json
+
+_JSON_KEY = re.compile(r"""[{,]\s*["']chat_template["']\s*:""")
 
 
 class _Generation(Extension):
@@ -107,8 +109,13 @@ def given_templates(given: str | os.PathLike[str]) -> dict[str, str]:
         if not os.path.isfile(path := os.path.expanduser(source)):  # noqa: PTH111, PTH113
             raise SettingsError(f"the chat template {source!r:.80} is neither Jinja nor a file")
         source = read_text(Path(path))
-    if not isinstance(settings := parse_json(source), dict):
+    try:
+        settings = json.loads(source)
+    except (ValueError, RecursionError) as error:
+        if _JSON_KEY.search(source):  # as Jinja it would render, braces and all
+            raise SettingsError(f"the chat template is JSON with a mistake: {error}") from None
         return {"default": source}
+    settings = settings if isinstance(settings, dict) else {}
     if not (sources := named_templates(settings.get("chat_template"))):
         raise SettingsError("the chat template is JSON that has no template under chat_template")
     return sources
