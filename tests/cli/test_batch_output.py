@@ -139,6 +139,24 @@ def test_an_output_that_was_saved_again_keeps_its_rows_apart(path, resave):
     assert rows_in(path) == [("a", False), ("b", False)]
 
 
+@pytest.mark.parametrize("line_end", [b"\r", b""])
+def test_rows_on_one_line_are_not_dropped_as_a_torn_row(path, line_end):
+    run(path, A, B)
+    path.write_bytes(saved := path.read_bytes().replace(b"\n", line_end))
+    with pytest.raises(SettingsError, match=r"line 1 of .* is not a batch result"):
+        run(path, A, B)
+    assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize("name", ["special_tokens_map", "added_tokens", "quantize_config"])
+def test_every_file_of_settings_is_part_of_the_model(tmp_path, name):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_bytes(b"\2\0\0\0\0\0\0\0{}")
+    before = open_checkpoint(str(tmp_path)).fingerprint()
+    (tmp_path / f"{name}.json").write_text('{"bits": 4}')
+    assert open_checkpoint(str(tmp_path)).fingerprint() != before
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_saving_over_a_running_output_ends_the_run(path, in_place):
     with closing(Output(path, ORIGIN)) as output:

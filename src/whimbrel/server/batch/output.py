@@ -86,7 +86,7 @@ class Output:
             try:
                 rows[number] = msgspec.json.decode(text, type=Row)
             except (msgspec.DecodeError, UnicodeError):
-                if data.endswith(b"\n") or not ROW_START.startswith(text[: len(ROW_START)]):
+                if not _is_torn(data):
                     raise SettingsError(
                         f"line {number} of {self._path} is not a batch result: "
                         "choose another output"
@@ -128,6 +128,13 @@ class Output:
             raise SettingsError(f"another run is writing {self._path}") from error
         except OSError as error:
             raise SettingsError(f"cannot write {self._path}: {error.strerror}") from error
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether a line that does not parse is the start of one row, and so may be dropped."""
+    text = line.removeprefix(codecs.BOM_UTF8).strip()
+    starts_row = ROW_START.startswith(text[: len(ROW_START)])
+    return starts_row and not line.endswith(b"\n") and ROW_START not in text[1:]
 
 
 def _open_alone(path: Path) -> BinaryIO:
