@@ -29,6 +29,16 @@ def test_steady_sounds_have_no_activity(samples):
     assert not find_activity(samples).any()
 
 
+@pytest.mark.parametrize("background", [0, 0.002])
+def test_a_ticking_clock_has_no_activity(background):
+    """whisper-tiny hears "Thank you for watching!" in one."""
+    tick = hiss(0.03, 0.2) * np.exp(-np.arange(480) / 64)
+    samples = hiss(10, background)
+    for start in range(4000, 150_000, 15_900):
+        samples[start : start + len(tick)] += tick
+    assert not find_activity(samples).any()
+
+
 @needs_speech
 @pytest.mark.parametrize("gain", [1, 1e-5])
 def test_a_word_in_louder_noise_is_active_at_any_level(gain):

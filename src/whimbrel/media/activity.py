@@ -15,6 +15,8 @@ _BAND_EDGES = np.array([100, 400, 700, 1000, 1400, 1900, 2500, 3200, 4000, 6000]
 _SMOOTHING = 7  # frames
 _LONGEST_SOUND = 101  # frames; a level that lasts longer is background
 _RISE = 10 ** (7 / 10)  # in power; steady noise strays less far from its own lows
+_CLICK = 3  # frames that a click may touch
+_LASTING_RISE = 10 ** (4 / 10)  # that is left without those
 _LEAKAGE = 1e-6  # of the loudest band's background, which other bands cannot be told from
 _BLOCK = 3000  # frames at a time, which bounds the memory
 
@@ -22,8 +24,8 @@ _BLOCK = 3000  # frames at a time, which bounds the memory
 def find_activity(samples: Array) -> Array:
     """Return a bool for each `FRAME`: whether some frequency band rises above its background.
 
-    Speech rises and falls with its syllables, which silence, hiss, hum and tones do not. Only
-    ratios count, so the answer is the same however quiet the recording is.
+    Speech rises and falls with its syllables, which silence, hiss, hum and tones do not, and lasts
+    longer than a click. Only ratios count, so the answer is the same however quiet the sound is.
     """
     frames, margin = -(-len(samples) // FRAME), _LONGEST_SOUND + _SMOOTHING
     blocks = []
@@ -40,12 +42,14 @@ def _rises(samples: Array) -> Array:
         return np.zeros(len(frames), bool)
     spectra = np.fft.rfft(frames * np.hanning(FRAME))
     bands = np.add.reduceat(np.square(np.abs(spectra)), _BAND_EDGES, axis=1)[:, :-1]
-    power = neighbours(bands, _SMOOTHING, "reflect").mean(axis=-1)
+    nearby = np.sort(neighbours(bands, _SMOOTHING, "reflect"))
+    power, lasting = nearby.mean(axis=-1), nearby[..., :-_CLICK].mean(axis=-1)
     # An opening: it follows steps and ramps, and removes every peak shorter than its width.
     lows = neighbours(power, _LONGEST_SOUND).min(axis=-1)
     background = neighbours(lows, _LONGEST_SOUND).max(axis=-1)
     background = np.maximum(background, _LEAKAGE * background.max(axis=1, keepdims=True))
-    active: Array = (power > _RISE * background).any(axis=1)
+    lasts = neighbours((lasting > _LASTING_RISE * background).any(axis=1), _SMOOTHING).any(axis=1)
+    active: Array = (power > _RISE * background).any(axis=1) & lasts
     return active
 
 
