@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -89,6 +90,17 @@ def test_python_gets_an_error_and_keeps_its_cores(folder):
             with pytest.raises(WhimbrelError, match="another rank has ended"):
                 attempt()
     assert not is_alive(follower)
+
+
+def test_a_request_that_cannot_be_sent_fails_only_its_own_thread(folder):
+    params = SamplingParams(max_tokens=300, ignore_eos=True, seed=0)
+    with LLM(folder, device="cpu", tp=2, max_total_tokens=4096) as llm:
+        (alone,) = llm.generate([[1]], params)
+        stream = llm.stream([1], params)
+        first = next(stream)
+        with ThreadPoolExecutor() as pool, pytest.raises(WhimbrelError, match="cannot be sent"):
+            pool.submit(llm.generate, [[1]], SamplingParams(top_k=10**30)).result()
+        assert first + "".join(stream) == alone.outputs[0].text
 
 
 def test_a_failed_start_gives_pytorch_its_threads_back(folder, request):
