@@ -22,9 +22,9 @@ from whimbrel.models import find_model
 
 def weigh(folder, quantization=None):
     checkpoint = open_checkpoint(str(folder))
-    model = find_model(checkpoint.config)
+    config = find_model(checkpoint.config).read(checkpoint.config)
     scope = Scope(ReferenceBackend("bfloat16"), checkpoint, quantization, 64)
-    return least_bytes(partial(model, model.Config.read(checkpoint.config)), scope)
+    return least_bytes(config.build, scope)
 
 
 def weights(model, *names):
@@ -66,8 +66,7 @@ def test_a_cpu_refuses_too(tmp_path, monkeypatch):
 def test_ranks_of_one_host_share_its_memory(tmp_path, monkeypatch):
     checkpoint = open_checkpoint(str(save(tiny_model("llama"), tmp_path)))
     monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: weigh(tmp_path) + 1)
-    model = find_model(checkpoint.config)
-    build = partial(model, model.Config.read(checkpoint.config))
+    build = find_model(checkpoint.config).read(checkpoint.config).build
     scope = partial(Scope, ReferenceBackend("bfloat16"), checkpoint, None, 64)
     check_fit(build, scope())
     with pytest.raises(SettingsError, match="more GPUs or hosts"):

@@ -1,6 +1,7 @@
 """Windows, chunks, sinks, caps and FP8 caches, in the families that need them."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.support.tiny import (
     save,
     tiny_model,
 )
+from tests.support.toy import byte_tokenizer
 from whimbrel import LLM, WhimbrelError
 from whimbrel.core.errors import CheckpointError
 from whimbrel.models import find_model
@@ -95,18 +97,23 @@ def test_gemma3_with_flat_defaults_beside_its_two_ropes(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", VARIANT_FAMILIES)
-def test_a_subclass_may_override_load_mlp(tmp_path, monkeypatch, model_type):
+def test_every_block_builds_the_mlp_of_its_spec(tmp_path, monkeypatch, model_type):
     model = tiny_model(model_type)
-    family, layers = find_model(model.config.to_dict()), []
-    load_mlp = family.load_mlp
+    family, built = find_model(model.config.to_dict()), set()
+    original = family.layer
 
-    def override(cls, config, layer, index):
-        layers.append(index)
-        return load_mlp(config, layer, index)
+    def layer(config, index):
+        spec = original(config, index)
 
-    monkeypatch.setattr(family, "load_mlp", classmethod(override))
+        def build(scope):
+            built.add(index)
+            return spec.mlp.build(scope)
+
+        return spec._replace(mlp=SimpleNamespace(build=build))
+
+    monkeypatch.setattr(family, "layer", layer)
     open_engine(save(model, tmp_path), device="reference", max_model_len=64)
-    assert set(layers) == set(range(model.config.num_hidden_layers))
+    assert built == set(range(model.config.num_hidden_layers))
 
 
 def test_a_multimodal_checkpoint_runs_its_text_model(tmp_path):
@@ -123,6 +130,7 @@ def test_a_multimodal_checkpoint_runs_its_text_model(tmp_path):
     )
     model = randomized(transformers.Gemma3ForConditionalGeneration(config))
     check(model, save(model, tmp_path))
+    byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
     with (
         LLM(tmp_path, chat_template="{{ messages }}") as llm,
@@ -227,3 +235,10 @@ def test_bad_scales_are_refused(tmp_path, scale, message):
     open_engine(tmp_path, device="cpu")
     with pytest.raises(CheckpointError, match=f"layers.1.self_attn.k_scale .* {message}"):
         open_engine(tmp_path, device="cpu", kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_an_absurd_layer_count_is_refused(model_type):
+    config = SIZES | {"model_type": model_type, "num_hidden_layers": 5000}
+    with pytest.raises(CheckpointError, match=r"<= 4096 .*num_hidden_layers"):
+        find_model(config).read(config)

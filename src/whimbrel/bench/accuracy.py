@@ -60,7 +60,7 @@ def default_tolerance(checkpoint: Checkpoint, settings: EngineSettings) -> float
 def start_exact(model: str, settings: EngineSettings) -> AnyEngine:
     """An engine on the CPU in float32. It rounds weights as `settings` say, and nothing else."""
     checkpoint = open_checkpoint(model, settings.load_format)
-    config = find_model(checkpoint.config).Config.read(checkpoint.config)
+    config = find_model(checkpoint.config).read(checkpoint.config)
     context = min(settings.max_model_len or config.context, config.context, _PROMPTS[-1] + _ANSWER)
     exact = EngineSettings(
         device="cpu",

@@ -12,7 +12,7 @@ from whimbrel.layers.cache_scales import largest_output, safe_scale, stored_scal
 from whimbrel.layers.linear import OutputProjection, Projections
 from whimbrel.layers.rope import Rope
 from whimbrel.layers.scope import Cache, NormKind, Scope
-from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
+from whimbrel.ops.attention import CacheScales, Rotary, Variant
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Array, Tensor
@@ -43,9 +43,23 @@ class AttentionShape:
     output_bias: bool = False
     head_norm: NormKind | None = None  # of each query and key head, before RoPE
     norm_per_head: bool = False  # whether each head has weights of its own for that
-    variant: Variant = PLAIN
+    causal: bool = True
+    window: int | None = None  # this and the next two are as in `Variant`
+    chunk: int | None = None
+    soft_cap: float | None = None
     sinks: bool = False
     temperature: Temperature | None = None
+
+    def check(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.rope and self.rope.divisors and 2 * len(self.rope.divisors) != self.head_dim:
+            raise ValueError("RoPE's divisors are not one for each pair of a head")
+        if self.head_dim % 2:
+            raise ValueError(f"RoPE needs an even head_dim, not {self.head_dim}")
+
+    def build(self, layer: Scope, input_norm: Norm) -> "Attention":
+        return Attention(layer / "self_attn", self, input_norm)
 
     @property
     def pair_order(self) -> Array:
@@ -80,7 +94,7 @@ class Attention:
             factors = scope.tables.get(heat, scope.ops, scope.positions, heat.factors)
             self._rotary = replace(self._rotary, query_scales=factors)
 
-        variant = shape.variant
+        variant = Variant(shape.causal, shape.window, shape.chunk, shape.soft_cap)
         if shape.sinks:
             sinks = (scope / "sinks").array(shape.heads)[queries]
             variant = replace(variant, sinks=scope.ops.upload(sinks))

@@ -6,14 +6,11 @@ from whimbrel.core.cache import CacheSpec
 from whimbrel.layers.attention import Attention, AttentionShape
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import Cache, Scope
-from whimbrel.ops.attention import Variant
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch, whole_request
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Packed
-
-_BOTH_WAYS = Variant(causal=False)
 
 
 def pack_convolution(scope: Scope, outputs: int, inputs: int, taps: int) -> Packed:
@@ -28,7 +25,7 @@ class EncoderAttention:
     """One source of `length` rows is encoded at a time, so all layers share a batch and a cache."""
 
     def __init__(self, ops: Backend, shape: AttentionShape, length: int) -> None:
-        self._shape = replace(shape, variant=_BOTH_WAYS)
+        self._shape = replace(shape, causal=False)
         spec = CacheSpec((2, shape.kv_heads, shape.head_dim), ops.dtype.name)
         pages = range(-(-length // ops.page_size))
         self._cache = Cache(spec, ops.attention.allocate_cache(spec, len(pages)))
@@ -45,7 +42,7 @@ class CrossAttention(Attention):
     def __init__(self, scope: Scope, shape: AttentionShape, source_norm: Norm, length: int) -> None:
         spec = CacheSpec((2, shape.kv_heads, shape.head_dim), scope.cache_dtype)
         cache = scope.declare_cache(replace(spec, source_length=length))
-        super().__init__(scope, replace(shape, variant=_BOTH_WAYS), source_norm, cache)
+        super().__init__(scope, replace(shape, causal=False), source_norm, cache)
         self._query = Linear(scope / "q_proj", shape.heads * shape.head_dim, shape.hidden)
 
     def write(self, source: Tensor, batch: Batch) -> None:

@@ -10,8 +10,6 @@ from whimbrel.checkpoint.sharding import take_columns
 from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.linear import can_fuse, split_gate_up
 from whimbrel.layers.scope import Scope
-from whimbrel.ops.activation import Activation
-from whimbrel.ops.moe import Routing
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Dense, GroupedInt, Packed, Weight, take_rows
 
@@ -27,31 +25,18 @@ Reader = Callable[[int], list[Weight]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertShape:
+class StackShape:
+    """The sizes of a layer's routed experts, and how a checkpoint lays out a stack of them."""
+
     hidden: int
     inner: int
     count: int
-    routing: Routing
-    activation: Activation
     transposed: bool = False  # whether float stacks are `[experts, inputs, outputs]`
-    alternating: bool = False  # whether their gate and up rows take turns
-    weighs_inputs: bool = False  # whether the one chosen expert's weight goes before it
-
-    def check(self) -> None:
-        if self.routing.top_k > self.count:
-            raise ValueError(f"num_experts_per_tok is more than the {self.count} experts")
-        groups, kept = self.routing.groups, self.routing.kept_groups
-        if (
-            self.count % groups
-            or not self.routing.top_k <= kept * self.count // groups <= self.count
-        ):
-            raise ValueError(f"n_group and topk_group do not fit the {self.count} experts")
-        if self.weighs_inputs and self.routing.top_k != 1:
-            raise ValueError("num_experts_per_tok other than 1 is not supported in this family")
+    alternating: bool = False  # whether their gate and up rows are interleaved
 
 
 def load_stacks(
-    scope: Scope, shape: ExpertShape, owned: range, span: slice
+    scope: Scope, shape: StackShape, owned: range, span: slice
 ) -> tuple[Packed, Packed]:
     """Gate and up, and down, of the `owned` experts and this `span` of their width."""
     for index in range(shape.count):
@@ -61,7 +46,7 @@ def load_stacks(
     return _pack(scope, owned, gate_up, gated=True), _pack(scope, owned, down, gated=False)
 
 
-def _find_experts(scope: Scope, shape: ExpertShape, span: slice) -> tuple[Reader, Reader]:
+def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader, Reader]:
     """Readers of gate and up, and of down, under whichever names they are stored."""
     hidden, inner, experts = shape.hidden, shape.inner, scope / "experts"
 

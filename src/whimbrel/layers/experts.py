@@ -1,32 +1,65 @@
 """A mixture of experts: a router chooses a few gated MLPs for each token."""
 
+from dataclasses import dataclass, replace
+
 from whimbrel.core.errors import SettingsError
 from whimbrel.distributed.ranks import Rows
-from whimbrel.layers.expert_stacks import ExpertShape, load_stacks
-from whimbrel.layers.linear import MlpShare
+from whimbrel.layers.expert_stacks import StackShape, load_stacks
+from whimbrel.layers.linear import MlpShape, MlpShard
 from whimbrel.layers.scope import Scope
+from whimbrel.ops.activation import SILU, Activation
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.moe import Routing
 from whimbrel.ops.tensor import Tensor
 
 
-class Experts:
-    """`shared` is where the shared expert is stored, and its width."""
+@dataclass(frozen=True, kw_only=True)
+class ExpertShape(StackShape):
+    """The sizes and options of a mixture of experts, and the names of its modules."""
 
-    def __init__(
-        self,
-        scope: Scope,
-        router: Scope,
-        shape: ExpertShape,
-        shared: tuple[Scope, int] | None = None,
-    ) -> None:
+    routing: Routing
+    activation: Activation = SILU
+    correction_bias: bool = False  # whether the router stores a bias for ranking the experts
+    weighs_inputs: bool = False  # whether the routing weight scales the input, not the output
+    shared_inner: int = 0  # the width of an expert that every token uses; 0 if there is none
+    names: tuple[str, ...] = ("mlp",)  # what checkpoints call its module in a layer
+    router_names: tuple[str, ...] = ("gate",)  # and the router in that module
+    shared_name: str = "mlp.shared_experts"  # the shared expert's path in a layer
+
+    def check(self) -> None:
+        if self.routing.top_k > self.count:
+            raise ValueError(f"num_experts_per_tok is more than the {self.count} experts")
+        groups, kept = self.routing.groups, self.routing.kept_groups
+        if (
+            self.count % groups
+            or not self.routing.top_k <= kept * self.count // groups <= self.count
+        ):
+            raise ValueError(f"n_group and topk_group do not fit the {self.count} experts")
+        if self.weighs_inputs and self.routing.top_k != 1:
+            raise ValueError("num_experts_per_tok other than 1 is not supported in this family")
+
+    def build(self, layer: Scope) -> "Experts":
+        return Experts(layer, self)
+
+
+class Experts:
+    """A mixture of experts. `--ep` divides the experts among ranks; `--tp` shards their width."""
+
+    def __init__(self, layer: Scope, shape: ExpertShape) -> None:
+        modules = [layer / name for name in shape.names]
+        scope = next((m for m in modules if m.find(*shape.router_names).is_stored), modules[0])
+        router = scope.find(*shape.router_names)
         self._ops, self._shape, self._ranks, self._shared = scope.ops, shape, scope.ranks, None
+        self._routing = shape.routing
+        if shape.correction_bias:
+            bias = (router / "e_score_correction_bias").array(shape.count)
+            self._routing = replace(shape.routing, bias=scope.ops.upload(bias))
         owner, place = scope.ranks.expert_places
         if shape.count % owner.size:
             raise SettingsError(f"ep is {owner.size}, which does not divide {shape.count} experts")
-        if shared and shared[1]:
-            sizes = shape.hidden, shared[1], shape.activation
-            self._shared = MlpShare(shared[0], *sizes, scope.ranks.experts.place)
+        if inner := shape.shared_inner:
+            shared = MlpShape(hidden=shape.hidden, inner=inner, activation=shape.activation)
+            self._shared = MlpShard(layer / shape.shared_name, shared, scope.ranks.experts.place)
         # `--quantization` spares the router: it is tiny, and its errors swap whole experts.
         self._router = scope.ops.linear.pack([router.matrix(shape.count, shape.hidden)])
         self._owned = owner.span(shape.count)
@@ -36,7 +69,7 @@ class Experts:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]` → the same."""
         logits = self._ops.linear.logits(x, self._router)
-        route = self._ops.moe.route(logits, self._shape.routing, batch.tokens)
+        route = self._ops.moe.route(logits, self._routing, batch.tokens)
         rows = Rows(x, *route, self._shape.count)
         return self._ranks.experts(rows, batch, self._compute, self._shared)
 

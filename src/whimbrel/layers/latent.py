@@ -11,6 +11,7 @@ from whimbrel.layers.rope import Rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
+from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Weight
 
@@ -31,7 +32,16 @@ class LatentShape:
     interleaved: bool
     bias: bool
     indexer: IndexerShape | None = None
-    reuses_choice: bool = False  # whether it attends to the keys that an earlier layer chose
+    reuses_topk: bool = False  # whether it attends to the keys that an earlier indexer chose
+
+    def check(self) -> None:
+        if self.rotary % 2:
+            raise ValueError(f"RoPE needs an even qk_rope_head_dim, not {self.rotary}")
+        if self.indexer and self.rotary > self.indexer.width:
+            raise ValueError("qk_rope_head_dim is more than index_head_dim")
+
+    def build(self, layer: Scope, input_norm: Norm) -> "LatentAttention":
+        return LatentAttention(layer / "self_attn", self)
 
 
 class LatentAttention:
@@ -68,7 +78,7 @@ class LatentAttention:
         if index := shape.indexer:
             rope = PartialRope(self._rope.cos_sin, leading=True, interleaved=index.interleaved)
             self._indexer = TokenIndexer(scope / "indexer", index, rope)
-        elif shape.reuses_choice:
+        elif shape.reuses_topk:
             (scope / "indexer").skip()  # a config may share choices among layers trained apart
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -85,7 +95,7 @@ class LatentAttention:
         q = ops.view(q, (tokens, self._up.heads, shape.plain + shape.rotary))
         ops.mla.rotate(q, batch.positions, self._rope)
 
-        chosen = batch.memo[_CHOSEN] if self._indexer or shape.reuses_choice else None
+        chosen = batch.memo[_CHOSEN] if self._indexer or shape.reuses_topk else None
         keys = Latents(cache, key_ranges_of(ops.mla, batch), chosen)
         parts = q[:, :, : shape.plain], q[:, :, shape.plain :]
         mixed = ops.mla.attend_projected(*parts, self._up, keys, self._format, self._scale, batch)

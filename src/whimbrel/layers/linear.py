@@ -1,12 +1,13 @@
 """Linear layers, and the gated MLP."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from whimbrel.core.errors import SettingsError
 from whimbrel.distributed.ranks import Place, Rows
 from whimbrel.layers.scope import Scope
-from whimbrel.ops.activation import Activation
+from whimbrel.ops.activation import SILU, Activation
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.ops.weights import Weight, take_rows
@@ -79,20 +80,26 @@ class Projections:
         return [outputs[0][:, start:end] for start, end in self._spans]
 
 
-class MlpShare:
-    """One rank's term of `down(activation(gate(x)) · up(x))`."""
+@dataclass(frozen=True, kw_only=True)
+class MlpShape:
+    """The sizes and options of a gated MLP, `down(activation(gate(x)) · up(x))`."""
 
-    def __init__(
-        self,
-        scope: Scope,
-        hidden: int,
-        inner: int,
-        activation: Activation,
-        place: Place,
-        *,
-        bias: bool = False,
-    ) -> None:
-        self._ops, self._activation = scope.ops, activation
+    hidden: int
+    inner: int
+    activation: Activation = SILU
+    bias: bool = False
+    name: str = "mlp"  # of its module in a layer
+
+    def build(self, layer: Scope) -> "GatedMlp":
+        return GatedMlp(layer / self.name, self)
+
+
+class MlpShard:
+    """One rank's shard of a gated MLP. The outputs of all shards sum to the MLP's."""
+
+    def __init__(self, scope: Scope, shape: MlpShape, place: Place) -> None:
+        self._ops, self._activation = scope.ops, shape.activation
+        hidden, inner, bias = shape.hidden, shape.inner, shape.bias
         first, last = (
             scope.find("gate_proj", "input_linear"),
             scope.find("down_proj", "output_linear"),
@@ -121,11 +128,11 @@ class MlpShare:
 
 
 class GatedMlp:
-    def __init__(
-        self, scope: Scope, hidden: int, inner: int, activation: Activation, *, bias: bool = False
-    ) -> None:
+    """A gated MLP, sharded over the ranks by its inner width."""
+
+    def __init__(self, scope: Scope, shape: MlpShape) -> None:
         self._transport = scope.ranks.mlp
-        self._share = MlpShare(scope, hidden, inner, activation, self._transport.place, bias=bias)
+        self._shard = MlpShard(scope, shape, self._transport.place)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._transport(Rows(x), batch, lambda rows, _: self._share(rows.x))
+        return self._transport(Rows(x), batch, lambda rows, _: self._shard(rows.x))

@@ -29,20 +29,19 @@ class Loaded(NamedTuple):
 
 def check_model(checkpoint: Checkpoint, settings: EngineSettings) -> None:
     """What can be refused from the config alone."""
-    model = find_model(checkpoint.config)
+    config = find_model(checkpoint.config).read(checkpoint.config)
     settings.check_combinations(
-        has_experts=model.has_experts,
-        has_encoder=model.has_encoder,
-        compresses_cache=model.compresses_cache,
+        has_experts=config.has_experts,
+        has_encoder=config.has_encoder,
+        compresses_cache=config.compresses_cache,
     )
 
 
 def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks) -> Loaded:
     started = time.perf_counter()
-    model_class = find_model(checkpoint.config)
-    config = model_class.Config.read(checkpoint.config)
+    config = find_model(checkpoint.config).read(checkpoint.config)
     wanted = wanted_capacity(settings, ops, config.context)
-    checkpoint.rename(model_class.tensor_name)
+    checkpoint.rename(config.tensor_name)
 
     scope = Scope(
         ops,
@@ -53,13 +52,12 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         indexer_dtype=settings.indexer_dtype,
         ranks=ranks,
     )
-    build = partial(model_class, config)
     speculation = None
     with checked_loading(checkpoint, ranks.world):
-        check_fit(build, scope)
+        check_fit(config.build, scope)
         if settings.speculative:
-            speculation = load_speculation(settings, build, config, scope)
-        model = speculation.model if speculation else build(scope)
+            speculation = load_speculation(settings, config, scope)
+        model = speculation.model if speculation else config.build(scope)
     form = settings.quantization or ops.dtype.name
     if checkpoint.is_quantized:
         form = f"as stored, with floats in {form}"

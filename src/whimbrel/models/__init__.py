@@ -1,44 +1,44 @@
-"""One short file per architecture."""
+"""The model families, and the registry that finds one by its `model_type`."""
 
 from importlib import import_module
 
 from whimbrel.checkpoint.base import Json, text_config
 from whimbrel.core.errors import CheckpointError
-from whimbrel.models.base import Model
+from whimbrel.models.base import Model, ModelConfig
 
 __all__ = ["Model", "find_model"]
 
-# By `model_type`: the file and the class. Only the one that is needed is imported.
+# The module and config class for each `model_type`. A module is imported only when it is needed.
 _MODELS = {
-    "cohere": "cohere.Cohere",
-    "cohere2": "cohere.Cohere2",
-    "deepseek_v2": "deepseek.DeepseekV2",
-    "deepseek_v3": "deepseek.DeepseekV3",
-    "deepseek_v32": "deepseek.DeepseekV32",
-    "deepseek_v4": "deepseek_v4.DeepseekV4",
-    "gemma2": "gemma.Gemma2",
-    "gemma3_text": "gemma.Gemma3",
-    "glm_moe_dsa": "deepseek.GlmDsa",
-    "gpt_oss": "gpt_oss.GptOss",
-    "granite": "granite.Granite",
-    "granitemoe": "granite.GraniteMoe",
-    "granitemoeshared": "granite.GraniteMoe",
-    "llama": "llama.Llama",
-    "llama4_text": "llama4.Llama4",
-    "ministral": "mistral.Mistral",
-    "mistral": "mistral.Mistral",
-    "mixtral": "mixtral.Mixtral",
-    "qwen2": "qwen.Qwen2",
-    "qwen3": "qwen.Qwen3",
-    "qwen3_moe": "qwen3_moe.Qwen3Moe",
-    "whisper": "whisper.Whisper",
+    "cohere": "cohere.CohereConfig",
+    "cohere2": "cohere.Cohere2Config",
+    "deepseek_v2": "deepseek.DeepseekV2Config",
+    "deepseek_v3": "deepseek.DeepseekV3Config",
+    "deepseek_v32": "deepseek.DeepseekV32Config",
+    "deepseek_v4": "deepseek_v4.DeepseekV4Config",
+    "gemma2": "gemma.Gemma2Config",
+    "gemma3_text": "gemma.Gemma3Config",
+    "glm_moe_dsa": "deepseek.GlmDsaConfig",
+    "gpt_oss": "gpt_oss.GptOssConfig",
+    "granite": "granite.GraniteConfig",
+    "granitemoe": "granite.GraniteMoeConfig",
+    "granitemoeshared": "granite.GraniteMoeConfig",
+    "llama": "llama.LlamaConfig",
+    "llama4_text": "llama4.Llama4Config",
+    "ministral": "mistral.MistralConfig",
+    "mistral": "mistral.MistralConfig",
+    "mixtral": "mistral.MixtralConfig",
+    "qwen2": "qwen.Qwen2Config",
+    "qwen3": "qwen.Qwen3Config",
+    "qwen3_moe": "qwen.Qwen3MoeConfig",
+    "whisper": "whisper.WhisperConfig",
 }
 # Multimodal models whose text part runs unchanged without images, and its usual type.
 _MULTIMODAL = {"gemma3": "gemma3_text", "llama4": "llama4_text", "mistral3": "mistral"}
 
 
-def find_model(config: Json) -> type[Model]:
-    """The class for a config, by its `model_type`."""
+def find_model(config: Json) -> type[ModelConfig]:
+    """Return the family's config class for a config.json, or refuse the architecture by name."""
     kind, names = str(config.get("model_type")), config.get("architectures") or []
     names = names if isinstance(names, list) else [names]
     # The same body under another head, such as a classifier's, is not a language model.
@@ -54,5 +54,5 @@ def find_model(config: Json) -> type[Model]:
     if False in (config.get("is_causal"), text_config(config).get("is_causal")):
         raise CheckpointError("config.json: is_causal false is for embeddings, not for generating")
     file, name = _MODELS[kind].split(".")
-    model: type[Model] = getattr(import_module(f"{__name__}.{file}"), name)
-    return model
+    family: type[ModelConfig] = getattr(import_module(f"{__name__}.{file}"), name)
+    return family

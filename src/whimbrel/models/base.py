@@ -1,8 +1,8 @@
-"""What the runner needs of a model."""
+"""The interfaces of a family's config and of the model that it builds."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import msgspec
 
@@ -14,21 +14,28 @@ from whimbrel.ops.tensor import Array, Tensor
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
+LayerCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # reading a config checks every layer
 
 Tap = Callable[[int, Tensor], None]
-"""Is shown the residual stream as it enters each layer. The tensor changes afterwards."""
+"""A hook that gets each layer's index and input residual stream, which is overwritten later."""
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """The keys of config.json that a family reads, with transformers' defaults."""
+    """A model family: the keys of config.json that it reads, with transformers' defaults."""
 
     nullable: ClassVar[tuple[str, ...]] = ()  # keys whose null turns something off
+    has_encoder: ClassVar[bool] = False
+    compresses_cache: ClassVar[bool] = False  # whether a cache entry may cover several tokens
+    overflows_float16: ClassVar[bool] = False  # whether trained activations pass 65,504
 
     vocab_size: Size
 
     @classmethod
     def read(cls, config: Json) -> Self:
-        """Any other null counts as absent. `__post_init__` may raise `ValueError` to refuse."""
+        """Parse and check config.json. A null counts as absent, unless its key is `nullable`.
+
+        A `ValueError` from `__post_init__` becomes a `CheckpointError`.
+        """
         config = text_config(config)
         given = {k: v for k, v in config.items() if v is not None or k in cls.nullable}
         try:
@@ -38,8 +45,21 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def derive(cls, config: Json) -> Json:
-        """Fields that are gathered from several keys."""
+        """Compute the fields that come from several keys, such as RoPE's settings."""
         return {}
+
+    @staticmethod
+    def tensor_name(stored: str) -> str:
+        """Translate a tensor's name in the checkpoint to the name that the model loads."""
+        return stored.replace("model.language_model.", "model.").removeprefix("language_model.")
+
+    def build(self, scope: Scope) -> "Model":
+        """Load the model's weights, and declare its caches."""
+        raise NotImplementedError
+
+    @property
+    def has_experts(self) -> bool:
+        return False
 
     @property
     def context(self) -> int:
@@ -48,30 +68,18 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Model(ABC):
-    Config: ClassVar[type[ModelConfig]]
-    has_experts: ClassVar[bool] = False
-    has_encoder: ClassVar[bool] = False
-    compresses_cache: ClassVar[bool] = False  # whether an entry may stand for several tokens
-    overflows_float16: ClassVar[bool] = False  # whether trained activations pass 65,504
+    """A model with its weights on a device, as the runner calls it."""
+
     source_bytes = 0  # of the input to its encoder, if it has one
 
     @abstractmethod
-    def __init__(self, config: Any, scope: Scope) -> None:
-        """Load the weights and declare the caches. `config` is a `Config`."""
-
-    @staticmethod
-    def tensor_name(stored: str) -> str:
-        """The name that the model asks for a stored tensor by."""
-        return stored.replace("model.language_model.", "model.").removeprefix("language_model.")
-
-    @abstractmethod
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
-        """The final, normed hidden states of `batch.output_rows`: `[outputs, hidden]`."""
+        """Run a forward pass. Return the normed states `[outputs, hidden]` of the output rows."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[rows, hidden]` → float32 `[rows, vocab]`."""
+        """Apply the LM head: `[rows, hidden]` → float32 `[rows, vocab]`."""
 
     def encode(self, source: Array, batch: Batch) -> None:
-        """Fill the slots of `batch` in the caches that hold an encoder's output."""
+        """Run the encoder, and store its keys and values in the slots of `batch`."""
         raise NotImplementedError

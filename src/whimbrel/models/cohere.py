@@ -3,11 +3,21 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from whimbrel.layers.attention import AttentionShape
+from whimbrel.layers.blocks import Block, LayerSpec
 from whimbrel.layers.rope import Positive
-from whimbrel.layers.scope import NormKind, Scope
+from whimbrel.layers.scope import NormKind
 from whimbrel.models.base import Size
-from whimbrel.models.llama import Block, Llama, Scales, WindowedConfig
+from whimbrel.models.decoder import Scales, WindowedConfig
+from whimbrel.ops.batch import Batch
+from whimbrel.ops.tensor import Tensor
+
+
+class ParallelBlock(Block):
+    """A block whose MLP reads the same normed input as its mixer."""
+
+    def _after_mixer(self, x: Tensor, mixed: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        self._ops.tensor.add(mixed, residual)
+        return self._mlp(x, batch)
 
 
 class CohereConfig(WindowedConfig, frozen=True, kw_only=True):
@@ -27,40 +37,25 @@ class CohereConfig(WindowedConfig, frozen=True, kw_only=True):
     def norm(self) -> NormKind:
         return NormKind(self.layer_norm_eps, centered=True)
 
-    def slides_by_default(self, layer: int) -> bool:
-        return False
-
-    def attention(self, layer: int) -> AttentionShape:
-        shape = replace(super().attention(layer), interleaved=True)
-        return (
-            replace(shape, head_norm=self.norm, norm_per_head=True) if self.use_qk_norm else shape
-        )
+    def layer(self, index: int) -> LayerSpec:
+        window = self.window(index, default=False)
+        attention = replace(self.attention, window=window, interleaved=True)
+        if self.use_qk_norm:
+            attention = replace(attention, head_norm=self.norm, norm_per_head=True)
+        return LayerSpec(attention, self.mlp, ParallelBlock)
 
 
 class Cohere2Config(CohereConfig, frozen=True, kw_only=True):
-    """Three windowed layers, then a full one without RoPE."""
+    """Cohere 2 repeats three windowed layers and a full one without RoPE."""
 
     default_theta: ClassVar[float] = 10_000.0
 
     sliding_window_pattern: Size = 4
 
-    def slides_by_default(self, layer: int) -> bool:
-        return (layer + 1) % self.sliding_window_pattern != 0
-
-    def attention(self, layer: int) -> AttentionShape:
-        shape = super().attention(layer)
-        return shape if shape.variant.window else replace(shape, rope=None)
-
-
-class Cohere(Llama):
-    Config: ClassVar[type[CohereConfig]] = CohereConfig
-
-    @classmethod
-    def load_block(cls, config: CohereConfig, layer: Scope, index: int) -> Block:
-        norm = (layer / "input_layernorm").norm(config.hidden_size, config.norm)
-        attention = cls.load_attention(config, layer, index, norm)
-        return Block(layer.ops, norm, attention, None, cls.load_mlp(config, layer, index))
-
-
-class Cohere2(Cohere):
-    Config = Cohere2Config
+    def layer(self, index: int) -> LayerSpec:
+        window = self.window(index, default=(index + 1) % self.sliding_window_pattern != 0)
+        rope = self.rope if window else None
+        attention = replace(self.attention, window=window, rope=rope, interleaved=True)
+        if self.use_qk_norm:
+            attention = replace(attention, head_norm=self.norm, norm_per_head=True)
+        return LayerSpec(attention, self.mlp, ParallelBlock)

@@ -1,27 +1,25 @@
-"""DeepSeek-V2 and V3: latent attention, and many small experts beside shared ones.
+"""DeepSeek-V2 and V3: multi-head latent attention (MLA), and routed experts beside shared ones.
 
-V3.2 adds an indexer, so that attention reads only the best keys. GLM's DSA models are V3.2 with
-another RoPE in the indexer, and layers that reuse an earlier layer's choice.
+V3.2 adds an indexer, so that attention reads only the top-k keys. GLM's DSA models are V3.2 with
+interleaved RoPE in the indexer, and layers that reuse an earlier layer's top-k. Each config
+inherits the keys of the one before it, and changes their defaults.
 """
 
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from whimbrel.layers.expert_stacks import ExpertShape
-from whimbrel.layers.experts import Experts
+from whimbrel.layers.blocks import LayerSpec
+from whimbrel.layers.experts import ExpertShape
 from whimbrel.layers.indexer import IndexerShape
-from whimbrel.layers.latent import LatentAttention, LatentShape
+from whimbrel.layers.latent import LatentShape
+from whimbrel.layers.linear import MlpShape
 from whimbrel.layers.scope import Scope
-from whimbrel.models.base import Count, Size, Tap
-from whimbrel.models.llama import Branch, Llama, LlamaConfig
-from whimbrel.ops.activation import SILU
-from whimbrel.ops.batch import Batch
+from whimbrel.models.base import Count, Model, Size
+from whimbrel.models.decoder import DecoderConfig
 from whimbrel.ops.moe import Routing
-from whimbrel.ops.norm import Norm
-from whimbrel.ops.tensor import Tensor
 
 
-class DeepseekV2Config(LlamaConfig, frozen=True, kw_only=True):
+class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
     nullable: ClassVar[tuple[str, ...]] = ("q_lora_rank",)
 
     q_lora_rank: Size | None = 1536
@@ -45,11 +43,18 @@ class DeepseekV2Config(LlamaConfig, frozen=True, kw_only=True):
     num_nextn_predict_layers: Count = 0
 
     def __post_init__(self) -> None:
-        if self.qk_rope_head_dim % 2:
-            raise ValueError(f"RoPE needs an even qk_rope_head_dim, not {self.qk_rope_head_dim}")
-        self.experts.check()
+        super().__post_init__()
+        if self.num_nextn_predict_layers:
+            self.layer(self.num_hidden_layers).check()  # the MTP layer
 
-    def latent(self, layer: int) -> LatentShape:
+    def layer(self, index: int) -> LayerSpec:
+        routing = Routing(self.num_experts_per_tok, False, scale=self.routed_scaling_factor)
+        if self.topk_method != "greedy":
+            routing = replace(routing, groups=self.n_group, kept_groups=self.topk_group)
+        return LayerSpec(self.mla, self.mlp_or_experts(index, routing))
+
+    @property
+    def mla(self) -> LatentShape:
         return LatentShape(
             hidden=self.hidden_size,
             heads=self.num_attention_heads,
@@ -63,27 +68,27 @@ class DeepseekV2Config(LlamaConfig, frozen=True, kw_only=True):
             bias=self.attention_bias,
         )
 
-    @property
-    def routing(self) -> Routing:
-        plain = Routing(self.num_experts_per_tok, False, scale=self.routed_scaling_factor)
-        if self.topk_method == "greedy":
-            return plain
-        return replace(plain, groups=self.n_group, kept_groups=self.topk_group)
-
-    @property
-    def experts(self) -> ExpertShape:
+    def mlp_or_experts(self, index: int, routing: Routing) -> MlpShape | ExpertShape:
+        """A dense MLP for the first layers, and routed and shared experts for the others."""
+        types = self.mlp_layer_types
+        if types[index] == "dense" if index < len(types) else index < self.first_k_dense_replace:
+            return self.mlp
         return ExpertShape(
             hidden=self.hidden_size,
             inner=self.moe_intermediate_size,
             count=self.n_routed_experts,
-            routing=self.routing,
-            activation=SILU,
+            routing=routing,
+            correction_bias=routing.scoring == "sigmoid",
+            shared_inner=self.moe_intermediate_size * self.n_shared_experts,
         )
 
-    def has_experts(self, layer: int) -> bool:
-        if layer < len(self.mlp_layer_types):
-            return self.mlp_layer_types[layer] == "sparse"
-        return layer >= self.first_k_dense_replace
+    def build(self, scope: Scope) -> Model:
+        # MTP layers follow the last. Find them by their tensors: configs often do not count them.
+        index = self.num_hidden_layers
+        while scope.checkpoint.shape_of(f"model.layers.{index}.enorm.weight"):
+            (scope / "model.layers" / index).skip()
+            index += 1
+        return super().build(scope)
 
 
 class DeepseekV3Config(DeepseekV2Config, frozen=True, kw_only=True):
@@ -100,6 +105,9 @@ class DeepseekV3Config(DeepseekV2Config, frozen=True, kw_only=True):
     norm_topk_prob: bool = True
     scoring_func: Literal["sigmoid"] = "sigmoid"
 
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.mla, self.mlp_or_experts(index, self.routing))
+
     @property
     def routing(self) -> Routing:
         rule = self.num_experts_per_tok, self.norm_topk_prob, self.scoring_func
@@ -114,14 +122,14 @@ class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
     index_head_dim: Size = 128
     index_n_heads: Size = 64
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.qk_rope_head_dim > self.index_head_dim:
-            raise ValueError("qk_rope_head_dim is more than index_head_dim")
+    def layer(self, index: int) -> LayerSpec:
+        mla = replace(self.mla, indexer=self.indexer)
+        return LayerSpec(mla, self.mlp_or_experts(index, self.routing))
 
-    def latent(self, layer: int) -> LatentShape:
-        assert self.q_lora_rank
-        indexer = IndexerShape(
+    @property
+    def indexer(self) -> IndexerShape:
+        assert self.q_lora_rank  # it is not nullable here
+        return IndexerShape(
             hidden=self.hidden_size,
             query_rank=self.q_lora_rank,
             heads=self.index_n_heads,
@@ -129,7 +137,6 @@ class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
             count=self.index_topk,
             interleaved=False,
         )
-        return replace(super().latent(layer), indexer=indexer)
 
 
 class GlmDsaConfig(DeepseekV32Config, frozen=True, kw_only=True):
@@ -149,60 +156,18 @@ class GlmDsaConfig(DeepseekV32Config, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.latent(0).reuses_choice:
+        if self._reuses_topk(0):
             raise ValueError("the first layer's indexer cannot be shared")
 
-    def latent(self, layer: int) -> LatentShape:
-        shape, kinds = super().latent(layer), self.indexer_types or self.index_topk_pattern
-        if kinds or layer >= self.num_hidden_layers:  # the MTP layer chooses for itself
-            shared = layer < len(kinds) and kinds[layer] in ("shared", "S")
+    def layer(self, index: int) -> LayerSpec:
+        if self._reuses_topk(index):
+            mla = replace(self.mla, reuses_topk=True)
         else:
-            shared = max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq != 0
-        assert shape.indexer
-        indexer = None if shared else replace(shape.indexer, interleaved=True)
-        return replace(shape, indexer=indexer, reuses_choice=shared)
+            mla = replace(self.mla, indexer=replace(self.indexer, interleaved=True))
+        return LayerSpec(mla, self.mlp_or_experts(index, self.routing))
 
-
-class DeepseekV2(Llama):
-    Config: ClassVar[type[DeepseekV2Config]] = DeepseekV2Config
-    has_experts = True
-
-    def __init__(self, config: DeepseekV2Config, scope: Scope) -> None:
-        super().__init__(config, scope)
-        # MTP layers follow the last. Their tensors tell, since configs often do not count them.
-        index = config.num_hidden_layers
-        while scope.checkpoint.shape_of(f"model.layers.{index}.enorm.weight"):
-            (scope / "model.layers" / index).skip()
-            index += 1
-
-    @classmethod
-    def load_attention(
-        cls, config: DeepseekV2Config, layer: Scope, index: int, input_norm: Norm
-    ) -> Branch:
-        return LatentAttention(layer / "self_attn", config.latent(index))
-
-    @classmethod
-    def load_mlp(cls, config: DeepseekV2Config, layer: Scope, index: int) -> Branch:
-        if not config.has_experts(index):
-            return super().load_mlp(config, layer, index)
-        block, shape = layer / "mlp", config.experts
-        shared = block / "shared_experts", shape.inner * config.n_shared_experts
-        if shape.routing.scoring == "sigmoid":
-            bias = layer.ops.upload((block / "gate.e_score_correction_bias").array(shape.count))
-            shape = replace(shape, routing=replace(shape.routing, bias=bias))
-        return Experts(block, block / "gate", shape, shared)
-
-    def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
-        return super().__call__(batch.fresh(), tap)
-
-
-class DeepseekV3(DeepseekV2):
-    Config = DeepseekV3Config
-
-
-class DeepseekV32(DeepseekV2):
-    Config = DeepseekV32Config
-
-
-class GlmDsa(DeepseekV2):
-    Config = GlmDsaConfig
+    def _reuses_topk(self, index: int) -> bool:
+        kinds = self.indexer_types or self.index_topk_pattern
+        if kinds or index >= self.num_hidden_layers:  # the MTP layer has its own indexer
+            return index < len(kinds) and kinds[index] in ("shared", "S")
+        return max(index - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq != 0

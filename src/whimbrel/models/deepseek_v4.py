@@ -2,22 +2,21 @@
 
 import re
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 import numpy as np
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.core.errors import CheckpointError
+from whimbrel.layers.blocks import Branch
 from whimbrel.layers.compressed import CompressedAttention, CompressedShape
-from whimbrel.layers.expert_stacks import ExpertShape
-from whimbrel.layers.experts import Experts
+from whimbrel.layers.experts import ExpertShape
 from whimbrel.layers.indexer import IndexerShape
 from whimbrel.layers.rope import Positive, Rope, read_rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.layers.vocabulary import Vocabulary
 from whimbrel.models.base import Count, Model, ModelConfig, Size, Tap
-from whimbrel.models.llama import Branch
 from whimbrel.ops.activation import Activation
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.hyper_connection import Mixing
@@ -55,6 +54,8 @@ _RENAMES = [
 
 
 class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
+    compresses_cache: ClassVar[bool] = True
+
     hidden_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
@@ -120,9 +121,22 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
 
         return {"window_rope": read(main), "compressed_rope": read(compress)}
 
+    @staticmethod
+    def tensor_name(stored: str) -> str:
+        for pattern, replacement in _RENAMES:
+            stored = re.sub(pattern, replacement, stored, count=1)
+        return stored
+
+    def build(self, scope: Scope) -> Model:
+        return DeepseekV4(self, scope)
+
     @property
     def context(self) -> int:
         return self.compressed_rope.context
+
+    @property
+    def has_experts(self) -> bool:
+        return True
 
     def attention(self, layer: int) -> CompressedShape:
         ratio = (
@@ -162,15 +176,20 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
                 self.num_experts_per_tok, True, self.scoring_func, self.routed_scaling_factor
             ),
             activation=Activation(limit=self.swiglu_limit),
+            shared_inner=self.moe_intermediate_size,
         )
 
-    def hashes(self, layer: int) -> bool:
+    def routes_by_hash(self, layer: int) -> bool:
+        """Whether a layer looks its experts up by token id, in place of scoring them."""
         types = self.mlp_layer_types
         return types[layer] == "hash_moe" if types else layer < self.num_hash_layers
 
 
 class HyperConnection:
-    """Reads one vector from the streams and, if it `writes`, says how a result goes back."""
+    """Mixes the residual streams `[tokens, streams, hidden]` into one input for a branch.
+
+    If it `writes`, it also returns the weights by which the branch's output rejoins the streams.
+    """
 
     def __init__(
         self, config: DeepseekV4Config, scope: Scope, prefix: str, *, writes: bool
@@ -194,9 +213,7 @@ class HyperConnection:
 
 
 class DeepseekV4(Model):
-    Config = DeepseekV4Config
-    has_experts = True
-    compresses_cache = True
+    """A decoder with its own loop, since hyper-connections replace the residual additions."""
 
     def __init__(self, config: DeepseekV4Config, scope: Scope) -> None:
         self._ops, self._streams = scope.ops, config.hc_mult
@@ -214,19 +231,13 @@ class DeepseekV4(Model):
             attention = CompressedAttention(layer / "self_attn", config.attention(index))
             branches: list[tuple[str, str, Branch]] = [
                 ("attn_hc", "input_layernorm", attention),
-                ("ffn_hc", "post_attention_layernorm", _load_experts(config, layer / "mlp", index)),
+                ("ffn_hc", "post_attention_layernorm", _load_experts(config, layer, index)),
             ]
             for link, norm, branch in branches:
                 connection = HyperConnection(config, layer / link, "", writes=True)
                 self._branches.append((connection, (layer / norm).norm(hidden, kind), branch))
         self._gather = HyperConnection(config, body / "hc_head", "hc_", writes=False)
         self._norm = (body / "norm").norm(hidden, kind)
-
-    @staticmethod
-    def tensor_name(stored: str) -> str:
-        for pattern, replacement in _RENAMES:
-            stored = re.sub(pattern, replacement, stored, count=1)
-        return stored
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
         ops, hyper = self._ops, self._ops.hyper_connection
@@ -245,17 +256,14 @@ class DeepseekV4(Model):
         return self._vocabulary.logits(hidden)
 
 
-def _load_experts(config: DeepseekV4Config, block: Scope, index: int) -> Experts:
-    ops, shape = block.ops, config.experts
-    if config.hashes(index):
-        name = (block / "gate.tid2eid").name
-        table = block.checkpoint.ids(name, (config.vocab_size, shape.routing.top_k))
-        if table.min() < 0 or table.max() >= shape.count:
-            raise CheckpointError(f"tensor {name} names an expert outside the {shape.count}")
-        (block / "gate.e_score_correction_bias").skip()  # it only ever shifts the choice
-        routing = replace(shape.routing, table=ops.upload(table.astype(np.int32)))
-    else:
-        bias = (block / "gate.e_score_correction_bias").array(shape.count)
-        routing = replace(shape.routing, bias=ops.upload(bias))
-    shared = block / "shared_experts", shape.inner
-    return Experts(block, block / "gate", replace(shape, routing=routing), shared)
+def _load_experts(config: DeepseekV4Config, layer: Scope, index: int) -> Branch:
+    shape, gate = config.experts, layer / "mlp.gate"
+    if not config.routes_by_hash(index):
+        return replace(shape, correction_bias=True).build(layer)
+    name = (gate / "tid2eid").name
+    table = layer.checkpoint.ids(name, (config.vocab_size, shape.routing.top_k))
+    if table.min() < 0 or table.max() >= shape.count:
+        raise CheckpointError(f"tensor {name} names an expert outside the {shape.count}")
+    (gate / "e_score_correction_bias").skip()  # it only ranks experts, and the table does that
+    routing = replace(shape.routing, table=layer.ops.upload(table.astype(np.int32)))
+    return replace(shape, routing=routing).build(layer)

@@ -5,18 +5,35 @@ from typing import ClassVar, Literal
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.core.errors import CheckpointError
-from whimbrel.layers.attention import AttentionShape
-from whimbrel.layers.linear import GatedMlp
+from whimbrel.layers.blocks import Block, LayerSpec
+from whimbrel.layers.linear import MlpShape
 from whimbrel.layers.rope import Positive, Rope, read_rope
-from whimbrel.layers.scope import NormKind, Scope
-from whimbrel.models.base import Size
-from whimbrel.models.llama import Block, Branch, Llama, Scales, WindowedConfig
+from whimbrel.layers.scope import NormKind
+from whimbrel.models.base import LayerCount, Size
+from whimbrel.models.decoder import Scales, WindowedConfig
 from whimbrel.ops.activation import GELU_TANH
+from whimbrel.ops.batch import Batch
+from whimbrel.ops.tensor import Tensor
 
-_NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+
+class SandwichBlock(Block):
+    """A block with a norm before each branch, and another on each branch's output."""
+
+    norm_names = (
+        "post_attention_layernorm",
+        "pre_feedforward_layernorm",
+        "post_feedforward_layernorm",
+    )
+
+    def _after_mixer(self, x: Tensor, mixed: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        norm, (after_mixer, before_mlp, after_mlp) = self._ops.norm, self._norms
+        x = norm.add_rms_norm(norm.rms_norm(mixed, after_mixer), residual, before_mlp, self._scale)
+        return norm.rms_norm(self._mlp(x, batch), after_mlp)
 
 
 class GemmaConfig(WindowedConfig, frozen=True, kw_only=True):
+    """The keys, norms and MLP that Gemma 2 and 3 share."""
+
     nullable: ClassVar[tuple[str, ...]] = (
         "sliding_window",
         "attn_logit_softcapping",
@@ -25,14 +42,14 @@ class GemmaConfig(WindowedConfig, frozen=True, kw_only=True):
 
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
-    num_hidden_layers: Size = 26
+    num_hidden_layers: LayerCount = 26
     num_attention_heads: Size = 8
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
     query_pre_attn_scalar: Positive = 256
-    sliding_window_pattern: Size = 2  # one layer in so many is full
+    sliding_window_pattern: Size = 2  # every n-th layer has full attention
     final_logit_softcapping: Positive | None = None
     use_bidirectional_attention: bool = False
 
@@ -53,11 +70,9 @@ class GemmaConfig(WindowedConfig, frozen=True, kw_only=True):
     def norm(self) -> NormKind:
         return NormKind(self.rms_norm_eps, offset=1.0)
 
-    def slides_by_default(self, layer: int) -> bool:
-        return (layer + 1) % self.sliding_window_pattern != 0
-
-    def attention(self, layer: int) -> AttentionShape:
-        return replace(super().attention(layer), scale=self.query_pre_attn_scalar**-0.5)
+    @property
+    def mlp(self) -> MlpShape:
+        return MlpShape(hidden=self.hidden_size, inner=self.intermediate_size, activation=GELU_TANH)
 
 
 class Gemma2Config(GemmaConfig, frozen=True, kw_only=True):
@@ -67,19 +82,26 @@ class Gemma2Config(GemmaConfig, frozen=True, kw_only=True):
     attn_logit_softcapping: Positive | None = 50.0
     final_logit_softcapping: Positive | None = 30.0
 
-    def attention(self, layer: int) -> AttentionShape:
-        shape = super().attention(layer)
-        return replace(shape, variant=replace(shape.variant, soft_cap=self.attn_logit_softcapping))
+    def layer(self, index: int) -> LayerSpec:
+        attention = replace(
+            self.attention,
+            scale=self.query_pre_attn_scalar**-0.5,
+            window=self.window(index, default=(index + 1) % self.sliding_window_pattern != 0),
+            soft_cap=self.attn_logit_softcapping,
+        )
+        return LayerSpec(attention, self.mlp, SandwichBlock)
 
 
 class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
+    overflows_float16: ClassVar[bool] = True
+
     vocab_size: Size = 262_208
     sliding_window_pattern: Size = 6
     local_rope: Rope
 
     @classmethod
     def derive(cls, config: Json) -> Json:
-        """Windowed layers have their own RoPE, which is never stretched."""
+        """Read the two RoPEs. That of the windowed layers ignores `rope_scaling`."""
         both = config.get("rope_parameters")
         both = both if isinstance(both, dict) else {}
         # Some releases of transformers save a flat group's defaults beside the two.
@@ -98,33 +120,13 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
             "hidden_act": "silu",
         }
 
-    def attention(self, layer: int) -> AttentionShape:
-        rope = self.local_rope if self.slides(layer) else self.rope
-        return replace(super().attention(layer), rope=rope, head_norm=self.norm)
-
-
-class Gemma2(Llama):
-    Config: ClassVar[type[GemmaConfig]] = Gemma2Config
-
-    @classmethod
-    def load_block(cls, config: GemmaConfig, layer: Scope, index: int) -> Block:
-        ops, hidden = layer.ops, config.hidden_size
-        norms = [(layer / f"{name}_layernorm").norm(hidden, config.norm) for name in _NORMS]
-        attention = cls.load_attention(config, layer, index, norms[0])
-        mlp = cls.load_mlp(config, layer, index)
-        return Block(
-            ops,
-            norms[0],
-            lambda x, batch: ops.norm.rms_norm(attention(x, batch), norms[1]),
-            norms[2],
-            lambda x, batch: ops.norm.rms_norm(mlp(x, batch), norms[3]),
+    def layer(self, index: int) -> LayerSpec:
+        slides = self.slides(index, default=(index + 1) % self.sliding_window_pattern != 0)
+        attention = replace(
+            self.attention,
+            scale=self.query_pre_attn_scalar**-0.5,
+            window=self.sliding_window if slides else None,
+            rope=self.local_rope if slides else self.rope,
+            head_norm=self.norm,
         )
-
-    @classmethod
-    def load_mlp(cls, config: GemmaConfig, layer: Scope, index: int) -> Branch:
-        return GatedMlp(layer / "mlp", config.hidden_size, config.intermediate_size, GELU_TANH)
-
-
-class Gemma3(Gemma2):
-    Config = Gemma3Config
-    overflows_float16 = True
+        return LayerSpec(attention, self.mlp, SandwichBlock)

@@ -4,17 +4,15 @@ from dataclasses import replace
 from typing import ClassVar
 
 from whimbrel.checkpoint.base import Json
-from whimbrel.layers.attention import AttentionShape
-from whimbrel.layers.expert_stacks import ExpertShape
-from whimbrel.layers.experts import Experts
+from whimbrel.layers.blocks import LayerSpec
+from whimbrel.layers.experts import ExpertShape
 from whimbrel.layers.rope import Positive
-from whimbrel.layers.scope import Scope
 from whimbrel.models.base import Size
-from whimbrel.models.llama import Branch, Llama
-from whimbrel.models.mixtral import MoeConfig
+from whimbrel.models.decoder import WindowedConfig
 from whimbrel.ops.activation import Activation
+from whimbrel.ops.moe import Routing
 
-_USUAL_ROPE = {
+_DEFAULT_ROPE = {
     "rope_type": "yarn",
     "factor": 32.0,
     "truncate": False,
@@ -22,7 +20,7 @@ _USUAL_ROPE = {
 }
 
 
-class GptOssConfig(MoeConfig, frozen=True, kw_only=True):
+class GptOssConfig(WindowedConfig, frozen=True, kw_only=True):
     default_theta: ClassVar[float] = 150_000.0
     default_positions: ClassVar[int] = 131_072
 
@@ -38,24 +36,18 @@ class GptOssConfig(MoeConfig, frozen=True, kw_only=True):
     @classmethod
     def derive(cls, config: Json) -> Json:
         is_given = config.get("rope_parameters") or config.get("rope_scaling")
-        return super().derive(config if is_given else config | {"rope_parameters": _USUAL_ROPE})
+        return super().derive(config if is_given else config | {"rope_parameters": _DEFAULT_ROPE})
 
-    def slides_by_default(self, layer: int) -> bool:
-        return layer % 2 == 0
-
-    def attention(self, layer: int) -> AttentionShape:
-        return replace(super().attention(layer), sinks=True)
-
-    @property
-    def experts(self) -> ExpertShape:
-        activation = Activation(slope=self.swiglu_alpha, limit=self.swiglu_limit, shift=1.0)
-        return replace(super().experts, activation=activation, transposed=True, alternating=True)
-
-
-class GptOss(Llama):
-    Config = GptOssConfig
-    has_experts = True
-
-    @classmethod
-    def load_mlp(cls, config: GptOssConfig, layer: Scope, index: int) -> Branch:
-        return Experts(layer / "mlp", layer / "mlp.router", config.experts)
+    def layer(self, index: int) -> LayerSpec:
+        window = self.window(index, default=index % 2 == 0)
+        experts = ExpertShape(
+            hidden=self.hidden_size,
+            inner=self.intermediate_size,
+            count=self.num_local_experts,
+            routing=Routing(self.num_experts_per_tok, normalize=True),
+            activation=Activation(slope=self.swiglu_alpha, limit=self.swiglu_limit, shift=1.0),
+            transposed=True,
+            alternating=True,
+            router_names=("router",),
+        )
+        return LayerSpec(replace(self.attention, window=window, sinks=True), experts)

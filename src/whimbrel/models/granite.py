@@ -2,39 +2,47 @@
 
 from dataclasses import replace
 
-from whimbrel.layers.attention import AttentionShape
-from whimbrel.layers.experts import Experts
+from whimbrel.layers.blocks import LayerSpec
+from whimbrel.layers.experts import ExpertShape
 from whimbrel.layers.rope import Positive
-from whimbrel.layers.scope import Scope
-from whimbrel.models.base import Count
-from whimbrel.models.llama import Branch, Llama, Scales
-from whimbrel.models.mixtral import MoeConfig
+from whimbrel.models.base import Count, Size
+from whimbrel.models.decoder import Scales, WindowedConfig
+from whimbrel.ops.moe import Routing
 
 
-class GraniteConfig(MoeConfig, frozen=True, kw_only=True):
+class GraniteConfig(WindowedConfig, frozen=True, kw_only=True):
+    sliding_window: Size | None = None
     embedding_multiplier: float = 1.0
     attention_multiplier: Positive = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: Positive = 1.0
-    shared_intermediate_size: Count = 0
 
     @property
     def scales(self) -> Scales:
         return Scales(self.embedding_multiplier, self.residual_multiplier, 1 / self.logits_scaling)
 
-    def attention(self, layer: int) -> AttentionShape:
-        return replace(super().attention(layer), scale=self.attention_multiplier)
+    def layer(self, index: int) -> LayerSpec:
+        window = self.window(index, default=True)
+        attention = replace(self.attention, window=window, scale=self.attention_multiplier)
+        return LayerSpec(attention, self.mlp)
 
 
-class Granite(Llama):
-    Config = GraniteConfig
+class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+    shared_intermediate_size: Count = 0
 
-
-class GraniteMoe(Granite):
-    has_experts = True
-
-    @classmethod
-    def load_mlp(cls, config: GraniteConfig, layer: Scope, index: int) -> Branch:
-        block = layer / "block_sparse_moe"
-        shared = layer / "shared_mlp", config.shared_intermediate_size
-        return Experts(block, block.find("router.layer", "router"), config.experts, shared)
+    def layer(self, index: int) -> LayerSpec:
+        window = self.window(index, default=True)
+        attention = replace(self.attention, window=window, scale=self.attention_multiplier)
+        experts = ExpertShape(
+            hidden=self.hidden_size,
+            inner=self.intermediate_size,
+            count=self.num_local_experts,
+            routing=Routing(self.num_experts_per_tok, normalize=True),
+            shared_inner=self.shared_intermediate_size,
+            names=("block_sparse_moe",),
+            router_names=("router.layer", "router"),
+            shared_name="shared_mlp",
+        )
+        return LayerSpec(attention, experts)

@@ -1,21 +1,19 @@
-"""Llama 4: layers that see only their own chunk, full ones without RoPE, and one expert a token."""
+"""Llama 4: chunked attention mixed with full layers without RoPE, and one expert per token."""
 
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from whimbrel.layers.attention import AttentionShape, Temperature
-from whimbrel.layers.expert_stacks import ExpertShape
-from whimbrel.layers.experts import Experts
-from whimbrel.layers.linear import GatedMlp
-from whimbrel.layers.scope import NormKind, Scope
+from whimbrel.layers.attention import Temperature
+from whimbrel.layers.blocks import LayerSpec
+from whimbrel.layers.experts import ExpertShape
+from whimbrel.layers.linear import MlpShape
+from whimbrel.layers.scope import NormKind
 from whimbrel.models.base import Size
-from whimbrel.models.llama import Branch, Llama, LlamaConfig
-from whimbrel.ops.activation import SILU
-from whimbrel.ops.attention import Variant
+from whimbrel.models.decoder import DecoderConfig
 from whimbrel.ops.moe import Routing
 
 
-class Llama4Config(LlamaConfig, frozen=True, kw_only=True):
+class Llama4Config(DecoderConfig, frozen=True, kw_only=True):
     nullable: ClassVar[tuple[str, ...]] = ("attention_chunk_size",)
     default_theta: ClassVar[float] = 500_000.0
     default_positions: ClassVar[int] = 131_072
@@ -37,53 +35,43 @@ class Llama4Config(LlamaConfig, frozen=True, kw_only=True):
     attn_scale: float = 0.1
 
     def __post_init__(self) -> None:
-        for name in ("no_rope_layers", "layer_types"):
-            if 0 < len(getattr(self, name)) < self.num_hidden_layers:
-                raise ValueError(f"{name} does not name every layer")
+        self.check_per_layer(  # an empty list counts as absent
+            no_rope_layers=self.no_rope_layers or None, layer_types=self.layer_types or None
+        )
         super().__post_init__()
-        self.experts.check()
 
-    def attention(self, layer: int) -> AttentionShape:
+    def layer(self, index: int) -> LayerSpec:
         every = self.no_rope_layer_interval
-        turns = self.no_rope_layers[layer] if self.no_rope_layers else (layer + 1) % every
-        chunked = self.layer_types[layer] == "chunked_attention" if self.layer_types else turns
-        variant = Variant(chunk=self.attention_chunk_size if chunked else None)
-        shape = replace(super().attention(layer), variant=variant)
-        if not turns:
-            heat = Temperature(self.attn_scale, self.floor_scale)
-            return replace(
-                shape, rope=None, temperature=heat if self.attn_temperature_tuning else None
-            )
-        # This norm follows RoPE in the paper, but a rotation changes no length.
-        norm = NormKind(self.rms_norm_eps, learned=False) if self.use_qk_norm else None
-        return replace(shape, interleaved=True, head_norm=norm)
+        has_rope = self.no_rope_layers[index] if self.no_rope_layers else (index + 1) % every
+        chunked = self.layer_types[index] == "chunked_attention" if self.layer_types else has_rope
+        attention = replace(self.attention, chunk=self.attention_chunk_size if chunked else None)
+        if has_rope:
+            # The published model norms after RoPE, which is the same: a rotation keeps lengths.
+            norm = NormKind(self.rms_norm_eps, learned=False) if self.use_qk_norm else None
+            attention = replace(attention, interleaved=True, head_norm=norm)
+        else:
+            tuned = self.attn_temperature_tuning
+            temperature = Temperature(self.attn_scale, self.floor_scale) if tuned else None
+            attention = replace(attention, rope=None, temperature=temperature)
+        return LayerSpec(attention, self._feed_forward(index))
 
-    @property
-    def experts(self) -> ExpertShape:
+    def _feed_forward(self, index: int) -> MlpShape | ExpertShape:
+        if self.moe_layers is None:
+            is_sparse = (index + 1) % self.interleave_moe_layer_step == 0
+        else:
+            is_sparse = index in self.moe_layers
+        if not is_sparse:
+            inner = self.intermediate_size_mlp
+            return MlpShape(hidden=self.hidden_size, inner=inner, name="feed_forward")
         return ExpertShape(
             hidden=self.hidden_size,
             inner=self.intermediate_size,
             count=self.num_local_experts,
             routing=Routing(self.num_experts_per_tok, normalize=False, scoring="sigmoid"),
-            activation=SILU,
-            transposed=True,
             weighs_inputs=True,
+            shared_inner=self.intermediate_size,
+            transposed=True,
+            names=("feed_forward",),
+            router_names=("router",),
+            shared_name="feed_forward.shared_expert",
         )
-
-    def has_experts(self, layer: int) -> bool:
-        if self.moe_layers is None:
-            return (layer + 1) % self.interleave_moe_layer_step == 0
-        return layer in self.moe_layers
-
-
-class Llama4(Llama):
-    Config = Llama4Config
-    has_experts = True
-
-    @classmethod
-    def load_mlp(cls, config: Llama4Config, layer: Scope, index: int) -> Branch:
-        block, hidden = layer / "feed_forward", config.hidden_size
-        if not config.has_experts(index):
-            return GatedMlp(block, hidden, config.intermediate_size_mlp, SILU)
-        shared = block / "shared_expert", config.intermediate_size
-        return Experts(block, block / "router", config.experts, shared)

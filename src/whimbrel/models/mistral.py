@@ -1,13 +1,37 @@
-"""Mistral: Llama with a sliding window, which its later models turn off."""
+"""Mistral is Llama with an optional sliding window. Mixtral has experts in place of its MLPs."""
 
+from dataclasses import replace
 from typing import ClassVar
 
-from whimbrel.models.llama import Llama, WindowedConfig
+from whimbrel.layers.blocks import LayerSpec
+from whimbrel.layers.experts import ExpertShape
+from whimbrel.models.base import Size
+from whimbrel.models.decoder import WindowedConfig
+from whimbrel.ops.moe import Routing
 
 
 class MistralConfig(WindowedConfig, frozen=True, kw_only=True):
     default_positions: ClassVar[int] = 131_072
 
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(replace(self.attention, window=self.window(index, default=True)), self.mlp)
 
-class Mistral(Llama):
-    Config = MistralConfig
+
+class MixtralConfig(WindowedConfig, frozen=True, kw_only=True):
+    default_theta: ClassVar[float] = 1_000_000.0
+    default_positions: ClassVar[int] = 131_072
+
+    rms_norm_eps: float = 1e-5
+    sliding_window: Size | None = None
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+
+    def layer(self, index: int) -> LayerSpec:
+        experts = ExpertShape(
+            hidden=self.hidden_size,
+            inner=self.intermediate_size,
+            count=self.num_local_experts,
+            routing=Routing(self.num_experts_per_tok, normalize=True),
+            names=("block_sparse_moe", "mlp"),
+        )
+        return LayerSpec(replace(self.attention, window=self.window(index, default=True)), experts)

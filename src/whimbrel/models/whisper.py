@@ -1,16 +1,16 @@
 """Whisper: an encoder of 30 seconds of sound, and a decoder that attends to its output."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from whimbrel.layers.attention import Attention, AttentionShape
+from whimbrel.layers.blocks import Branch
 from whimbrel.layers.encoder import CrossAttention, EncoderAttention, pack_convolution
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.layers.vocabulary import Vocabulary
 from whimbrel.models.base import Model, ModelConfig, Size, Tap
-from whimbrel.models.llama import Branch
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.norm import Norm
@@ -23,6 +23,8 @@ Stack = list[tuple[Norm, Branch]]
 
 
 class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
+    has_encoder: ClassVar[bool] = True
+
     num_mel_bins: Size = 80
     d_model: Size
     encoder_layers: Size
@@ -34,6 +36,9 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
     max_source_positions: Size = 1500
     max_target_positions: Size = 448
     activation_function: Literal["gelu"] = "gelu"
+
+    def build(self, scope: Scope) -> Model:
+        return Whisper(self, scope)
 
     @property
     def context(self) -> int:
@@ -97,8 +102,7 @@ class Encoder:
 
 
 class Whisper(Model):
-    has_encoder = True
-    Config = WhisperConfig
+    """Whisper's decoder, and the encoder that fills its cross-attention caches."""
 
     def __init__(self, config: WhisperConfig, scope: Scope) -> None:
         self._ops, decoder, hidden = scope.ops, scope / "model.decoder", config.d_model

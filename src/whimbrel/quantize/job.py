@@ -11,7 +11,7 @@ from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.hub import locate
 from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.models import find_model
-from whimbrel.models.llama import Llama
+from whimbrel.models.decoder import DecoderConfig
 from whimbrel.ops.tensor import BFLOAT16, Array
 from whimbrel.ops.weights import Dense
 from whimbrel.quantize import calibration, output
@@ -38,11 +38,10 @@ class Job:
     def __init__(self, model: str, group_size: int | None = None) -> None:
         if group_size not in (None, *GROUP_SIZES):
             raise SettingsError(f"the group size must be 32, 64 or 128, not {group_size}")
-        if not (folder := locate(model, check=_model_class)).is_dir():
+        if not (folder := locate(model, check=_family)).is_dir():
             raise CheckpointError(f"{model} is a file, but quantize needs a checkpoint folder")
         self._checkpoint = checkpoint = LabellingCheckpoint(folder)
-        self._model = _model_class(folder)
-        self._config = config = self._model.Config.read(checkpoint.config)
+        self._config = config = _family(folder).read(checkpoint.config)
         self._window = min(calibration.WINDOW_TOKENS, config.context)
 
         self._outside = self._read_outside_layers()
@@ -91,7 +90,7 @@ class Job:
 
     def _layers(self) -> Iterator[WatchedLayer]:
         for index in range(self._config.num_hidden_layers):
-            yield WatchedLayer(self._model, self._config, self._checkpoint, index, self._window)
+            yield WatchedLayer(self._config, self._checkpoint, index, self._window)
 
     def _tensors(self, windows: list[list[int]], advance: Advance) -> Iterator[tuple[str, Array]]:
         embedding = next(iter(self._outside.values()))
@@ -127,14 +126,15 @@ class Job:
         return config | dict.fromkeys(dtypes, self._dtype.name) | {"quantization_config": settings}
 
 
-def _model_class(folder: Path) -> type[Llama]:
+def _family(folder: Path) -> type[DecoderConfig]:
     checkpoint = FolderCheckpoint(folder)
     if checkpoint.is_quantized:
         raise CheckpointError("this model is already quantised: start from its float weights")
-    model = find_model(checkpoint.config)
-    if checkpoint.config["model_type"] not in _FAMILIES or not issubclass(model, Llama):
-        raise CheckpointError(f"quantize does not support {model.__name__} models")
-    return model
+    family = find_model(checkpoint.config)
+    if checkpoint.config["model_type"] not in _FAMILIES or not issubclass(family, DecoderConfig):
+        name = family.__name__.removesuffix("Config")
+        raise CheckpointError(f"quantize does not support {name} models")
+    return family
 
 
 def _fitting_group_size(shapes: dict[str, tuple[int, int]], wanted: int | None) -> int:

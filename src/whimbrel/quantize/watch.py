@@ -18,8 +18,9 @@ from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import Quantization
+from whimbrel.layers.attention import AttentionShape
 from whimbrel.layers.scope import Scope
-from whimbrel.models.llama import Llama, LlamaConfig
+from whimbrel.models.decoder import DecoderConfig
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Dense, Weight
@@ -144,20 +145,17 @@ class WatchedLayer:
     """Making one checks its tensors, but reads no matrix."""
 
     def __init__(
-        self,
-        model: type[Llama],
-        config: LlamaConfig,
-        checkpoint: LabellingCheckpoint,
-        index: int,
-        positions: int,
+        self, config: DecoderConfig, checkpoint: LabellingCheckpoint, index: int, positions: int
     ) -> None:
         linear = _WatchingLinear()
         self._ops = ReferenceBackend(linear=linear)
         self.config, self.name = config, f"model.layers.{index}"
-        self.attention = config.attention(index)
+        mixer = config.layer(index).mixer
+        assert isinstance(mixer, AttentionShape)
+        self.attention = mixer
         self.vectors = checkpoint.vectors = dict[str, Array]()
         self._scope = scope = Scope(self._ops, checkpoint, "int4", positions, name=self.name)
-        self._block = model.load_block(config, scope, index)
+        self._block = config.build_block(scope, index)
         scope.tables.reach(positions)
         self.products = linear.products
 

@@ -11,11 +11,11 @@ from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
 from whimbrel.models import find_model
 from whimbrel.models.base import ModelConfig
+from whimbrel.models.decoder import DecoderConfig
 from whimbrel.models.deepseek import DeepseekV2Config
 from whimbrel.models.drafts import eagle
 from whimbrel.models.drafts.base import Draft, SmallerModel
 from whimbrel.models.drafts.mtp import Mtp
-from whimbrel.models.llama import LlamaConfig
 
 __all__ = ["Draft", "load_draft"]
 
@@ -32,7 +32,7 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
         own = replace(scope, checkpoint=checkpoint, kv_cache_dtype="auto", ranks=Ranks())
         with checked_loading(checkpoint, scope.ranks.world):
             if head := eagle.recognize(checkpoint):
-                if not isinstance(config, LlamaConfig):
+                if not isinstance(config, DecoderConfig):
                     raise CheckpointError("this model's residual streams fit no EAGLE head")
                 return head(config, own)
             return _load_smaller(config, scope.checkpoint, own)
@@ -41,10 +41,10 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
 
 
 def _load_smaller(target: ModelConfig, theirs: Checkpoint, scope: Scope) -> Draft:
-    model = find_model(scope.checkpoint.config)
-    if model.has_encoder:
+    family = find_model(scope.checkpoint.config)
+    if family.has_encoder:
         raise CheckpointError("a model with an encoder cannot draft")
-    config = model.Config.read(scope.checkpoint.config)
+    config = family.read(scope.checkpoint.config)
     texts = theirs.tokenizer_json(), scope.checkpoint.tokenizer_json()
     if config.vocab_size != target.vocab_size and not all(texts):  # else only padding differs
         raise CheckpointError(f"its vocab_size is {config.vocab_size}, not {target.vocab_size}")
@@ -52,5 +52,5 @@ def _load_smaller(target: ModelConfig, theirs: Checkpoint, scope: Scope) -> Draf
         first, second = (json.loads(str(text))["model"]["vocab"] for text in texts)
         if first != second:
             raise CheckpointError("its tokenizer gives other ids than the model's")
-    scope.checkpoint.rename(model.tensor_name)
-    return SmallerModel(model(config, scope), min(config.vocab_size, target.vocab_size))
+    scope.checkpoint.rename(config.tensor_name)
+    return SmallerModel(config.build(scope), min(config.vocab_size, target.vocab_size))

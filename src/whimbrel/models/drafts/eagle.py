@@ -12,12 +12,14 @@ import numpy as np
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.checkpoint.base import Json
 from whimbrel.core.errors import CheckpointError
+from whimbrel.layers.blocks import Block, PreNormBlock
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import Scope
 from whimbrel.layers.vocabulary import pack_vocabulary
-from whimbrel.models.base import Size
+from whimbrel.models.base import LayerCount, Size
+from whimbrel.models.decoder import DecoderConfig
 from whimbrel.models.drafts.base import Draft
-from whimbrel.models.llama import Block, Llama, LlamaConfig
+from whimbrel.models.llama import LlamaConfig
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
@@ -26,7 +28,7 @@ _FOR_TRAINING = ("t2d", "verifier_lm_head", "verifier_norm")
 
 
 class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
-    num_hidden_layers: Size = 1
+    num_hidden_layers: LayerCount = 1
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] = ()
@@ -54,7 +56,7 @@ class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
 class Head(Draft):
     """It shares the model's embedding and output head, unless it stores its own."""
 
-    def __init__(self, theirs: LlamaConfig, scope: Scope) -> None:
+    def __init__(self, theirs: DecoderConfig, scope: Scope) -> None:
         self._ops, self._config = scope.ops, HeadConfig.of(scope.checkpoint.config)
         ops, config, self.width = scope.ops, self._config, self._config.hidden_size
         if config.vocab_size != theirs.vocab_size:
@@ -101,18 +103,16 @@ class Head(Draft):
     def _bare_block(self, layer: Scope, inputs: int) -> Block:
         """One whose input, of this width, comes normed already or not at all."""
         unused = layer.norm(inputs, self._config.norm._replace(learned=False))
-        attention = Llama.load_attention(self._config, layer, 0, unused)
-        second = self._norm(layer / "post_attention_layernorm")
-        return Block(layer.ops, unused, attention, second, Llama.load_mlp(self._config, layer, 0))
+        return PreNormBlock(layer, self._config.layer(0), self._config.norm, input_norm=unused)
 
 
 class Eagle(Head):
-    def __init__(self, theirs: LlamaConfig, scope: Scope) -> None:
+    def __init__(self, theirs: DecoderConfig, scope: Scope) -> None:
         super().__init__(theirs, scope)
         config, layers = self._config, scope / "layers"
         self._merge = Linear(scope / "fc", self.width, 2 * self.width)
         self._blocks = [
-            Llama.load_block(config, layers / index, index)
+            config.build_block(layers / index, index)
             if index or config.layernorms
             else self._bare_block(layers / index, self.width)
             for index in range(config.num_hidden_layers)
@@ -127,16 +127,16 @@ class Eagle(Head):
         )
         x = None
         for block in self._blocks:
-            entering = residual if x is None and not norms else block.enter(x, residual)
+            normed = residual if x is None and not norms else block.norm_input(x, residual)
             rows = batch.output_rows if block is self._blocks[-1] else None
-            x, residual = block.leave(entering, residual, batch, rows)
+            x, residual = block.run_branches(normed, residual, batch, rows)
         ops.tensor.add(x, residual)
         hidden = ops.norm.rms_norm(residual, norms[1]) if norms else residual
         return hidden, hidden
 
 
 class Eagle3(Head):
-    def __init__(self, theirs: LlamaConfig, scope: Scope) -> None:
+    def __init__(self, theirs: DecoderConfig, scope: Scope) -> None:
         super().__init__(theirs, scope)
         config, layer, count = self._config, scope / "layers.0", theirs.num_hidden_layers
         self.taps = config.eagle_aux_hidden_state_layer_ids or (2, count // 2, count - 3)
@@ -166,7 +166,7 @@ class Eagle3(Head):
             [ops.norm.rms_norm(self._embed(batch.tokens), self._token_norm), normed]
         )
         residual = normed if config.norm_before_residual else features
-        x, residual = self._block.leave(x, residual, batch, batch.output_rows)
+        x, residual = self._block.run_branches(x, residual, batch, batch.output_rows)
         hidden = ops.norm.add_rms_norm(x, residual, self._last_norm)
         return hidden, hidden if config.norm_output else residual
 

@@ -2,7 +2,7 @@
 
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import Scope
-from whimbrel.models.deepseek import DeepseekV2, DeepseekV2Config
+from whimbrel.models.deepseek import DeepseekV2Config
 from whimbrel.models.drafts.base import Draft
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Tensor
@@ -21,7 +21,7 @@ class Mtp(Draft):
         for copy in ("embed_tokens", "shared_head.head"):  # of the model's own
             (layer / copy).skip()
         self._merge = Linear(layer / "eh_proj", self.width, 2 * self.width)
-        self._block = DeepseekV2.load_block(config, layer, config.num_hidden_layers)
+        self._block = config.build_block(layer, config.num_hidden_layers)
 
     def __call__(self, batch: Batch, features: Tensor | None) -> tuple[Tensor, Tensor]:
         ops = self._ops

@@ -1,6 +1,5 @@
 """From the flags to a drafter and the shape of its trees."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from whimbrel.core.cache import CacheSpec
@@ -24,10 +23,8 @@ class Speculation:
     features: Cache | None = None
 
 
-def load_speculation(
-    settings: EngineSettings, build: Callable[[Scope], Model], config: ModelConfig, scope: Scope
-) -> Speculation:
-    """`build` loads the model. That comes last, so that no refusal waits for its weights."""
+def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope) -> Speculation:
+    """Load the draft and then the model, so that no refusal waits for the model's weights."""
     assert settings.speculative
     draft = None
     if settings.speculative != "ngram":
@@ -42,7 +39,7 @@ def load_speculation(
     ).check_combinations(compresses_cache=any(c.spec.tokens_per_entry > 1 for c in scope.caches))
 
     first = len(scope.caches)
-    model = build(scope)
+    model = config.build(scope)
     caches = scope.caches[first:]
     if draft:
         draft.target = model
