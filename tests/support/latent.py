@@ -1,4 +1,4 @@
-"""Tests of DeepSeek's ops that any back end can run. They take the fixture `ops`."""
+"""The part of `op_suite` that tests DeepSeek's ops, and the helpers of both."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 import pytest
 
+from tests.support.op_coverage import covers
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.entries import decode_index, decode_latents
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.host import HostBackend
 from whimbrel.ops.hyper_connection import Mixing
 from whimbrel.ops.indexer import IndexFormat, IndexVectors
 from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
@@ -34,7 +34,7 @@ def numbers(seed, *shape):
 
 def given(ops, x):
     """As an activation."""
-    return ops.upload(x.astype(np.float32 if isinstance(ops, HostBackend) else ops.dtype))
+    return ops.upload(x.astype(ops.activation_dtype))
 
 
 def host(ops, tensor):
@@ -42,12 +42,14 @@ def host(ops, tensor):
 
 
 def agree(ops, run, slack=1):
-    """`run(ops)` gives a tensor, or an array."""
-    actual, expected = run(ops), run(reference_for(ops))
-    actual = actual if isinstance(actual, np.ndarray) else host(ops, actual)
-    bound = slack * TOLERANCE[ops.dtype.name] * np.abs(expected).max(initial=0)
-    assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual.astype(np.float32), expected, 0, bound, equal_nan=False)
+    """`run(ops)` gives a tensor, an array or a tuple of them, each close to the reference's."""
+    results = (run(each) for each in (ops, reference_for(ops)))
+    tuples = (each if isinstance(each, tuple) else (each,) for each in results)
+    for actual, expected in zip(*tuples, strict=True):
+        actual = actual if isinstance(actual, np.ndarray) else host(ops, actual)
+        bound = slack * TOLERANCE[ops.dtype.name] * np.abs(expected).max(initial=0)
+        assert actual.shape == expected.shape
+        np.testing.assert_allclose(actual.astype(np.float32), expected, 0, bound, equal_nan=False)
 
 
 def rope_for(ops, size, **layout):
@@ -165,6 +167,7 @@ class Attention:
 class Suite:
     @pytest.mark.parametrize("layout", [{}, {"leading": True, "interleaved": False}])
     @pytest.mark.parametrize("inverse", [False, True])
+    @covers("mla.rotate")
     def test_rotate(self, ops, layout, inverse):
         def run(ops):
             batch = batch_for(ops, [(7, 3)])
@@ -177,6 +180,7 @@ class Suite:
         agree(ops, run)
 
     @pytest.mark.parametrize("tokens", [0, 1, 21])
+    @covers("linear.pack_stack", "linear.grouped_linear")
     def test_grouped_linear(self, ops, tokens):
         def run(ops):
             stack = ops.linear.pack_stack(3, ([Dense(numbers(seed, 20, 32))] for seed in range(3)))
@@ -186,6 +190,7 @@ class Suite:
 
     @pytest.mark.parametrize(("heads", "plain", "rotary"), [(3, 20, 6), (40, 160, 16)])
     @pytest.mark.parametrize("fp8", [False, True])
+    @covers("mla.key_ranges", "mla.store_latents", "mla.attend")
     def test_attention(self, ops, heads, plain, rotary, fp8):
         case = Attention(heads, plain, rotary, "float8_e4m3fn" if fp8 else ops.dtype.name)
         for requests in [[(0, 1), (290, 1)], [(40, 1), (0, 5), (60, 7)], []]:
@@ -197,6 +202,7 @@ class Suite:
             )
 
     @pytest.mark.parametrize("requests", [[(3, 1), (150, 1)], [(90, 1), (20, 9), (130, 40)], []])
+    @covers("mla.attend_projected")
     def test_projected_attention(self, ops, requests):
         case = Attention(3, 32, 16, ops.dtype.name)
 
@@ -237,6 +243,7 @@ class Suite:
 
     @pytest.mark.parametrize("encoding", ["float32", "fp8", "mxfp4"])
     @pytest.mark.parametrize("ratio", [1, 4])
+    @covers("indexer.store_index_keys")
     def test_the_key_store(self, ops, encoding, ratio):
         format = IndexFormat(64, encoding, hadamard=ratio == 1)
         actual, expected = (
@@ -264,6 +271,7 @@ class Suite:
         assert all((host(ops, part) == 255).all() for part in keys)
 
     @pytest.mark.parametrize(("ratio", "overlap"), [(4, True), (128, False)])
+    @covers("mla.compress")
     def test_the_compressor(self, ops, ratio, overlap):
         def run(ops):
             state, outs = poisoned_cache(ops, CacheSpec((80,), "float32")), []
@@ -282,6 +290,11 @@ class Suite:
         agree(ops, run)
 
     @pytest.mark.parametrize("streams", [3, 4])
+    @covers(
+        "hyper_connection.spread_streams",
+        "hyper_connection.read_streams",
+        "hyper_connection.write_streams",
+    )
     def test_hyper_connections(self, ops, streams):
         def run(ops):
             count, hyper = streams * (streams + 2), ops.hyper_connection

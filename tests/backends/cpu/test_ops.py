@@ -1,8 +1,8 @@
-"""DeepSeek's ops against the reference. The indexer's whole matrix is in tests/kernels."""
+"""Every op against the reference. The indexer's whole matrix is in tests/kernels."""
 
 import pytest
 
-from tests.support import latent
+from tests.support import latent, op_suite
 from tests.support.kernels import assert_same_bits, backends
 from whimbrel.backends.cpu import CpuBackend
 
@@ -12,7 +12,7 @@ def ops(isa):
     return CpuBackend("float32", 2, isa)
 
 
-class TestAgainstTheReference(latent.Suite):
+class TestAgainstTheReference(op_suite.Suite):
     pass
 
 

@@ -1,8 +1,8 @@
-"""DeepSeek's ops against the reference. The indexer's whole matrix is in tests/kernels."""
+"""Every op against the reference. The indexer's whole matrix is in tests/kernels."""
 
 import pytest
 
-from tests.support import latent
+from tests.support import latent, op_suite
 from tests.support.gpu import HAS_GPU, needs_gpu, open_gpu
 from whimbrel.backends.cuda import dispatch
 from whimbrel.backends.cuda.mla import latent_attention
@@ -18,7 +18,7 @@ def ops(request, monkeypatch):
 
 
 @pytest.mark.slow
-class TestAgainstTheReference(latent.Suite):
+class TestAgainstTheReference(op_suite.Suite):
     pass
 
 

@@ -1,0 +1,377 @@
+"""Every op against the reference back end, in cases that any back end can run.
+
+A back end's `test_ops.py` subclasses `Suite`, and provides the fixture `ops`. Its other tests go
+deeper where its own kernels branch. This module needs only NumPy.
+"""
+
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+
+from tests.support import latent
+from tests.support.latent import (
+    LONGEST,
+    agree,
+    batch_for,
+    from_start,
+    given,
+    host,
+    inputs,
+    numbers,
+    poisoned_cache,
+    reference_for,
+    rope_for,
+    stored_keys,
+)
+from tests.support.op_coverage import covers
+from tests.support.weights import random_weight, width_for
+from whimbrel.core.cache import CacheSpec
+from whimbrel.core.step import NOT_FINITE, PENDING
+from whimbrel.ops.activation import GELU_TANH, SILU, Activation
+from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
+from whimbrel.ops.indexer import Columns, IndexFormat
+from whimbrel.ops.moe import Routing
+from whimbrel.ops.norm import Norm
+from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState
+from whimbrel.ops.speculation import TreeShape
+from whimbrel.ops.weights import Dense
+from whimbrel.runner.speculation.speculator import _new_tree
+
+each_count = pytest.mark.parametrize("tokens", [0, 3])
+CLIPPED = Activation(1.702, limit=1.0, shift=1.0)
+VARIANTS = {
+    "plain": PLAIN,
+    "window": Variant(window=37),
+    "chunk": Variant(chunk=50),
+    "capped, with sinks": Variant(soft_cap=1.5, sinks=np.array([2, -1, 5, -np.inf], np.float32)),
+    "cross": Variant(causal=False),
+}
+_RANDOM = np.random.default_rng(0)
+ROUTINGS = {
+    "softmax": Routing(3, True),
+    "groups": Routing(2, False, "sigmoid", groups=3, kept_groups=1),
+    "biased groups": Routing(3, True, "sigmoid", 2.5, 3, 2, bias=numbers(1, 12)),
+    "table": Routing(2, True, "sqrtsoftplus", table=_RANDOM.integers(0, 12, (9, 2), np.int32)),
+}
+
+
+def equal(ops, run):
+    """`run(ops)` gives tensors that must hold exactly the reference's values."""
+    reference = reference_for(ops)
+    for actual, expected in zip(run(ops), run(reference), strict=True):
+        np.testing.assert_array_equal(host(ops, actual), host(reference, expected), strict=True)
+
+
+def ints(ops, values):
+    return ops.upload(np.array(values, np.int32))
+
+
+def strided(ops, seed, tokens, width):
+    """Activations that are some columns of wider rows."""
+    return given(ops, numbers(seed, tokens, width + 32))[:, 16:-16]
+
+
+def uploaded(ops, parameters):
+    """A copy of a dataclass, with its arrays on the device."""
+    arrays = {k: v for k, v in vars(parameters).items() if isinstance(v, np.ndarray)}
+    return replace(parameters, **{name: ops.upload(array) for name, array in arrays.items()})
+
+
+def kv_cache(ops, requests, dtype=None, rotary=None, scales=PLAIN.scales):
+    """A cache of 2 KV heads of size 32 with every key of `requests`, and the rotated queries."""
+    spec = CacheSpec((2, 2, 32), dtype or ops.dtype.name)
+    cache = ops.attention.allocate_cache(spec, 3 * LONGEST // ops.page_size + 1)
+    if hasattr(cache, "fill_"):  # a tensor, whose memory could hold anything
+        cache.fill_(np.nan if cache.is_floating_point() else 255)
+    batch = batch_for(ops, from_start(requests))
+    q, k, v = (inputs(ops, batch, seed, heads, 32) for seed, heads in enumerate((4, 2, 2)))
+    return cache, ops.attention.rope_store(q, k, v, rotary or Rotary(None), cache, batch, scales)
+
+
+def attend(ops, cache, requests, variant=PLAIN, **columns):
+    batch = batch_for(ops, requests, **columns)
+    q = inputs(ops, batch, 5, 4, 32)
+    return ops.attention.attention(q, cache, batch, 0.25, uploaded(ops, variant))
+
+
+def sampler_state(ops, requests, vocab):
+    """Requests with random mixes of all settings."""
+    random = np.random.default_rng(0)
+    floats = np.zeros((requests, len(FloatParam)), np.float32)
+    for column, values in {
+        FloatParam.TEMPERATURE: [0, 0.7, 3, 9],
+        FloatParam.TOP_P: [1, 1, 0.6, 0],
+        FloatParam.MIN_P: [0, 0, 0.2],
+        FloatParam.REPETITION_PENALTY: [1, 3],
+        FloatParam.FREQUENCY_PENALTY: [0, -0.5, 2],
+        FloatParam.PRESENCE_PENALTY: [0, 1],
+    }.items():
+        floats[:, column] = random.choice(values, requests)
+    words = random.integers(-(2**31), 2**31, (requests, len(IntParam)), np.int32)
+    words[:, IntParam.TOP_K] = random.choice([0, 0, 2, 40], requests)
+    words[:, IntParam.USES] = np.arange(requests) % 8
+    counts = random.integers(0, 6, (requests, vocab), np.int32)
+    allowed = random.integers(-(2**31), 2**31, (requests, -(-vocab // 32)), np.int32)
+    tables = floats, words, numbers(0, requests, vocab), counts, allowed, 0 * counts[:, 0]
+    return SamplerState(*map(ops.upload, tables))
+
+
+class Suite(latent.Suite):
+    @each_count
+    @covers("tensor.take_rows", "tensor.put_rows", "tensor.add", "tensor.scale_rows")
+    def test_rows(self, ops, tokens):
+        def run(ops):
+            x, rows = strided(ops, 0, tokens, 50), ints(ops, [2, 0, 1][:tokens])
+            total = given(ops, numbers(1, tokens, 50))
+            ops.tensor.put_rows(ops.tensor.take_rows(x, rows), total, rows)
+            ops.tensor.add(ops.tensor.scale_rows(x, ops.upload(numbers(2, tokens, 1))), total)
+            return total
+
+        agree(ops, run)
+
+    @each_count
+    @covers("tensor.scratch", "tensor.join")
+    def test_join(self, ops, tokens):
+        agree(ops, lambda ops: ops.tensor.join([strided(ops, n, tokens, n) for n in (16, 50)]))
+
+    @each_count
+    @pytest.mark.parametrize(("shape", "centered"), [((54,), False), ((3, 18), True)])
+    @covers("norm.rms_norm", "norm.add_rms_norm")
+    def test_norms(self, ops, tokens, shape, centered):
+        def run(ops):
+            bias = numbers(1, *shape) if centered else None
+            norm = uploaded(ops, Norm(numbers(0, *shape), 0.1, centered, bias))
+            x, residual = (strided(ops, seed, tokens, 54) for seed in (2, 3))
+            outputs = ops.norm.rms_norm(x, norm), ops.norm.add_rms_norm(x, residual, norm, 0.3)
+            return np.stack([host(ops, each) for each in (*outputs, residual)])
+
+        agree(ops, run)
+
+    @each_count
+    @covers("activation.gate", "activation.gelu")
+    def test_activations(self, ops, tokens):
+        def pair(ops):
+            return (strided(ops, seed, tokens, 37) for seed in (0, 1))
+
+        agree(ops, lambda ops: ops.activation.gelu(next(pair(ops))))
+        for each in SILU, GELU_TANH, CLIPPED:
+            agree(ops, lambda ops, each=each: ops.activation.gate(*pair(ops), each))
+
+    @each_count
+    @pytest.mark.parametrize("name", ["bfloat16", "int4-64", "q6_k", "fp8-128", "mxfp4"])
+    @covers("linear.pack", "linear.embed", "linear.linear", "linear.gated_linear", "linear.logits")
+    def test_products(self, ops, tokens, name):
+        width, random = width_for(name, 128), np.random.default_rng(0)
+        parts = [random_weight(name, random, 24, width, bias=True) for _ in range(2)]
+        table = [replace(part, bias=None) for part in parts]
+
+        def run(ops):
+            linear, x = ops.linear, strided(ops, 0, tokens, width)
+            return (
+                linear.linear(x, linear.pack(parts)),
+                linear.gated_linear(x, linear.pack(parts, gated=True), SILU),
+                linear.logits(x, linear.pack(parts), 0.5, 4.0),
+                linear.embed(ints(ops, [47, 0, 47][:tokens]), linear.pack(table), 2.0),
+            )
+
+        agree(ops, run)
+
+    @pytest.mark.parametrize("normed", [False, True])
+    @covers("attention.allocate_cache", "attention.rope_store")
+    def test_rope(self, ops, normed):
+        def run(ops):
+            norms = [Norm(ops.upload(numbers(seed, 32) / 2), 0.1) for seed in range(2 * normed)]
+            factors = ops.upload(numbers(2, LONGEST)) if normed else None
+            rotary = Rotary(rope_for(ops, 32).cos_sin, *norms, query_scales=factors)
+            cache, q = kv_cache(ops, [(0, 70)], rotary=rotary)
+            return q, attend(ops, cache, [(69, 1)])
+
+        agree(ops, run)
+
+    @pytest.mark.parametrize("name", VARIANTS)
+    @covers("attention.attention")
+    def test_paged_attention(self, ops, name):
+        for requests in [(0, 1), (130, 1), (50, 35)], [(3, 4), (70, 4)], []:
+            agree(
+                ops,
+                lambda ops, each=requests: attend(
+                    ops, kv_cache(ops, each)[0], each, VARIANTS[name]
+                ),
+            )
+
+    def test_an_fp8_kv_cache(self, ops):
+        requests, variant = [(130, 1), (0, 9)], Variant(scales=CacheScales(0.5, 2**-8))
+
+        def run(ops):
+            cache, _ = kv_cache(ops, requests, "float8_e4m3fn", scales=variant.scales)
+            return attend(ops, cache, requests, variant)
+
+        agree(ops, run)
+
+    @pytest.mark.parametrize("variant", [PLAIN, Variant(window=3), Variant(chunk=8)], ids=str)
+    def test_paged_attention_over_a_tree(self, ops, variant):
+        tree = {"masks": [0, 0, 0b1, 0b10, 0b11], "positions": [62, 63, 63, 64, 64]}
+        agree(ops, lambda ops: attend(ops, kv_cache(ops, [(62, 5)])[0], [(62, 5)], variant, **tree))
+
+    @pytest.mark.parametrize("encoding", ["float32", "fp8", "mxfp4"])
+    @covers("indexer.index_queries", "indexer.index_logits", "indexer.select")
+    def test_the_indexer(self, ops, encoding):
+        format, requests = IndexFormat(64, encoding), [(90, 1), (0, 3)]
+
+        def arguments(ops, window=None):
+            batch, weights = batch_for(ops, requests), ops.upload(numbers(1, 4, 8))
+            q, rope = inputs(ops, batch, 0, 8, 64), rope_for(ops, 8)
+            queries = ops.indexer.index_queries(q, weights, batch.positions, rope, format, (2, 0.3))
+            ranges = ops.mla.key_ranges(batch, window=window)
+            return *queries, stored_keys(ops, format, requests), format, ranges
+
+        def logits(ops, columns, window=None):
+            out = ops.indexer.index_logits(*arguments(ops, window), uploaded(ops, columns))
+            return np.nan_to_num(host(ops, out), nan=np.nan, neginf=-99)
+
+        def chosen(ops):
+            return [ops.upload(np.sort(host(ops, ops.indexer.select(*arguments(ops), 7))))]
+
+        blocks = np.array([[5, 1]] + [[0, 2]] * 3, np.int32)
+        # A GPU's FP8 matrix instructions sum with fewer bits than float32 has.
+        slack = 100 if encoding != "float32" and ops.dtype == np.float32 else 1
+        agree(ops, lambda ops: logits(ops, Columns(96, clean=True)), slack)
+        agree(ops, lambda ops: logits(ops, Columns(32, relative=True), window=20)[0, :20], slack)
+        agree(ops, lambda ops: logits(ops, Columns(16, blocks=blocks, block_size=8))[0], slack)
+        equal(ops, chosen)
+
+    @each_count
+    @pytest.mark.parametrize("name", ROUTINGS)
+    @covers("moe.route")
+    def test_routing(self, ops, tokens, name):
+        def run(ops):
+            logits = ops.upload((2 * numbers(0, tokens, 12)).round())  # with ties
+            routing = uploaded(ops, ROUTINGS[name])
+            return ops.moe.route(logits, routing, ints(ops, [8, 0, 3][:tokens]))
+
+        agree(ops, lambda ops: run(ops)[0])
+        equal(ops, lambda ops: run(ops)[1:])
+
+    @each_count
+    @pytest.mark.parametrize("has_shared", [False, True])
+    @covers("moe.pack_experts", "moe.experts")
+    def test_experts(self, ops, tokens, has_shared):
+        def weight(seed, *shape):
+            return Dense(numbers(seed, *shape) / 8, numbers(seed, shape[0]))
+
+        def run(ops):
+            pairs = ([weight(e, 24, 32), weight(4 + e, 24, 32)] for e in range(4))
+            gate_up = ops.moe.pack_experts(4, pairs, gated=True)
+            down = ops.moe.pack_experts(4, ([weight(8 + e, 32, 24)] for e in range(4)))
+            ids = ints(ops, [[3, 0], [-1, 3], [-1, -1]])[:tokens]
+            x, weights = strided(ops, 0, tokens, 32), ops.upload(numbers(1, tokens, 2))
+            shared = given(ops, numbers(2, tokens, 32)) if has_shared else None
+            return ops.moe.experts(x, gate_up, down, weights, ids, CLIPPED, shared)
+
+        agree(ops, run)
+
+    @pytest.mark.parametrize("rows", [0, 24])
+    @covers("sampling.sample", "sampling.fill_pending")
+    def test_the_same_draws(self, ops, rows):
+        def run(ops):
+            state, tokens = sampler_state(ops, 24, 203), []
+            req_indices = ints(ops, np.random.default_rng(0).permutation(24)[:rows])
+            for step, logits in enumerate(
+                [3 * numbers(1, rows, 203), numbers(2, rows, 203).round()]
+            ):
+                positions = ints(ops, 997 * np.arange(rows) + step)
+                tokens.append(
+                    ops.sampling.sample(ops.upload(logits), req_indices, positions, state)
+                )
+            waiting = ints(ops, [PENDING, 7] * 13)
+            ops.sampling.fill_pending(waiting, req_indices, state)
+            return *tokens, waiting, state.counts
+
+        equal(ops, run)
+
+    @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+    def test_a_row_that_is_not_finite_is_marked(self, ops, value):
+        logits, rows = numbers(0, 4, 203), ints(ops, range(4))
+        state = sampler_state(ops, 4, 203)
+        logits[0] = logits[1, 5] = logits[2, -1] = value
+        tokens = host(ops, ops.sampling.sample(ops.upload(logits), rows, rows, state))
+        assert (tokens == NOT_FINITE).tolist() == [True, True, True, False]
+        assert all(0 <= token < 203 for token in host(ops, state.last_tokens))
+
+    @each_count
+    @pytest.mark.parametrize("top", [0, 5])
+    @covers("sampling.logprobs")
+    def test_logprobs(self, ops, tokens, top):
+        def run(ops):
+            logits = ops.upload((2 * numbers(0, tokens, 203)).round() + 0)  # with ties
+            return ops.sampling.logprobs(logits, ints(ops, [202, NOT_FINITE, 9][:tokens]), top)
+
+        agree(ops, lambda ops: run(ops)[1])
+        equal(ops, lambda ops: run(ops)[::2])
+
+    @pytest.mark.parametrize("shape", [TreeShape(3, 1, 4), TreeShape(4, 3, 14)], ids=str)
+    @covers(
+        "speculation.grow",
+        "speculation.place_frontier",
+        "speculation.place_nodes",
+        "speculation.walk",
+        "speculation.fill_bonus_tokens",
+        "speculation.fill_accept_out_cache_loc",
+        "speculation.compact",
+    )
+    def test_a_cycle_of_speculation(self, ops, shape):
+        requests = [(cached, shape.nodes) for cached in (62, 0, 30)]
+
+        def cycle(ops):
+            tree, frontiers = drafted_tree(ops, shape)
+            batch = batch_for(ops, requests)
+            ops.speculation.place_nodes(tree, batch, ints(ops, [2, 0, 1]))
+            walk_tree(ops, tree, batch)
+            bonus, index = ints(ops, [0] * 3), ops.view(tree.accept_index, (-1,))
+            accepted = ops.view(tree.accept_tokens, (-1,))
+            ops.speculation.fill_bonus_tokens(accepted, tree.accept_lens, bonus, shape.steps + 1)
+            ops.speculation.fill_accept_out_cache_loc(index, batch.slots, tree.accept_slots)
+            columns = [getattr(tree, each.name) for each in fields(tree)[1:]]
+            return tree, batch, [*columns, *frontiers, batch.tokens, batch.positions, bonus]
+
+        def compacted(ops):
+            (tree, batch, _), (cache, _) = cycle(ops), kv_cache(ops, requests)
+            rows = poisoned_cache(ops, CacheSpec((6,), "float32"))
+            ops.write(rows, numbers(0, *rows.shape))
+            for each in cache, rows:
+                ops.speculation.compact(each, batch.slots, tree)
+            return attend(ops, cache, requests), rows
+
+        assert len(set(host(ops, cycle(ops)[0].accept_lens))) == 3
+        equal(ops, lambda ops: cycle(ops)[2])
+        agree(ops, compacted)
+
+
+def drafted_tree(ops, shape):
+    """A tree for three requests, and the tokens and positions of each batch of its frontier."""
+    tree, frontiers, k = _new_tree(ops, 3, shape), [], shape.topk
+    vocabulary = ints(ops, 3 * np.arange(99))
+    for level in range(shape.steps):
+        rows = 3 * (k if level else 1)
+        ids = np.random.default_rng(level).random((rows, 99)).argsort()[:, :k]
+        logprobs = (2 * numbers(level, rows, k) - 1).round() / 2 + 0  # with ties, and some above 0
+        logprobs[0, -1] = np.nan
+        ops.speculation.grow(tree, level, ints(ops, ids), ops.upload(logprobs), vocabulary)
+        if level + 1 < shape.steps:
+            batch = batch_for(ops, [(40 + level * k, k)] * 3)
+            ops.speculation.place_frontier(tree, batch)
+            frontiers += batch.tokens, batch.positions
+    return tree, frontiers
+
+
+def walk_tree(ops, tree, batch):
+    """Request r takes r steps, by late children that have children if it can, and then leaves."""
+    tokens, parents = host(ops, batch.tokens).reshape(3, -1), host(ops, tree.node_parents)
+    for depth in range(tree.shape.steps + 1):
+        sampled = [1] * 3  # which no draft token is
+        for r, node in enumerate(host(ops, tree.rows) % tree.shape.nodes):
+            children = 1 + np.flatnonzero(parents[r, 1:] == node)
+            if depth < r and len(children):
+                sampled[r] = tokens[r, max(children, key=lambda c: (c in parents[r], c))]
+        ops.speculation.walk(tree, depth, batch, ints(ops, sampled), 9)
