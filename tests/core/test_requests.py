@@ -64,7 +64,7 @@ def test_a_bad_flag_is_named(flags):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"device": "cpu"}, "GPUs only"),
+        ({"device": "cpu"}, "device cuda, not cpu"),
         ({"dtype": "float32"}, "float32"),
         ({"kv_cache_dtype": "fp8"}, "FP8 cache"),
     ],

@@ -13,7 +13,6 @@ from whimbrel.backends.cpu import CpuBackend
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.engine import Engine
 from whimbrel.llm import LLM
-from whimbrel.ops.host import HostBackend
 
 _PROBE_BYTES = 1 << 30  # for every four threads up to 32: far more than their caches
 _PROBE_STREAMS = 1, 4, 16  # that a thread reads side by side; processors differ in which is best
@@ -49,13 +48,13 @@ class SpeedLimits:
 
 
 def speed_limits(llm: LLM) -> SpeedLimits | None:
-    """Measure the model's device, if it has just one. The reference has no limits worth knowing."""
+    """Measure the model's device, if it has just one. Only the CPU and CUDA back ends can."""
     ops = llm._engine.ops
     if not isinstance(llm._engine, Engine) or ops.moe.is_offloaded:
         return None
     if isinstance(ops, CpuBackend):
         return _cpu_limits(llm, ops)
-    return None if isinstance(ops, HostBackend) else _gpu_limits(llm)
+    return _gpu_limits(llm) if ops.name == "cuda" else None
 
 
 def _cpu_limits(llm: LLM, ops: CpuBackend) -> SpeedLimits:

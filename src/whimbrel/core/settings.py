@@ -8,7 +8,6 @@ from typing import Any, Literal, get_args, get_origin
 
 from whimbrel.core.errors import SettingsError
 
-Device = Literal["auto", "cpu", "cuda", "reference"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["int4", "int8", "fp8"]
 KvCacheDType = Literal["auto", "fp8"]
@@ -16,6 +15,7 @@ IndexerDType = Literal["auto", "fp8", "mxfp4"]
 AttentionBackend = Literal["auto", "triton", "flashinfer"]
 LoadFormat = Literal["auto", "dummy"]
 
+_DEVICES = "auto", "cpu", "cuda", "reference", "torch:DEVICE"
 _LARGEST_TREE = 32  # nodes, of which a mask's 31 bits can tell all but the last apart
 
 
@@ -54,7 +54,9 @@ class EngineSettings:
     A size left at `None` is chosen from the machine and the model.
     """
 
-    device: Device = _flag("auto", "Where the model runs. reference is slow, plain NumPy.")
+    device: str = _flag(
+        "auto", "auto, cpu, cuda, torch:DEVICE (plain PyTorch) or reference (NumPy)."
+    )
     dtype: DType = _flag("auto", "float32 is the exact, slower mode.")
     quantization: Quantization | None = _flag(
         None, "Applied while loading a float checkpoint. Default: run what is stored."
@@ -101,6 +103,8 @@ class EngineSettings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             _check(setting, getattr(self, setting.name))
+        if self.device not in _DEVICES and not self.torch_device:
+            raise SettingsError(f"device must be one of {', '.join(_DEVICES)}, not {self.device!r}")
         if isinstance(self.speculative, os.PathLike):
             object.__setattr__(self, "speculative", os.fspath(self.speculative))
         if not isinstance(self.speculative, str | None) or self.speculative == "":
@@ -108,6 +112,12 @@ class EngineSettings:
                 f"speculative takes ngram, mtp or a model, not {self.speculative!r}"
             )
         self.check_combinations()
+
+    @property
+    def torch_device(self) -> str:
+        """The DEVICE of `torch:DEVICE`. Empty for any other `device`."""
+        kind, _, name = str(self.device).partition(":")
+        return name if kind == "torch" and isinstance(self.device, str) else ""
 
     def check_combinations(
         self, *, has_experts: bool = True, has_encoder: bool = False, compresses_cache: bool = False
@@ -148,15 +158,18 @@ class EngineSettings:
             "two_batch_overlap does not run with attention_backend flashinfer": (
                 self.two_batch_overlap and self.attention_backend == "flashinfer"
             ),
-            f"attention_backend applies to GPUs only, but device is {self.device}": (
+            f"attention_backend chooses among kernels of device cuda, not {self.device}": (
                 self.attention_backend != "auto" and self.device not in ("auto", "cuda")
             ),
             "attention_backend flashinfer does not run float32 or an FP8 cache: use triton": (
                 self.attention_backend == "flashinfer"
                 and (self.dtype == "float32" or self.kv_cache_dtype == "fp8")
             ),
-            f"cpu_experts runs the rest of the model on a GPU, but device is {self.device}": (
+            f"cpu_experts runs the rest of the model on device cuda, not {self.device}": (
                 self.cpu_experts and self.device not in ("auto", "cuda")
+            ),
+            f"tp runs its ranks on device cpu or cuda, not {self.device}": (
+                self.tp > 1 and self.torch_device
             ),
             "ep, two_batch_overlap and cpu_experts need a model with experts": (
                 not has_experts and (self.ep > 1 or self.cpu_experts)

@@ -13,12 +13,30 @@ logger = logging.getLogger(__name__)
 
 
 def open_backend(settings: EngineSettings, checkpoint: Checkpoint, local_rank: int = 0) -> Backend:
-    """`local_rank` counts the ranks of this host, which take the GPUs in turn."""
+    """Open the back end that `settings` ask for, and log the families on which it falls back.
+
+    `local_rank` counts the ranks of this host, which take the GPUs in turn.
+    """
+    ops = _open(settings, checkpoint, local_rank)
+    if ops.fallbacks:
+        names = ", ".join(ops.fallbacks)
+        logger.warning("the %s back end falls back on plain PyTorch for: %s", ops.name, names)
+    return ops
+
+
+def gpu_fallbacks() -> list[str]:
+    """The op families for which the CUDA back end runs plain PyTorch on this machine's GPU."""
+    return _open_gpu(EngineSettings(device="cuda"), "bfloat16", 0).fallbacks
+
+
+def _open(settings: EngineSettings, checkpoint: Checkpoint, local_rank: int) -> Backend:
     dtype = _dtype(settings, checkpoint)
+    if settings.torch_device:
+        return _open_torch(settings, _activation_dtype(settings, checkpoint))
     if settings.device == "cuda" or settings.cpu_experts or settings.attention_backend != "auto":
-        return _open_gpu(settings, _gpu_dtype(settings, checkpoint), local_rank)
+        return _open_gpu(settings, _activation_dtype(settings, checkpoint), local_rank)
     if settings.device == "auto" and count_gpus():
-        gpu_dtype = _gpu_dtype(settings, checkpoint)
+        gpu_dtype = _activation_dtype(settings, checkpoint)
         try:
             return _open_gpu(settings, gpu_dtype, local_rank)
         except SettingsError as error:
@@ -31,7 +49,7 @@ def open_backend(settings: EngineSettings, checkpoint: Checkpoint, local_rank: i
 
 
 def count_gpus() -> int:
-    """Asks NVIDIA's driver, since importing PyTorch to ask would take seconds."""
+    """Count NVIDIA GPUs through their driver, since importing PyTorch would take seconds."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -45,6 +63,16 @@ def _open_cpu(settings: EngineSettings, dtype: str) -> Backend:
     from whimbrel.backends.cpu import CpuBackend
 
     return CpuBackend(dtype, settings.threads)
+
+
+def _open_torch(settings: EngineSettings, dtype: str) -> Backend:
+    try:
+        from whimbrel.backends.pytorch import TorchBackend
+    except ModuleNotFoundError as error:
+        raise SettingsError(
+            f"device {settings.device} needs the package {error.name}: pip install torch"
+        ) from error
+    return TorchBackend(dtype, settings.torch_device, settings.threads)
 
 
 def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
@@ -75,8 +103,8 @@ def _dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
     return "float32" if stored == "float32" and not quantized else "bfloat16"
 
 
-def _gpu_dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
-    """A GPU keeps activations in this type too, where a CPU keeps them in float32."""
+def _activation_dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
+    """The type for a back end that keeps activations in it too, as CUDA and PyTorch do."""
     dtype = _dtype(settings, checkpoint)
     if dtype != "float16" or not find_model(checkpoint.config).overflows_float16:
         return dtype

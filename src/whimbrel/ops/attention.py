@@ -9,6 +9,9 @@ from whimbrel.ops.batch import Batch
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 
+MASK_BITS = 31
+"""The bits of a tree mask: see `Batch.masks`."""
+
 
 @dataclass(frozen=True)
 class Rotary:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,10 @@ from whimbrel.ops.speculation import SpeculationOps
 from whimbrel.ops.tensor import Array, Tensor, TensorOps
 
 T = TypeVar("T")
+
+
+class PortableOps:
+    """Marks an op family that runs on any device, so that other back ends may fall back on it."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -48,6 +52,7 @@ class OpFamilies:
 class Backend(OpFamilies, ABC):
     """One device: its op families, its memory, and the recording and replay of steps."""
 
+    name: str  # that of its package
     description: str  # the device, for people
     hardware: str  # equal for back ends whose ops give the same bits
     dtype: np.dtype[Any]  # of caches and float weights; float32 also turns off all rounding
@@ -60,6 +65,12 @@ class Backend(OpFamilies, ABC):
     @property
     def activation_dtype(self) -> np.dtype[Any]:
         return self.dtype
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The families for which this back end has no kernels, and runs plain PyTorch."""
+        names = (family.name for family in fields(OpFamilies))
+        return [name for name in names if isinstance(getattr(self, name), PortableOps)]
 
     # Memory
 

@@ -17,6 +17,9 @@ SCALE_BYTES = 4
 LATENT_GROUP = 128
 """Values of an FP8 latent that share a scale."""
 
+SMALLEST_PEAK = 1e-4
+"""An FP8 scale is chosen as if the largest magnitude were at least this."""
+
 
 @dataclass(frozen=True)
 class LatentFormat:

@@ -28,6 +28,7 @@ from whimbrel.ops.host import HostBackend
 
 
 class CpuBackend(HostBackend):
+    name = "cpu"
     page_size = _native.PAGE_SIZE
 
     def __init__(

@@ -43,6 +43,7 @@ _LARGEST_BUCKET = 512  # a larger step takes longer than Python needs to launch 
 class CudaBackend(Backend):
     """Runs the ops on one NVIDIA GPU, and records steps as CUDA graphs."""
 
+    name = "cuda"
     page_size = 64
     step_tokens = 2048
     max_num_seqs = 256

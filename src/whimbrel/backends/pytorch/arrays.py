@@ -16,7 +16,7 @@ def torch_type(dtype: DTypeLike) -> torch.dtype:
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
-    """A contiguous copy. A mapped file is read straight to the card."""
+    """Copy an array to a contiguous tensor. A mapped file is read straight to the device."""
     array = np.ascontiguousarray(array)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # it may be read-only
         host = torch.from_numpy(array.view(f"i{array.itemsize}"))

@@ -1,9 +1,11 @@
-"""Builds and slices a `KeyRanges` on a PyTorch device."""
+"""Builds a `KeyRanges` on a PyTorch device, and reads the cache entries that it names."""
 
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from whimbrel.ops.attention import MASK_BITS
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.mla import KeyRanges
 
@@ -23,8 +25,46 @@ def key_ranges_of(batch: Batch, page_size: int, ratio: int, window: int | None) 
     )
 
 
-def some_tokens(ranges: KeyRanges, rows: slice) -> KeyRanges:
+def some_tokens(ranges: KeyRanges, rows: slice | Tensor) -> KeyRanges:
     columns = {name: getattr(ranges, name) for name in ("starts", "ends", "tables", "masks")}
     return replace(
         ranges, **{name: each[rows] for name, each in columns.items() if each is not None}
     )
+
+
+def spans(ranges: KeyRanges) -> tuple[Tensor, Tensor]:
+    """The start and the end of each token's keys, both `[tokens, 1]`."""
+    ends = ranges.ends.clamp(max=ranges.limit)[:, None]
+    return torch.zeros_like(ends) if ranges.starts is None else ranges.starts[:, None], ends
+
+
+def longest_span(ranges: KeyRanges) -> int:
+    """The most keys that any token sees. This waits for the device."""
+    starts, ends = spans(ranges)
+    return max([0, *(ends - starts.clamp(min=0)).flatten().tolist()])
+
+
+def gather(cache: Tensor, ranges: KeyRanges, keys: Tensor, seen: Tensor) -> Tensor:
+    """Read a cache at `keys` `[tokens, count]`: `[tokens, count, row]`, zeros if not `seen`."""
+    if ranges.masks is not None:
+        keys = _skip_hidden(keys, ranges.ends, ranges.masks)
+    keys = keys * seen
+    page, row = keys // cache.shape[1], keys % cache.shape[1]
+    if ranges.tables is not None and ranges.pages is not None:
+        listed = ranges.tables[:, None] + (page + 1) * ranges.stride - 1
+        page = ranges.pages[listed * seen] * seen
+    return cache[page, row].masked_fill(~seen[..., None], 0)
+
+
+def mask_bits(masks: Tensor) -> Tensor:
+    """Tree masks `[...]` as their bits `[..., MASK_BITS]`, the lowest first."""
+    return masks[..., None] >> torch.arange(MASK_BITS, device=masks.device) & 1
+
+
+def _skip_hidden(keys: Tensor, ends: Tensor, masks: Tensor) -> Tensor:
+    """From positions along each token's branch of a tree to the places where they are stored."""
+    hidden = mask_bits(masks)
+    # A hidden key displaces the branch's last keys: the token's own, and those seen in between.
+    first_displaced = ends[:, None] - 1 - (1 - hidden).cumsum(dim=1)
+    borders = first_displaced.masked_fill(hidden == 0, 2**31).sort(dim=1).values
+    return keys + torch.searchsorted(borders, keys.long().contiguous(), right=True)

@@ -1,4 +1,4 @@
-"""`--quantization` on the card. It picks the same codes as the reference back end."""
+"""`--quantization` on the device. It picks the same codes as the reference back end."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,7 +16,7 @@ _HALF_RANGE = 2.0**-24, 65504.0
 
 @dataclass(frozen=True)
 class Codes:
-    """Quantised rows on the card, a byte to a weight: `(code − zero) · scale + offset`."""
+    """Quantised rows on the device, a byte to a weight: `(code − zero) · scale + offset`."""
 
     format: Literal["int4", "int8", "fp8", "mxfp4"]
     codes: Tensor  # [rows, columns], uint8
@@ -30,14 +30,14 @@ def quantize(values: Tensor, scheme: Quantization) -> Codes:
     values = values.float()
     rows, columns = values.shape
     if scheme == "fp8":
-        scales = _divide(values.abs().amax(1, keepdim=True).clamp(min=1e-12), FLOAT8_MAX)
+        scales = divide(values.abs().amax(1, keepdim=True).clamp(min=1e-12), FLOAT8_MAX)
         codes = (values * (1 / scales)).clamp(-FLOAT8_MAX, FLOAT8_MAX).to(torch.float8_e4m3fn)
         return Codes("fp8", codes.view(torch.uint8), columns, scales)
 
     size = load_time_group(scheme, columns)
     groups = pad(values, (0, -columns % size)).view(rows, -1, size)
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
-    step = _divide(high - low, 15) if scheme == "int4" else _divide(high.maximum(-low), 127)
+    step = divide(high - low, 15) if scheme == "int4" else divide(high.maximum(-low), 127)
     scales = step.clamp(*_HALF_RANGE).half().float()
     inverse = 1 / scales
     steps = (groups * inverse[..., None]).round_()
@@ -49,6 +49,6 @@ def quantize(values: Tensor, scheme: Quantization) -> Codes:
     return Codes("int4", codes.view(rows, -1)[:, :columns], size, scales, zeros)
 
 
-def _divide(x: Tensor, divisor: float) -> Tensor:
-    """Given a plain number, PyTorch would multiply by its rounded inverse."""
+def divide(x: Tensor, divisor: float) -> Tensor:
+    """Divide exactly. Given a plain number, PyTorch would multiply by its rounded inverse."""
     return x / torch.full_like(x, divisor)

@@ -9,13 +9,19 @@ from whimbrel.backends.reference.activation import apply_soft_cap, softmax
 from whimbrel.backends.reference.norm import ReferenceNorm
 from whimbrel.backends.reference.rounding import to_float8
 from whimbrel.core.cache import CacheSpec
-from whimbrel.ops.attention import PLAIN, UNSCALED, AttentionOps, CacheScales, Rotary, Variant
+from whimbrel.ops.attention import (
+    MASK_BITS,
+    PLAIN,
+    UNSCALED,
+    AttentionOps,
+    CacheScales,
+    Rotary,
+    Variant,
+)
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.host import allocate_rows
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import FLOAT8, Array
-
-_MASK_BITS = 31
 
 
 @dataclass
@@ -83,7 +89,7 @@ def _ancestry(batch: Batch, rows: slice, keys: int) -> Array:
     back = np.arange(keys - (rows.stop - rows.start), keys)[:, None] - np.arange(keys)
     path: Array = back >= 0
     if batch.masks is not None:
-        hidden = batch.masks[rows, None] >> np.clip(back - 1, 0, _MASK_BITS) & 1
+        hidden = batch.masks[rows, None] >> np.clip(back - 1, 0, MASK_BITS) & 1
         path &= (back == 0) | (hidden == 0)
     return path
 

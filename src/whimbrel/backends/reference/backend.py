@@ -18,6 +18,7 @@ from whimbrel.ops.host_speculation import HostSpeculation
 
 
 class ReferenceBackend(HostBackend):
+    name = "reference"
     description = hardware = "NumPy reference"
 
     def __init__(

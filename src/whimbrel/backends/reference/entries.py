@@ -4,11 +4,10 @@ import numpy as np
 
 from whimbrel.backends.reference.rounding import in_blocks, to_float8
 from whimbrel.ops.indexer import IndexFormat, IndexVectors
-from whimbrel.ops.mla import LATENT_GROUP, SCALE_BYTES, LatentFormat, PartialRope
+from whimbrel.ops.mla import LATENT_GROUP, SCALE_BYTES, SMALLEST_PEAK, LatentFormat, PartialRope
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8, FLOAT8_MAX, Array
 from whimbrel.ops.weights import MXFP4_GROUP, MXFP4_VALUES, pack_nibbles, unpack_nibbles
 
-_SMALLEST_PEAK = np.float32(1e-4)
 _FP4_MAX = np.float32(6)
 _EXPONENT_BIAS = 127
 
@@ -46,7 +45,7 @@ def encode_index(x: Array, format: IndexFormat) -> IndexVectors:
         return _to_mxfp4(x)
     if format.encoding == "float32":
         return IndexVectors(_bytes(x), _bytes(np.ones((*x.shape[:-1], 1), np.float32)))
-    peak = np.maximum(np.abs(x).max(axis=-1, keepdims=True), _SMALLEST_PEAK)
+    peak = np.maximum(np.abs(x).max(axis=-1, keepdims=True), SMALLEST_PEAK)
     scales = np.ldexp(np.float32(1), _exponent_above(peak / np.float32(FLOAT8_MAX)))
     return IndexVectors(_bytes(to_float8(x / scales)), _bytes(scales))
 
@@ -67,7 +66,7 @@ def encode_latents(x: Array, format: LatentFormat) -> Array:
     if not format.is_fp8:
         return x.astype(format.dtype)
     groups = in_blocks(x[:, : format.plain], LATENT_GROUP)
-    scales = np.maximum(np.abs(groups).max(axis=2), _SMALLEST_PEAK) / np.float32(FLOAT8_MAX)
+    scales = np.maximum(np.abs(groups).max(axis=2), SMALLEST_PEAK) / np.float32(FLOAT8_MAX)
     codes = to_float8(x[:, : format.plain] * _spread(1 / scales, format))
     parts = codes, scales, x[:, format.plain :].astype(BFLOAT16)
     return np.concatenate([_bytes(part) for part in parts], axis=1)

@@ -1,0 +1,32 @@
+"""Activation functions in PyTorch."""
+
+import torch
+from torch import Tensor
+
+from whimbrel.backends.pytorch.context import TorchOps
+from whimbrel.ops.activation import Activation, ActivationOps
+
+
+class TorchActivation(TorchOps, ActivationOps):
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        slope, cubic, limit, shift = activation
+        g, u = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
+        return (g * torch.sigmoid(g * (slope + cubic * g * g)) * (u + shift)).to(gate.dtype)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.gelu(x.float()).to(x.dtype)
+
+
+def apply_soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
+def masked_softmax(scores: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
+    """The softmax of the `visible` scores along the last axis, or zeros if none is visible.
+
+    `sinks` broadcasts to `[..., 1]`. A sink takes its share, and is then dropped.
+    """
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : visible.shape[-1]].masked_fill(~visible, 0)

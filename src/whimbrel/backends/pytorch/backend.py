@@ -1,0 +1,112 @@
+"""The PyTorch back end. It runs eagerly, and activations have the model's type."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch import Tensor
+
+from whimbrel.backends.pytorch.activation import TorchActivation
+from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
+from whimbrel.backends.pytorch.attention import TorchAttention
+from whimbrel.backends.pytorch.context import TorchContext
+from whimbrel.backends.pytorch.hyper_connection import TorchHyperConnection
+from whimbrel.backends.pytorch.indexer import TorchIndexer
+from whimbrel.backends.pytorch.linear import TorchLinear
+from whimbrel.backends.pytorch.mla import TorchMla
+from whimbrel.backends.pytorch.moe import TorchMoe
+from whimbrel.backends.pytorch.norm import TorchNorm
+from whimbrel.backends.pytorch.sampling import TorchSampling
+from whimbrel.backends.pytorch.speculation import TorchSpeculation
+from whimbrel.backends.pytorch.tensor import TorchTensor
+from whimbrel.core import host
+from whimbrel.core.errors import SettingsError
+from whimbrel.ops.backend import Backend
+from whimbrel.ops.tensor import Array
+
+_IN_HOST_MEMORY = ("cpu", "mps")
+_CACHE_SHARE = 0.5  # of the free memory; ops need temporaries of their own
+
+
+class TorchBackend(Backend):
+    """Every op family in plain PyTorch, on a device such as `cpu`, `cuda:1` or `xpu`."""
+
+    name = "pytorch"
+    page_size = 32
+    step_tokens = 512
+    max_num_seqs = 64
+    free_rows = 32  # launching the ops takes most of a small step
+
+    def __init__(self, dtype: DTypeLike, device: str, threads: int | None = None) -> None:
+        self.dtype, self.device = np.dtype(dtype), _usable_device(device)
+        self.description = self.hardware = f"PyTorch {torch.__version__} on {self.device}"
+        if threads:
+            torch.set_num_threads(threads)
+        context = TorchContext(self.device, torch_type(dtype), self.page_size)
+        linear = TorchLinear(context)
+        super().__init__(
+            tensor=TorchTensor(context),
+            norm=TorchNorm(context),
+            activation=TorchActivation(context),
+            linear=linear,
+            attention=TorchAttention(context),
+            mla=TorchMla(context, linear),
+            indexer=TorchIndexer(context),
+            hyper_connection=TorchHyperConnection(context),
+            moe=TorchMoe(context),
+            sampling=TorchSampling(context),
+            speculation=TorchSpeculation(context),
+        )
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return []  # these families are its own
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        return torch.zeros(shape, dtype=torch_type(dtype), device=self.device)
+
+    def upload(self, array: Array) -> Tensor:
+        return to_device(array, self.device)
+
+    def write(self, tensor: Tensor, array: Array) -> None:
+        tensor.copy_(self.upload(array))
+
+    def read(self, tensor: Tensor) -> Callable[[], Array]:
+        copy = as_array(tensor.to("cpu", copy=True))
+        return lambda: copy
+
+    def view(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return tensor.view(shape)
+
+    def free_memory(self) -> int:
+        if self.device.type in _IN_HOST_MEMORY:
+            return host.free_memory()
+        module = torch.get_device_module(self.device)
+        module.empty_cache()
+        free: int = module.mem_get_info(self.device)[0]
+        return free
+
+    def cache_memory(self, largest_step: Callable[[], object]) -> int:
+        return int(self.free_memory() * _CACHE_SHARE)
+
+    def recorded_size(self, requests: int) -> int | None:
+        return requests
+
+
+def _usable_device(name: str) -> torch.device:
+    """The device of this name, once a value has been there and back."""
+    try:
+        probe = torch.ones(1, device=name)
+        probe.item()
+    except (AssertionError, ImportError, RuntimeError) as error:  # each kind of device has its own
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        raise SettingsError(
+            f"PyTorch {torch.__version__} cannot use the device {name!r}: {reason}"
+        ) from error
+    device = probe.device  # with its index, since the current device differs between threads
+    if device.type not in _IN_HOST_MEMORY and not hasattr(
+        getattr(torch, device.type, None), "mem_get_info"
+    ):
+        raise SettingsError(f"PyTorch cannot tell how much memory is free on the device {name!r}")
+    return device

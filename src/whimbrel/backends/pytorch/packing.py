@@ -1,0 +1,145 @@
+"""Puts weights on a PyTorch device at their stored size, and expands rows of them to floats."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from whimbrel.backends.pytorch import encodings
+from whimbrel.backends.pytorch.arrays import to_device
+from whimbrel.backends.pytorch.context import TorchContext, pieces
+from whimbrel.backends.pytorch.rounding import quantize
+from whimbrel.core.errors import CheckpointError, SettingsError
+from whimbrel.core.settings import Quantization
+from whimbrel.ops.tensor import Array
+from whimbrel.ops.weights import (
+    MXFP4_GROUP,
+    SUPER_GROUP,
+    BlockFp8,
+    Dense,
+    GroupedInt,
+    Mxfp4,
+    TwoLevel,
+    Weight,
+    take_rows,
+)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight `[rows, columns]`: `(code − zero) · scale + offset`, or plain floats.
+
+    `by_row` holds `codes` and, if the format has them, `scales`, `zeros` and `offsets` for each
+    group, and `outer_scales` and `outer_offsets` for each super-group. Their first axis is the row.
+    """
+
+    format: Literal["dense", "int4", "int8", "fp8", "mxfp4"]
+    columns: int
+    by_row: dict[str, Tensor]
+    group: int = 0  # columns to a scale
+    zero: int = 0  # of every group, if there are no `zeros`
+    bias: Tensor | None = None  # [rows], float32
+    input_order: Tensor | None = None  # [columns]: column k multiplies x[input_order[k]]
+
+    @property
+    def rows(self) -> int:
+        return len(self.by_row["codes"])
+
+    def expand(self, rows: slice | Tensor) -> Tensor:
+        """Some rows as floats, with their columns as stored. Quantised rows become float32."""
+        parts = {name: part[rows] for name, part in self.by_row.items()}
+
+        def factors(name: str) -> Tensor:
+            inner = encodings.per_column(parts[name], self.group, self.columns)
+            if (outer := parts.get(f"outer_{name}")) is None:
+                return inner
+            return inner * encodings.per_column(outer, SUPER_GROUP, self.columns)
+
+        codes = parts["codes"]
+        if self.format == "dense":
+            return codes
+        if self.format == "fp8":
+            return encodings.from_fp8(codes) * factors("scales")
+        if self.format == "mxfp4":
+            parts["scales"] = encodings.power_of_two(parts["scales"])
+            return encodings.from_fp4(encodings.unpack_nibbles(codes)) * factors("scales")
+        values = (encodings.unpack_nibbles(codes) if self.format == "int4" else codes).float()
+        values -= factors("zeros") if "zeros" in parts else self.zero
+        values *= factors("scales")
+        return values + factors("offsets") if "offsets" in parts else values
+
+
+def pack(
+    context: TorchContext, parts: Sequence[Weight], quantization: Quantization | None
+) -> Matrix:
+    """Join weights of one `kind` along their rows. A large one is converted in pieces."""
+    try:
+        converted = [
+            _convert(context, take_rows(part, rows), quantization)
+            for part in parts
+            for rows in pieces(*part.shape)
+        ]
+        by_row = {
+            name: torch.cat([each.by_row[name] for each in converted])
+            for name in converted[0].by_row
+        }
+    except torch.OutOfMemoryError:
+        raise SettingsError(
+            f"the weights do not fit on {context.device}: use a smaller model or format"
+        ) from None
+    matrix = replace(converted[0], by_row=by_row)
+    if any(part.bias is not None for part in parts):
+        biases = [np.zeros(part.shape[0]) if part.bias is None else part.bias for part in parts]
+        bias = np.concatenate([each.astype(np.float32) for each in biases])
+        matrix = replace(matrix, bias=to_device(bias, context.device))
+    if isinstance(first := parts[0], GroupedInt) and first.input_order is not None:
+        matrix = replace(matrix, input_order=to_device(first.input_order, context.device))
+    return matrix
+
+
+def _convert(context: TorchContext, weight: Weight, quantization: Quantization | None) -> Matrix:
+    def upload(**arrays: Array | TwoLevel | int | None) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for name, array in arrays.items():
+            if isinstance(array, TwoLevel):
+                tensors |= upload(**{name: array.inner, f"outer_{name}": array.outer})
+            elif isinstance(array, np.ndarray):
+                tensors[name] = to_device(array, context.device)
+        return tensors
+
+    columns = weight.shape[1]
+    match weight:
+        case Dense():
+            values = to_device(weight.values, context.device)
+            if quantization:
+                return _quantized(values, quantization)
+            return Matrix("dense", columns, {"codes": values.to(context.dtype)})
+        case GroupedInt(codes, bits, group, scales, zeros, offsets):
+            by_row = upload(codes=codes, scales=scales, zeros=zeros, offsets=offsets)
+            zero = zeros if isinstance(zeros, int) else 0
+            return Matrix("int4" if bits == 4 else "int8", columns, by_row, group, zero)
+        case BlockFp8():
+            by_row = upload(codes=weight.values.view(np.uint8), scales=weight.scales)
+            return Matrix("fp8", columns, by_row, weight.group_size)
+        case Mxfp4():
+            by_row = upload(codes=weight.codes, scales=weight.exponents)
+            return Matrix("mxfp4", columns, by_row, MXFP4_GROUP)
+
+
+def _quantized(values: Tensor, scheme: Quantization) -> Matrix:
+    columns = values.shape[1]
+    if scheme == "int4" and columns % 2:
+        raise CheckpointError(f"int4 needs matrices of even width, not {columns}: use int8")
+    rounded = quantize(values, scheme)
+    codes = encodings.pack_nibbles(rounded.codes) if scheme == "int4" else rounded.codes
+    # The scales of integers were rounded to float16.
+    by_row = {
+        "codes": codes,
+        "scales": rounded.scales if scheme == "fp8" else rounded.scales.half(),
+    }
+    if isinstance(rounded.zeros, int):
+        return Matrix(scheme, columns, by_row, rounded.group, rounded.zeros)
+    return Matrix(scheme, columns, by_row | {"zeros": rounded.zeros.byte()}, rounded.group)

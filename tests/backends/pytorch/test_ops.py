@@ -1,0 +1,72 @@
+"""Every op against the reference, and every compute format at its stored size."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import latent, op_suite
+from tests.support.weights import FORMATS, random_weight, width_for
+from whimbrel.backends.pytorch import TorchBackend, context
+from whimbrel.backends.reference.rounding import quantize
+from whimbrel.core.errors import CheckpointError
+from whimbrel.ops.weights import Dense, TwoLevel
+
+
+@pytest.fixture(params=[("float32", 2**25), ("float32", 3000), ("bfloat16", 2**25)], ids=str)
+def ops(request, device, monkeypatch):
+    """With little scratch, ops work in many pieces."""
+    dtype, scratch = request.param
+    monkeypatch.setattr(context, "SCRATCH_ELEMENTS", scratch)
+    with torch.device("meta"):  # so that a tensor made without naming its device holds nothing
+        yield TorchBackend(dtype, device)
+
+
+class TestAgainstTheReference(op_suite.Suite):
+    pass
+
+
+def stored_bytes(part):
+    if isinstance(part, TwoLevel):
+        return part.inner.nbytes + part.outer.nbytes
+    return getattr(part, "nbytes", 0)
+
+
+def assert_holds(ops, packed, weight):
+    """`packed` has exactly the values of `weight`, and takes no more memory."""
+    rows = ops.linear.embed(op_suite.ints(ops, range(weight.shape[0])), packed)
+    np.testing.assert_array_equal(latent.host(ops, rows), weight.dequantize().astype(ops.dtype))
+    if not isinstance(weight, Dense):
+        held = sum(tensor.nbytes for tensor in packed.by_row.values())
+        assert held == sum(map(stored_bytes, vars(weight).values()))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_is_kept_exactly_and_at_its_size(ops, name):
+    weight = random_weight(name, np.random.default_rng(0), 19, width_for(name, 300))
+    assert_holds(ops, ops.linear.pack([weight]), weight)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8", "fp8"])
+def test_quantizing_at_load_picks_the_codes_of_the_reference(ops, scheme):
+    weight = Dense(latent.numbers(0, 19, 300))
+    assert_holds(ops, ops.linear.pack([weight], quantization=scheme), quantize(weight, scheme))
+
+
+def test_int4_refuses_an_odd_width(ops):
+    with pytest.raises(CheckpointError, match="even width, not 7"):
+        ops.linear.pack([Dense(latent.numbers(0, 4, 7))], quantization="int4")
+
+
+def test_an_input_order_and_a_bias_for_only_one_part(ops):
+    random = np.random.default_rng(0)
+    order = random.permutation(128).astype(np.int32)
+    weight = random_weight("int4-64", random, 19, 128, bias=True, input_order=order)
+
+    def run(ops):
+        packed = ops.linear.pack([replace(weight, bias=None), weight])
+        x, tokens = op_suite.strided(ops, 0, 3, 128), op_suite.ints(ops, [3, 20])
+        return ops.linear.linear(x, packed), ops.linear.embed(tokens, packed)
+
+    latent.agree(ops, run)
