@@ -17,7 +17,7 @@ from whimbrel.core.errors import CheckpointError
 
 
 def replace(path):
-    """By a copy with the same size and time, as a synchronising tool may make."""
+    """Replace a file by a copy with the same size and time, as a synchronising tool may."""
     shutil.copy2(path, path.with_name("new")).replace(path)
 
 

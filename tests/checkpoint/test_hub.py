@@ -46,7 +46,7 @@ class Hub(ThreadingHTTPServer):
         self.calls, self.trouble, self.is_gated = 0, [], False
 
     def fetch(self, names):
-        """As transformers would, one by one."""
+        """Download files into the cache one by one, as transformers would."""
         for name in names:
             hf_hub_download(NAME, name)
 

@@ -24,7 +24,7 @@ def lines_of(*requests):
 
 
 def run(path, *requests, origin=ORIGIN):
-    """The numbers of the lines that were answered."""
+    """Resume the output at `path`, and return the numbers of the lines that were answered."""
     with closing(Output(path, origin)) as output:
         missing = output.resume(lines_of(*requests))
         output.repair()

@@ -117,7 +117,7 @@ def round_to_integers(weight, bits, group_size, *, symmetric=False, shuffled=Fal
 
 
 def pack_words(values, bits, places=None):
-    """Along the last axis. Value j of each word goes to field `places[j]`."""
+    """Pack words along the last axis. Value j of each goes to field `places[j]`."""
     count = 32 // bits
     values = torch.nn.functional.pad(values, (0, -values.shape[-1] % count))
     shifts = torch.tensor(places or range(count)) * bits
@@ -200,7 +200,7 @@ def compressed(bits=4, group_size=64, symmetric=True, actorder=None, packed=True
 
 
 def fp8(strategy="block", method="fp8", powers_of_two=False):
-    """`strategy` is block, channel or tensor; `method` is fp8 or compressed-tensors."""
+    """Describe an FP8 scheme, by block, channel or tensor, for `fp8` or `compressed-tensors`."""
 
     def convert(weight):
         rows, columns = weight.shape
@@ -230,7 +230,7 @@ def fp8(strategy="block", method="fp8", powers_of_two=False):
 
 
 def mxfp4(method="compressed-tensors"):
-    """With `method` fp8, the experts of an FP8 checkpoint whose `expert_dtype` is fp4."""
+    """Describe an MXFP4 scheme. With `method` fp8, it is that of `expert_dtype: fp4`."""
 
     def convert(weight):
         groups = weight.view(len(weight), -1, 32)

@@ -18,7 +18,7 @@ from whimbrel.text.tokenizer import Tokenizer
 
 
 def sentencepiece_style():
-    """With a mark for spaces, and byte tokens for whatever the vocabulary lacks."""
+    """Build a tokenizer with a mark for spaces, and byte tokens for what its vocabulary lacks."""
     names = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a", "ab"]
     vocabulary = {name: id for id, name in enumerate(names)}
     inner = tokenizers.Tokenizer(

@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 
 def answer(folder, said, template=THINKING, stop=None, grammar=None, **chat):
-    """The text and the stop string, which must not depend on how the tokens are grouped."""
+    """Return the text and the stop string, checked to be the same however tokens are grouped."""
     processor = open_processor(folder, template)
     prompt = processor.chat(Chat(messages=HELLO, **chat), 9999, grammar)
     tokens, results = processor.tokenizer.encode(said + toy.EOS, special=False), set()

@@ -105,7 +105,7 @@ def read(form, pieces):
 
 
 def parse(form, text):
-    """The parts, which must not depend on any one cut or on all of them."""
+    """Parse a reply, and check that its parts are the same wherever the text is cut."""
     whole = read(form, [text])
     assert read(form, [*text, ""]) == whole
     for cut in range(len(text)):
@@ -122,7 +122,7 @@ def test_reasoning_words_and_two_calls(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_what_is_not_a_sound_call_stays_text(family):
+def test_what_is_not_a_valid_call_stays_text(family):
     sign, calls = FAMILIES[family]
     for text in (calls.replace("look", "leap").replace("bell", "ball"), calls[: calls.index("é")]):
         assert parse(reply_format(sign), text) == [("text", text)]

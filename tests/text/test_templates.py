@@ -27,7 +27,7 @@ def turns(*specs):
 
 
 def calling(*cities, **said):
-    """With results in the reverse order."""
+    """Build a conversation with a call for each city, and their results in reverse order."""
     function = '{{"x": "{}"}}'.format
     calls = [{"id": it, "function": {"name": "look", "arguments": function(it)}} for it in cities]
     results = [{"role": "tool", "tool_call_id": it, "content": it.lower()} for it in cities[::-1]]

@@ -21,6 +21,8 @@ _HARMLESS = re.compile(
 
 
 class Usage:
+    """The names of the tensors that were read, and of the modules that may be skipped."""
+
     def __init__(self) -> None:
         self._read: set[str] = set()
         self._skipped: set[str] = set()

@@ -1,4 +1,4 @@
-"""A conversation as callers give it, and as templates want it."""
+"""A chat request, and the checks that bring its messages into one plain form."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -55,7 +55,7 @@ class Chat:
 
 
 def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
-    """Checked copies, in which content is one string and a call's arguments are an object."""
+    """Check and copy messages, making content one string and a call's arguments an object."""
     if not messages:
         raise RequestError("messages is empty", "messages")
     return [_plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -112,7 +112,7 @@ def _call(call: Any, where: str) -> Json:
 
 
 def parse_json(text: str) -> Any:
-    """The value, or `None` if `text` is not strict JSON."""
+    """Parse `text`, or return `None` if it is not strict JSON."""
     try:
         value = json.loads(text)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # NaN, lone surrogates

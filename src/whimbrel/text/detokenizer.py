@@ -1,4 +1,4 @@
-"""Token ids to text, a few at a time."""
+"""Incremental decoding of token ids to text."""
 
 from codecs import getincrementaldecoder
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from whimbrel.text.tokenizer import Pieces
 
 
 class Detokenizer:
-    """Each token costs the same however long the text is, and a character is never split."""
+    """Decodes a stream of tokens at a fixed cost for each, and never splits a character."""
 
     __slots__ = ("_decode", "_drops_space", "_piece")
 

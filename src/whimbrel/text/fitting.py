@@ -11,7 +11,7 @@ from whimbrel.text import reshaping
 from whimbrel.text.chat import REASONING_KEYS, Chat, Json
 from whimbrel.text.probing import Probe, calling, turns
 from whimbrel.text.replies.dialects import GRANITE, Dialect
-from whimbrel.text.reshaping import INSTRUCTING, Change, Messages
+from whimbrel.text.reshaping import SYSTEM_ROLES, Change, Messages
 
 _EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -35,7 +35,7 @@ class Fitter:
         has_calls = "assistant" in roles and any("tool_calls" in each for each in messages)
         if has_calls or ("tool" in roles and (tools or chat.may_reshape or self._drops_results)):
             messages = reshaping.apply(self._changes_of_calls, messages)
-        if chat.may_reshape or not self._dropped_roles(messages).isdisjoint(INSTRUCTING):
+        if chat.may_reshape or not self._dropped_roles(messages).isdisjoint(SYSTEM_ROLES):
             messages = reshaping.apply(self._changes_of_turns, messages)
         return messages
 
@@ -50,9 +50,9 @@ class Fitter:
     def _dropped_roles(self, messages: Messages) -> set[str]:
         """The roles that the template skips, with system messages placed as in `messages`."""
         roles = [each["role"] for each in messages]
-        leading = [*takewhile(INSTRUCTING.__contains__, roles)]
+        leading = [*takewhile(SYSTEM_ROLES.__contains__, roles)]
         shape = (*leading[:3], "user")
-        for role in INSTRUCTING:
+        for role in SYSTEM_ROLES:
             if role in roles[len(leading) :]:
                 shape += ("assistant", role, "user")
         if shape not in self._dropped:

@@ -25,7 +25,7 @@ _UNSUPPORTED = {
 
 
 def sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """Fields of `SamplingParams`. The engine itself reads the keys that forbid tokens."""
+    """Return defaults for `SamplingParams`. The engine reads the keys that forbid tokens."""
     defaults = {}
     for key, name in _FIELDS.items():
         if (value := config.get(key)) is not None:

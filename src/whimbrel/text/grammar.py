@@ -1,4 +1,4 @@
-"""States what an answer must match, in llguidance's terms. The engine's process compiles it."""
+"""Builds llguidance grammars for structured output and required calls. The engine compiles them."""
 
 import json
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ def choice_grammar(choices: list[str], field: str) -> Grammar:
 
 
 def calls_grammar(functions: Mapping[str, Json], *, several: bool) -> Grammar:
-    """One call to one of `functions`, or a list of calls, as `ReplyParser` reads them."""
+    """Build the grammar of one required call, or a list of them, as `ReplyParser` reads it."""
     calls, rules = [], []
     for index, (name, function) in enumerate(functions.items()):
         head = FORCED_NAME + literal(name) + FORCED_ARGUMENTS

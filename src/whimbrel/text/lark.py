@@ -58,7 +58,7 @@ class Rules:
     def free_text(
         self, branches: Mapping[str, str], *others: str, may_end: bool, without: Sequence[str] = ()
     ) -> str:
-        """Any text up to the first marker in `branches`, and then what that marker maps to.
+        """Match any text up to the first marker in `branches`, and then what that marker maps to.
 
         `others` are further ways to go on. With `may_end`, no marker needs to come. The tokens
         of `without` are left to other rules, since llguidance gives a token only one reading.
@@ -78,11 +78,11 @@ class Rules:
         return self.any_of(options)
 
     def through(self, *markers: str) -> str:
-        """Any text, up to and including the first of `markers`."""
+        """Match any text, up to and including the first of `markers`."""
         return self.free_text(dict.fromkeys(markers, ""), may_end=False)
 
     def _split(self, text: str) -> tuple[str, int | None, str]:
-        """`text` around the longest special token in it."""
+        """Split `text` around the longest special token in it."""
         if not (found := [each for each in self._special if each in text]):
             return text, None, ""
         before, token, after = text.partition(max(found, key=len))

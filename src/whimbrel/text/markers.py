@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def split_at_marker(text: str, markers: Sequence[str]) -> tuple[str, str | None, str]:
-    """`text` as (before, marker, after), at the marker that is complete first.
+    """Split `text` into (before, marker, after), at the marker that is complete first.
 
     With none, `after` is the tail that could still grow into one. Putting it before the next
     piece of text gives the same marker at the same place, wherever the text was cut.

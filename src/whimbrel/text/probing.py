@@ -21,7 +21,7 @@ def turns(*roles: str) -> Messages:
 
 
 def calling(*ids: str, **said: str) -> Messages:
-    """A question, a call with each of `ids`, and their results."""
+    """Build a sample of a question, a tool call for each of `ids`, and their results."""
     calls = [
         {
             "id": id,
@@ -41,7 +41,7 @@ def _tool(name: str) -> Json:
 
 
 class Probe:
-    """Tries samples as a request with tools would be rendered, or as one without."""
+    """Renders sample conversations with one template, either with tools or without."""
 
     def __init__(self, render: Render, *, with_tools: bool) -> None:
         self._render = render

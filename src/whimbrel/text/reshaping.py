@@ -16,7 +16,7 @@ from whimbrel.text.chat import REASONING_KEYS, Json
 Messages = list[Json]
 Change = Callable[[Messages], Messages]
 
-INSTRUCTING = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 _INSTRUCTIONS = """\
 You can call these tools, each described by one line of JSON:
 {tools}
@@ -56,9 +56,9 @@ def one_system(messages: Messages) -> Messages:
     """
     shaped: Messages = []
     for message in messages:
-        if message["role"] not in INSTRUCTING or not shaped:
+        if message["role"] not in SYSTEM_ROLES or not shaped:
             shaped.append(message)
-        elif shaped[-1]["role"] in INSTRUCTING:
+        elif shaped[-1]["role"] in SYSTEM_ROLES:
             shaped[-1] = _extended(shaped[-1], message["content"])
         else:
             shaped.append(_as("user", message))
@@ -66,7 +66,7 @@ def one_system(messages: Messages) -> Messages:
 
 
 def no_system(messages: Messages) -> Messages:
-    return join_users([_as("user", it) if it["role"] in INSTRUCTING else it for it in messages])
+    return join_users([_as("user", it) if it["role"] in SYSTEM_ROLES else it for it in messages])
 
 
 def join_users(messages: Messages) -> Messages:
@@ -79,7 +79,7 @@ def join_user_to_result(messages: Messages) -> Messages:
 
 def describe_tools(messages: Messages, tools: Sequence[Json]) -> Messages:
     text = _INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
-    if messages[0]["role"] in INSTRUCTING:
+    if messages[0]["role"] in SYSTEM_ROLES:
         return [_extended(messages[0], text), *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 

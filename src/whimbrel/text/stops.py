@@ -25,7 +25,7 @@ class StopStrings:
         self._hidden: deque[range] = deque()
 
     def feed(self, text: str, *, last: bool = False) -> str:
-        """The text that can no longer be part of a stop string."""
+        """Add `text`, and return what can no longer be part of a stop string."""
         self._received += len(text)
         self._reader.text += text
         self._reader.ended = last
@@ -35,7 +35,7 @@ class StopStrings:
         return self._without_hidden(ready)
 
     def feed_hidden(self, token: str) -> str:
-        """As `feed`, for a special token that is never shown but may be part of a stop string."""
+        """Add a special token that is never shown, but may be part of a stop string."""
         if not any(token in marker for marker in self._markers):
             return ""
         self._hidden.append(range(self._received, self._received + len(token)))
@@ -44,12 +44,12 @@ class StopStrings:
     def _reply(self, form: ReplyFormat) -> Wait[None]:
         reader = self._reader
         if form.thinking:
-            space = "" if form.is_thinking else (yield from reader.space())
-            if form.is_thinking or (yield from reader.sees(form.thinking.opener)):
+            space = "" if form.is_thinking else (yield from reader.read_whitespace())
+            if form.is_thinking or (yield from reader.peek(form.thinking.opener)):
                 self._ready.append(space)
                 if not (yield from self._pass(self._markers, form.thinking.closer)):
                     return
-                self._ready.append((yield from reader.space()))  # not yet the answer
+                self._ready.append((yield from reader.read_whitespace()))  # not yet the answer
             else:
                 reader.text = space + reader.text
         yield from self._pass(self._stops)
@@ -66,7 +66,7 @@ class StopStrings:
 
     def _pass(self, stops: tuple[str, ...], *ends: str) -> Wait[bool]:
         """Pass on text through one of `ends`. False if a stop string or the end came first."""
-        marker = yield from self._reader.pour(self._ready.append, *stops, *ends)
+        marker = yield from self._reader.stream_until(self._ready.append, *stops, *ends)
         if marker is None or marker in stops:
             self.found = marker
             return False

@@ -23,7 +23,7 @@ _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *D
 
 
 def strict_grammar(form: ReplyFormat, rules: Rules) -> Grammar:
-    """Free text and reasoning, and then perhaps calls."""
+    """Build a grammar that allows any text and reasoning, but only valid calls."""
     calls = _Calls(rules, form.functions)
     if form.has_channels:
         header = _harmony_header(rules, "analysis", "commentary", "final")
@@ -76,12 +76,12 @@ def _harmony_header(rules: Rules, *channels: str) -> str:
 
 
 def _harmony_next(rules: Rules) -> str:
-    """Another message, which again may be anything that the whole grammar allows."""
+    """Match a further Harmony message, which may be anything that the grammar allows."""
     return f'{rules.marker(harmony.START)} "assistant" start'
 
 
 class _Calls:
-    """Expressions for calls. Each mirrors the reader of the same name in `dialects`."""
+    """Builds Lark expressions for calls. Each mirrors the reader of the same name in `dialects`."""
 
     def __init__(self, rules: Rules, functions: Functions) -> None:
         self._rules, self._functions = rules, functions
@@ -101,7 +101,7 @@ class _Calls:
         return f"{calls} ({self._rules.marker(dialect.opener)} {calls})*"
 
     def bare(self) -> str:
-        """Llama's calls with no opener. Any other JSON stays free, so the name decides."""
+        """Match Llama's calls with no opener. Any other JSON stays free, so the name decides."""
 
         def first(name: str) -> str:
             head = self._rules.first_match(rf"\s*{dialects.JSON_HEAD}{escape(literal(name))}")
@@ -110,7 +110,7 @@ class _Calls:
         return f'{self._each(first)} {SPACE} "}}" {self._more_json_calls()} {SPACE}'
 
     def bare_beside_json(self) -> str:
-        """One bare call, cut into the lexemes of `%json`, since the lexer cannot backtrack."""
+        """Match one bare call, in the lexemes of `%json`, since the lexer cannot backtrack."""
         rest = self._each(
             lambda name: (
                 rf'{literal(literal(name))} /, ?/ "\"parameters\"" /: ?/ {self._arguments(name)}'
@@ -243,7 +243,7 @@ class _Calls:
     def _tagged(
         self, name: str, parameter: Callable[[str | None, BareString | None, str | None], str]
     ) -> str:
-        """A tool's parameters, in a format with tags around each.
+        """Match a tool's parameters, in a format with tags around each.
 
         `parameter` is given a key, or None for any, and either its bare string or its JSON.
         """
@@ -273,7 +273,7 @@ def _properties(name: str, root: Json) -> tuple[Json, set[str]]:
 
 
 def _standalone(name: str, schema: object, root: Json) -> Json:
-    """One parameter's schema, with the definitions that it may refer to."""
+    """Return one parameter's schema, with the definitions that it may refer to."""
     text = json.dumps(schema)
     references = text.count('"$ref": "')
     if references != sum(text.count(f'"$ref": "#/{group}/') for group in DEFINITIONS):

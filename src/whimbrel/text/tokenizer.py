@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids to bytes."""
+"""Encodes text as token ids, and decodes token ids to bytes."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -29,6 +29,8 @@ class Pieces(dict[int, bytes]):
 
 
 class Tokenizer:
+    """A tokenizer, built from the text of a tokenizer.json."""
+
     def __init__(self, description: str) -> None:
         try:
             self._inner = inner = tokenizers.Tokenizer.from_str(description)
@@ -67,7 +69,7 @@ class Tokenizer:
         return _after_newline(partial(self.encode, special=False), text) if text else []
 
     def encode_as_text(self, token: str) -> list[int]:
-        """An added token's text in ordinary tokens, for the middle of a prompt."""
+        """Encode an added token's text as ordinary tokens, for the middle of a prompt."""
         if token not in self._as_text:
             plain = tokenizers.Tokenizer(self._inner.model)
             plain.normalizer, plain.pre_tokenizer = (
@@ -96,7 +98,7 @@ class Tokenizer:
         return False
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """The whole text, special tokens included."""
+        """Decode `tokens` to text, special tokens included."""
         text = b"".join(map(self.pieces.__getitem__, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
 
@@ -115,7 +117,7 @@ class Tokenizer:
         return self._hidden[markers]
 
     def visible_pieces(self, markers: tuple[str, ...] = ()) -> Pieces:
-        """As `pieces`, but the hidden tokens are empty."""
+        """Return the bytes of each token, with those of hidden tokens empty."""
         if markers not in self._tables:
             table = Pieces(self._spell)
             table.update(dict.fromkeys(self.hidden_tokens(markers), b""))

@@ -28,7 +28,7 @@ TEXTS = [
 
 
 def add_byte_level(writer, description, pre):
-    """As llama.cpp's converter does."""
+    """Write a byte-level vocabulary to a GGUF file, as llama.cpp's converter does."""
     added = {token["id"]: token for token in description["added_tokens"]}
     names = {token: text for text, token in description["model"]["vocab"].items()}
     names |= {token: entry["content"] for token, entry in added.items()}

@@ -19,7 +19,7 @@ from whimbrel.server.errors import ApiError
 
 
 class Output:
-    """The results so far. A row is one write, so a kill can only tear the last, which is redone.
+    """An open output file. A row is one write, so a kill can only tear the last, which is redone.
 
     Call `resume`, which changes nothing; then `repair`; then `write` for each missing line.
     """

@@ -44,7 +44,7 @@ def pair_rows(rows: Rows, lines: list[Line], origin: Origin, path: Path) -> dict
 
 
 def _pair(rows: Rows, lines: list[Line], origin: Origin, *, by_digest: bool) -> dict[int, Line]:
-    """Rows with no stamp go by their id alone. Lines that look alike are paired in order."""
+    """Pair rows with lines, by digest or by id alone. Lines that look alike go in order."""
     waiting: dict[Hashable, deque[Line]] = defaultdict(deque)
     for line in lines:
         waiting[line.custom_id, line.digest if by_digest else line.is_repeat].append(line)

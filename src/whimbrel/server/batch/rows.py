@@ -17,7 +17,7 @@ ROW_START = b'{"id":"batch_req_'
 
 @dataclass(frozen=True)
 class Origin:
-    """Digests of what answers a run's requests."""
+    """Digests of a run's model and flags."""
 
     model: str  # the files, and the flags that make another model of them
     flags: str  # all flags, since another value may cure an error
@@ -70,7 +70,7 @@ class Row(msgspec.Struct):
 
     @property
     def cut_answers(self) -> int:
-        """The answers in it that ran into their limit of tokens."""
+        """The number of the row's answers that ran into their limit of tokens."""
         body = self.response.body
         is_cut = body.stop_reason == "max_tokens" or body.status == "incomplete"
         return is_cut + sum(choice.finish_reason == "length" for choice in body.choices)

@@ -20,8 +20,10 @@ JSON_HEAD = r'\{[ \t\n]{0,8}("type": ?"function",[ \t\n]{0,8})?"name": ?'
 
 @dataclass(frozen=True)
 class Dialect:
+    """One model family's format of tool calls."""
+
     name: str
-    sign: str  # found in the family's templates
+    signature: str  # found in the family's templates
     opener: str
     read: Callable[[Reader, Functions], Wait[Calls]]  # what follows the opener
     inner_markers: tuple[str, ...] = ()
@@ -30,6 +32,8 @@ class Dialect:
 
 
 class Thinking(NamedTuple):
+    """The tags around reasoning."""
+
     opener: str
     closer: str
 
@@ -46,31 +50,31 @@ def _from_json(text: str) -> Calls:
 
 def _hermes(reader: Reader, _: Functions) -> Wait[Calls]:
     """{"name": "f", "arguments": {...}}</tool_call>"""
-    calls = _from_json((yield from reader.json()))
+    calls = _from_json((yield from reader.read_json()))
     yield from reader.accept("</tool_call>")
     return calls
 
 
 def _granite(reader: Reader, _: Functions) -> Wait[Calls]:
     """[{"name": "f", "arguments": {...}}, ...]"""
-    return _from_json((yield from reader.json()))
+    return _from_json((yield from reader.read_json()))
 
 
 def _llama(reader: Reader, _: Functions) -> Wait[Calls]:
     """{"name": "f", "parameters": {...}}; ..."""
-    calls = _from_json((yield from reader.json()))
-    while (yield from reader.accept(";")) | (yield from reader.sees("{")):
-        if text := (yield from reader.json()):
+    calls = _from_json((yield from reader.read_json()))
+    while (yield from reader.accept(";")) | (yield from reader.peek("{")):
+        if text := (yield from reader.read_json()):
             calls += _from_json(text)
     return calls
 
 
 def _mistral(reader: Reader, _: Functions) -> Wait[Calls]:
     """A JSON list of calls, or in later models f[CALL_ID]id[ARGS]{...}"""
-    if (yield from reader.sees("[")):
-        return _from_json((yield from reader.json()))
-    head, _marker = yield from reader.until("[ARGS]")
-    return [(head.partition("[CALL_ID]")[0].strip(), parse_json((yield from reader.json())))]
+    if (yield from reader.peek("[")):
+        return _from_json((yield from reader.read_json()))
+    head, _marker = yield from reader.read_until("[ARGS]")
+    return [(head.partition("[CALL_ID]")[0].strip(), parse_json((yield from reader.read_json())))]
 
 
 _BEGIN, _SEPARATOR, _END, _ALL_END = DEEPSEEK_MARKERS = tuple(
@@ -82,7 +86,7 @@ def _deepseek(reader: Reader, _: Functions) -> Wait[Calls]:
     """Each call is f<sep>{...}, or before V3.1 function<sep>f and then a fenced JSON block."""
     calls: Calls = []
     while (yield from reader.accept(_BEGIN)):
-        body, _marker = yield from reader.until(_END)
+        body, _marker = yield from reader.read_until(_END)
         name, _separator, arguments = body.partition(_SEPARATOR)
         if not arguments.lstrip().startswith("{"):
             name, _fence, arguments = arguments.partition("```json")
@@ -102,7 +106,7 @@ def _dsml(reader: Reader, _: Functions) -> Wait[Calls]:
     starts = f"{opener}parameter", f"{opener} parameter"
 
     def attributes() -> Wait[dict[str, str]]:
-        return dict(_ATTRIBUTE.findall((yield from reader.until(">"))[0]))
+        return dict(_ATTRIBUTE.findall((yield from reader.read_until(">"))[0]))
 
     calls: Calls = []
     yield from attributes()  # the element around the calls, which each version names differently
@@ -124,15 +128,15 @@ def _dsml(reader: Reader, _: Functions) -> Wait[Calls]:
 
 def _glm(reader: Reader, functions: Functions) -> Wait[Calls]:
     """f<arg_key>k</arg_key><arg_value>v</arg_value>...</tool_call>"""
-    name, marker = yield from reader.until("<arg_key>", "</tool_call>")
+    name, marker = yield from reader.read_until("<arg_key>", "</tool_call>")
     name, arguments = name.strip(), Json()
     while marker == "<arg_key>":
-        key, _ = yield from reader.until("</arg_key>")
+        key, _ = yield from reader.read_until("</arg_key>")
         yield from reader.accept("<arg_value>")
         following = ("<arg_key>", "</tool_call>")
         value = yield from read_value(reader, ("<arg_value>",), ("</arg_value>",), following)
         put(arguments, key.strip(), typed(value, functions.get(name), key.strip()))
-        _, marker = yield from reader.until(*following)
+        _, marker = yield from reader.read_until(*following)
     return [(name, arguments)] if marker else []
 
 
@@ -140,10 +144,10 @@ def _qwen_coder(reader: Reader, functions: Functions) -> Wait[Calls]:
     """<function=f><parameter=k>v</parameter>...</function></tool_call>, a tag to a line."""
     if not (yield from reader.accept("<function=")):
         return []
-    name, _ = yield from reader.until(">")
+    name, _ = yield from reader.read_until(">")
     arguments = Json()
     while (yield from reader.accept("<parameter=")):
-        key, _ = yield from reader.until(">")
+        key, _ = yield from reader.read_until(">")
         following = ("<parameter=", "</function>")
         value = yield from read_value(reader, ("<parameter=",), ("</parameter>",), following)
         value = value.removeprefix("\n").removesuffix("\n")
@@ -177,7 +181,7 @@ _DIALECTS = (  # those that share an opener are told apart first
 
 
 def recognize(template: str) -> Dialect | None:
-    return next((each for each in _DIALECTS if each.sign in template), None)
+    return next((each for each in _DIALECTS if each.signature in template), None)
 
 
 def recognize_thinking(template: str) -> Thinking | None:

@@ -1,4 +1,4 @@
-"""Reads one reply."""
+"""Parses a streamed reply into reasoning, text and tool calls."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from whimbrel.text.replies import harmony
 from whimbrel.text.replies.dialects import JSON_HEAD, Calls, Dialect, Functions, Thinking
 from whimbrel.text.replies.parts import Part, Parts
 from whimbrel.text.replies.reader import Reader, Wait
-from whimbrel.text.replies.values import UnsoundCall
+from whimbrel.text.replies.values import MalformedCall
 
 FORCED_NAME, FORCED_ARGUMENTS = '{"name": ', ', "arguments": '
 
@@ -18,7 +18,7 @@ _RECIPIENT = re.compile(re.escape(harmony.RECIPIENT) + r"([^\s<]+)")
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyFormat:
-    """What may be in the reply to one prompt."""
+    """The formats of reasoning and tool calls that the reply to one prompt may use."""
 
     thinking: Thinking | None = None
     is_thinking: bool = False  # the prompt ends inside the reasoning
@@ -44,7 +44,9 @@ class ReplyFormat:
 
 
 class ReplyParser:
-    """A call that the model chose to make is given once it is whole, valid and to a tool that was
+    """An incremental parser for one reply.
+
+    A call that the model chose to make is emitted once it is whole, valid and to a tool that was
     offered; anything less stays text. A forced call is known to be valid, so it streams.
     """
 
@@ -73,9 +75,9 @@ class ReplyParser:
         form, reader, parts = self._form, self._reader, self._parts
         if form.thinking and (form.is_thinking or (yield from reader.accept(form.thinking.opener))):
             if not form.continues_reasoning:
-                parts.border()
-            yield from reader.pour(parts.reasoning, form.thinking.closer)
-            parts.border()
+                parts.end_section()
+            yield from reader.stream_until(parts.reasoning, form.thinking.closer)
+            parts.end_section()
         else:
             parts.text("".join(reader.taken))
         if form.is_forced_call:
@@ -83,20 +85,20 @@ class ReplyParser:
         for dialect in form.dialects:
             if dialect.may_be_bare:
                 reader.taken = []
-                is_json = yield from reader.sees("{")
+                is_json = yield from reader.peek("{")
                 calls = (yield from self._read(dialect)) if is_json else []
-                self._give(calls if self._is_enforced(calls) else [])
+                self._emit_calls(calls if self._is_enforced(calls) else [])
         by_opener = {dialect.opener: dialect for dialect in form.dialects}
-        while opener := (yield from reader.pour(parts.text, *by_opener)):
+        while opener := (yield from reader.stream_until(parts.text, *by_opener)):
             reader.taken = [opener]
-            is_sound = self._give((yield from self._read(by_opener[opener])))
-            if not is_sound and form.has_strict_tools:
+            is_valid = self._emit_calls((yield from self._read(by_opener[opener])))
+            if not is_valid and form.has_strict_tools:
                 by_opener = {}  # a later opener may lie inside an argument, past the grammar
 
     def _read(self, dialect: Dialect) -> Wait[Calls]:
         try:
             calls = yield from dialect.read(self._reader, self._form.functions)
-        except UnsoundCall:
+        except MalformedCall:
             return []
         # A value's end after the call shows that the call's own end was part of that value.
         end = dialect.value_end
@@ -104,7 +106,7 @@ class ReplyParser:
         return [] if is_cut else calls
 
     def _is_enforced(self, calls: Calls) -> bool:
-        """False for bare JSON that calls a strict tool, if the grammar did not see a call in it."""
+        """Whether these bare JSON calls use no strict tool, or were held to its grammar."""
         functions = self._form.functions
         if not any(functions.get(str(name), {}).get("strict") for name, _ in calls):
             return True
@@ -112,34 +114,34 @@ class ReplyParser:
         return re.match(head, "".join(self._reader.taken).lstrip(" \t\n")) is not None
 
     def _forced_calls(self) -> Wait[None]:
-        while (yield from self._reader.until(FORCED_NAME))[1]:
-            name, complete = yield from self._reader.until(FORCED_ARGUMENTS)
+        while (yield from self._reader.read_until(FORCED_NAME))[1]:
+            name, complete = yield from self._reader.read_until(FORCED_ARGUMENTS)
             if complete:
                 self._parts.call(str(parse_json(name)))
-                yield from self._reader.pour_json(self._parts.arguments)
+                yield from self._reader.stream_json(self._parts.arguments)
 
     def _channels(self) -> Wait[None]:
         reader, parts = self._reader, self._parts
         while True:
-            header, complete = yield from reader.until(harmony.MESSAGE)
+            header, complete = yield from reader.read_until(harmony.MESSAGE)
             if not complete:
                 if not any(marker in header for marker in harmony.HEADER_MARKERS):
                     parts.text(header)
                 return
             reader.taken = []
             if recipient := _RECIPIENT.search(header):
-                body, _ = yield from reader.until(*harmony.MESSAGE_ENDS)
+                body, _ = yield from reader.read_until(*harmony.MESSAGE_ENDS)
                 reader.taken = [body]
-                self._give([(recipient[1], parse_json(body))])
+                self._emit_calls([(recipient[1], parse_json(body))])
             elif harmony.ANALYSIS in header:
-                parts.border()
-                yield from reader.pour(parts.reasoning, *harmony.MESSAGE_ENDS)
-                parts.border()
+                parts.end_section()
+                yield from reader.stream_until(parts.reasoning, *harmony.MESSAGE_ENDS)
+                parts.end_section()
             else:
-                yield from reader.pour(parts.text, *harmony.MESSAGE_ENDS)
+                yield from reader.stream_until(parts.text, *harmony.MESSAGE_ENDS)
 
-    def _give(self, calls: Calls) -> bool:
-        """Pass on `calls`, or the text that they were read from if any of them is unsound."""
+    def _emit_calls(self, calls: Calls) -> bool:
+        """Pass on `calls`, or the text that they were read from if any of them is invalid."""
         # Some models quote the arguments, as the API does.
         calls = [(name, parse_json(it) if isinstance(it, str) else it) for name, it in calls]
         if not calls or not all(

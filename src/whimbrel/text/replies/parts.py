@@ -1,4 +1,4 @@
-"""What a reply is made of."""
+"""The parts of a parsed reply: text, reasoning, calls and their arguments."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,7 @@ Kind = Literal["text", "reasoning", "call", "arguments"]
 
 
 class Part(NamedTuple):
-    """A `call` holds a tool's name, and the `arguments` after it join to a JSON object."""
+    """A piece of a reply. A `call` holds a tool's name, and its `arguments` parts join to JSON."""
 
     kind: Kind
     text: str
@@ -27,14 +27,14 @@ class Parts:
         self._words("reasoning", text)
 
     def call(self, name: str) -> None:
-        self.border()
+        self.end_section()
         self.ready.append(Part("call", name))
 
     def arguments(self, text: str) -> None:
         if text:
             self.ready.append(Part("arguments", text))
 
-    def border(self) -> None:
+    def end_section(self) -> None:
         self._space, self._trims = "", True
 
     def end(self) -> None:

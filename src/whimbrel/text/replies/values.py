@@ -9,7 +9,7 @@ ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$co
 DEFINITIONS = ("$defs", "definitions")
 
 
-class UnsoundCall(Exception):
+class MalformedCall(Exception):
     """What the model wrote cannot be read as a call without guessing."""
 
 
@@ -23,7 +23,7 @@ class BareString(NamedTuple):
 def read_value(
     reader: Reader, openers: tuple[str, ...], closers: tuple[str, ...], following: tuple[str, ...]
 ) -> Wait[str]:
-    """The text up to the closing tag that ends the value.
+    """Read a value, up to the closing tag that ends it.
 
     These formats have no escapes, so a value may hold tags. A closing tag ends it only if it
     closes no tag inside the value, and one of the `following` tags comes next.
@@ -31,9 +31,9 @@ def read_value(
     pieces: list[str] = []
     depth = 0
     while True:
-        text, marker = yield from reader.until(*openers, *closers)
+        text, marker = yield from reader.read_until(*openers, *closers)
         if marker is None:
-            raise UnsoundCall
+            raise MalformedCall
         pieces.append(text)
         space = ""
         if marker in openers:
@@ -41,21 +41,21 @@ def read_value(
         elif depth:
             depth -= 1
         else:
-            space = yield from reader.space()
+            space = yield from reader.read_whitespace()
             for tag in following:
-                if (yield from reader.sees(tag)):
+                if (yield from reader.peek(tag)):
                     return "".join(pieces)
         pieces.append(marker + space)
 
 
 def put(arguments: Json, key: str, value: Any) -> None:
     if key in arguments:  # keeping either value would lose the other
-        raise UnsoundCall
+        raise MalformedCall
     arguments[key] = value
 
 
 def typed(text: str, function: Json | None, key: str) -> Any:
-    """The value that `text` stands for. Only the schema can tell 1 from "1"."""
+    """Convert `text` to the value that it stands for. Only the schema can tell 1 from "1"."""
     match function:
         case {"parameters": {"properties": {**properties}} as parameters}:
             schema = properties.get(key)
@@ -70,9 +70,9 @@ def typed(text: str, function: Json | None, key: str) -> Any:
 
 
 def bare_string(schema: Any, root: Json) -> BareString | None:
-    """None unless `schema` is a plain string or a choice of strings, either of them nullable.
+    """Describe a schema that is a string or a choice of strings, either of them nullable.
 
-    Other schemas can only be enforced on JSON, so a strict call quotes their strings.
+    Others give None: they can only be enforced on JSON, so a strict call quotes their strings.
     """
     schema = _resolved(schema, root)
     is_union = isinstance(schema, dict) and schema.keys() == {"anyOf"}
@@ -101,12 +101,12 @@ def _strictly_typed(text: str, bare: BareString | None) -> Any:
         return None if bare.nullable and text == "null" else text
     value = parse_json(text)
     if value is None and text.strip() != "null":
-        raise UnsoundCall
+        raise MalformedCall
     return value
 
 
 def _resolved(schema: Any, root: Json) -> Any:
-    """Without annotations, and in place of a lone reference, its definition."""
+    """Strip a schema's annotations, and replace a lone `$ref` by its definition."""
     schema = _without_annotations(schema)
     match schema:
         case {"$ref": str(reference), **others} if not others:
