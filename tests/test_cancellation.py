@@ -28,7 +28,7 @@ def llm(request, folder, monkeypatch):
 
 @pytest.fixture
 def steps(llm, monkeypatch):
-    """Gains an entry for each step of the engine, and fails one long before `LONG` is done."""
+    """A list with an entry for each engine step. A step fails long before `LONG` is done."""
     taken, step = [], llm._engine.step
 
     def counted():

@@ -12,7 +12,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def prompts(folder, **variables):
-    """Ours, and that of transformers."""
+    """Return our prompt, and that of transformers."""
     with LLM(folder, threads=1) as llm:
         (result,) = llm.chat(HELLO, SamplingParams(max_tokens=1), chat_template_kwargs=variables)
     oracle = transformers.PreTrainedTokenizerFast.from_pretrained(folder)

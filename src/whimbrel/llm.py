@@ -49,11 +49,11 @@ class LLM:
 
     @property
     def max_model_len(self) -> int:
-        """The tokens that a prompt and its answer may have together."""
+        """The context limit: the tokens that a prompt and its answer may have together."""
         return self._client.limits.context
 
     def default_params(self, **changes: Any) -> SamplingParams:
-        """The sampling settings that the model's authors recommend, with `changes`."""
+        """Return the sampling settings that the model's authors recommend, with `changes`."""
         return self._frontend.default_params(**changes)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -62,7 +62,7 @@ class LLM:
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None
     ) -> list[RequestOutput]:
-        """Continue texts or lists of token ids, all together. One result each, in their order."""
+        """Continue texts or lists of token ids, as one batch. The results are in their order."""
         several: Any = [prompts] if _is_one_prompt(prompts) else prompts
         params = self.default_params() if sampling_params is None else sampling_params
         return self._run(self._prepare([_unwrapped(prompt) for prompt in several], params))
@@ -112,7 +112,7 @@ class LLM:
         prompt: str | None = None,
         temperature: float = 0.0,
     ) -> Transcript:
-        """What is said in a sound or video file, or in its bytes. For Whisper models."""
+        """Transcribe a sound or video file, given as a path or bytes, with a Whisper model."""
         try:
             data = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
         except OSError as error:

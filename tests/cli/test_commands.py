@@ -17,7 +17,7 @@ TEXT = "Knots and ruffs — naïve 🐦\n" * 8
 
 @pytest.fixture(scope="module")
 def actor(tmp_path_factory):
-    """Says how many messages the conversation has."""
+    """A model that says how many messages the conversation has."""
     scripts = [["#1", "One", " message."], ["#2", "Two."], ["#3", "Three."]]
     system = "{{ messages[0].content if messages[0].role == 'system' }}"
     template = system + "{{ messages[-1].content }}#{{ messages | length }}"

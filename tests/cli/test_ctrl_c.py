@@ -13,7 +13,7 @@ LOOP = b" and on"
 
 @pytest.fixture(scope="module")
 def actor(tmp_path_factory):
-    """Never ends its answer to `loop`. Otherwise it says how many messages it was given."""
+    """A model that never ends its answer to `loop`, and otherwise counts the messages."""
     scripts = [["loop#1", " and on", " and on"], ["#1", "One."], ["#2", "Two."], ["#3", "Three."]]
     template = "{{ messages[-1].content }}#{{ messages | length }}"
     return toy.actor(tmp_path_factory.mktemp("actor"), scripts, template=template, context=2**17)

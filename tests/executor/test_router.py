@@ -21,7 +21,7 @@ def test_a_conversation_returns_to_its_replica_but_not_with_another_salt():
     router = new_router()
     assert [place(router, id, [id] * 20) for id in range(2)] == [0, 1]
     for id in range(2):
-        router.note(EngineOutput(id, [9] * 100, 0))
+        router.record(EngineOutput(id, [9] * 100, 0))
         router.release(id)
     assert place(router, 2, [1] * 20 + [9] * 120, "salt") == 0
     router.release(2)
@@ -33,5 +33,5 @@ def test_a_popular_prefix_spills_over():
     replicas = []
     for id in range(40):
         replicas.append(place(router, id, [7] * 1600 + [id]))
-        router.note(EngineOutput(id, [9], 0))
+        router.record(EngineOutput(id, [9], 0))
     assert replicas[:6] == [0, 0, 0, 0, 0, 1] and sum(replicas) == 20

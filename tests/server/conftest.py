@@ -6,7 +6,7 @@ from tests.support.serving import serving
 
 @pytest.fixture(scope="session")
 def smol():
-    """A real model."""
+    """A server with a real model."""
     with serving(toy.SMOLLM, "--max-model-len=1024", "--quantization=int8") as server:
         yield server
 
@@ -25,7 +25,7 @@ def babbler(babbler_folder):
 
 @pytest.fixture(scope="session")
 def actor(tmp_path_factory):
-    """Plays the script whose cue is in the user's last message."""
+    """A server whose model gives the scripted reply that the user's last message selects."""
     template = toy.TEMPLATE + "{# <think> #}{{ messages[-1].content }}"
     scripts = [
         ["@think", "<think>", "Two and", " two.", "</think>", "\n\nIt is", " four."],

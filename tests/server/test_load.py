@@ -1,4 +1,4 @@
-"""Crowds, clients that leave and clients that stall."""
+"""Many clients at once, clients that leave and clients that stall."""
 
 import json
 import random

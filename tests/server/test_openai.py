@@ -71,9 +71,9 @@ def fresh(count):
 
 
 def test_the_model_is_listed(smol):
-    (card,) = smol.openai.models.list()
-    assert (card.id, card.max_model_len) == ("m", 1024)
-    assert smol.openai.models.retrieve("m") == card
+    (entry,) = smol.openai.models.list()
+    assert (entry.id, entry.max_model_len) == ("m", 1024)
+    assert smol.openai.models.retrieve("m") == entry
     with pytest.raises(openai.NotFoundError, match="other"):
         smol.openai.completions.create(model="other", prompt="Hi")
 

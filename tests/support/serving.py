@@ -33,7 +33,9 @@ def until(condition):
 
 
 def children(pid):
-    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    """Return the child processes of all of its threads."""
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for path in lists for child in path.read_text().split()]
 
 
 def is_alive(pid):
@@ -72,14 +74,14 @@ class Server:
         return anthropic.Anthropic(base_url=self.url, http_client=direct, **options)
 
     def send(self, path, body=None, headers=None, method=None):
-        """The connection, with its reply unread. Bytes, or an iterator of them, go as they are."""
+        """Send a request, and return the connection. Bytes or their iterator go as they are."""
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         return connection
 
     def call(self, path, body=None, headers=None, method=None):
-        """The reply, with its `data` read."""
+        """Send a request, and return the reply with its `data` read."""
         with closing(self.send(path, body, headers, method)) as connection:
             reply = connection.getresponse()
             reply.data = reply.read()
@@ -91,7 +93,7 @@ class Server:
         return json.loads(reply.data)
 
     def metric(self, name):
-        """Summed over its labels."""
+        """Return a metric's value, summed over its labels."""
         families = text_string_to_metric_families(self.call("/metrics").data.decode())
         samples = [sample for family in families for sample in family.samples]
         return sum(sample.value for sample in samples if sample.name == f"whimbrel_{name}")

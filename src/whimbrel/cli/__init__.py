@@ -65,9 +65,9 @@ def run(args: argparse.Namespace) -> None:
     if getattr(args, "tp", 1) == 1 or not args.model:
         args.run(args)
         return
-    from whimbrel.executor.starting import follow_if_asked, release_followers
+    from whimbrel.executor.starting import follow_unless_rank_0, release_followers
 
     settings = engine_settings(args)
-    follow_if_asked(args.model, settings)
+    follow_unless_rank_0(args.model, settings)
     args.run(args)
     release_followers(settings)

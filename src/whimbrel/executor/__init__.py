@@ -1,1 +1,1 @@
-"""Runs the engine in a process of its own, and on several ranks."""
+"""The engine loop, and the processes and ranks that it runs on."""

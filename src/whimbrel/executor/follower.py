@@ -1,4 +1,4 @@
-"""A rank other than the first. As a program, it takes the store's port and its rank."""
+"""Runs a rank other than rank 0. As a program, it takes the store's port and its rank."""
 
 import logging
 import os
@@ -20,13 +20,13 @@ logger = logging.getLogger("whimbrel.engine")
 
 
 def follow(
-    rendezvous: Rendezvous, model: str, settings: EngineSettings, *, speaks: bool
+    rendezvous: Rendezvous, model: str, settings: EngineSettings, *, logs_errors: bool
 ) -> NoReturn:
-    """Step until the first rank is done. Unless this one `speaks`, the first reports for it."""
+    """Step until rank 0 ends, then exit. Without `logs_errors`, only rank 0 shows an error."""
 
     def end(on_purpose: bool) -> NoReturn:
         reason = rendezvous.reported_error() or (None if on_purpose else "another rank has ended")
-        if speaks and reason:
+        if logs_errors and reason:
             logger.error("error: %s", reason)
         os._exit(1 if reason else 0)  # the main thread may be deep in a collective
 
@@ -63,7 +63,7 @@ def main() -> None:
     logging.getLogger("whimbrel").setLevel(start.log_level)
     port, rank = map(int, sys.argv[1:])
     rendezvous = Rendezvous.visit(port, Place(rank, start.settings.tp))
-    follow(rendezvous, start.model, start.settings, speaks=False)
+    follow(rendezvous, start.model, start.settings, logs_errors=False)
 
 
 if __name__ == "__main__":

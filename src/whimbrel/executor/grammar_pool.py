@@ -23,7 +23,7 @@ class Compiled(NamedTuple):
 
 
 class GrammarPool:
-    """The threads start with the first grammar, and pass each result to `on_compiled`.
+    """Threads that compile grammars for `on_compiled`. They start with the first grammar.
 
     `ThreadPoolExecutor` would refuse work once the main thread ends, when others may still use it.
     """
@@ -55,7 +55,7 @@ class GrammarPool:
         self._wanted.discard(request_id)
 
     def claim(self, requests: list[Request]) -> bool:
-        """Take back compiled requests. False if they were cancelled, which happens to all alike."""
+        """Stop tracking compiled requests, and return whether they are still wanted."""
         request_ids = [request.id for request in requests]
         is_wanted = self._wanted.issuperset(request_ids)
         self._wanted.difference_update(request_ids)

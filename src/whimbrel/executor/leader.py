@@ -1,4 +1,4 @@
-"""The first of several ranks, which looks like one engine to whoever drives it."""
+"""Rank 0 of several ranks, which the engine loop uses as if it were one engine."""
 
 import logging
 import weakref
@@ -24,7 +24,11 @@ from whimbrel.executor.router import Router
 
 
 class Leader:
-    """Offers what `Engine` does."""
+    """Routes requests to replicas, and steps all ranks together. It has `Engine`'s methods.
+
+    Without a `rendezvous`, it starts the other ranks itself. Constraints stay here, and only their
+    masks go to the other ranks.
+    """
 
     def __init__(
         self,
@@ -34,32 +38,31 @@ class Leader:
         rendezvous: Rendezvous | None,
         on_loss: Callable[[str], object] | None,
     ) -> None:
-        """Without a `rendezvous`, it starts the other ranks itself."""
         self._processes = processes = RankProcesses(
             rendezvous or Rendezvous.open(settings.tp), on_loss
         )
         self.shutdown = weakref.finalize(self, processes.shutdown)
-        with ExitStack() as undo, processes.together():
+        with ExitStack() as undo, processes.ending_all_on_error():
             undo.callback(torch.set_num_threads, torch.get_num_threads())  # which a rank sets
             if not rendezvous:
                 processes.spawn(Start(model, settings, logging.WARNING))
-            processes.gather()
+            processes.wait_for_all()
             self._rank = Rank(processes.rendezvous, checkpoint, settings, processes.comms.append)
             self._undo = undo.pop_all()
         engine = self._rank.engine
         self.ops, self.limits, self.capacity = engine.ops, engine.limits, engine.capacity
         self._router = Router(settings.dp, self.capacity, prefix_cache=settings.prefix_cache)
-        self._outputs = [RankOutput([], engine.load(), False)] * settings.dp
+        self._replicas = [RankOutput([], engine.load(), False)] * settings.dp
         self._rank_input = RankInput()
         self._constraints: dict[int, Constraint] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._rank_input) or any(output.busy for output in self._outputs)
+        return bool(self._rank_input) or any(replica.busy for replica in self._replicas)
 
     def load(self) -> SchedulerStats:
         return SchedulerStats(
-            *map(sum, zip(*(astuple(each.load) for each in self._outputs), strict=True))
+            *map(sum, zip(*(astuple(each.stats) for each in self._replicas), strict=True))
         )
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
@@ -78,19 +81,19 @@ class Leader:
             self._rank_input.cancels.append(request_id)
 
     def step(self) -> list[EngineOutput]:
-        """If this raises, the ranks have ended."""
-        with self._processes.together():
+        """Run one step on every rank. If this raises, the ranks have ended."""
+        with self._processes.ending_all_on_error():
             rank_input, self._rank_input = self._rank_input, RankInput()
-            self._outputs = self._rank.step(rank_input)
-        updates = [update for output in self._outputs for update in output.updates]
-        for update in updates:
-            self._router.note(update)
-            if update.finish_reason:
-                self._forget(update.request_id)
-            elif constraint := self._constraints.get(update.request_id):
-                constraint.accept(update.tokens[-1])
-                self._rank_input.masks[update.request_id] = constraint.allowed().tobytes()
-        return updates
+            self._replicas = self._rank.step(rank_input)
+        outputs = [output for replica in self._replicas for output in replica.outputs]
+        for output in outputs:
+            self._router.record(output)
+            if output.finish_reason:
+                self._forget(output.request_id)
+            elif constraint := self._constraints.get(output.request_id):
+                constraint.accept(output.tokens[-1])
+                self._rank_input.masks[output.request_id] = constraint.allowed().tobytes()
+        return outputs
 
     def close(self) -> None:
         self._rank.engine.close()
@@ -103,7 +106,7 @@ class Leader:
 
 
 def _in_plain_types(request: Request) -> Request:
-    """Callers may use NumPy's numbers, ranges and so on. A step must not be the one to find out."""
+    """Convert NumPy's numbers, ranges and the like, so that packing cannot fail in a step."""
 
     def plain(value: Any) -> object:
         if isinstance(value, Real):

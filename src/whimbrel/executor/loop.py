@@ -37,7 +37,10 @@ class EngineLoop:
         self._outputs: list[EngineOutput] = []  # for the next report
 
     def run(self) -> None:
-        """A fault of one request or step becomes an output. This raises if the engine is lost."""
+        """Loop until `None` arrives, or raise if the engine is lost.
+
+        A fault of one request or one step only becomes an output with an error.
+        """
         engine, reported = self._engine, self._engine.load()
         while self._take_commands():
             if engine.busy:
@@ -50,7 +53,7 @@ class EngineLoop:
         self._grammars.close()
 
     def _take_commands(self) -> bool:
-        """Handle all that have come, or wait for one if there is no work. False ends the loop."""
+        """Handle every queued command, waiting for one if idle. False ends the loop."""
         must_wait = not self._engine.busy
         while must_wait or not self._inbox.empty():
             must_wait = False
@@ -105,7 +108,7 @@ class EngineLoop:
         self._outputs += map(self._checked, outputs) if self._constraints else outputs
 
     def _checked(self, output: EngineOutput) -> EngineOutput:
-        """`output`, or a failure if it ends a request whose grammar gave up."""
+        """Return `output`, or a failure if it ends a request whose grammar gave up."""
         constraint = output.finish_reason and self._constraints.pop(output.request_id, None)
         if constraint and not output.error:
             try:

@@ -16,19 +16,21 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 
 
 class Start(Message):
+    """The first message to a new process: what to load."""
+
     model: str
     settings: EngineSettings
     log_level: int
 
 
 class EndTokens(Message):
-    """Follows `Start`, once the server has read the tokenizer. A matched grammar allows these."""
+    """The tokens that may end a matched grammar. It follows `Start`."""
 
     tokens: list[int]
 
 
 class Add(Message):
-    """Requests that share a grammar, or have none. `Accepted` says that a grammar has compiled."""
+    """New requests that share one grammar, or have none."""
 
     requests: list[Request]
     grammar: Grammar | None
@@ -45,12 +47,16 @@ class Ready(Message):
 
 
 class Report(Message):
+    """The outputs of a step, and the scheduler's state after it."""
+
     outputs: list[EngineOutput]
     stats: SchedulerStats
 
 
 class Accepted(Message):
-    request_id: int  # the first of its `Add`
+    """Says that the grammar of an `Add` has compiled."""
+
+    request_id: int  # of its first request
 
 
 class StartFailed(Message):
@@ -67,12 +73,14 @@ def pack(message: Message) -> bytes:
 
 
 class Unpacker:
+    """Splits a byte stream into messages of the union `kinds`."""
+
     def __init__(self, kinds: Any) -> None:
         self._decode = msgspec.msgpack.Decoder(kinds).decode
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
-        """The messages that `data` completes."""
+        """Return the messages that `data` completes."""
         buffer, messages = self._buffer, []
         buffer += data
         while (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])) <= len(buffer):

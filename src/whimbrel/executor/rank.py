@@ -1,4 +1,4 @@
-"""One of several ranks. All run the same engine, and hear the same orders before each step.
+"""One of several ranks. All run the same engine, and get the same input before each step.
 
 The ranks of a replica schedule alike, since they get the same requests and sampled tokens.
 """
@@ -26,24 +26,26 @@ from whimbrel.ops.tensor import Array
 
 
 class RankInput(msgspec.Struct, array_like=True):
+    """What rank 0 broadcasts before a step."""
+
     adds: list[tuple[int, Request]] = []  # each with its replica
     cancels: list[int] = []
-    masks: dict[int, bytes] = {}  # what constrained requests may do next, where that has changed
+    masks: dict[int, bytes] = {}  # by request id: the allowed tokens, where they have changed
 
     def __bool__(self) -> bool:
         return bool(self.adds or self.cancels or self.masks)
 
 
 class RankOutput(msgspec.Struct, array_like=True):
-    """Of one step, in one replica."""
+    """What one step produced in one replica."""
 
-    updates: list[EngineOutput]
-    load: SchedulerStats
+    outputs: list[EngineOutput]
+    stats: SchedulerStats
     busy: bool
 
 
-class _Relayed:
-    """Stands for a constraint that lives with the first rank."""
+class _RemoteConstraint:
+    """Holds the latest mask of a constraint that rank 0 runs."""
 
     mask: bytes
 
@@ -55,6 +57,8 @@ class _Relayed:
 
 
 class Rank:
+    """One rank's engine, its cores, and its connections to the other ranks."""
+
     def __init__(
         self,
         rendezvous: Rendezvous,
@@ -67,7 +71,7 @@ class Rank:
         self._replica, self._rank_in_replica = divmod(
             rendezvous.world.at, settings.tp // settings.dp
         )
-        self._constraints: dict[int, _Relayed] = {}
+        self._constraints: dict[int, _RemoteConstraint] = {}
         with self._placement.held():
             self._hosts = rendezvous.gloo("hosts", rendezvous.world)
             own = replace(settings, threads=settings.threads or self._placement.threads)
@@ -79,20 +83,20 @@ class Rank:
             self.engine = Engine(checkpoint, settings, ops, ranks)
 
     def step(self, rank_input: RankInput | None = None) -> list[RankOutput]:
-        """The first rank gives the `rank_input`, and gets an outcome from each replica."""
+        """Run one step. Rank 0 passes `rank_input`, and gets back each replica's output."""
         with self._placement.held():
             if data := self._hosts.announce(
                 msgspec.msgpack.encode(rank_input) if rank_input else b""
             ):
                 self._handle(msgspec.msgpack.decode(data, type=RankInput))
-            output = RankOutput(self.engine.step(), self.engine.load(), self.engine.busy)
-            for update in output.updates if self._constraints else ():
-                if update.finish_reason:
-                    self._constraints.pop(update.request_id, None)
+            result = RankOutput(self.engine.step(), self.engine.load(), self.engine.busy)
+            for output in result.outputs if self._constraints else ():
+                if output.finish_reason:
+                    self._constraints.pop(output.request_id, None)
             if self._replicas == 1:
-                return [output]
+                return [result]
             reports = self._hosts.collect(
-                b"" if self._rank_in_replica else msgspec.msgpack.encode(output)
+                b"" if self._rank_in_replica else msgspec.msgpack.encode(result)
             )
             return [msgspec.msgpack.decode(report, type=RankOutput) for report in reports]
 
@@ -100,7 +104,7 @@ class Rank:
         for replica, request in rank_input.adds:
             if replica == self._replica:
                 if request.id in rank_input.masks:
-                    self._constraints[request.id] = _Relayed()
+                    self._constraints[request.id] = _RemoteConstraint()
                 self.engine.add(request, self._constraints.get(request.id))
         for request_id in rank_input.masks.keys() & self._constraints.keys():
             self._constraints[request_id].mask = rank_input.masks[request_id]
@@ -109,7 +113,7 @@ class Rank:
             self._constraints.pop(request_id, None)
 
     def _check_alike(self, settings: EngineSettings, checkpoint: Checkpoint, hardware: str) -> None:
-        """What ranks each compute for themselves must have the same bits on all of them."""
+        """Refuse a rank that differs from rank 0, since all must compute the same bits."""
         config = zlib.crc32(msgspec.json.encode(checkpoint.config, order="sorted"))
         facts = asdict(settings) | {"hardware": hardware, "threads": None}
         facts |= {"Whimbrel's version": version("whimbrel"), "the config's checksum": config}

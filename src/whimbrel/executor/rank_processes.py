@@ -1,4 +1,4 @@
-"""The first rank's hold on the others: processes of its own, or those that `torchrun` started."""
+"""Lets rank 0 start, watch and end the other ranks."""
 
 import os
 import subprocess
@@ -15,8 +15,12 @@ from whimbrel.executor.messages import Start, pack
 
 
 class RankProcesses:
+    """The other ranks, whether they are children of this process or were started by `torchrun`.
+
+    `on_loss` is called with the reason, on another thread, as soon as a rank is gone.
+    """
+
     def __init__(self, rendezvous: Rendezvous, on_loss: Callable[[str], object] | None) -> None:
-        """`on_loss` is told the reason, on another thread, as soon as a rank is gone."""
         self.rendezvous, self._on_loss = rendezvous, on_loss
         self.comms: list[Communicator] = []  # to abort
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -31,7 +35,7 @@ class RankProcesses:
                 stdin=subprocess.PIPE,  # which closes when this process ends, however it does
                 stdout=subprocess.DEVNULL,
                 bufsize=0,
-                start_new_session=True,  # Ctrl-C is for the first rank
+                start_new_session=True,  # Ctrl-C is for rank 0
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
             self.processes.append(process)
@@ -39,7 +43,7 @@ class RankProcesses:
             with suppress(BrokenPipeError):
                 process.stdin.write(pack(start))
 
-    def gather(self) -> None:
+    def wait_for_all(self) -> None:
         while not self.rendezvous.begin():
             if self.rendezvous.reported_error() or any(
                 process.poll() for process in self.processes
@@ -49,8 +53,8 @@ class RankProcesses:
         self._heartbeat = Heartbeat(self.rendezvous, self._end)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Ranks cannot get back in step, so any error ends them all."""
+    def ending_all_on_error(self) -> Iterator[None]:
+        """End every rank if the block raises, since they could not get back in step."""
         self._check()
         try:
             yield

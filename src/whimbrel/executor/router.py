@@ -57,10 +57,10 @@ class Router:
         self._remember(replica, pages)
         return replica
 
-    def note(self, update: EngineOutput) -> None:
+    def record(self, output: EngineOutput) -> None:
         """Record a request's new tokens. Its prefill is over."""
-        placed = self._placed[update.request_id]
-        placed.tokens += update.tokens
+        placed = self._placed[output.request_id]
+        placed.tokens += output.tokens
         self._prefill_tokens[placed.replica] -= placed.prefill_tokens
         placed.prefill_tokens = 0
 

@@ -25,12 +25,15 @@ def start_engine(
     settings: EngineSettings,
     on_loss: Callable[[str], object] | None = None,
 ) -> AnyEngine:
-    """Other ranks open `model` for themselves. `on_loss` hears at once if one of them ends."""
+    """Load the model on `settings.tp` ranks, and return rank 0's engine.
+
+    The other ranks open `model` for themselves. `on_loss` is called as soon as one of them ends.
+    """
     check_model(checkpoint, settings)
     if settings.tp == 1:
         return Engine(checkpoint, settings, open_backend(settings, checkpoint), Ranks())
     _require_extra()
-    follow_if_asked(model, settings)
+    follow_unless_rank_0(model, settings)
     from whimbrel.distributed.rendezvous import Rendezvous
     from whimbrel.executor.leader import Leader
 
@@ -38,18 +41,21 @@ def start_engine(
     return Leader(model, checkpoint, settings, rendezvous, on_loss)
 
 
-def follow_if_asked(model: str, settings: EngineSettings) -> None:
-    """Under `torchrun`, this returns only on the first rank."""
+def follow_unless_rank_0(model: str, settings: EngineSettings) -> None:
+    """Under `torchrun`, run as a follower and never return, unless this is rank 0."""
     if settings.tp > 1 and _torchrun_rank():
         _require_extra()
         from whimbrel.distributed.rendezvous import Rendezvous
         from whimbrel.executor.follower import follow
 
-        follow(Rendezvous.of_torchrun(settings.tp), model, settings, speaks=True)
+        follow(Rendezvous.of_torchrun(settings.tp), model, settings, logs_errors=True)
 
 
 def release_followers(settings: EngineSettings) -> None:
-    """After a command that may never have needed an engine. `torchrun` ends one that fails."""
+    """Let ranks that still wait for an engine exit, after a command that did not need one.
+
+    If the command fails, `torchrun` ends them itself.
+    """
     has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if settings.tp > 1 and _torchrun_rank() == 0 and has_store:
         from whimbrel.distributed.rendezvous import Rendezvous

@@ -39,7 +39,7 @@ class Worker:
         self._exit_hook: Callable[[], object] = lambda: None  # called before a wanted exit
 
     def run(self) -> None:
-        """Returns only after a failure, which it has reported."""
+        """Load and serve. This returns only after a failure, which it has reported."""
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             self._start(self._inbox.get()).run()

@@ -1,4 +1,4 @@
-"""The one way to a model, under `LLM`, the server and the commands."""
+"""The front end that `LLM`, the server and the commands share."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class Frontend:
     """Prepares requests for one model, and submits them to its engine. It knows nothing of HTTP.
 
-    Making it starts `client`, which is ready when the constructor returns.
+    The constructor starts `client`, and returns once the model has loaded.
     """
 
     def __init__(

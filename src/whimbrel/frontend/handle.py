@@ -1,4 +1,4 @@
-"""A submitted job, as its caller sees it."""
+"""Reading, awaiting and cancelling a submitted job."""
 
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator

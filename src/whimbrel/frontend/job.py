@@ -27,7 +27,7 @@ class Block:
         return "".join(self.pieces)
 
     def tool_call(self, arguments: str | None = None) -> Json:
-        """A call in the form of OpenAI's chat API, by default with all of its arguments."""
+        """Return this call in the form of OpenAI's chat API, by default with all its arguments."""
         function = {"name": self.name, "arguments": self.text if arguments is None else arguments}
         return {"id": f"call_{self.key}", "type": "function", "function": function}
 
@@ -56,7 +56,7 @@ class Choice:
 
     @property
     def text(self) -> str:
-        """All that has been read, unparsed."""
+        """The text that has been read so far, unparsed."""
         return "".join(self._texts)
 
     @property
@@ -125,7 +125,7 @@ class Job:
         return sum(len(choice.state.tokens) for choice in self.choices)
 
     def read(self) -> list[Delta]:
-        """A delta for each choice that has grown. While the job runs, read through its handle."""
+        """Return a delta for each choice that has grown. While it runs, use its handle."""
         deltas = [delta for choice in self.choices if (delta := choice.read())]
         self.open -= sum(delta.is_last for delta in deltas)
         return deltas

@@ -56,7 +56,7 @@ class RequestOutput:
 
 
 def collect(processor: InputProcessor, job: Job) -> list[RequestOutput]:
-    """The result for each prompt of a job that has finished."""
+    """Return the result for each prompt of a job that has finished."""
     job.read()
     return [_result(processor, choices, job.arrival) for choices in job.by_prompt]
 

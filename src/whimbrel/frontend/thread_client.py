@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.1
 
 
 class ThreadClient(EngineClient):
-    """One thread loads, steps and closes the engine, and any thread may submit to it.
+    """An engine client whose one thread loads, steps and closes the engine. Any thread may submit.
 
     CUDA's current device and stream, greenlets and a rank's cores all belong to a thread. Signal
     handlers run on the main thread, so they cannot leave the scheduler half updated either.
@@ -64,7 +64,7 @@ class ThreadClient(EngineClient):
 
     @contextmanager
     def paused(self) -> Iterator[AnyEngine]:
-        """Lend out the engine between two steps, after every command that was sent before."""
+        """Hold the engine between two steps and yield it, once earlier commands are handled."""
         arrived, resume = threading.Event(), SimpleQueue[None]()
 
         def pause() -> None:

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the ASGI application: its routes, error handlers and access checks."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,7 +19,7 @@ from whimbrel.server import openapi, page
 from whimbrel.server.api import ADAPTERS, tokens
 from whimbrel.server.api.transcriptions import transcribe
 from whimbrel.server.errors import ApiError
-from whimbrel.server.exchange import Generating, error_response, json_response, with_body
+from whimbrel.server.exchange import GenerationRoute, error_response, json_response, with_body
 from whimbrel.server.guard import KeyGuard, OriginGuard
 from whimbrel.server.service import Service
 from whimbrel.text.chat import Json
@@ -58,7 +58,10 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         return json_response(openapi.describe())
 
     routes = [
-        *(Route(path, Generating(service, it), methods=["POST"]) for path, it in ADAPTERS.items()),
+        *(
+            Route(path, GenerationRoute(service, it), methods=["POST"])
+            for path, it in ADAPTERS.items()
+        ),
         *(Route(path, _tokenizing(service, path), methods=["POST"]) for path in tokens.ROUTES),
         Route("/v1/audio/transcriptions", partial(transcribe, service), methods=["POST"]),
         Route("/v1/models", models),

@@ -1,4 +1,4 @@
-"""From a request's bytes to a checked structure."""
+"""Decodes a request's JSON body, and checks it against a declared structure."""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
 
 class Body(msgspec.Struct, kw_only=True):
-    """A field that is not declared is refused, unless it cannot change the answer."""
+    """The base of request bodies. It refuses an undeclared field that could change the answer."""
 
     # Fields of other servers that we lack, with the value at which they do nothing.
     neutral: ClassVar[Mapping[str, Any]] = {}
@@ -52,7 +52,7 @@ class Body(msgspec.Struct, kw_only=True):
 
 
 def decode_json(data: bytes) -> Any:
-    """Strict JSON: no NaN, no invalid UTF-8 and no lone surrogates."""
+    """Decode strict JSON within the size limits: no NaN, invalid UTF-8 or lone surrogates."""
     # Parsing holds the GIL, and millions of tiny values would stall every stream for seconds.
     if len(data) > MAX_BODY_VALUES and sum(map(data.count, b",[{")) > MAX_BODY_VALUES:
         raise RequestError(f"the body has more than {MAX_BODY_VALUES} commas and brackets")

@@ -1,4 +1,4 @@
-"""Errors, in the shape of the API that was called."""
+"""Maps exceptions to HTTP statuses, and to the error body of the API that was called."""
 
 import logging
 

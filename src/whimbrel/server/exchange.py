@@ -59,7 +59,7 @@ async def read_body(request: Request) -> bytes:
 
 
 async def with_body(request: Request, work: Callable[[Any], T]) -> T:
-    """`work` on the request's JSON, off the event loop unless it is small."""
+    """Call `work` on the request's JSON, off the event loop unless the body is small."""
     data = await read_body(request)
 
     def parse_and_work() -> T:
@@ -82,7 +82,7 @@ def cancel_on_disconnect(handle: Handle, receive: Receive) -> Iterator[None]:
         watcher.cancel()
 
 
-class Generating:
+class GenerationRoute:
     """The ASGI application of one route that generates."""
 
     def __init__(self, service: Service, adapter_type: type[Adapter[Any]]) -> None:
@@ -125,23 +125,23 @@ async def whole_reply(adapter: Adapter[Any], handle: Handle) -> bytes:
 
 async def _stream(adapter: Adapter[Any], handle: Handle, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    job, spoke, loop = adapter.job, time.monotonic(), asyncio.get_running_loop()
+    job, last_sent, loop = adapter.job, time.monotonic(), asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
-    def nudge() -> None:
+    def wake_reader() -> None:
         nonlocal timer
         handle.wake()
-        timer = loop.call_later(_QUIET_SECONDS / 2, nudge)
+        timer = loop.call_later(_QUIET_SECONDS / 2, wake_reader)
 
-    timer = loop.call_later(_QUIET_SECONDS, nudge)
+    timer = loop.call_later(_QUIET_SECONDS, wake_reader)
     try:
         async for deltas in handle:
             data = b"".join([event for delta in deltas for event in adapter.events(delta)])
             if not job.open:
                 data += adapter.last_events()
                 break
-            if data or time.monotonic() - spoke > _QUIET_SECONDS:
-                spoke = time.monotonic()
+            if data or time.monotonic() - last_sent > _QUIET_SECONDS:
+                last_sent = time.monotonic()
                 await send(
                     {"type": "http.response.body", "body": data or b":\n\n", "more_body": True}
                 )

@@ -1,4 +1,4 @@
-"""What one request may ask for. docs/server.md lists these for users."""
+"""The server's limits on requests. docs/server.md lists these for users."""
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_BODY_VALUES = 2**21  # counted as commas and opening brackets, before parsing

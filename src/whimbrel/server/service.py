@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 class Service:
+    """The state that all routes share, and that `whimbrel batch` uses without HTTP."""
+
     def __init__(self, names: Sequence[str], frontend: Frontend, engine: ProcessClient) -> None:
         self.names, self.frontend, self.engine = names, frontend, engine
         self.name = names[0]  # which replies carry

@@ -1,4 +1,4 @@
-"""One adapter for each API that generates. Each knows its API's words, and nothing else."""
+"""The adapters, which translate between one HTTP API each and the front end."""
 
 from typing import Any
 

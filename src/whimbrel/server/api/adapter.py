@@ -1,4 +1,4 @@
-"""What an adapter must do."""
+"""The base classes of the API adapters."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ B = TypeVar("B", bound=SamplingBody)
 
 
 class Adapter(ABC, Generic[B]):
-    """One request. Making it checks and tokenises the request, and starts nothing."""
+    """Turns one request into a `Generation`, and its deltas into the API's reply or events.
+
+    The constructor checks and tokenises the request, but does not submit it.
+    """
 
     body_type: type[B]
 
@@ -29,10 +32,10 @@ class Adapter(ABC, Generic[B]):
         try:
             self.job = service.prepare(self.generation(), arrival)
         except RequestError as error:
-            raise _reworded(error, self.own_names()) from None
+            raise _reworded(error, self.field_names()) from None
 
-    def own_names(self) -> dict[str, str]:
-        """This API's names for fields that the engine knows by others."""
+    def field_names(self) -> dict[str, str]:
+        """Map the front end's field names to this API's, for error messages."""
         return {}
 
     @abstractmethod
@@ -40,7 +43,7 @@ class Adapter(ABC, Generic[B]):
 
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> Json:
-        """The reply without streaming, from one delta for each choice."""
+        """Build the reply without streaming, from one delta for each choice."""
 
     @abstractmethod
     def events(self, delta: Delta) -> Iterator[bytes]: ...
@@ -53,7 +56,7 @@ class Adapter(ABC, Generic[B]):
 
 
 class BlockAdapter(Adapter[B]):
-    """For the APIs that stream one choice as blocks that open, grow and close."""
+    """An adapter for an API that streams one choice as blocks that open, grow and close."""
 
     _open: Block | None = None
 

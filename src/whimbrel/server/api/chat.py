@@ -1,4 +1,4 @@
-"""OpenAI's chat completions."""
+"""The adapter for OpenAI's chat completions."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -12,9 +12,9 @@ from whimbrel.server.api.choices import ChoicesAdapter, finite
 from whimbrel.server.api.fields import (
     Count,
     Logprobs,
+    MessageList,
     OpenAIBody,
     Tools,
-    Turns,
     thinking_variables,
 )
 from whimbrel.text.chat import Chat, Json
@@ -33,7 +33,7 @@ class NamedTool(Struct):
 
 
 class ChatBody(OpenAIBody, kw_only=True):
-    messages: Turns
+    messages: MessageList
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Logprobs = 0
@@ -50,7 +50,7 @@ class ChatCompletions(ChoicesAdapter[ChatBody]):
     body_type = ChatBody
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def own_names(self) -> dict[str, str]:
+    def field_names(self) -> dict[str, str]:
         limit = "max_tokens" if self.body.max_completion_tokens is None else "max_completion_tokens"
         return {"prompt": "messages", "max_tokens": limit}
 

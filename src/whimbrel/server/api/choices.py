@@ -1,4 +1,4 @@
-"""What OpenAI's completions and chat share: a reply is a list of choices, whole or in chunks."""
+"""The base of OpenAI's completions and chat adapters, whose replies are lists of choices."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class ChoicesAdapter(Adapter[B]):
 
     @abstractmethod
     def content(self, delta: Delta, *, streamed: bool) -> Json:
-        """The fields of a choice that differ between the two routes."""
+        """Return the fields of a choice that differ between the two routes."""
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._choice(delta, streamed=False) for delta in deltas]

@@ -1,4 +1,4 @@
-"""OpenAI's completions."""
+"""The adapter for OpenAI's completions."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,7 +23,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
 
 
 class _Offsets:
-    """Where each token starts in a text."""
+    """Counts the character offset at which each token starts in a text."""
 
     def __init__(self, detokenizer: Detokenizer | None, start: int) -> None:
         self._detokenizer, self.end = detokenizer, start

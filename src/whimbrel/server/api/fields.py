@@ -1,4 +1,4 @@
-"""Fields that several APIs share."""
+"""Request fields that several APIs share."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)]
 Logprobs = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
 Count = Annotated[int, Meta(ge=0, le=2**31)]
-Turns = Annotated[list[Json], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+MessageList = Annotated[list[Json], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
 Tools = Annotated[list[Json], Meta(max_length=limits.MAX_TOOLS)]
 
 _SHARED_FIELDS = [field for field in SAMPLING_FIELDS if not field.per_api]
@@ -45,7 +45,7 @@ else:
 
 
 class SamplingBody(_SharedFields, kw_only=True):
-    """What every route that generates takes, whether or not its API has the field.
+    """The fields that every generating route takes, whether or not its API defines them.
 
     The fields of `SamplingParams` are inherited. Three are repeated, to add the server's limits.
     """
@@ -71,7 +71,7 @@ class SchemaHolder(Struct):
 
 
 class OutputFormat(Struct):
-    """Chat nests the schema; Responses, Messages and llama-server do not."""
+    """A requested answer format. Chat nests its schema; the other APIs and llama-server do not."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaHolder | None = None
@@ -95,7 +95,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
 
 
 class OpenAIBody(SamplingBody, kw_only=True):
-    """What completions and chat have in common."""
+    """The fields that completions and chat have in common."""
 
     neutral: ClassVar[Mapping[str, Any]] = {
         "best_of": 1,
@@ -168,7 +168,7 @@ def _grammar(kind: Any, value: Any, field: str) -> Grammar | None:
 
 
 def thinking_variables(effort: str | None) -> Json:
-    """Under the names that the templates of gpt-oss, Qwen and GLM, and DeepSeek look for."""
+    """Return the template variables that set reasoning in gpt-oss, Qwen, GLM and DeepSeek."""
     if effort is None:
         return {}
     thinks = effort != "none"
@@ -176,7 +176,7 @@ def thinking_variables(effort: str | None) -> Json:
 
 
 def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> Json:
-    """A tool in the form that chat templates expect."""
+    """Build a tool in the form that chat templates expect."""
     function = {"name": name, "description": description, "parameters": parameters}
     given = {key: value for key, value in function.items() if value is not None}
     return {"type": "function", "function": given | ({"strict": True} if strict else {})}

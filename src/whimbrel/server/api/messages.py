@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""The adapter for Anthropic's Messages API."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ _DELTAS = {
 class Messages(BlockAdapter[MessagesBody]):
     body_type = MessagesBody
 
-    def own_names(self) -> dict[str, str]:
+    def field_names(self) -> dict[str, str]:
         return {"prompt": "messages", "stop": "stop_sequences"}
 
     def generation(self) -> Generation:

@@ -1,4 +1,4 @@
-"""A request to Anthropic's Messages API, as a chat."""
+"""Converts a request to Anthropic's Messages API into a `Chat`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -53,7 +53,7 @@ class MessagesBody(SamplingBody, kw_only=True):
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
-    context_management: Json | None = None  # leave to drop old content; we keep it all
+    context_management: Json | None = None  # permission to drop old content; we keep it all
     chat_template_kwargs: Json | None = None
 
     def chat(self) -> Chat:
@@ -91,7 +91,7 @@ def _without_billing_line(block: Json) -> Json | None:
 
 
 def _messages(turn: Turn) -> Iterator[Json]:
-    """The results of tools are blocks of a user's turn here, and turns of their own in a chat."""
+    """Convert one turn to chat messages. Each tool result becomes a message of its own."""
     if isinstance(turn.content, str):
         yield {"role": turn.role, "content": turn.content}
         return

@@ -1,4 +1,4 @@
-"""OpenAI's Responses, without stored state."""
+"""The adapter for OpenAI's Responses API, without stored state."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +18,7 @@ class Responses(BlockAdapter[ResponsesBody]):
     body_type = ResponsesBody
     _events_sent = 0
 
-    def own_names(self) -> dict[str, str]:
+    def field_names(self) -> dict[str, str]:
         return {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
 
     def generation(self) -> Generation:

@@ -1,4 +1,4 @@
-"""A request to OpenAI's Responses API, as a chat."""
+"""Converts a request to OpenAI's Responses API into a `Chat`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
@@ -8,10 +8,10 @@ from msgspec import Struct
 from whimbrel.core.errors import RequestError
 from whimbrel.server.api.fields import (
     Count,
+    MessageList,
     OutputFormat,
     SamplingBody,
     Tools,
-    Turns,
     function_tool,
     thinking_variables,
 )
@@ -43,7 +43,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
         "truncation": "disabled",
     }
 
-    input: str | Turns
+    input: str | MessageList
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: Tools | None = None
@@ -89,7 +89,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
 
 
 def _add(messages: list[Json], item: Json) -> None:
-    """A turn of the assistant is several items here: its reasoning, its text and each call."""
+    """Add an input item to `messages`. An assistant's reasoning, text and calls join as one."""
 
     def turn(*absent: str) -> Json:
         last = messages[-1] if messages else {}
@@ -130,7 +130,7 @@ def _parts(content: Any) -> Any:
 
 
 def _full_name(name: Any, space: Any) -> Any:
-    """Chat templates have no namespaces."""
+    """Join a tool's namespace to its name, since chat templates have no namespaces."""
     return f"{space}__{name}" if space and isinstance(name, str) else name
 
 

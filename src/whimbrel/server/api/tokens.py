@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from whimbrel.core.errors import RequestError
-from whimbrel.server.api.fields import Tools, Turns
+from whimbrel.server.api.fields import MessageList, Tools
 from whimbrel.server.api.messages_request import MessagesBody
 from whimbrel.server.body import Body
 from whimbrel.server.service import Service
@@ -16,7 +16,7 @@ from whimbrel.text.chat import Chat, Json
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool | None = None
-    messages: Turns | None = None
+    messages: MessageList | None = None
     tools: Tools | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False

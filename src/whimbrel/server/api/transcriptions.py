@@ -1,4 +1,4 @@
-"""OpenAI's transcriptions: a sound file in a multipart form."""
+"""OpenAI's transcription route, which takes a sound file in a multipart form."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -21,7 +21,7 @@ _GRANULARITIES = ("timestamp_granularities[]", "timestamp_granularities")
 
 
 class TranscriptionBody(Body, kw_only=True):
-    """A form's values are all strings."""
+    """The form's fields other than the file. All their values are strings."""
 
     neutral = {"stream": "false"}  # noqa: RUF012
 
@@ -46,7 +46,7 @@ async def transcribe(service: Service, request: Request) -> Response:
             prompt=body.prompt,
             temperature=temperature,
         )
-        if transcript.duration > _LONG_SECONDS:  # it keeps its turn while its samples fill memory
+        if transcript.duration > _LONG_SECONDS:  # hold the semaphore while its samples fill memory
             await _run(service, request, jobs)
     await _run(service, request, jobs)
     media_type = "application/json" if body.response_format.endswith("json") else "text/plain"
