@@ -187,7 +187,7 @@ def text(server: Server, _: argparse.Namespace) -> None:
         source, started = fresh_prompt(words), time.perf_counter()
         prompt = processor.prompt(source, 2 * words)
         encoded = time.perf_counter()
-        (answer,) = processor.answers(prompt, SamplingParams(stop=["time and tide"]))
+        (answer,) = processor.request_states(prompt, SamplingParams(stop=["time and tide"]))
         for token in prompt.tokens:
             answer.feed(EngineOutput(0, [token], 0))
             answer.read()

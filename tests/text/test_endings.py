@@ -27,7 +27,7 @@ def answer(folder, said, template=THINKING, stop=None, grammar=None, **chat):
     prompt = processor.chat(Chat(messages=HELLO, **chat), 9999, grammar)
     tokens, results = processor.tokenizer.encode(said + toy.EOS, special=False), set()
     for size in (1, 3, len(tokens)):
-        (one,) = processor.answers(prompt, SamplingParams(stop=stop))
+        (one,) = processor.request_states(prompt, SamplingParams(stop=stop))
         text = ""
         for start in range(0, len(tokens), size):
             reason = "stop" if start + size >= len(tokens) else None

@@ -62,7 +62,8 @@ class Frontend:
         for prompt, params in zip(self._prompts(request), all_params, strict=True):
             self.client.limits.check(prompt.tokens, params)
             prompt = prompt.stopping_at(params)
-            groups.append((prompt, self.processor.answers(prompt, params, request.cache_salt)))
+            states = self.processor.request_states(prompt, params, request.cache_salt)
+            groups.append((prompt, states))
         return Job(groups, arrival)
 
     def prepare_transcription(

@@ -152,7 +152,7 @@ class InputProcessor:
             tokens, limit, text=shown, opens_turn=opens_turn, reply=reply, grammar=grammar
         )
 
-    def answers(
+    def request_states(
         self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None
     ) -> list[RequestState]:
         """Create the state, with the engine's request, for each of the `params.n` choices."""
@@ -164,14 +164,14 @@ class InputProcessor:
         more = [it for it in self.end_tokens_of(prompt) if it not in self._engine_end_tokens]
         if more and not params.ignore_eos:
             changes["stop_token_ids"] = [*(params.stop_token_ids or ()), *more]
-        answers = []
+        states = []
         for index in range(params.n):
             if params.seed is not None:
                 changes["seed"] = (int(params.seed) + index * _SEED_STRIDE) % 2**64
             own = replace(params, **changes)
             request = Request(next(self._ids), prompt.tokens, own, cache_salt)
-            answers.append(self._answer(request, prompt))
-        return answers
+            states.append(self._request_state(request, prompt))
+        return states
 
     def _prompt(self, tokens: list[int], limit: int, **fields: Any) -> Prompt:
         if self._max_new_tokens is not None:
@@ -183,7 +183,7 @@ class InputProcessor:
             past = f"far past the context limit of {limit} tokens"
             raise RequestError(f"a prompt of {len(text)} characters is {past}", "prompt")
 
-    def _answer(self, request: Request, prompt: Prompt) -> RequestState:
+    def _request_state(self, request: Request, prompt: Prompt) -> RequestState:
         if (tokenizer := self._tokenizer) is None:
             if request.params.stop_strings:
                 raise RequestError("stop needs a tokenizer, and this model has none", "stop")

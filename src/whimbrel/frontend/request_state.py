@@ -49,19 +49,19 @@ class RequestState:
         ended_by_text = self._stops is not None and self._stops.found is not None
         return self.tokens[-1] if self.finish_reason == "stop" and not ended_by_text else None
 
-    def feed(self, update: EngineOutput) -> bool:
+    def feed(self, output: EngineOutput) -> bool:
         """Add an output, and return whether the answer is complete.
 
         If a stop string ended it, the caller must cancel the request.
         """
         if not self.first_token_time:
             self.first_token_time = time.perf_counter()
-            self.cached_tokens = update.cached_tokens
-            self.prompt_logprobs = update.prompt_logprobs
-        self.tokens += update.tokens
-        self.logprobs += update.logprobs
-        if update.finish_reason or self._stops:
-            self.finish_reason = update.finish_reason
+            self.cached_tokens = output.cached_tokens
+            self.prompt_logprobs = output.prompt_logprobs
+        self.tokens += output.tokens
+        self.logprobs += output.logprobs
+        if output.finish_reason or self._stops:
+            self.finish_reason = output.finish_reason
             self._decode()
             if self.finish_reason:
                 self.finished_time = time.perf_counter()

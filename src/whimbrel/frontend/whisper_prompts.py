@@ -170,7 +170,9 @@ class Prompts:
         params: SamplingParams,
     ) -> Job:
         prompt = Prompt(tokens)
-        (answer,) = self._processor.answers(prompt, params, hashlib.sha256(source).hexdigest())
+        (answer,) = self._processor.request_states(
+            prompt, params, hashlib.sha256(source).hexdigest()
+        )
         answer.request = replace(answer.request, source=source, script=script)
         return prompt, answer
 
