@@ -17,7 +17,7 @@ def activations(rng, *shape):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """To within `tolerance` of the largest expected magnitude."""
+    """Assert closeness to within `tolerance` of the largest expected magnitude."""
     assert actual.shape == expected.shape
     scale = np.abs(expected).max(initial=0)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)

@@ -27,13 +27,13 @@ def reference_for(ops):
 
 
 def numbers(seed, *shape):
-    """Values that every float type holds exactly."""
+    """Random values that every float type holds exactly."""
     values = np.random.default_rng(seed).standard_normal(shape, np.float32)
     return np.where(np.abs(values) < 2**-7, 0, values).astype(BFLOAT16).astype(np.float32)
 
 
 def given(ops, x):
-    """As an activation."""
+    """Upload `x` in the type of activations."""
     return ops.upload(x.astype(ops.activation_dtype))
 
 
@@ -42,7 +42,7 @@ def host(ops, tensor):
 
 
 def agree(ops, run, slack=1):
-    """`run(ops)` gives a tensor, an array or a tuple of them, each close to the reference's."""
+    """Assert that the tensors or arrays from `run(ops)` are close to the reference's."""
     results = (run(each) for each in (ops, reference_for(ops)))
     tuples = (each if isinstance(each, tuple) else (each,) for each in results)
     for actual, expected in zip(*tuples, strict=True):
@@ -60,7 +60,7 @@ def rope_for(ops, size, **layout):
 
 
 def batch_for(ops, requests, **columns):
-    """For (cached, new) token counts. Request r always owns the same shuffled pages."""
+    """A batch of (cached, new) token counts. Request r always owns the same shuffled pages."""
     size, each = ops.page_size, LONGEST // ops.page_size
     pages = 1 + np.random.default_rng(0).permutation(3 * each)
     counts, lengths = [new for _, new in requests], [sum(pair) for pair in requests]
@@ -86,7 +86,7 @@ def batch_for(ops, requests, **columns):
 
 
 def inputs(ops, batch, seed, *shape):
-    """A token always gets the same values, whatever batch it is in."""
+    """Random activations, of which a token always gets the same, whatever batch it is in."""
     size = int(np.prod(shape))
     windows = np.lib.stride_tricks.sliding_window_view(_noise(seed), size)[::37]
     return given(ops, windows[host(ops, batch.tokens)].reshape(-1, *shape))

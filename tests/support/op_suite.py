@@ -57,7 +57,7 @@ ROUTINGS = {
 
 
 def equal(ops, run):
-    """`run(ops)` gives tensors that must hold exactly the reference's values."""
+    """Assert that the tensors from `run(ops)` hold exactly the reference's values."""
     reference = reference_for(ops)
     for actual, expected in zip(run(ops), run(reference), strict=True):
         np.testing.assert_array_equal(host(ops, actual), host(reference, expected), strict=True)

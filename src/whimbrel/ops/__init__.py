@@ -1,1 +1,1 @@
-"""The ops that models are written in, and the data that they take."""
+"""The op families that models call, as abstract classes, and the data that the ops take."""

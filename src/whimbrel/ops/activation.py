@@ -8,9 +8,10 @@ from whimbrel.ops.tensor import Tensor
 
 
 class Activation(NamedTuple):
-    """`g · sigmoid(slope · g + cubic · g³) · (u + shift)`, which covers every gated MLP.
+    """The parameters of a gated activation, such as SwiGLU.
 
-    `g` is the gate, cut to at most `limit`, and `u` is the up projection, cut to `±limit`.
+    The formula is `g · sigmoid(slope · g + cubic · g³) · (u + shift)`. `g` is the gate, clamped to
+    at most `limit`, and `u` is the up projection, clamped to `±limit`.
     """
 
     slope: float = 1.0
@@ -29,8 +30,11 @@ class ActivationOps(ABC):
 
     @abstractmethod
     def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        """The activation alone, for projections whose formats cannot be packed as one."""
+        """Apply a gated activation to two tensors `[tokens, width]`.
+
+        This is for gate and up projections whose formats cannot be packed for `gated_linear`.
+        """
 
     @abstractmethod
     def gelu(self, x: Tensor) -> Tensor:
-        """`x · Φ(x)`, with the normal distribution's exact Φ: `[tokens, width]` → the same."""
+        """Apply the exact GELU, `x · Φ(x)`, to `[tokens, width]`."""

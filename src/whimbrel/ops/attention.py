@@ -10,7 +10,7 @@ from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
 
 MASK_BITS = 31
-"""The bits of a tree mask: see `Batch.masks`."""
+"""The width of a tree mask, in bits: see `Batch.masks`."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Rotary:
 
 
 class CacheScales(NamedTuple):
-    """An FP8 cache holds keys and values divided by these, saturated at ±448."""
+    """The divisors of keys and values in an FP8 KV cache. The quotients saturate at ±448."""
 
     key: float = 1.0
     value: float = 1.0
@@ -35,9 +35,10 @@ UNSCALED = CacheScales()
 
 @dataclass(frozen=True)
 class Variant:
-    """How a layer departs from full, causal attention. A query is at position p, a key at j.
+    """How a layer's attention differs from full, causal attention.
 
-    Pages that lie wholly before a query's window or chunk may have been given away.
+    Below, a query is at position p and a key at j. Pages that lie wholly before a query's window or
+    chunk may have been freed.
     """
 
     causal: bool = True  # if not, every query sees all of its request's keys, which may be none
@@ -52,11 +53,11 @@ PLAIN = Variant()
 
 
 class AttentionOps(ABC):
-    """Ops on a KV cache in a layout of their own, which `allocate_cache` makes."""
+    """Ops on a KV cache, in the layout that their own `allocate_cache` gives it."""
 
     @abstractmethod
     def allocate_cache(self, spec: CacheSpec, pages: int) -> Tensor:
-        """One layer's cache. Ops must cope with NaN in any slot that was never written."""
+        """Allocate one layer's KV cache. A slot that was never written may hold NaN."""
 
     @abstractmethod
     def rope_store(
@@ -79,4 +80,4 @@ class AttentionOps(ABC):
     def attention(
         self, q: Tensor, cache: Tensor, batch: Batch, scale: float, variant: Variant = PLAIN
     ) -> Tensor:
-        """Attention over the cache: `[tokens, heads, head_dim]` → the same."""
+        """Attend from queries `[tokens, heads, head_dim]` to the cache, and return that shape."""

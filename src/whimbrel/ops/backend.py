@@ -52,14 +52,14 @@ class OpFamilies:
 class Backend(OpFamilies, ABC):
     """One device: its op families, its memory, and the recording and replay of steps."""
 
-    name: str  # that of its package
-    description: str  # the device, for people
+    name: str  # of its package in `backends/`
+    description: str  # of the device, for logs
     hardware: str  # equal for back ends whose ops give the same bits
     dtype: np.dtype[Any]  # of caches and float weights; float32 also turns off all rounding
     page_size: int  # tokens
-    step_tokens: int  # the default budget of a step
+    step_tokens: int  # the default of `max_num_batched_tokens`
     max_num_seqs: int  # the default limit on running requests
-    free_rows: int  # a product of about so many rows takes little longer than one of a single row
+    free_rows: int  # a GEMM of about this many rows takes little longer than a GEMV
     steps_ahead: int = 0  # steps that may be launched before the oldest one's result is read
 
     @property
@@ -76,11 +76,11 @@ class Backend(OpFamilies, ABC):
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """A lasting tensor."""
+        """Allocate a persistent tensor of zeros, which no replay overwrites."""
 
     @abstractmethod
     def upload(self, array: Array) -> Tensor:
-        """A lasting copy of `array`."""
+        """Copy `array` to a new persistent tensor."""
 
     @abstractmethod
     def write(self, tensor: Tensor, array: Array) -> None:
@@ -96,11 +96,11 @@ class Backend(OpFamilies, ABC):
 
     @abstractmethod
     def free_memory(self) -> int:
-        """The bytes that this process could still take."""
+        """The bytes of device memory that this process can still allocate."""
 
     @abstractmethod
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
-        """The bytes to give to caches. A back end may run `largest_step` to see what is left."""
+        """The bytes to give to KV caches. A back end may run `largest_step` to see what is left."""
 
     def close(self) -> None:
         """Stop any threads."""
@@ -119,5 +119,5 @@ class Backend(OpFamilies, ABC):
         return step
 
     def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
-        """Call `work(*tensors)` among the ops, in every replay too. It returns nothing."""
+        """Call `work(*tensors)` on the host, in order with the ops and in every replay too."""
         work(*tensors)

@@ -1,4 +1,4 @@
-"""The memory of a back end whose tensors are NumPy arrays."""
+"""What the CPU and reference back ends share: tensors that are NumPy arrays."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,8 @@ _CACHE_SHARE = 0.5  # of the free memory; the machine has other work too
 
 
 class HostBackend(Backend):
+    """A back end whose tensors are NumPy arrays, with activations in float32."""
+
     page_size = 32
     step_tokens = 512
     max_num_seqs = 64
@@ -51,5 +53,5 @@ class HostBackend(Backend):
 
 
 def allocate_rows(spec: CacheSpec, pages: int, page_size: int) -> Array:
-    """A cache `[pages, entries, width]` of plain vectors, such as latents."""
+    """Allocate a cache `[pages, entries, width]` of plain vectors, such as latents."""
     return np.zeros((pages, spec.page_entries(page_size), *spec.entry_shape), spec.dtype)

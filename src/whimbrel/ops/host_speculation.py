@@ -1,4 +1,7 @@
-"""Speculation's bookkeeping for tensors in host memory. It is a few dozen integers a request."""
+"""The ops of speculation in Python, for the CPU and reference back ends.
+
+They touch only a few dozen integers for each request.
+"""
 
 import math
 from collections.abc import Callable
@@ -24,11 +27,16 @@ def _as_host_callback(method: Method[P]) -> Method[P]:
 
 
 def child_mask(parent_mask: int, distance: int) -> int:
-    """A node sees what its parent does, `distance` places back, and nothing in between."""
+    """The tree mask of a node whose parent is `distance` slots before it.
+
+    The node sees its parent and what its parent sees, and nothing stored between the two.
+    """
     return parent_mask << distance | (1 << distance - 1) - 1
 
 
 class HostSpeculation(SpeculationOps):
+    """Runs each op of speculation as a host callback, so that it can be part of a recording."""
+
     def __init__(self, submit: Callable[[Callable[[], object]], None]) -> None:
         self.submit = submit  # runs a function in its place among the back end's ops
 
@@ -61,7 +69,7 @@ class HostSpeculation(SpeculationOps):
     @_as_host_callback
     def place_frontier(self, tree: Tree, batch: Batch) -> None:
         batch.tokens[:] = np.take_along_axis(tree.tokens, tree.frontier, axis=1).ravel()
-        _hide(tree.frontier_masks, batch)
+        _lower_positions(tree.frontier_masks, batch)
 
     @_as_host_callback
     def place_nodes(self, tree: Tree, batch: Batch, req_indices: Array) -> None:
@@ -74,7 +82,7 @@ class HostSpeculation(SpeculationOps):
                 tree.node_parents[r, node] = parent
                 batch.tokens[r * count + node] = tree.tokens[r, draft_token]
             tree.masks[r], tree.rows[r] = masks, r * count
-        _hide(tree.masks, batch)
+        _lower_positions(tree.masks, batch)
         tree.req_indices[:], tree.positions[:] = req_indices, batch.positions[::count]
 
     @_as_host_callback
@@ -115,13 +123,14 @@ class HostSpeculation(SpeculationOps):
 
 
 def _at_most_zero(logprob: float) -> float:
-    """No child may outrank its parent, whatever a broken draft computes."""
+    """Clamp a draft's logprob, NaN included, so that no child can outrank its parent."""
     return -math.inf if math.isnan(logprob) else min(logprob, 0.0)
 
 
 def _best(scores: list[float], count: int) -> list[int]:
+    """The indices of the `count` highest scores, the lower index first on a tie."""
     return sorted(range(len(scores)), key=lambda index: -scores[index])[:count]
 
 
-def _hide(masks: Array, batch: Batch) -> None:
+def _lower_positions(masks: Array, batch: Batch) -> None:
     batch.positions[:] -= np.bitwise_count(masks.ravel())

@@ -8,7 +8,10 @@ from whimbrel.ops.tensor import Tensor
 
 @dataclass(frozen=True)
 class Mixing:
-    """A hyper-connection over n streams: n logits read them, and n + n² more may write."""
+    """The parameters of a hyper-connection over n residual streams.
+
+    The first n logits weight the streams that are read. If it also writes, n + n² more follow.
+    """
 
     scales: Tensor  # float32, one for each logit
     bias: Tensor
@@ -22,17 +25,21 @@ class HyperConnectionOps(ABC):
 
     @abstractmethod
     def spread_streams(self, x: Tensor, count: int) -> Tensor:
-        """`[tokens, hidden]` → `[tokens, count, hidden]`, all the same."""
+        """Copy `[tokens, hidden]` into each of `count` streams: `[tokens, count, hidden]`."""
 
     @abstractmethod
     def read_streams(
         self, streams: Tensor, logits: Tensor, mixing: Mixing
     ) -> tuple[Tensor, Tensor]:
-        """A weighted sum of `[tokens, n, hidden]`, and the float32 routes for `write_streams`.
+        """Mix streams `[tokens, n, hidden]` into one input `[tokens, hidden]`.
 
-        `logits` come from the streams as they are; the op divides them by their root mean square.
+        Also returns the float32 `routes` for `write_streams`. `logits` are computed from the
+        streams without a norm, and the op divides them by the root mean square of the streams.
         """
 
     @abstractmethod
     def write_streams(self, x: Tensor, streams: Tensor, routes: Tensor) -> Tensor:
-        """New streams: `out[j] = routes[j] · x + Σ routes[n + i · n + j] · streams[i]`."""
+        """Mix a branch's output `x` and the old streams into new streams.
+
+        `out[j] = routes[j] · x + Σ routes[n + i · n + j] · streams[i]`
+        """

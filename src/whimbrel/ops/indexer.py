@@ -15,10 +15,11 @@ IndexEncoding = Literal["float32", "fp8", "mxfp4"]
 
 @dataclass(frozen=True)
 class IndexFormat:
-    """FP8 has a power-of-two scale for each vector, and MXFP4 one for every 32 values.
+    """How the indexer's queries and keys are quantised.
 
-    The engine keeps values and scales in a cache each. In `whimbrel.kernels`, a page of keys holds
-    all their values, and then all their scales.
+    FP8 has a power-of-two scale for each vector, and MXFP4 one for every 32 values. The engine
+    keeps values and scales in separate caches. In `whimbrel.kernels`, a page of keys holds all
+    their values, and then all their scales.
     """
 
     width: int
@@ -30,6 +31,7 @@ class IndexFormat:
         return self.width * {"float32": 32, "fp8": 8, "mxfp4": 4}[self.encoding] // 8
 
     def specs(self, ratio: int = 1) -> list[CacheSpec]:
+        """The caches of values and of scales, with one key for every `ratio` tokens."""
         return [CacheSpec((size,), "uint8", ratio) for size in (self.value_bytes, SCALE_BYTES)]
 
 
@@ -42,14 +44,16 @@ class IndexVectors(NamedTuple):
 
 @dataclass(frozen=True)
 class Columns:
-    """How a row of the indexer's logits is laid out. By default, column `c` is key `c`."""
+    """How a row of the indexer's logits is laid out. By default, column `c` is key `c`.
+
+    At most one of `relative`, `clean` and `blocks` may be set.
+    """
 
     count: int
     relative: bool = False  # column c is key `start + c`
-    clean: bool = False  # columns out of sight hold −inf; otherwise they are unspecified
-    blocks: Tensor | None = (
-        None  # column c · size + o is key (blocks[t, c] · size + start % size + o)
-    )
+    clean: bool = False  # keys outside a token's range get −inf; otherwise they are unspecified
+    # With size = block_size, column c · size + o is key (blocks[t, c] · size + start % size + o).
+    blocks: Tensor | None = None
     block_size: int = 1
 
 
@@ -66,10 +70,10 @@ class IndexerOps(ABC):
         format: IndexFormat,
         scales: tuple[float, float],
     ) -> tuple[IndexVectors, Tensor]:
-        """Turn and encode `[tokens, heads, width]`, after rounding the turned values to BF16.
+        """Apply RoPE to queries `[tokens, heads, width]`, and quantise them.
 
-        Also returns float32 `weights` `[tokens, heads]`, times any FP8 scale, then both `scales`.
-        The float32 format rounds nothing.
+        The rotated values are first rounded to BF16; the float32 format rounds nothing. Also
+        returns float32 `weights` `[tokens, heads]`, times any FP8 scale and then both `scales`.
         """
 
     @abstractmethod
@@ -83,7 +87,10 @@ class IndexerOps(ABC):
         batch: Batch,
         ratio: int = 1,
     ) -> None:
-        """As `store_latents`. All values are rounded to BF16 before they are encoded."""
+        """Norm, rotate, quantise and store keys `[tokens, width]`, as `store_latents` does.
+
+        All values are rounded to BF16 before they are quantised.
+        """
 
     @abstractmethod
     def index_logits(
@@ -95,7 +102,7 @@ class IndexerOps(ABC):
         ranges: KeyRanges,
         columns: Columns,
     ) -> Tensor:
-        """Float32 `[tokens, columns]`: `Σ weights · max(0, q · key)` over the heads."""
+        """Score keys as `Σ weights · max(0, q · key)` over heads: float32 `[tokens, columns]`."""
 
     @abstractmethod
     def select(
@@ -107,8 +114,9 @@ class IndexerOps(ABC):
         ranges: KeyRanges,
         count: int,
     ) -> Tensor:
-        """Int32 `[tokens, count]`: the keys with the largest logits, the earlier on a tie.
+        """Choose each token's `count` keys with the largest logits: int32 `[tokens, count]`.
 
-        They are counted from the row's start and followed by −1. A CPU lists them in ascending
-        order. Scratch memory is bounded, however many keys there are.
+        The earlier key wins a tie. Keys are counted from the start of the token's range, and
+        followed by −1. A CPU lists them in ascending order. Scratch memory is bounded, however many
+        keys there are.
         """

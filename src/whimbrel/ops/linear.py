@@ -1,4 +1,4 @@
-"""Products with weights, and the packing of those weights."""
+"""GEMMs and embeddings, and the packing of their weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from whimbrel.ops.weights import Packed, Weight
 
 
 class LinearOps(ABC):
-    """Ops on weights in a layout of their own, which `pack` and `pack_stack` make."""
+    """Ops on weights, in the layout that their own `pack` and `pack_stack` give them."""
 
     @abstractmethod
     def pack(
@@ -38,22 +38,25 @@ class LinearOps(ABC):
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Packed, scale: float = 1.0) -> Tensor:
-        """`[tokens]` → `[tokens, hidden]`: rows of `table`, times `scale`."""
+        """Look up ids `[tokens]` in `table`, and multiply by `scale`: `[tokens, hidden]`."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Packed) -> Tensor:
-        """`[tokens, columns]` → `[tokens, rows]`."""
+        """Compute `x · Wᵀ + bias`: `[tokens, columns]` → `[tokens, rows]`."""
 
     @abstractmethod
     def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
-        """`[tokens, columns]` → `[tokens, rows / 2]`: the activation of `gate(x)` and `up(x)`."""
+        """Project to gate and up, and activate: `[tokens, columns]` → `[tokens, rows / 2]`."""
 
     @abstractmethod
     def logits(
         self, x: Tensor, weight: Packed, scale: float = 1.0, soft_cap: float | None = None
     ) -> Tensor:
-        """As `linear`, times `scale`, then capped, and always in float32. For heads and routers."""
+        """Compute `linear` in float32, then scale and soft-cap it. For LM heads and routers."""
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weight: Packed) -> Tensor:
-        """`[tokens, groups, columns]` → `[tokens, groups, rows]`, by a stack of matrices."""
+        """Multiply each group by its own matrix of a stack.
+
+        `[tokens, groups, columns]` → `[tokens, groups, rows]`
+        """

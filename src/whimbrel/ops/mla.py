@@ -15,7 +15,7 @@ from whimbrel.ops.weights import Packed
 SCALE_BYTES = 4
 
 LATENT_GROUP = 128
-"""Values of an FP8 latent that share a scale."""
+"""The number of values of an FP8 latent that share a scale."""
 
 SMALLEST_PEAK = 1e-4
 """An FP8 scale is chosen as if the largest magnitude were at least this."""
@@ -23,7 +23,7 @@ SMALLEST_PEAK = 1e-4
 
 @dataclass(frozen=True)
 class LatentFormat:
-    """A row is the plain values, then the rotary ones.
+    """The layout of a cached latent: `plain` values without RoPE, then `rotary` ones with it.
 
     In FP8 it is bytes: the plain values, a float32 scale for each `LATENT_GROUP` of them, and the
     rotary values in BF16.
@@ -39,7 +39,7 @@ class LatentFormat:
 
     @property
     def rotary_at(self) -> int:
-        """In an FP8 row, in bytes."""
+        """The byte offset of the rotary values in an FP8 row."""
         return self.plain + SCALE_BYTES * -(-self.plain // LATENT_GROUP)
 
     def spec(self, ratio: int = 1, window: int | None = None) -> CacheSpec:
@@ -53,7 +53,7 @@ class PartialRope:
     """RoPE on part of a vector."""
 
     cos_sin: Tensor  # float32 [positions, rotary]: the cosines, then the sines
-    leading: bool = False  # whether the first `rotary` values turn, or the last
+    leading: bool = False  # whether the first `rotary` values are rotated, or the last
     interleaved: bool = True  # pairs are (2i, 2i + 1), or else (i, i + rotary / 2)
 
 
@@ -76,7 +76,7 @@ class KeyRanges:
 
 
 class Latents(NamedTuple):
-    """Keys to attend to: all that are in sight, or only those that `select` chose."""
+    """A cache of keys to attend to: all those in `ranges`, or only those that `select` chose."""
 
     cache: Tensor  # [pages, entries, row]
     ranges: KeyRanges
@@ -84,7 +84,7 @@ class Latents(NamedTuple):
 
 
 class UpProjection(NamedTuple):
-    """Stacks with one matrix for each head."""
+    """MLA's up projections of keys and values, as stacks with one matrix for each head."""
 
     keys: Packed  # [latent, plain]: takes a query's plain part into the latent space
     values: Packed  # [value, latent]
@@ -98,13 +98,13 @@ class MlaOps(ABC):
 
     @abstractmethod
     def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
-        """What each token sees of a cache with one entry for every `ratio` tokens."""
+        """The keys that each token may attend to, in a cache with an entry for `ratio` tokens."""
 
     @abstractmethod
     def rotate(
         self, x: Tensor, positions: Tensor, rope: PartialRope, *, inverse: bool = False
     ) -> None:
-        """Turn `[tokens, heads, width]` in place."""
+        """Apply RoPE, or its inverse, to `[tokens, heads, width]` in place."""
 
     @abstractmethod
     def store_latents(
@@ -117,10 +117,10 @@ class MlaOps(ABC):
         batch: Batch,
         ratio: int = 1,
     ) -> None:
-        """Norm the leading values of `[tokens, width]` that `norm` covers, turn, and store.
+        """Norm latents `[tokens, width]`, apply RoPE, and write them to `cache`.
 
-        Only the last token of every `ratio` is stored, turned to the position of the first.
-        A slot of −1 is skipped.
+        `norm` may cover only the leading values. Only the last token of every `ratio` is stored,
+        rotated to the position of the first. A slot of −1 is skipped.
         """
 
     @abstractmethod
@@ -135,9 +135,10 @@ class MlaOps(ABC):
         whole_values: bool = False,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """One softmax over one or two sets of keys, for queries `[tokens, heads, …]` in two parts.
+        """Attend in the latent space, with one softmax over one or two sets of keys.
 
-        A key's plain part is its value too, or with `whole_values` all of it.
+        Queries come in two parts, each `[tokens, heads, …]`. A key's plain part is its value too,
+        or with `whole_values` all of it.
         """
 
     def attend_projected(
@@ -150,7 +151,10 @@ class MlaOps(ABC):
         scale: float,
         batch: Batch,
     ) -> Tensor:
-        """Multi-head latent attention, `[tokens, heads, value]`. This is its absorbed form."""
+        """Attend through the up projections, and return `[tokens, heads, value]`.
+
+        This default is the absorbed form, which never expands the keys.
+        """
         mixed = self.attend(
             self.linear.grouped_linear(plain, up.keys), rotary, [keys], format, scale
         )

@@ -15,7 +15,7 @@ Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 @dataclass(frozen=True)
 class Routing:
-    """Experts are scored, and the `top_k` of the highest rank are kept; ties go to the lower id.
+    """How a router chooses experts: the `top_k` of the highest rank, the lower id on a tie.
 
     An expert's rank is its logit or, if there is a `bias`, its score plus that. A group's rank is
     that of its best expert or, if there is a `bias`, the sum of its best two.
@@ -45,15 +45,16 @@ class MoeOps(ABC):
         gated: bool = False,
         quantization: Quantization | None = None,
     ) -> Packed:
-        """As `LinearOps.pack`, for `count` experts of one shape and `kind`, taken one at a time."""
+        """Pack `count` experts of one shape and `kind`, one at a time, as `pack` does a matrix."""
 
     @abstractmethod
     def route(
         self, logits: Tensor, routing: Routing, tokens: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`[tokens, experts]` → float32 weights and int32 ids `[tokens, top_k]`, best first.
+        """Choose each token's experts from router logits `[tokens, experts]`.
 
-        `tokens` is needed if `routing` has a table.
+        Returns float32 weights and int32 ids `[tokens, top_k]`, best first. `tokens` is needed if
+        `routing` has a table.
         """
 
     @abstractmethod
@@ -67,7 +68,8 @@ class MoeOps(ABC):
         activation: Activation,
         shared: Tensor | None = None,
     ) -> Tensor:
-        """`shared + Σ weights · down[id](gated gate_up[id](x))` in slot order; id −1 adds nothing.
+        """Run each token through its experts, and add their weighted outputs to `shared`.
 
-        `x`, `shared` and the result are `[tokens, hidden]`.
+        `x`, `shared` and the result are `[tokens, hidden]`. The outputs are summed in the order of
+        `ids`, and an id of −1 adds nothing.
         """

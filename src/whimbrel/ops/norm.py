@@ -8,7 +8,10 @@ from whimbrel.ops.tensor import Tensor
 
 @dataclass(frozen=True)
 class Norm:
-    """`x / √(mean(x²) + eps) · weight + bias` over the last axis, in float32."""
+    """The parameters of an RMSNorm or a LayerNorm.
+
+    It computes `x / √(mean(x²) + eps) · weight + bias` over the last axis, in float32.
+    """
 
     weight: Tensor  # float32 [width]; or [groups, width / groups], to norm each group on its own
     eps: float
@@ -21,7 +24,7 @@ class NormOps(ABC):
 
     @abstractmethod
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """`[tokens, hidden]` → `[tokens, hidden]`."""
+        """Normalise each row of `[tokens, hidden]`."""
 
     @abstractmethod
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:

@@ -29,7 +29,7 @@ IntParam = _columns("IntParam", (int, bool), SEED_LOW=1, SEED_HIGH=2, USES=3)
 
 
 class Uses(IntFlag):
-    """Which of a request's vocabulary-wide rows are set. The others hold stale data."""
+    """Which of a request's vocabulary-wide rows in `SamplerState` are valid. Others are stale."""
 
     BIAS = 1
     COUNTS = 2
@@ -38,6 +38,8 @@ class Uses(IntFlag):
 
 @dataclass(frozen=True)
 class SamplerState:
+    """The sampling parameters and token history of each running request, on the device."""
+
     floats: Tensor  # [requests, len(FloatParam)], float32
     ints: Tensor  # [requests, len(IntParam)], int32
     bias: Tensor  # [requests, vocab], float32
@@ -60,8 +62,8 @@ class SamplingOps(ABC):
         """Choose a token for each row of `[rows, vocab]`, leaving `logits` as they are.
 
         The draw depends only on the request's seed and the row's position. The token is also
-        noted in the request's `last_tokens` and, where they are used, its `counts`. A row that is
-        not all finite gives `NOT_FINITE`, and notes a valid token, which a step in flight may run.
+        written to the request's `last_tokens` and, if it uses them, its `counts`. A row that is not
+        all finite gives `NOT_FINITE`, but writes a valid token, which a step in flight may run.
         """
 
     @abstractmethod

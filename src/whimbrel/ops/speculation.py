@@ -1,4 +1,4 @@
-"""The ops of speculation: growing a tree of guesses, and walking it as the model samples."""
+"""Speculative decoding: growing a tree of draft tokens, and accepting a path through it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -9,35 +9,39 @@ from whimbrel.ops.tensor import Tensor
 
 
 class TreeShape(NamedTuple):
+    """The size of a draft tree."""
+
     steps: int  # the depth
     topk: int  # children of a node, and nodes that get children at each depth; 1 makes a chain
     nodes: int  # that are verified, the root included
 
     @property
     def draft_tokens(self) -> int:
+        """The number of tokens that are drafted, of which the best `nodes − 1` are verified."""
         return self.first_draft_token(self.steps)
 
     @property
     def tail(self) -> int:
-        """The slots after the root that drafting or verifying writes."""
+        """The number of cache slots after the root that drafting or verifying writes."""
         return max(self.nodes - 1, (self.steps - 1) * self.topk)
 
     def first_draft_token(self, level: int) -> int:
+        """The index of a level's first draft token in `Tree.tokens`."""
         return level and self.topk + (level - 1) * self.topk**2
 
 
 @dataclass(frozen=True)
 class Tree:
-    """One for each of b requests. All is int32, apart from `scores`."""
+    """The draft trees of b requests, and their verification. All but `scores` are int32."""
 
     shape: TreeShape
 
-    # [b, guesses], in the order in which they were made
+    # [b, draft_tokens], in the order of drafting
     tokens: Tensor
     scores: Tensor  # the log of the draft's probability for the path to here
     parents: Tensor  # −1 for the root
 
-    # [b, topk]: the guesses that get children next
+    # [b, topk]: the draft tokens that get children next
     frontier: Tensor
     frontier_masks: Tensor
     frontier_rows: Tensor  # the row of the draft's last batch that proposed each
@@ -46,7 +50,7 @@ class Tree:
     masks: Tensor
     node_parents: Tensor
 
-    # [b]: where each walk stands. One that has ended sits in the padding seat.
+    # [b]: the node that each walk has reached. One that has ended has the padding's req_index.
     rows: Tensor
     req_indices: Tensor
     positions: Tensor
@@ -58,43 +62,52 @@ class Tree:
 
 
 class SpeculationOps(ABC):
-    """A back end's `trees`. These ops write into the tensors that they are given."""
+    """Ops that build and verify draft trees. They write into the tensors that they are given."""
 
     @abstractmethod
     def grow(
         self, tree: Tree, level: int, ids: Tensor, logprobs: Tensor, vocabulary: Tensor | None
     ) -> None:
-        """Add `[rows, topk]` guesses below the root or the frontier, and move that to the best.
+        """Add a level of draft tokens `[rows, topk]`, and make the best ones the new frontier.
 
-        `vocabulary` maps the draft's ids to the model's. Ties go to the earlier guess.
+        They are children of the root at level 0, and of the frontier after that. `vocabulary` maps
+        the draft's ids to the model's. The earlier draft token wins a tie.
         """
 
     @abstractmethod
     def place_frontier(self, tree: Tree, batch: Batch) -> None:
-        """Fill in the tokens of a batch of `topk` rows each, whose masks are `frontier_masks`.
+        """Write the frontier into the draft's next batch, which has `topk` rows a request.
 
-        A position is lowered by the keys that its mask hides.
+        The batch's masks are `frontier_masks`. Each position is lowered by the number of keys that
+        its mask hides.
         """
 
     @abstractmethod
     def place_nodes(self, tree: Tree, batch: Batch, req_indices: Tensor) -> None:
-        """The same for `nodes` rows each, and `masks`: the root, then the best guesses in order.
+        """Write the trees into the batch that verifies them, which has `nodes` rows a request.
 
-        Also starts each walk at its root.
+        The rows are the root, then the best draft tokens in the order of drafting. This fills
+        `masks`, lowers positions as `place_frontier` does, and starts each walk at its root.
         """
 
     @abstractmethod
     def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int) -> None:
-        """Accept `sampled` `[b]`, and move to the child that holds it, or else end the walk."""
+        """Accept `sampled` `[b]`, and move to the child with that token, or else end the walk."""
 
     @abstractmethod
     def fill_bonus_tokens(self, tokens: Tensor, lens: Tensor, bonus: Tensor, stride: int) -> None:
-        """`bonus[r] = tokens[r · stride + lens[r] − 1]`. All are flat, and int32 or int64."""
+        """Copy each request's last accepted token: `bonus[r] = tokens[r · stride + lens[r] − 1]`.
+
+        All tensors are flat, and int32 or int64.
+        """
 
     @abstractmethod
     def fill_accept_out_cache_loc(self, index: Tensor, slots: Tensor, out: Tensor) -> None:
-        """Write `slots[i]` for each `i` in `index` but −1 to the front of `out`. Types as above."""
+        """List the slots of accepted tokens: append `slots[i]` to `out` for each `i` in `index`.
+
+        An index of −1 is skipped. All tensors are flat, and int32 or int64.
+        """
 
     @abstractmethod
     def compact(self, cache: Tensor, slots: Tensor, tree: Tree) -> None:
-        """Move each request's `accept_slots` to the first of its `slots` `[b · nodes]`."""
+        """Move each request's accepted cache entries to the first of its `slots` `[b · nodes]`."""

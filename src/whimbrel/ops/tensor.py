@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
-"""Always in host memory."""
+"""A NumPy array, always in host memory."""
 
 Tensor: TypeAlias = Any
 """A back end's own array. Outside it, one may read `.shape` and take slices, and nothing else."""
@@ -25,26 +25,29 @@ class TensorOps(ABC):
 
     @abstractmethod
     def scratch(self, rows: int, width: int, dtype: DTypeLike | None = None) -> Tensor:
-        """Activations, float32 or int32 with no values yet, which last as an op's result does."""
+        """Allocate uninitialised `[rows, width]`, which lasts as long as an op's result does.
+
+        `dtype` is float32, int32 or, by default, the type of activations.
+        """
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        """`x[rows]`."""
+        """Gather rows: `x[rows]`."""
 
     @abstractmethod
     def put_rows(self, x: Tensor, target: Tensor, rows: Tensor | None = None) -> None:
-        """`target[rows] = x`; without `rows`, all of them in order."""
+        """Scatter rows: `target[rows] = x`. Without `rows`, copy all of them in order."""
 
     @abstractmethod
     def add(self, x: Tensor, total: Tensor) -> None:
-        """`total += x`."""
+        """Add in place: `total += x`."""
 
     @abstractmethod
     def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
-        """`[tokens, width]` times float32 `[tokens, 1]`."""
+        """Multiply `[tokens, width]` by float32 `[tokens, 1]`."""
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        """A copy of tensors `[tokens, …]`, side by side."""
+        """Concatenate tensors `[tokens, width]` along their columns."""
         out, end = self.scratch(parts[0].shape[0], sum(part.shape[1] for part in parts)), 0
         for part in parts:
             start, end = end, end + part.shape[1]

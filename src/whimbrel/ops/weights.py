@@ -1,4 +1,4 @@
-"""The compute formats. Every checkpoint format converts to one of these, without loss.
+"""The weight formats that kernels compute with. Every checkpoint format converts to one exactly.
 
 Each holds a matrix of `rows` outputs by `columns` inputs in host memory, with `y = x·Wᵀ + bias`.
 A back end packs it into a layout of its own, after which it is dropped.
@@ -12,7 +12,7 @@ import numpy as np
 from whimbrel.ops.tensor import Array
 
 SUPER_GROUP = 256
-"""Inputs that share one outer factor of `TwoLevel`."""
+"""The number of columns that share one outer factor of `TwoLevel`."""
 
 MXFP4_GROUP = 32
 MXFP4_VALUES = np.array(
@@ -22,6 +22,8 @@ MXFP4_VALUES = np.array(
 
 @dataclass(frozen=True)
 class Dense:
+    """An unquantised weight."""
+
     values: Array  # [rows, columns], float32, float16 or bfloat16
     bias: Array | None = None  # [rows], as in every format
 
@@ -31,7 +33,7 @@ class Dense:
 
     @property
     def kind(self) -> object:
-        """Equal for weights that can be packed as one."""
+        """A value that is equal for weights that can be packed together."""
         return Dense, self.values.dtype
 
     def dequantize(self) -> Array:
@@ -40,7 +42,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class TwoLevel:
-    """A number per group, stored as a small integer times a factor per super-group (K-quants)."""
+    """Scales or offsets of K-quants: a small integer per group, times a factor per super-group."""
 
     inner: Array  # [rows, groups], int8
     outer: Array  # [rows, columns / SUPER_GROUP], float16
@@ -52,10 +54,10 @@ class TwoLevel:
 
 @dataclass(frozen=True)
 class GroupedInt:
-    """`W[n, k] = (code − zero) · scale + offset`, with one zero, scale and offset per group.
+    """An integer weight, with a zero point, a scale and an offset for each group of columns.
 
-    Groups run along the columns, and the last may be short. Scales and offsets are either both
-    plain or both `TwoLevel`.
+    `W[n, k] = (code − zero) · scale + offset`. The last group may be short. Scales and offsets are
+    either both plain or both `TwoLevel`.
     """
 
     codes: Array  # uint8; 4 bits: [rows, columns / 2], the even column low; else [rows, columns]
@@ -79,12 +81,12 @@ class GroupedInt:
         return GroupedInt, self.bits, self.group_size, zeros, order, *map(str, factors)
 
     def per_column(self, values: Array | TwoLevel) -> Array:
-        """Spread `[rows, groups]` to float32 `[rows, columns]`."""
+        """Repeat a value for each group `[rows, groups]` to float32 `[rows, columns]`."""
         plain = values.expand() if isinstance(values, TwoLevel) else values.astype(np.float32)
         return np.repeat(plain, self.group_size, axis=1)[:, : self.shape[1]]
 
     def dequantize(self) -> Array:
-        """Float32 `[rows, columns]`, with the columns in the order of the inputs."""
+        """Return float32 `[rows, columns]`, with the columns in the order of the inputs."""
         codes = unpack_nibbles(self.codes) if self.bits == 4 else self.codes
         zeros = self.zeros if isinstance(self.zeros, int) else self.per_column(self.zeros)
         values: Array = (codes.astype(np.float32) - zeros) * self.per_column(self.scales)
@@ -98,7 +100,10 @@ class GroupedInt:
 
 @dataclass(frozen=True)
 class BlockFp8:
-    """`W[n, k] = value · scale`. Coarser scales (a tensor, a tile) are repeated for each row."""
+    """An FP8 weight, with a scale for each group of columns: `W[n, k] = value · scale`.
+
+    A scale that covers a whole tensor or tile is repeated for each of its rows.
+    """
 
     values: Array  # [rows, columns], float8_e4m3fn
     group_size: int  # as in `GroupedInt`
@@ -121,7 +126,7 @@ class BlockFp8:
 
 @dataclass(frozen=True)
 class Mxfp4:
-    """`W[n, k] = MXFP4_VALUES[code] · 2^(exponent − 127)`."""
+    """An MXFP4 weight: `W[n, k] = MXFP4_VALUES[code] · 2^(exponent − 127)`."""
 
     codes: Array  # [rows, columns / 2] uint8, the even column low
     exponents: Array  # [rows, columns / MXFP4_GROUP] uint8, below 255
@@ -148,7 +153,7 @@ Packed: TypeAlias = Any
 
 
 def take_rows(weight: Weight, rows: slice | Array) -> Weight:
-    """The weight of some outputs. Nothing is rounded again, and a slice copies nothing."""
+    """Select some output rows of a weight. Nothing is rounded, and a slice copies nothing."""
 
     def cut(part: Array | TwoLevel) -> Any:
         if isinstance(part, TwoLevel):
@@ -169,7 +174,7 @@ def is_group_size(size: int, columns: int) -> bool:
 
 
 def pack_nibbles(codes: Array) -> Array:
-    """`[..., n]` values below 16 to `[..., n / 2]` bytes, the even value low."""
+    """Pack `[..., n]` values below 16 into `[..., n / 2]` bytes, the even value low."""
     pairs = np.ascontiguousarray(codes, np.uint8).view(np.uint16)
     packed: Array = (pairs | pairs >> 4).astype(np.uint8)
     return packed

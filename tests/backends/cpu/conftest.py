@@ -1,4 +1,4 @@
-"""These tests run on every tier that the build and the machine offer.
+"""These tests run on every instruction set that the build and the machine offer.
 
 They need only NumPy and pytest, so that CI can run them on emulated processors too.
 """

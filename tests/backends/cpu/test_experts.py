@@ -44,7 +44,7 @@ def test_exact_mode_matches_the_reference(isa, rng, name, ordered):
 
 @pytest.mark.parametrize("name", ["int4-64", "int8-64-symmetric", "mxfp4"])
 def test_integer_experts_follow_the_formula(isa, rng, name):
-    """Held against the linears: a last-bit difference in `h` could round it to another integer."""
+    """The oracle is our own `linear`, since a last bit of `h` could tip its rounding to int8."""
     cpu = CpuBackend("bfloat16", 2, isa)
     gate_up = [[random_weight(name, rng, INNER, HIDDEN) for _ in "gu"] for _ in range(EXPERTS)]
     down = [[random_weight(name, rng, HIDDEN, INNER)] for _ in range(EXPERTS)]

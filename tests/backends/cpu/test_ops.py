@@ -1,4 +1,4 @@
-"""Every op against the reference. The indexer's whole matrix is in tests/kernels."""
+"""Every op against the reference. The indexer has further tests in tests/kernels."""
 
 import pytest
 
@@ -17,7 +17,7 @@ class TestAgainstTheReference(op_suite.Suite):
 
 
 @pytest.mark.parametrize("count", [None, 300])
-def test_bits_depend_on_neither_company_nor_threads(isa, count):
+def test_bits_depend_on_neither_the_batch_nor_threads(isa, count):
     alone, crowd = (backends(isa, threads=threads)[0] for threads in (1, 3))
     case = latent.Attention(heads=5, plain=16, rotary=8, dtype="bfloat16", count=count)
     whole = case.run(alone, [(560, 14)])

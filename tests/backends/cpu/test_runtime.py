@@ -1,4 +1,4 @@
-"""Norms, replay, the pool and the choice of tier."""
+"""Norms, replay, the pool and the choice of instruction set."""
 
 import os
 import time
@@ -16,8 +16,8 @@ from whimbrel.ops.moe import Routing
 from whimbrel.ops.norm import Norm
 
 
-def test_the_expected_tiers_are_under_test():
-    """CI names them, so that a build or an emulator that lacks one cannot pass unnoticed."""
+def test_the_expected_isas_are_under_test():
+    """CI names the instruction sets, so that a build or an emulator that lacks one fails."""
     expected = os.environ.get("EXPECTED_ISAS", "portable").split()
     assert set(expected) <= set(instruction_sets())
 
@@ -92,7 +92,7 @@ def test_pool_survives_crowding_sleep_errors_and_stopping(rng):
     assert_same_bits(forward(tokens), expected)
 
 
-def test_the_variable_caps_the_tier(monkeypatch):
+def test_the_variable_caps_the_isa(monkeypatch):
     for isa in instruction_sets():
         monkeypatch.setenv("WHIMBREL_ISA", isa)
         assert CpuBackend("bfloat16", 1).isa == isa

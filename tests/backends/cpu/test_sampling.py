@@ -104,7 +104,7 @@ def test_logprobs(isa, rng, top):
     np.testing.assert_array_equal(actual[2], expected[2])
 
 
-def test_pending_tokens_come_from_their_seats(isa, rng):
+def test_pending_tokens_come_from_their_requests(isa, rng):
     state = make_state(rng, 3)
     state.last_tokens[:] = 10, 11, 12
     for ops in backends(isa):

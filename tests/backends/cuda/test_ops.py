@@ -1,4 +1,4 @@
-"""Every op against the reference. The indexer's whole matrix is in tests/kernels."""
+"""Every op against the reference. The indexer has further tests in tests/kernels."""
 
 import pytest
 

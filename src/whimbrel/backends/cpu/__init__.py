@@ -1,4 +1,4 @@
-"""The ops on our own C++ kernels, in `csrc/`."""
+"""The CPU back end, which runs the C++ kernels in `csrc/`."""
 
 from whimbrel.backends.cpu.backend import CpuBackend
 from whimbrel.backends.cpu.isa import instruction_set, instruction_sets

@@ -28,6 +28,8 @@ from whimbrel.ops.host import HostBackend
 
 
 class CpuBackend(HostBackend):
+    """Runs the ops on a pool of threads, with the kernels of one instruction set."""
+
     name = "cpu"
     page_size = _native.PAGE_SIZE
 

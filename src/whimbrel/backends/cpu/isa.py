@@ -9,12 +9,12 @@ ISAS = ("portable", "neon", "avx2", "avx_vnni", "avx512_vnni", "amx")
 
 
 def instruction_sets() -> list[str]:
-    """Those that this machine can run, slowest first."""
+    """The instruction sets that this machine can run, slowest first."""
     return _native.isas()
 
 
 def instruction_set() -> str:
-    """The fastest one that `WHIMBREL_ISA` allows."""
+    """The fastest instruction set that this machine has and `WHIMBREL_ISA` allows."""
     cap = os.environ.get("WHIMBREL_ISA") or ISAS[-1]
     if cap not in ISAS:
         raise SettingsError(f"WHIMBREL_ISA must be one of {', '.join(ISAS)}, not {cap!r}")

@@ -1,4 +1,4 @@
-"""Products with weights on the C++ kernels."""
+"""GEMMs and embeddings on the C++ kernels."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

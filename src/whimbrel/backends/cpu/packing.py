@@ -1,4 +1,4 @@
-"""From the compute formats to the packed layout that `csrc/ops/linear/weights.h` describes."""
+"""Packs weights into the layout that `csrc/ops/linear/weights.h` describes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -44,6 +44,8 @@ class _Part:
 
 
 class Packer:
+    """Packs weights for the C++ kernels, quantising them first if asked, and counts the bytes."""
+
     def __init__(self, cpu: _native.Cpu, dtype: np.dtype[Any]) -> None:
         self._cpu, self.dtype = cpu, dtype
         self.nbytes = 0  # packed so far
@@ -55,6 +57,7 @@ class Packer:
         gated: bool,
         quantization: Quantization | None,
     ) -> _native.Matrix:
+        """Pack `count` matrices of one shape and format, each given as parts of its rows."""
         matrix, first_format, orders = None, None, []
         for expert, weights in zip(range(count), experts, strict=True):
             rows, columns = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
@@ -108,6 +111,7 @@ class Packer:
         return replace(weight, values=weight.values.astype(self.dtype, copy=False))
 
     def quantize(self, weight: Dense, scheme: Quantization) -> GroupedInt | BlockFp8:
+        """Round a float weight to the codes that the reference back end picks."""
         columns = weight.shape[1]
         if scheme == "int4" and columns % 2:
             raise CheckpointError(f"int4 needs matrices of even width, not {columns}: use int8")
@@ -129,6 +133,7 @@ class Packer:
 
 
 def _describe(weight: Weight) -> _Part:
+    """Translate a weight into the fields that the native packer takes."""
     match weight:
         case Dense():
             part = _Part(Codes[weight.values.dtype.name], Scales.none, _FLOAT_BLOCK)
@@ -158,7 +163,7 @@ def _describe_integers(weight: GroupedInt) -> _Part:
         part.fields[Field.zeros] = _per_block(weight, weight.zeros)
 
     # BF16 reaches values that float16 does not, so it is widened.
-    halves = all(
+    fits_float16 = all(
         getattr(f, "dtype", np.float16) == np.float16 for f in (weight.scales, weight.offsets)
     )
     for inner, outer, factors in (
@@ -168,19 +173,23 @@ def _describe_integers(weight: GroupedInt) -> _Part:
         if isinstance(factors, TwoLevel):
             part.fields |= {inner: factors.inner, outer: factors.outer}
         elif factors is not None:
-            part.scales = Scales.float16 if halves else Scales.float32
+            part.scales = Scales.float16 if fits_float16 else Scales.float32
             part.fields[inner] = _per_block(weight, factors.astype(part.scales.name, copy=False))
     return part
 
 
 def _block_size(weight: GroupedInt | BlockFp8) -> int:
-    """The inputs that share an activation scale: the group, cut or padded to a size we have."""
+    """The number of inputs that share an activation scale.
+
+    It is the group size, cut or padded to a size that the kernels have.
+    """
     if not is_group_size(weight.group_size, weight.shape[1]):
         raise ValueError(f"groups of {weight.group_size} inputs are not supported")
     return next((size for size in (16, 32, 64) if weight.group_size <= size), _LARGEST_BLOCK)
 
 
 def _per_block(weight: GroupedInt | BlockFp8, per_group: Array) -> Array:
+    """Repeat the value of a large group for each of its blocks."""
     if weight.group_size <= _LARGEST_BLOCK:
         return per_group
     return per_group[:, np.arange(0, weight.shape[1], _LARGEST_BLOCK) // weight.group_size]

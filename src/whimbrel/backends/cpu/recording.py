@@ -9,7 +9,10 @@ from whimbrel.ops.backend import T
 
 
 class Recorder:
-    """`Backend.record` and `Backend.host_callback`. Each callback cuts a recording in two."""
+    """Implements `Backend.record` and `Backend.host_callback` for the CPU.
+
+    A recording is a list of native replays, with the host callbacks between them.
+    """
 
     def __init__(self, native: _native.Cpu) -> None:
         self.native = native

@@ -1,4 +1,4 @@
-"""The ops of speculation that have native kernels."""
+"""Speculation on the CPU: the ops that have C++ kernels, over those in Python."""
 
 from collections.abc import Callable
 

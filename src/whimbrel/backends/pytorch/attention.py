@@ -29,7 +29,7 @@ from whimbrel.ops.tensor import FLOAT8
 
 
 class _Tile(NamedTuple):
-    """Requests with as many queries each, or some queries of one request, that run as one."""
+    """Queries that attend together: some requests with equal counts, or part of one request."""
 
     requests: slice
     rows: slice  # their queries in this tile
@@ -88,7 +88,7 @@ class TorchAttention(TorchOps, AttentionOps):
     def _attend(
         self, q: Tensor, cache: Tensor, batch: Batch, tile: _Tile, scale: float, variant: Variant
     ) -> Tensor:
-        """Float32 `[tokens, heads, head_dim]`, for the queries of one tile."""
+        """Attend from the queries of one tile, and return float32 `[tokens, heads, head_dim]`."""
         visible = self._visibility(batch, tile, variant)
         seen = visible.any(dim=1)  # other keys may hold NaN, or have no page
         keys, page_size = self.arange(tile.keys), self.context.page_size

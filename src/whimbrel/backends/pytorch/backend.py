@@ -95,7 +95,7 @@ class TorchBackend(Backend):
 
 
 def _usable_device(name: str) -> torch.device:
-    """The device of this name, once a value has been there and back."""
+    """Look up a device by name, and check that it can compute and report its free memory."""
     try:
         probe = torch.ones(1, device=name)
         probe.item()

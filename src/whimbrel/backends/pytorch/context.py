@@ -15,7 +15,7 @@ SCRATCH_ELEMENTS = 2**25
 
 @dataclass(frozen=True)
 class TorchContext:
-    """A device, and the conventions of its back end.
+    """The device, type and page size with which the PyTorch op families run.
 
     Code that waits for values from the device runs in `host_callback`, and writes into a tensor
     that was allocated before. So every op can be part of a recording, such as a CUDA graph. Large

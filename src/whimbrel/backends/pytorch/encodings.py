@@ -1,4 +1,4 @@
-"""FP8, MXFP4 and nibbles as bytes, which every device can index and copy."""
+"""Converts FP8, MXFP4 and int4 to and from bytes, which every device can index and copy."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ def reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def to_fp8(x: Tensor) -> Tensor:
-    """The FP8 bytes of `x`. It saturates, where a bare cast would give NaN."""
+    """Round `x` to FP8, as bytes. It saturates, where a bare cast would give NaN."""
     return x.clamp(-FLOAT8_MAX, FLOAT8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
@@ -25,7 +25,7 @@ def from_fp8(codes: Tensor) -> Tensor:
 
 
 def to_fp4(x: Tensor) -> Tensor:
-    """The code of the nearest of `MXFP4_VALUES`, a byte each. A tie goes to the even code."""
+    """Round `x` to the codes of `MXFP4_VALUES`, a byte each. A tie goes to the even code."""
     codes, sizes = x.signbit().to(torch.uint8) * 8, x.abs()
     for below, border in enumerate(_FP4_BORDERS):
         codes += sizes >= border if below % 2 else sizes > border
@@ -33,19 +33,19 @@ def to_fp4(x: Tensor) -> Tensor:
 
 
 def from_fp4(codes: Tensor) -> Tensor:
-    """`MXFP4_VALUES[codes]`, without a table on the device."""
+    """Compute `MXFP4_VALUES[codes]`, without a table on the device."""
     size = (codes & 7).float()
     values = torch.where(size < 4, size / 2, torch.where(size < 7, size - 2, size - 1))
     return torch.where(codes < 8, values, -values)
 
 
 def power_of_two(biased_exponents: Tensor) -> Tensor:
-    """Exactly `2^(exponent − 127)`, in float32. The smallest is subnormal."""
+    """Compute `2^(exponent − 127)` exactly, in float32. The smallest is subnormal."""
     return (biased_exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    """`[..., n]` bytes below 16 → `[..., n / 2]`, the even value low."""
+    """Pack `[..., n]` values below 16 into `[..., n / 2]` bytes, the even value low."""
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 

@@ -137,7 +137,7 @@ def _hadamard(x: Tensor) -> Tensor:
 
 
 def _encode(x: Tensor, format: IndexFormat) -> tuple[Tensor, Tensor]:
-    """Float32 `[..., width]` as the bytes of its values and of its scales."""
+    """Quantise float32 `[..., width]` to the bytes of its values and of its scales."""
     if format.encoding == "float32":
         return reinterpret(x, torch.uint8), reinterpret(torch.ones_like(x[..., :1]), torch.uint8)
     if format.encoding == "fp8":

@@ -11,6 +11,7 @@ from whimbrel.ops.mla import KeyRanges
 
 
 def key_ranges_of(batch: Batch, page_size: int, ratio: int, window: int | None) -> KeyRanges:
+    """Implement `MlaOps.key_ranges` for any PyTorch device."""
     ends = (batch.positions + 1) // ratio
     rows = torch.arange(len(ends), dtype=torch.int32, device=ends.device)
     return KeyRanges(
@@ -26,6 +27,7 @@ def key_ranges_of(batch: Batch, page_size: int, ratio: int, window: int | None) 
 
 
 def some_tokens(ranges: KeyRanges, rows: slice | Tensor) -> KeyRanges:
+    """Select the ranges of the tokens `rows`."""
     columns = {name: getattr(ranges, name) for name in ("starts", "ends", "tables", "masks")}
     return replace(
         ranges, **{name: each[rows] for name, each in columns.items() if each is not None}
@@ -57,12 +59,12 @@ def gather(cache: Tensor, ranges: KeyRanges, keys: Tensor, seen: Tensor) -> Tens
 
 
 def mask_bits(masks: Tensor) -> Tensor:
-    """Tree masks `[...]` as their bits `[..., MASK_BITS]`, the lowest first."""
+    """Unpack tree masks `[...]` to their bits `[..., MASK_BITS]`, the lowest first."""
     return masks[..., None] >> torch.arange(MASK_BITS, device=masks.device) & 1
 
 
 def _skip_hidden(keys: Tensor, ends: Tensor, masks: Tensor) -> Tensor:
-    """From positions along each token's branch of a tree to the places where they are stored."""
+    """Map positions along each token's branch of a tree to where those keys are stored."""
     hidden = mask_bits(masks)
     # A hidden key displaces the branch's last keys: the token's own, and those seen in between.
     first_displaced = ends[:, None] - 1 - (1 - hidden).cumsum(dim=1)

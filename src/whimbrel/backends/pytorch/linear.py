@@ -1,4 +1,4 @@
-"""Products with weights in PyTorch. Quantised rows are expanded anew for each product."""
+"""GEMMs and embeddings in PyTorch. Quantised rows are dequantised anew for each GEMM."""
 
 from collections.abc import Iterable, Sequence
 

@@ -30,7 +30,7 @@ from whimbrel.ops.weights import (
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight `[rows, columns]`: `(code − zero) · scale + offset`, or plain floats.
+    """A weight `[rows, columns]` on the device: plain floats, or `(code − zero) · scale + offset`.
 
     `by_row` holds `codes` and, if the format has them, `scales`, `zeros` and `offsets` for each
     group, and `outer_scales` and `outer_offsets` for each super-group. Their first axis is the row.
@@ -49,7 +49,7 @@ class Matrix:
         return len(self.by_row["codes"])
 
     def expand(self, rows: slice | Tensor) -> Tensor:
-        """Some rows as floats, with their columns as stored. Quantised rows become float32."""
+        """Dequantise some rows to float32, with their columns as stored. Floats keep their type."""
         parts = {name: part[rows] for name, part in self.by_row.items()}
 
         def factors(name: str) -> Tensor:

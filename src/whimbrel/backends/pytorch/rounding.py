@@ -1,4 +1,4 @@
-"""`--quantization` on the device. It picks the same codes as the reference back end."""
+"""Applies `--quantization` on the device, picking the same codes as the reference back end."""
 
 from dataclasses import dataclass
 from typing import Literal

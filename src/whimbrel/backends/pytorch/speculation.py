@@ -1,4 +1,4 @@
-"""Speculation's bookkeeping in PyTorch, for all requests at once."""
+"""The ops of speculation in PyTorch, for all requests at once."""
 
 import torch
 from torch import Tensor
@@ -92,7 +92,7 @@ class TorchSpeculation(TorchOps, SpeculationOps):
 
 
 def _child_masks(parent_masks: Tensor, distances: Tensor) -> Tensor:
-    """The masks of nodes that see what their parents do, `distances` back, and nothing between."""
+    """The tree masks of nodes whose parents are `distances` slots before them."""
     between = (torch.ones_like(distances) << distances - 1) - 1
     return parent_masks.long() << distances | between
 

@@ -1,4 +1,4 @@
-"""Each op in a few lines of NumPy: the statement that the fast back ends are tested against."""
+"""The reference back end: each op in plain NumPy, which the other back ends are tested against."""
 
 from whimbrel.backends.reference.backend import ReferenceBackend
 

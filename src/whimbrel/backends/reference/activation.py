@@ -26,7 +26,7 @@ def apply_soft_cap(x: Array, cap: float | None) -> Array:
 
 
 def softmax(scores: Array, sinks: Array | float = -np.inf) -> Array:
-    """Over the last axis. A sink takes its share and is dropped."""
+    """The softmax over the last axis. A sink is one more score, whose probability is dropped."""
     peak = np.maximum(scores.max(axis=-1, keepdims=True, initial=-np.inf), sinks)
     weights: Array = np.exp(scores - peak)
     if weights.size:

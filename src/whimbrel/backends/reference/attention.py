@@ -77,7 +77,7 @@ class ReferenceAttention(AttentionOps):
 
 
 def _requests(batch: Batch, page_size: int) -> Iterator[tuple[slice, Array]]:
-    """Each request's rows, and the slots of its keys."""
+    """Yield each request's rows of the batch, and the cache slots of its keys."""
     for request, length in enumerate(batch.key_lengths):
         page, row = np.divmod(np.arange(length), page_size)
         slots = batch.pages[batch.page_starts[request] + page] * page_size + row
@@ -85,7 +85,7 @@ def _requests(batch: Batch, page_size: int) -> Iterator[tuple[slice, Array]]:
 
 
 def _ancestry(batch: Batch, rows: slice, keys: int) -> Array:
-    """`[queries, keys]`: the keys that lead up to each query, its own included."""
+    """Which keys lie on each query's branch, its own included: bool `[queries, keys]`."""
     back = np.arange(keys - (rows.stop - rows.start), keys)[:, None] - np.arange(keys)
     path: Array = back >= 0
     if batch.masks is not None:
@@ -95,7 +95,7 @@ def _ancestry(batch: Batch, rows: slice, keys: int) -> Array:
 
 
 def _visibility(batch: Batch, rows: slice, keys: int, variant: Variant) -> Array:
-    """`[queries, keys]`."""
+    """Which keys each query of one request attends to: bool `[queries, keys]`."""
     if not variant.causal:
         return np.ones((rows.stop - rows.start, keys), bool)
     visible = _ancestry(batch, rows, keys)

@@ -18,6 +18,8 @@ from whimbrel.ops.host_speculation import HostSpeculation
 
 
 class ReferenceBackend(HostBackend):
+    """Every op family in NumPy. A custom `linear` sees all weights and GEMMs, of experts too."""
+
     name = "reference"
     description = hardware = "NumPy reference"
 
@@ -27,7 +29,6 @@ class ReferenceBackend(HostBackend):
         page_size: int = HostBackend.page_size,
         linear: ReferenceLinear | None = None,
     ) -> None:
-        """A `linear` of the caller's sees every weight and every product, those of experts too."""
         self.dtype, self.page_size = np.dtype(dtype), page_size
         linear = linear or ReferenceLinear(self.dtype)
         super().__init__(

@@ -1,4 +1,4 @@
-"""How latents and the indexer's vectors are turned, rounded and laid out as bytes."""
+"""RoPE, quantisation and byte layouts for latents and the indexer's vectors."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _FP4_MAX = np.float32(6)
 _EXPONENT_BIAS = 127
 
 
-def turned(x: Array, rope: PartialRope) -> Array:
+def rotary_part(x: Array, rope: PartialRope) -> Array:
     """A view of the values that RoPE changes."""
     size = rope.cos_sin.shape[1]
     return x[..., :size] if rope.leading else x[..., x.shape[-1] - size :]
@@ -21,7 +21,7 @@ def turned(x: Array, rope: PartialRope) -> Array:
 def rotate(x: Array, positions: Array, rope: PartialRope, *, inverse: bool = False) -> None:
     cos, sin = np.split(rope.cos_sin[positions][:, None], 2, axis=-1)
     sin = -sin if inverse else sin
-    part = turned(x, rope)
+    part = rotary_part(x, rope)
     a, b = (part[..., ::2], part[..., 1::2]) if rope.interleaved else np.split(part, 2, axis=-1)
     a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
@@ -31,7 +31,10 @@ def to_bfloat16(x: Array) -> Array:
 
 
 def hadamard(x: Array) -> Array:
-    """In butterflies of growing span, so that every back end can round alike."""
+    """The Hadamard transform of the last axis.
+
+    Every back end runs its butterflies in this order, of growing span, so that all round alike.
+    """
     width = x.shape[-1]
     for level in range(width.bit_length() - 1):
         a, b = x.reshape(-1, 2, 1 << level).transpose(1, 0, 2)
@@ -40,7 +43,7 @@ def hadamard(x: Array) -> Array:
 
 
 def encode_index(x: Array, format: IndexFormat) -> IndexVectors:
-    """`[..., width]` to values and scales."""
+    """Quantise `[..., width]` to the bytes of its values and of its scales."""
     if format.encoding == "mxfp4":
         return _to_mxfp4(x)
     if format.encoding == "float32":
@@ -99,7 +102,10 @@ def _to_mxfp4(x: Array) -> IndexVectors:
 
 
 def _exponent_above(x: Array) -> Array:
-    """Of the smallest power of two that is at least `x`. A logarithm could round one too low."""
+    """The exponent of the smallest power of two that is at least `x`.
+
+    It is read from the bits, since a logarithm could round one too low.
+    """
     exponents: Array = (x.view(np.int32) + 0x7FFFFF >> 23) - _EXPONENT_BIAS
     return exponents
 

@@ -29,7 +29,8 @@ class ReferenceIndexer(IndexerOps):
         q = q.copy()
         entries.rotate(q, positions, rope)
         if format.encoding != "float32":
-            entries.turned(q, rope)[:] = entries.to_bfloat16(entries.turned(q, rope))
+            rotated = entries.rotary_part(q, rope)
+            rotated[:] = entries.to_bfloat16(rotated)
         encoded = entries.encode_index(entries.hadamard(q) if format.hadamard else q, format)
         if format.encoding != "mxfp4":
             weights = weights * np.asarray(encoded.scales).view(np.float32)[..., 0]

@@ -1,4 +1,4 @@
-"""Products with weights in NumPy. Weights are held dequantised, in float32."""
+"""GEMMs and embeddings in NumPy. Weights are held dequantised, in float32."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,10 +17,12 @@ from whimbrel.ops.weights import MXFP4_GROUP, Dense, GroupedInt, Mxfp4, Weight
 
 @dataclass(frozen=True)
 class Matrix:
+    """A dequantised weight, and how the CPU's integer GEMM would round its inputs."""
+
     values: Array  # [rows, columns], float32
     bias: Array  # [rows]
     integer_group: int | None  # if set, activations are rounded to int8 in such groups
-    input_order: Array | slice  # in which they are grouped
+    input_order: Array | slice  # the order of the columns in those groups
 
 
 @dataclass

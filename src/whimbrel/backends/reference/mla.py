@@ -99,7 +99,7 @@ class ReferenceMla(MlaOps):
 def rows_to_store(
     x: Array, norm: Norm, rope: PartialRope, batch: Batch, ratio: int, page_size: int
 ) -> tuple[Array, tuple[Array, Array]]:
-    """The rows to store, and the page and entry of each."""
+    """Norm and rotate the rows that a cache keeps, and return them with their pages and entries."""
     kept = ((batch.positions + 1) % ratio == 0) & (batch.slots != -1)
     x, width = x[kept], len(norm.weight)
     x[:, :width] = ReferenceNorm().rms_norm(x[:, :width], norm)
@@ -114,7 +114,7 @@ def key_span(ranges: KeyRanges, token: int) -> tuple[int, int]:
 
 
 def locate(ranges: KeyRanges, token: int, seen: Array, page_entries: int) -> tuple[Array, Array]:
-    """The page and row of each entry in `seen`."""
+    """The page and row at which each of a token's keys `seen` is stored."""
     if ranges.masks is not None and (mask := int(ranges.masks[token])):
         own = ranges.ends[token] - 1 + mask.bit_count()
         hidden = [own - 1 - bit for bit in range(mask.bit_length()) if mask >> bit & 1]

@@ -71,6 +71,7 @@ class ReferenceMoe(MoeOps):
 
 
 def _choose(ranks: Array, routing: Routing) -> Array:
+    """The best `top_k` experts of the best `kept_groups` groups: `[tokens, top_k]`."""
     groups = ranks.reshape(len(ranks), routing.groups, ranks.shape[1] // routing.groups).copy()
     best = np.sort(groups, axis=2)[..., -1 if routing.bias is None else -2 :].sum(axis=2)
     dropped = np.argsort(-best, axis=1, kind="stable")[:, routing.kept_groups :]

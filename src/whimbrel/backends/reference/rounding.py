@@ -1,4 +1,4 @@
-"""How `--quantization` rounds weights, and how integer products round activations."""
+"""How `--quantization` rounds weights, and how integer GEMMs round activations."""
 
 import numpy as np
 
@@ -13,6 +13,7 @@ _HALF = np.finfo(np.float16)
 
 
 def quantize(weight: Dense, scheme: Quantization) -> GroupedInt | BlockFp8:
+    """Round a float weight to the nearest codes of `scheme`."""
     values = weight.dequantize()
     rows, columns = values.shape
     if scheme == "fp8":
@@ -36,13 +37,13 @@ def quantize(weight: Dense, scheme: Quantization) -> GroupedInt | BlockFp8:
 
 
 def to_float8(values: Array) -> Array:
-    """Saturates, where a bare cast would give NaN."""
+    """Round to FP8. It saturates, where a bare cast would give NaN."""
     rounded: Array = np.clip(values, -FLOAT8_MAX, FLOAT8_MAX).astype(FLOAT8)
     return rounded
 
 
 def round_activations(x: Array, group_size: int) -> Array:
-    """`x` as an integer product sees it: 255 steps across each block's largest magnitude."""
+    """Round `x` to int8 and back, with each block's largest magnitude as 127."""
     blocks = in_blocks(x, min(group_size, LARGEST_BLOCK))
     largest = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-7))
     rounded: Array = np.rint(blocks * (127 / largest)).astype(np.float64) * (largest / 127)
@@ -50,6 +51,6 @@ def round_activations(x: Array, group_size: int) -> Array:
 
 
 def in_blocks(values: Array, size: int) -> Array:
-    """`[rows, columns]` → `[rows, blocks, size]`, the last block padded with zeros."""
+    """Reshape `[rows, columns]` to `[rows, blocks, size]`, padding the last block with zeros."""
     padded = np.pad(values, ((0, 0), (0, -values.shape[1] % size)))
     return padded.reshape(len(values), padded.shape[1] // size, size)

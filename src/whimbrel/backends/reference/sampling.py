@@ -37,6 +37,7 @@ class ReferenceSampling(SamplingOps):
 
 
 def sample_row(logits: Array, state: SamplerState, req_index: int, position: int) -> int:
+    """Choose a token from finite logits `[vocab]`."""
     floats, ints = state.floats[req_index], state.ints[req_index]
     scores = _adjust(logits, state, req_index)
     if floats[FloatParam.TEMPERATURE] == 0:
@@ -64,7 +65,7 @@ def cutoff(scores: Array, min_p: float, top_k: int, top_p: float) -> float:
 
 
 def uniforms(seed: Array, position: int, count: int) -> Array:
-    """A number in (0, 1) for each token, from a seed of two uint32 words and a position."""
+    """Draw a number in (0, 1) for each token, from a seed of two uint32 words and a position."""
     first = _mix(seed[:1] ^ _mix(np.array([(position + _GOLDEN) % 2**32], np.uint32)))
     second = _mix(seed[1:] + first)
     bits = _mix(_mix(np.arange(count, dtype=np.uint32) ^ first) + second)
@@ -81,6 +82,7 @@ def _mix(x: Array) -> Array:
 
 
 def _adjust(logits: Array, state: SamplerState, req_index: int) -> Array:
+    """Apply a request's logit bias, penalties and token mask."""
     floats, uses = state.floats[req_index], Uses(int(state.ints[req_index, IntParam.USES]))
     if Uses.BIAS in uses:
         logits = logits + state.bias[req_index]
