@@ -16,7 +16,7 @@ from whimbrel.ops.tensor import BFLOAT16, Array
 from whimbrel.ops.weights import Dense
 from whimbrel.quantize import calibration, output
 from whimbrel.quantize.layer import quantize_layer
-from whimbrel.quantize.watch import LabellingCheckpoint, WatchedLayer
+from whimbrel.quantize.observer import LabellingCheckpoint, WatchedLayer
 
 Advance = Callable[[], object]
 Progress = Callable[[str, int], AbstractContextManager[Advance]]

@@ -7,9 +7,9 @@ import numpy as np
 from whimbrel.checkpoint.formats.awq import to_awq
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
+from whimbrel.quantize.observer import Product, WatchedLayer
 from whimbrel.quantize.rounding import Sensitivity, round_matrix
 from whimbrel.quantize.scaling import choose_scales
-from whimbrel.quantize.watch import Product, WatchedLayer
 
 
 def quantize_layer(layer: WatchedLayer, group_size: int) -> Iterator[tuple[str, Array]]:
