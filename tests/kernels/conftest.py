@@ -43,7 +43,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(torch.cuda, "device", lambda _: np.errstate(all="ignore"))
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         monkeypatch.setattr(
-            tensors.Place, "on_gpu", property(lambda _: True, lambda *_: None), False
+            tensors.Device, "on_gpu", property(lambda _: True, lambda *_: None), False
         )
     return Device(request.param)
 

@@ -23,8 +23,8 @@ from whimbrel.quantize.rounding import Sensitivity, round_matrix
 
 
 @pytest.fixture(autouse=True)
-def short_windows(monkeypatch):
-    monkeypatch.setattr(calibration, "WINDOW_TOKENS", 48)
+def short_samples(monkeypatch):
+    monkeypatch.setattr(calibration, "SAMPLE_TOKENS", 48)
 
 
 def uneven_model(model_type, **overrides):
@@ -152,8 +152,8 @@ def test_later_columns_make_up_for_earlier_errors():
     x += random.normal(size=x.shape)
     values = random.normal(size=(40, 192)).astype(np.float32)
 
-    def error(moment):
-        codes, zeros, scales = round_matrix(values, Sensitivity.of(moment, len(x)), 64)
+    def error(hessian):
+        codes, zeros, scales = round_matrix(values, Sensitivity.of(hessian, len(x)), 64)
         rounded = (codes.astype(np.float32) - zeros.repeat(64, 1)) * scales.repeat(64, 1)
         return np.square(x @ (rounded - values).T).mean()
 

@@ -5,7 +5,7 @@ from numbers import Real
 
 import numpy as np
 
-from whimbrel.kernels.tensors import FLOATS, Place, check, check_count, device_of, type_of
+from whimbrel.kernels.tensors import FLOATS, Device, check, check_count, device_of, type_of
 from whimbrel.ops.indexer import Columns, IndexFormat, IndexVectors
 from whimbrel.ops.mla import SCALE_BYTES, KeyRanges, PartialRope
 from whimbrel.ops.tensor import FLOAT8, Tensor
@@ -14,7 +14,7 @@ Quantized = tuple[Tensor, Tensor | None]
 """FP8 values, with float32 scales for keys and none for queries; or MXFP4 with int32 scales."""
 
 _PAGE_SIZES = (32, 64, 128, 256)
-_MOST_HEADS = 128
+_MAX_HEADS = 128
 
 
 def fused_indexer_q_rope_quant(
@@ -27,7 +27,7 @@ def fused_indexer_q_rope_quant(
     hadamard: bool = False,
     fp4: bool = False,
 ) -> tuple[Quantized, Tensor]:
-    """Turn the last values of `q` `[T, H, D]` in pairs `(2i, 2i + 1)`, and quantise it.
+    """Apply RoPE to the last values of `q` `[T, H, D]`, in pairs `(2i, 2i + 1)`, and quantise it.
 
     Also returns float32 `weights` `[T, H]`, times both scales and any FP8 scale.
     """
@@ -41,22 +41,22 @@ def fused_indexer_q_rope_quant(
     format = _format(width, heads, fp4=fp4, hadamard=hadamard)
     if (rotary := cos_sin.shape[1]) % 2 or not 0 < rotary <= width:
         raise ValueError(f"cos_sin's rows must be even and at most {width} long, not {rotary}")
-    with Place(device, type_of(q)) as place:
-        places = place.share(positions)
+    with Device(device, type_of(q)) as ctx:
+        places = ctx.view(positions)
         problem = f"positions must be from 0 to {len(cos_sin) - 1}"
-        place.require(lambda: (places >= 0) & (places < len(cos_sin)), problem)
-        queries = place.share(q) if place.on_gpu or type_of(q) == "float32" else place.take(q)
-        (values, scales), folded = place.ops.indexer.index_queries(
+        ctx.require(lambda: (places >= 0) & (places < len(cos_sin)), problem)
+        queries = ctx.view(q) if ctx.on_gpu or type_of(q) == "float32" else ctx.convert(q)
+        (values, scales), folded = ctx.ops.indexer.index_queries(
             queries,
-            place.take(weights, "float32"),
-            place.take(positions, "int32"),
-            PartialRope(place.take(cos_sin, "float32")),
+            ctx.convert(weights, "float32"),
+            ctx.convert(positions, "int32"),
+            PartialRope(ctx.convert(cos_sin, "float32")),
             format,
             (float(softmax_scale), float(head_scale)),
         )
-        values = place.give(values, q, None if fp4 else FLOAT8.name)
-        scales = place.give(scales, q, "int32")[..., 0] if fp4 else None
-        return (values, scales), place.give(folded, q)
+        values = ctx.export(values, q, None if fp4 else FLOAT8.name)
+        scales = ctx.export(scales, q, "int32")[..., 0] if fp4 else None
+        return (values, scales), ctx.export(folded, q)
 
 
 def fp8_fp4_mqa_logits(
@@ -70,14 +70,14 @@ def fp8_fp4_mqa_logits(
     blocks: Tensor | None = None,
     block_size: int = 16,
 ) -> Tensor:
-    """Float32 `[T, N]`: `Σ weights · max(0, q · key)` over the heads, for keys `ks ≤ j < ke`.
+    """Score keys `ks ≤ j < ke` as `Σ weights · max(0, q · key)` over heads: float32 `[T, N]`.
 
     With `max_seqlen_k`, column `c` is key `ks + c`; with `blocks`, only those are scored.
     """
     check_count("max_seqlen_k", max_seqlen_k, 0)
     if bool(clean_logits) + bool(max_seqlen_k) + (blocks is not None) > 1:
         raise ValueError("clean_logits, max_seqlen_k and blocks exclude each other")
-    with _Call(q_out, weights, rank=3) as call:
+    with _IndexerCall(q_out, weights, rank=3) as call:
         keys, ranges = call.dense(kv, ks, ke)
         if max_seqlen_k:
             problem = f"max_seqlen_k ({max_seqlen_k}) is less than the longest ke - ks"
@@ -97,9 +97,9 @@ def fp8_fp4_paged_mqa_logits(
     blocks: Tensor | None = None,
     block_size: int = 16,
 ) -> Tensor:
-    """Float32 `[b · next_n, max_context_len]`, for queries `[b, next_n, H, …]` and paged keys."""
+    """Score paged keys for queries `[b, next_n, H, …]`: float32 `[b · next_n, max_context_len]`."""
     check_count("max_context_len", max_context_len, 0)
-    with _Call(q_out, weights, rank=4) as call:
+    with _IndexerCall(q_out, weights, rank=4) as call:
         (requests, each), device = call.leading, call.device
         check("context_lens", context_lens, device, ("int32",), (requests, each))
         check("block_table", block_table, device, ("int32",), (requests, None))
@@ -107,8 +107,8 @@ def fp8_fp4_paged_mqa_logits(
             check("indices", indices, device, ("int32",), (requests,))
             if each != 1:
                 raise ValueError(f"with indices, next_n must be 1, not {each}")
-        keys, lens = call.paged(cache), call.take(context_lens, "int32")
-        table, (pages, size, _) = call.take(block_table, "int32"), keys.values.shape
+        keys, lens = call.paged(cache), call.convert(context_lens, "int32")
+        table, (pages, size, _) = call.convert(block_table, "int32"), keys.values.shape
         limit = min(int(max_context_len), table.shape[1] * size)
         problem = f"context_lens must be from 0 to {limit}, which the table and the output hold"
         call.require(lambda: (lens >= 0) & (lens <= limit), problem)
@@ -131,19 +131,22 @@ def fp8_fp4_paged_mqa_logits(
 def indexer_topk(
     q_out: Quantized, kv: Quantized, weights: Tensor, ks: Tensor, ke: Tensor, k: int
 ) -> Tensor:
-    """Int32 `[T, k]`: the keys with the largest logits, counted from `ks`, and then −1."""
+    """Choose each token's `k` keys with the largest logits: int32 `[T, k]`.
+
+    They are counted from `ks`, and padded with −1.
+    """
     check_count("k", k, 1)
-    with _Call(q_out, weights, rank=3) as call:
+    with _IndexerCall(q_out, weights, rank=3) as call:
         keys, ranges = call.dense(kv, ks, ke)
         chosen = call.ops.indexer.select(call.q, call.weights, keys, call.format, ranges, int(k))
-        return call.give(chosen, weights)
+        return call.export(chosen, weights)
 
 
 def _format(width: int, heads: int, *, fp4: bool, hadamard: bool = False) -> IndexFormat:
     format = IndexFormat(width, "mxfp4" if fp4 else "fp8", bool(hadamard))
-    if width not in (32, 64, 128) or not 0 < heads <= _MOST_HEADS:
+    if width not in (32, 64, 128) or not 0 < heads <= _MAX_HEADS:
         raise ValueError(
-            f"q has {heads} heads of {width}, but needs 1 to {_MOST_HEADS} of 32, 64 or 128"
+            f"q has {heads} heads of {width}, but needs 1 to {_MAX_HEADS} of 32, 64 or 128"
         )
     return format
 
@@ -154,8 +157,8 @@ def _pair(name: str, given: object) -> Quantized:
     return given[0], given[1]
 
 
-class _Call(Place):
-    """Checked queries, and the checks of what they are to meet."""
+class _IndexerCall(Device):
+    """One call's checked queries, with methods that check and convert its keys."""
 
     def __init__(self, q_out: Quantized, weights: Tensor, rank: int) -> None:
         values, scales = _pair("q_out", q_out)
@@ -172,7 +175,7 @@ class _Call(Place):
             check("q's scales", scales, self.device, ("int32",), (*self.leading, heads))
             scales = self._bytes(scales).reshape(self._tokens, heads, SCALE_BYTES)
         self.q = IndexVectors(self._bytes(values).reshape(self._tokens, heads, size), scales)
-        self.weights = self.take(weights, "float32")
+        self.weights = self.convert(weights, "float32")
 
     def dense(self, kv: Quantized, ks: Tensor, ke: Tensor) -> tuple[IndexVectors, KeyRanges]:
         (values, scales), size = _pair("kv", kv), self.format.value_bytes
@@ -193,14 +196,14 @@ class _Call(Place):
             self._bytes(values).reshape(1, count, size),
             self._bytes(scales).reshape(1, count, SCALE_BYTES),
         )
-        return keys, KeyRanges(self.take(ke, "int32"), count, self.take(ks, "int32"))
+        return keys, KeyRanges(self.convert(ke, "int32"), count, self.convert(ks, "int32"))
 
     def paged(self, cache: Tensor) -> IndexVectors:
         size = self.format.value_bytes
         check(
             "cache", cache, self.device, ("uint8",), (None, None, 1, size + SCALE_BYTES), packed=3
         )
-        (pages, rows, *_), own = cache.shape, self.share(cache)
+        (pages, rows, *_), own = cache.shape, self.view(cache)
         if rows not in _PAGE_SIZES:
             raise ValueError(f"a page must hold 32, 64, 128 or 256 keys, not {rows}")
         if (own.stride(0) if self.on_gpu else own.strides[0]) % SCALE_BYTES:
@@ -218,14 +221,14 @@ class _Call(Place):
             raise ValueError(f"block_size must be 8 or 16, not {size!r}")
         check("blocks", blocks, self.device, ("int32",), (self._tokens, None))
         return Columns(
-            blocks.shape[1] * size, blocks=self.take(blocks, "int32"), block_size=int(size)
+            blocks.shape[1] * size, blocks=self.convert(blocks, "int32"), block_size=int(size)
         )
 
     def logits(self, keys: IndexVectors, ranges: KeyRanges, columns: Columns) -> Tensor:
         out = self.ops.indexer.index_logits(
             self.q, self.weights, keys, self.format, ranges, columns
         )
-        return self.give(out, self._like)
+        return self.export(out, self._like)
 
     def multiples(self, count: int, step: int) -> Tensor:
         if self.on_gpu:
@@ -234,7 +237,7 @@ class _Call(Place):
         return np.arange(0, count * step, step, dtype=np.int32)
 
     def _bytes(self, tensor: Tensor) -> Tensor:
-        flat = self.take(tensor, type_of(tensor)).reshape(-1)
+        flat = self.convert(tensor, type_of(tensor)).reshape(-1)
         if self.on_gpu:  # an empty tensor may have any stride
             flat = flat.as_strided(flat.shape, (1,))
-        return self.share(flat, "uint8")
+        return self.view(flat, "uint8")

@@ -1,9 +1,9 @@
-"""Products with AWQ weights. A result has the kind, type and device of `x`."""
+"""GEMMs with AWQ weights. A result is an array or a tensor as `x` is, of its type and device."""
 
 import numpy as np
 
 from whimbrel.checkpoint.formats.awq import from_awq
-from whimbrel.kernels.tensors import FLOATS, INTEGERS, Place, check, device_of, to_numpy, type_of
+from whimbrel.kernels.tensors import FLOATS, INTEGERS, Device, check, device_of, to_numpy, type_of
 from whimbrel.ops.activation import SILU
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Packed
@@ -32,31 +32,34 @@ def pack_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> AwqWeight:
         raise ValueError("qweight is empty")
     stacks = [tensor if rank == 3 else tensor[None] for tensor in given.values()]
     experts = ([from_awq(*map(to_numpy, parts))] for parts in zip(*stacks, strict=True))
-    with Place(device, "float32") as place:  # which keeps the scales exact
+    with Device(device, "float32") as ctx:  # which keeps the scales exact
         if rank == 3:
-            packed = place.ops.moe.pack_experts(len(qweight), experts)
+            packed = ctx.ops.moe.pack_experts(len(qweight), experts)
         else:
-            packed = place.ops.linear.pack(next(experts))
+            packed = ctx.ops.linear.pack(next(experts))
     return AwqWeight(packed, (*qweight.shape[:-1], 8 * qweight.shape[-1]), device)
 
 
 def int4_scaled_mm(x: Tensor, weight: AwqWeight, bias: Tensor | None = None) -> Tensor:
-    """`[..., K]` → `[..., N]`: `x · W + bias`. On a CPU, `x` is rounded to int8 group by group."""
+    """Compute `x · W + bias`: `[..., K]` → `[..., N]`.
+
+    On a CPU, `x` is rounded to int8 group by group.
+    """
     inputs, outputs = _shape("weight", weight, rank=2)
     check("x", x, weight.device, FLOATS, (*[None] * (np.ndim(x) - 1), inputs))
     if bias is not None:
         check("bias", bias, weight.device, FLOATS, (outputs,))
-    with Place(weight.device, type_of(x)) as place:
-        y = place.ops.linear.linear(place.take(x.reshape(-1, inputs)), weight._packed)
+    with Device(weight.device, type_of(x)) as ctx:
+        y = ctx.ops.linear.linear(ctx.convert(x.reshape(-1, inputs)), weight._packed)
         if bias is not None:
-            y += place.take(bias)
-        return place.give(y, x, type_of(x)).reshape(*x.shape[:-1], outputs)
+            y += ctx.convert(bias)
+        return ctx.export(y, x, type_of(x)).reshape(*x.shape[:-1], outputs)
 
 
 def fused_experts(
     x: Tensor, w13: AwqWeight, w2: AwqWeight, topk_weights: Tensor, topk_ids: Tensor
 ) -> Tensor:
-    """`[M, K]` → `[M, K]`: `Σ topk_weights · w2[id](SiLU(gate) · up)` over each row's slots.
+    """Run each row of `[M, K]` through its experts: `Σ topk_weights · w2[id](SiLU(gate) · up)`.
 
     `w13` gives the gate's columns, then the up's. An id of −1 adds nothing.
     """
@@ -68,10 +71,10 @@ def fused_experts(
     check("topk_weights", topk_weights, w13.device, FLOATS, tuple(topk_ids.shape))
     if ((topk_ids < -1) | (topk_ids >= count)).any():
         raise ValueError(f"topk_ids must be from 0 to {count - 1}, or -1")
-    with Place(w13.device, type_of(x)) as place:
-        routes = place.take(topk_weights, "float32"), place.take(topk_ids, "int32")
-        y = place.ops.moe.experts(place.take(x), w13._packed, w2._packed, *routes, SILU)
-        return place.give(y, x, type_of(x))
+    with Device(w13.device, type_of(x)) as ctx:
+        routes = ctx.convert(topk_weights, "float32"), ctx.convert(topk_ids, "int32")
+        y = ctx.ops.moe.experts(ctx.convert(x), w13._packed, w2._packed, *routes, SILU)
+        return ctx.export(y, x, type_of(x))
 
 
 def _shape(name: str, weight: object, rank: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Checks a caller's arrays or tensors, and carries them to a back end and back."""
+"""Checks a caller's arrays or tensors, and converts them for a back end and back."""
 
 import sys
 import threading
@@ -19,8 +19,8 @@ _NOT_IN_NUMPY = (BFLOAT16.name, FLOAT8.name)
 _lock = threading.Lock()  # a back end serves one thread at a time
 
 
-class Place(ExitStack):
-    """A device's back end, for the length of a `with` block."""
+class Device(ExitStack):
+    """Holds a device's back end, as `ops`, and its lock for the length of a `with` block."""
 
     def __init__(self, device: str, activations: str = "float32") -> None:
         super().__init__()
@@ -36,20 +36,23 @@ class Place(ExitStack):
             self.push(entered.pop_all())
         return self
 
-    def take(self, tensor: Tensor, dtype: str | None = None) -> Tensor:
-        """Contiguous, and converted to `dtype` or that of activations."""
+    def convert(self, tensor: Tensor, dtype: str | None = None) -> Tensor:
+        """Make a contiguous back-end tensor of `dtype`, by default that of activations."""
         dtype = dtype or self._activations
         if self.on_gpu:
             return tensor.detach().to(getattr(sys.modules["torch"], dtype)).contiguous()
         return np.require(to_numpy(tensor), dtype, ["C", "A"])
 
-    def share(self, tensor: Tensor, dtype: str | None = None) -> Tensor:
-        """The same memory, with its bytes read as `dtype`."""
+    def view(self, tensor: Tensor, dtype: str | None = None) -> Tensor:
+        """View the same memory as a back-end tensor, with its bytes read as `dtype`."""
         own = tensor.detach() if self.on_gpu else to_numpy(tensor)
         return own if dtype is None else _view(own, dtype)
 
-    def give(self, result: Tensor, like: Tensor, dtype: str | None = None) -> Tensor:
-        """As the kind of `like`. Bytes are read as `dtype`; anything else is converted to it."""
+    def export(self, result: Tensor, like: Tensor, dtype: str | None = None) -> Tensor:
+        """Return `result` as an array or a PyTorch tensor, whichever `like` is.
+
+        Bytes are read as `dtype`, and any other type is converted to it.
+        """
         if not (self.on_gpu or isinstance(like, np.ndarray)):
             result = sys.modules["torch"].from_numpy(result)
         if dtype in (None, type_of(result)):
@@ -59,7 +62,10 @@ class Place(ExitStack):
         return result.astype(dtype) if isinstance(result, np.ndarray) else result.to(like.dtype)
 
     def require(self, holds: Callable[[], Tensor], problem: str) -> None:
-        """Check values. A GPU has to be waited for, which a graph's capture does not allow."""
+        """Raise `problem` unless all of `holds()` is true.
+
+        The check waits for a GPU, so it is skipped while a CUDA graph is captured.
+        """
         capturing = self.on_gpu and sys.modules["torch"].cuda.is_current_stream_capturing()
         if not (capturing or holds().all()):
             raise ValueError(problem)
@@ -106,7 +112,10 @@ def check(
     *,
     packed: int = 0,
 ) -> None:
-    """`None` in `shape` stands for any size. The last `packed` axes must be contiguous."""
+    """Check an argument's device, type and shape.
+
+    `None` in `shape` stands for any size. The last `packed` axes must be contiguous.
+    """
     if (found := device_of(name, tensor)) != device:
         raise ValueError(f"{name} is on {found}, but the other arguments are on {device}")
     if type_of(tensor) not in types:

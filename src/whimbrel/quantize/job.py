@@ -16,14 +16,14 @@ from whimbrel.ops.tensor import BFLOAT16, Array
 from whimbrel.ops.weights import Dense
 from whimbrel.quantize import calibration, output
 from whimbrel.quantize.layer import quantize_layer
-from whimbrel.quantize.observer import LabellingCheckpoint, WatchedLayer
+from whimbrel.quantize.observer import LabellingCheckpoint, ObservedLayer
 
 Advance = Callable[[], object]
 Progress = Callable[[str, int], AbstractContextManager[Advance]]
-"""Opens a bar with a label and a total."""
+"""A function that opens a progress bar, given its label and its total."""
 
 GROUP_SIZES = (128, 64, 32)  # those that other engines' AWQ kernels take too
-# Whose blocks have the norms and linears that scaling expects.
+# The families whose blocks have the norms and linears that scaling expects.
 _FAMILIES = {"llama", "ministral", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"}
 _FAMILIES |= {"granite", "granitemoe", "granitemoeshared"}
 
@@ -33,7 +33,7 @@ def _silent(label: str, total: int) -> AbstractContextManager[Advance]:
 
 
 class Job:
-    """Making one checks all that can be checked before the slow work begins."""
+    """Quantises one model. The constructor makes every check that needs no calibration."""
 
     def __init__(self, model: str, group_size: int | None = None) -> None:
         if group_size not in (None, *GROUP_SIZES):
@@ -42,7 +42,7 @@ class Job:
             raise CheckpointError(f"{model} is a file, but quantize needs a checkpoint folder")
         self._checkpoint = checkpoint = LabellingCheckpoint(folder)
         self._config = config = _family(folder).read(checkpoint.config)
-        self._window = min(calibration.WINDOW_TOKENS, config.context)
+        self._sample_tokens = min(calibration.SAMPLE_TOKENS, config.context)
 
         self._outside = self._read_outside_layers()
         embedding = next(iter(self._outside.values()))
@@ -50,11 +50,11 @@ class Job:
         self._routers: list[str] = []
         shapes: dict[str, tuple[int, int]] = {}
         for layer in self._layers():
-            for product in layer.products:
-                if product.is_router:
-                    self._routers.append(product.name)
+            for linear in layer.linears:
+                if linear.is_router:
+                    self._routers.append(linear.name)
                 else:
-                    shapes |= {part.name: part.shape for part in product.parts}
+                    shapes |= {part.name: part.shape for part in linear.parts}
         checkpoint.check_all_used()  # or the output would silently lack them
         self.group_size = _fitting_group_size(shapes, group_size)
 
@@ -63,17 +63,20 @@ class Job:
         checkpoint = self._checkpoint
         with output.new_folder(target) as folder, checkpoint.unchanging():
             if text is not None:
-                windows = calibration.from_text(checkpoint, text, self._window)
+                samples = calibration.from_text(checkpoint, text, self._sample_tokens)
             else:
-                with progress("calibration text", calibration.WINDOWS) as advance:
+                with progress("calibration text", calibration.SAMPLES) as advance:
                     model = str(checkpoint.folder)
-                    windows = calibration.generate(model, checkpoint, self._window, advance)
+                    samples = calibration.generate(model, checkpoint, self._sample_tokens, advance)
             with progress("layers", self._config.num_hidden_layers) as advance:
-                output.write_tensors(folder, map(self._stored, self._tensors(windows, advance)))
+                output.write_tensors(folder, map(self._stored, self._tensors(samples, advance)))
             output.write_settings(folder, checkpoint.folder, self._new_config())
 
     def _read_outside_layers(self) -> dict[str, Array]:
-        """The tensors that are copied, the embedding first. A tied model may store either."""
+        """Read the tensors that stay in float, the embedding first.
+
+        A model with tied embeddings may store either the embedding or the LM head.
+        """
         checkpoint, config = self._checkpoint, self._config
         modules = ["model.embed_tokens", "lm_head"]
         if config.tie_word_embeddings:
@@ -88,21 +91,23 @@ class Job:
         checkpoint.vector("model.norm.weight", config.hidden_size)
         return tensors
 
-    def _layers(self) -> Iterator[WatchedLayer]:
+    def _layers(self) -> Iterator[ObservedLayer]:
         for index in range(self._config.num_hidden_layers):
-            yield WatchedLayer(self._config, self._checkpoint, index, self._window)
+            yield ObservedLayer(self._config, self._checkpoint, index, self._sample_tokens)
 
-    def _tensors(self, windows: list[list[int]], advance: Advance) -> Iterator[tuple[str, Array]]:
+    def _tensors(self, samples: list[list[int]], advance: Advance) -> Iterator[tuple[str, Array]]:
+        """Yield the output's tensors by name, calibrating and quantising a layer at a time."""
         embedding = next(iter(self._outside.values()))
-        hidden = embedding[np.concatenate(windows)].astype(np.float32)
+        hidden = embedding[np.concatenate(samples)].astype(np.float32)
         hidden *= self._config.scales.embedding
         for layer in self._layers():
-            layer.run(hidden, [len(window) for window in windows])
+            layer.run(hidden, [len(sample) for sample in samples])
             yield from quantize_layer(layer, self.group_size)
             advance()
         yield from self._outside.items()
 
     def _stored(self, named: tuple[str, Array]) -> tuple[str, Array]:
+        """Cast a float tensor to the output's type, and refuse one that overflows it."""
         name, tensor = named
         if not name.endswith((".weight", ".bias")) or tensor.dtype == self._dtype:
             return named
@@ -138,7 +143,7 @@ def _family(folder: Path) -> type[DecoderConfig]:
 
 
 def _fitting_group_size(shapes: dict[str, tuple[int, int]], wanted: int | None) -> int:
-    """`wanted`, or else the largest size that divides every module's inputs."""
+    """Check the group size `wanted`, or choose the largest that divides every module's inputs."""
     for name, (rows, _) in shapes.items():
         if rows % 8:
             raise CheckpointError(f"AWQ packs outputs by eight, but {name} has {rows}")

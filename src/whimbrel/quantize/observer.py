@@ -1,7 +1,7 @@
-"""Runs one layer of the model's own code in NumPy, noting what each linear is fed.
+"""Runs one layer of the model in NumPy, and gathers statistics of each linear's input.
 
-The model is not described a second time: its layer is loaded from a checkpoint that labels each
-weight, onto a back end that keeps the labels.
+The layer is built by the model's own code, from a checkpoint that labels each weight with its name,
+on a back end that keeps the labels.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Dense, Weight
 
-_WINDOWS_AT_ONCE = 8
+_SAMPLES_AT_ONCE = 8
 # An expert's gate, up and down. Other engines read Granite's under Mixtral's names.
 _LLAMA_NAMES, _MIXTRAL_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
@@ -36,6 +36,8 @@ class _Labelled(Dense):
 
 
 class LabellingCheckpoint(FolderCheckpoint):
+    """A checkpoint that labels each matrix with its name, and keeps the vectors that are read."""
+
     vectors: dict[str, Array]  # those read since this was last set
 
     def vector(self, name: str, length: int) -> Array:
@@ -49,7 +51,7 @@ class LabellingCheckpoint(FolderCheckpoint):
     def stacked(
         self, module: str, rows: int, columns: int, place: tuple[int, int], *, transposed: bool
     ) -> Weight:
-        """AWQ stores experts one by one, so they are labelled that way."""
+        """Label one matrix of a stack as a separate expert, which is how AWQ stores it."""
         block = module.rpartition(".")[0].removesuffix(".experts")
         weight = super().stacked(module, rows, columns, place, transposed=transposed)
         return _label(weight, f"{block}.experts.{place[0]}.")
@@ -61,8 +63,8 @@ def _label(weight: Weight, name: str) -> _Labelled:
 
 
 @dataclass
-class Moment:
-    """`XᵀX` of an input: all that a linear's squared error depends on."""
+class Hessian:
+    """The running sum `XᵀX` of a linear's input, which determines its squared output error."""
 
     total: Any = 0.0  # [columns, columns] once there are tokens
     tokens: int = 0
@@ -73,13 +75,13 @@ class Moment:
 
 
 @dataclass(eq=False)
-class Product:
-    """Linears that share an input and run as one: q, k and v, or gate and up, or one alone."""
+class FusedLinear:
+    """Linears that share an input and run as one GEMM: q, k and v, or gate and up, or just one."""
 
     parts: list[Any]  # each a `_Labelled`
     is_router: bool
     is_gated: bool
-    moment: Moment | None = field(default_factory=Moment)  # None if another product notes it
+    hessian: Hessian | None = field(default_factory=Hessian)  # None if another linear has it
 
     @property
     def name(self) -> str:
@@ -91,7 +93,7 @@ class Product:
 
     @cached_property
     def values(self) -> Array:
-        """Float32 `[rows, columns]`, which scaling changes in place."""
+        """The weight as float32 `[rows, columns]`, which scaling changes in place."""
         values = [part.dequantize() for part in self.parts]
         for part, floats in zip(self.parts, values, strict=True):
             if not np.isfinite(floats).all():
@@ -104,7 +106,7 @@ class Product:
         return np.concatenate(biases).astype(np.float32)
 
     def spans(self) -> dict[str, slice]:
-        """The rows of each stored module. Gate and up may be halves of one."""
+        """The rows of each stored module. Gate and up may be stored as one."""
         spans: dict[str, slice] = {}
         end = 0
         for part in self.parts:
@@ -114,10 +116,12 @@ class Product:
         return spans
 
 
-class _WatchingLinear(ReferenceLinear):
+class _ObservingLinear(ReferenceLinear):
+    """The linear ops, with every input added to the Hessian of its weight."""
+
     def __init__(self) -> None:
         super().__init__(np.dtype(np.float32))
-        self.products: list[Product] = []
+        self.linears: list[FusedLinear] = []
 
     def pack(
         self,
@@ -130,25 +134,27 @@ class _WatchingLinear(ReferenceLinear):
             spelling = _MIXTRAL_NAMES if ".block_sparse_moe." in parts[0].name else _LLAMA_NAMES
             names = spelling[:2] if gated else spelling[2:]
             parts = [replace(p, name=p.name + name) for p, name in zip(parts, names, strict=True)]
-        self.products.append(Product(list(parts), is_router=quantization is None, is_gated=gated))
-        return self.products[-1]
+        self.linears.append(
+            FusedLinear(list(parts), is_router=quantization is None, is_gated=gated)
+        )
+        return self.linears[-1]
 
     def linear(self, x: Array, weight: Any) -> Array:
-        if weight.moment is not None:
-            weight.moment.add(x)
+        if weight.hessian is not None:
+            weight.hessian.add(x)
         y: Array = x @ weight.values.T
         y += weight.bias
         return y
 
 
-class WatchedLayer:
-    """Making one checks its tensors, but reads no matrix."""
+class ObservedLayer:
+    """One decoder layer under calibration. The constructor checks tensors, but reads no matrix."""
 
     def __init__(
         self, config: DecoderConfig, checkpoint: LabellingCheckpoint, index: int, positions: int
     ) -> None:
-        linear = _WatchingLinear()
-        self._ops = ReferenceBackend(linear=linear)
+        observer = _ObservingLinear()
+        self._ops = ReferenceBackend(linear=observer)
         self.config, self.name = config, f"model.layers.{index}"
         mixer = config.layer(index).mixer
         assert isinstance(mixer, AttentionShape)
@@ -157,25 +163,25 @@ class WatchedLayer:
         self._scope = scope = Scope(self._ops, checkpoint, "int4", positions, name=self.name)
         self._block = config.build_block(scope, index)
         scope.tables.reach(positions)
-        self.products = linear.products
+        self.linears = observer.linears
 
-        # The router, every expert and a shared one read the same norm. One moment serves them
-        # all, and is better founded than those of experts that saw few tokens.
+        # The router, every expert and a shared one read the same norm. One Hessian serves them
+        # all, and rests on more tokens than any one expert saw.
         self.mlp_inputs = sorted(
-            (product for product in self.products if product.is_router or product.is_gated),
-            key=lambda product: not product.is_router,
+            (linear for linear in self.linears if linear.is_router or linear.is_gated),
+            key=lambda linear: not linear.is_router,
         )
-        for product in self.mlp_inputs[1:]:
-            product.moment = None
+        for linear in self.mlp_inputs[1:]:
+            linear.hessian = None
 
-    def find(self, name: str) -> Product:
-        return next(product for product in self.products if product.name == f"{self.name}.{name}")
+    def find(self, name: str) -> FusedLinear:
+        return next(linear for linear in self.linears if linear.name == f"{self.name}.{name}")
 
     def run(self, hidden: Array, lengths: list[int]) -> None:
-        """Advance `[tokens, hidden]` in place. It holds windows of `lengths`, end to end."""
+        """Run the layer on `[tokens, hidden]` in place: samples of `lengths`, end to end."""
         (cache,), end = self._scope.caches, 0
-        for first in range(0, len(lengths), _WINDOWS_AT_ONCE):
-            batch = _batch(lengths[first : first + _WINDOWS_AT_ONCE], self._ops.page_size)
+        for first in range(0, len(lengths), _SAMPLES_AT_ONCE):
+            batch = _batch(lengths[first : first + _SAMPLES_AT_ONCE], self._ops.page_size)
             start, end = end, end + len(batch.positions)
             cache.storage = self._ops.attention.allocate_cache(cache.spec, len(batch.pages))
             x, residual = self._block(None, hidden[start:end], replace(batch, recent=batch), None)
@@ -183,7 +189,7 @@ class WatchedLayer:
 
 
 def _batch(lengths: list[int], page_size: int) -> Batch:
-    pages = -(-max(lengths) // page_size)  # for each window
+    pages = -(-max(lengths) // page_size)  # for each sample
     positions = np.concatenate([np.arange(length) for length in lengths])
     return Batch(
         tokens=np.zeros_like(positions),

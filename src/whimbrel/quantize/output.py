@@ -31,7 +31,7 @@ _COPIED = (
 
 
 def check_target(target: Path) -> Path:
-    """Its full path, if it can become the new folder."""
+    """Check that `target` can become the new folder, and return its absolute path."""
     try:
         target = target.expanduser().resolve()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -45,7 +45,7 @@ def check_target(target: Path) -> Path:
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """A hidden folder beside `target`, renamed to it on success and removed if the work fails."""
+    """Yield a hidden folder beside `target`, which is renamed to it on success or else removed."""
     target = check_target(target)
     staging = target.parent / f".{target.name}.partial-{secrets.token_hex(4)}"
     try:

@@ -21,31 +21,31 @@ _HALF = np.finfo(np.float16)
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """How errors in each column reach the outputs."""
+    """How much an error in each column changes the outputs: the Hessian's Cholesky factor."""
 
     order: Array  # [columns]: the weakest input first, which is rounded last
     factor: Array  # [columns, columns]: L, in that order
 
     @classmethod
-    def of(cls, moment: Array, tokens: int) -> Self:
-        """`moment` is `XᵀX` over `tokens` rows."""
-        power = np.diagonal(moment)
+    def of(cls, hessian: Array, tokens: int) -> Self:
+        """Damp and factor `hessian`, which is `XᵀX` over `tokens` rows."""
+        power = np.diagonal(hessian)
         order = np.argsort(power, kind="stable")
         # Correlations seen on few tokens are largely chance, so they are trusted less.
         trust = 1 - max(len(order) / (len(order) + 4 * tokens), 0.01)
-        damped = moment.take(order, axis=0).take(order, axis=1) * np.float32(trust)
+        damped = hessian.take(order, axis=0).take(order, axis=1) * np.float32(trust)
         # The median, since a few inputs are thousands of times larger than the rest.
         np.fill_diagonal(damped, power[order] + (0.01 * np.median(power) or power.mean() or 1))
         return cls(order, np.linalg.cholesky(damped))
 
     @property
     def weights(self) -> Array:
-        """`[columns]`: the cost of a squared error that later columns cannot make up for."""
+        """The cost of a squared error in each column, after the others' compensation."""
         weights: Array = np.square(np.diagonal(self.factor))[np.argsort(self.order)]
         return weights
 
     def scaled(self, scales: Array) -> Self:
-        """For the input divided by `scales`."""
+        """The sensitivity after the input is divided by `scales`."""
         return type(self)(self.order, self.factor / scales[self.order, None])
 
 
@@ -56,7 +56,7 @@ class Rounded(NamedTuple):
 
 
 def round_matrix(values: Array, sensitivity: Sensitivity, group_size: int) -> Rounded:
-    """`values` is float32 `[rows, columns]`."""
+    """Round float32 `[rows, columns]` to 4 bits, with clipping and error compensation."""
     weights, height = sensitivity.weights, max(_CLIP_VALUES // values.shape[1], 1)
     grids = [
         _clipped_grid(values[top : top + height], weights, group_size)
@@ -68,7 +68,7 @@ def round_matrix(values: Array, sensitivity: Sensitivity, group_size: int) -> Ro
 
 
 def _clipped_grid(values: Array, weights: Array, group_size: int) -> tuple[Array, Array]:
-    """Each group's step and zero point. Clipping its extremes makes all its other steps finer."""
+    """Choose each group's step and zero point, by searching for the best clipping of its range."""
     groups = values.reshape(len(values), -1, group_size).transpose(1, 2, 0).copy()
     weights = weights.reshape(-1, 1, group_size)
     low = np.minimum(groups.min(axis=1, keepdims=True), 0)  # [groups, 1, rows]
@@ -89,7 +89,10 @@ def _clipped_grid(values: Array, weights: Array, group_size: int) -> tuple[Array
 def _compensated_codes(
     values: Array, sensitivity: Sensitivity, steps: Array, zeros: Array, group_size: int
 ) -> Array:
-    """`steps` and `zeros` are `[groups, rows]`, and fixed: so any order of columns will do."""
+    """Round a column at a time, feeding each one's error into those still to come.
+
+    `steps` and `zeros` are `[groups, rows]`, and fixed, so the columns may come in any order.
+    """
     order = sensitivity.order
     feedback = (sensitivity.factor / np.diagonal(sensitivity.factor)).T
     errors = values.T[order].copy()  # a column's values until it is rounded, then its error

@@ -18,7 +18,7 @@ _LARGEST_SCALE = 32.0  # and its inverse the smallest, which keeps scaled tensor
 def choose_scales(
     matrices: Sequence[Array], weights: Array, group_size: int, sources: Array | None = None
 ) -> Array:
-    """Scales for the columns of `matrices`, which share an input.
+    """Choose a scale for each column of `matrices`, which share an input.
 
     `weights` is the cost of a squared error in each column. If several columns come from one
     output of the layer before, `sources` gives that output for each, and they get one scale.
@@ -34,7 +34,7 @@ def choose_scales(
         return centred
 
     def error(scales: Array) -> float:
-        """Rounding errors are uniform within a step, and a step is a share of its group's range."""
+        """Estimate the output error, taking rounding errors as uniform within a group's step."""
         groups = (sample * scales[:, None]).reshape(-1, group_size, sample.shape[1])
         ranges = np.maximum(groups.max(axis=1), 0) - np.minimum(groups.min(axis=1), 0)
         costs = (weights / np.square(scales)).reshape(-1, group_size).sum(axis=1)
