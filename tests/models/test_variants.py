@@ -49,6 +49,8 @@ def test_family(tmp_path, model_type, device):
         ("gpt_oss", {"swiglu_limit": 1.0}),
         ("cohere", {"use_qk_norm": False}),
         ("llama4_text", {"attention_chunk_size": None, "use_qk_norm": False}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 33}),
+        ("smollm3", {"no_rope_layers": [0, 1], "tie_word_embeddings": False}),
     ],
     ids=str,
 )
@@ -70,6 +72,21 @@ def test_a_window_off_by_one_is_noticed(tmp_path, model_type, change):
     edit_config(save(model, tmp_path), **change)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         check(model, tmp_path)
+
+
+def test_smollm3_with_the_defaults_of_transformers(tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 33}
+    model = tiny_model("smollm3", num_hidden_layers=4, no_rope_layer_interval=4, **window)
+    absent = ["no_rope_layers", "no_rope_layer_interval", "layer_types", "rope_parameters"]
+    edit_config(save(model, tmp_path), [*absent, "tie_word_embeddings"])
+    check(model, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "smollm3"])
+def test_no_rope_layers_must_name_every_layer(model_type):
+    config = SIZES | {"model_type": model_type, "no_rope_layers": [1]}
+    with pytest.raises(CheckpointError, match="no_rope_layers does not name every layer"):
+        find_model(config).read(config)
 
 
 def test_gemma3_as_it_was_published(tmp_path):

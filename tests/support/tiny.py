@@ -60,6 +60,7 @@ VARIANT_FAMILIES = {
         "attn_scale": 0.5,
     },
     "mistral": _WINDOW,
+    "smollm3": {"no_rope_layer_interval": 2},
 }
 _EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = _EXPERTS | {

@@ -12,6 +12,7 @@ from whimbrel.text.chat import Chat
 from whimbrel.text.chat_format import ChatFormat
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 FUNCTION = {"name": "look", "description": "<é>", "parameters": {"type": "object", "a": 1}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 PLAIN = "{% for m in messages %}CHECK[{{ m.role }}|{{ m.content }}]{% endfor %}"
@@ -44,7 +45,7 @@ def render(source, messages, **chat):
     return form.write(Chat(messages=messages, **chat), constrained=False)[0]
 
 
-@pytest.mark.parametrize("model", [toy.SMOLLM, GRANITE])
+@pytest.mark.parametrize("model", [toy.SMOLLM, SMOLLM3, GRANITE])
 def test_real_templates_give_the_ids_of_transformers(model):
     processor = InputProcessor(open_checkpoint(model, "dummy"))
     reference = transformers.AutoTokenizer.from_pretrained(model)
@@ -53,7 +54,7 @@ def test_real_templates_give_the_ids_of_transformers(model):
     cases += [
         {"messages": talk[:3], "continue_final_message": True, "add_generation_prompt": False}
     ]
-    cases += [{"messages": talk, "tools": TOOLS}] * (model == GRANITE)
+    cases += [{"messages": talk, "tools": TOOLS}] * (model != toy.SMOLLM)
     for case in cases:
         options = {"add_generation_prompt": True} | case
         wanted = reference.apply_chat_template(options.pop("messages"), **options)["input_ids"]

@@ -31,6 +31,7 @@ _MODELS = {
     "qwen2": "qwen.Qwen2Config",
     "qwen3": "qwen.Qwen3Config",
     "qwen3_moe": "qwen.Qwen3MoeConfig",
+    "smollm3": "smollm3.SmolLM3Config",
     "whisper": "whisper.WhisperConfig",
 }
 # Multimodal models whose text part runs unchanged without images, and its usual type.
