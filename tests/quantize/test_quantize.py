@@ -54,6 +54,7 @@ FAMILIES = [
     ("qwen2", {"tie_word_embeddings": True}),
     ("qwen3", {"head_dim": 32}),
     ("qwen3_moe", {"mlp_only_layers": [0]}),
+    ("smollm3", {}),
     *((family, {}) for family in EXPERT_FAMILIES if family != "qwen3_moe"),
 ]
 

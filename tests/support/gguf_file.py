@@ -19,6 +19,7 @@ ARCHITECTURES = {
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
     "granitemoeshared": gguf.MODEL_ARCH.GRANITE_MOE,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
 }
 NATIVE = ["Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q6_K", "MXFP4"]
 WIDENED = ["Q2_K", "Q3_K", "Q5_0", "Q5_1", "Q5_K", "IQ4_NL", "IQ4_XS"]

@@ -25,7 +25,7 @@ Progress = Callable[[str, int], AbstractContextManager[Advance]]
 GROUP_SIZES = (128, 64, 32)  # those that other engines' AWQ kernels take too
 # The families whose blocks have the norms and linears that scaling expects.
 _FAMILIES = {"llama", "ministral", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"}
-_FAMILIES |= {"granite", "granitemoe", "granitemoeshared"}
+_FAMILIES |= {"granite", "granitemoe", "granitemoeshared", "smollm3"}
 
 
 def _silent(label: str, total: int) -> AbstractContextManager[Advance]:

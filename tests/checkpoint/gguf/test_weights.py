@@ -53,8 +53,10 @@ def test_architecture_with_mixed_types(tmp_path, model_type, device):
         "llama": {"attention_bias": True, "head_dim": 128},
         "qwen2": {"tie_word_embeddings": True},
         "granitemoeshared": {"shared_intermediate_size": 256},
+        "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},  # fixed in GGUF
     }.get(model_type, {})
-    check(*gguf_checkpoint(tmp_path, Q4_K_M, model_type, num_hidden_layers=2, **overrides), device)
+    sizes = {"num_hidden_layers": 2} | overrides
+    check(*gguf_checkpoint(tmp_path, Q4_K_M, model_type, **sizes), device)
 
 
 def test_mixtral_with_one_tensor_for_each_expert(tmp_path):

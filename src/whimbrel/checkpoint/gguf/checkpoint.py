@@ -45,7 +45,7 @@ _IN_LAYERS = {
 }
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"\w+\.experts\.(\d+)\.(gate|up|down)_proj")
-_PAIRS_NEIGHBOURS = ("llama", "mistral", "mixtral", "granitemoe")  # for RoPE, in q and k
+_PAIRS_NEIGHBOURS = ("llama", "mistral", "mixtral", "granitemoe", "smollm3")  # RoPE, in q and k
 
 
 class GgufCheckpoint(Checkpoint):

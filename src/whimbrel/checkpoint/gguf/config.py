@@ -19,6 +19,7 @@ _MODEL_TYPES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",
+    "smollm3": "smollm3",
 }
 _REQUIRED = {
     "block_count": "num_hidden_layers",
