@@ -147,6 +147,15 @@ def test_offline_a_partial_copy_is_refused_and_a_whole_one_used(hub, monkeypatch
     assert locate(NAME) == hub.snapshot
 
 
+def test_a_tiktoken_file_stands_in_for_tokenizer_json(hub, monkeypatch):
+    (hub.repository / "tokenizer.json").rename(hub.repository / "tiktoken.model")
+    assert (locate(NAME) / "tiktoken.model").exists()
+    shutil.rmtree(hub.cache)
+    hub.fetch(files_in(hub.repository) - UNWANTED)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(NAME) == hub.snapshot
+
+
 def test_a_gated_model_that_transformers_cached_needs_no_token(hub):
     for unread in ("LICENSE", "preprocessor_config.json"):
         (hub.repository / unread).write_text("{}")

@@ -47,10 +47,9 @@ def offer(schema, *, loose=("bell",)):
 
 
 class Model:
-    """A vocabulary of bytes, and perhaps of markers."""
+    """A checkpoint's tokenizer and grammar compiler."""
 
-    def __init__(self, folder, special):
-        toy.actor(folder, [], special=special)
+    def __init__(self, folder):
         self.checkpoint = open_checkpoint(str(folder))
         self.size, (self.end,) = self.checkpoint.config["vocab_size"], self.checkpoint.end_tokens
         self.compiler = GrammarCompiler(self.checkpoint, self.size, [self.end])
@@ -84,7 +83,7 @@ class Model:
 @pytest.fixture(scope="module", params=["tokens", "spelled out"])
 def model(request, tmp_path_factory):
     special = MARKERS.split() if request.param == "tokens" else []
-    return Model(tmp_path_factory.mktemp("model"), special)
+    return Model(toy.actor(tmp_path_factory.mktemp("model"), [], special=special))
 
 
 @pytest.mark.parametrize("family", REPLIES)
@@ -150,7 +149,7 @@ def test_llamas_bare_calls(model):
 
 
 def test_a_call_in_place_of_a_schema_is_strict_too(tmp_path):
-    model = Model(tmp_path, MARKERS.split())
+    model = Model(toy.actor(tmp_path, [], special=MARKERS.split()))
     sign, calls = FAMILIES["Hermes"]
     prompt = model.prompt(sign, offer(LOOK), grammar=choice_grammar(["yes"], "field"))
     assert model.accepts(prompt, "yes") and model.accepts(prompt, calls)
@@ -197,7 +196,8 @@ def test_any_grammar_leaves_room_for_a_call(model, kind, text):
 
 
 def test_an_answer_may_start_like_an_opener(tmp_path):
-    model, tags = Model(tmp_path, MARKERS.split()), 'start: "<" "top" ">"'
+    model = Model(toy.actor(tmp_path, [], special=MARKERS.split()))
+    tags = 'start: "<" "top" ">"'
     prompt = model.prompt("<tool_call>", offer(LOOK), grammar=text_grammar("grammar", tags, "f"))
     assert model.accepts(prompt, "<top>")
 

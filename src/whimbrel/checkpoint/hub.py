@@ -9,18 +9,19 @@ from pathlib import Path
 
 from whimbrel.checkpoint.json_file import read_json
 from whimbrel.checkpoint.tensor_files import INDEX, PICKLED, SINGLE, indexed_files
+from whimbrel.checkpoint.tiktoken_file import TIKTOKEN_FILE
 from whimbrel.core.errors import CheckpointError
 
 # Data only: code in a repository is never fetched, let alone run.
 _TEMPLATES = "additional_chat_templates/*.jinja"
-_FETCHED = ("*.json", "*.jinja", "LICENSE*", _TEMPLATES)
+_FETCHED = ("*.json", "*.jinja", "LICENSE*", TIKTOKEN_FILE, _TEMPLATES)
 # Of those, the ones that we read. A cached copy that lacks one of them is not complete.
 _DRAFT_FILES = ("config.json", "quant_config.json", "quantize_config.json")
 _MODEL_FILES = (
     *_DRAFT_FILES,
     "generation_config.json",
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", _TEMPLATES),
+    *("chat_template.jinja", "chat_template.json", _TEMPLATES, TIKTOKEN_FILE),
 )
 # Nearly every model has these, so with no list of its files they are assumed to exist.
 _USUAL_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
@@ -101,6 +102,8 @@ class _Repository:
         """Infer the file list of a copy that has none cached, such as one from transformers."""
         absent = self._root / ".no_exist" / snapshot.name
         names = [name for name in _USUAL_FILES if not (absent / name).exists()]
+        if (snapshot / TIKTOKEN_FILE).exists():  # which stands in for tokenizer.json
+            names = [name for name in names if name != "tokenizer.json"]
         names += [path.name for path in snapshot.iterdir()]
         return [*names, INDEX] if any(snapshot.glob("model-*-of-*.safetensors")) else names
 

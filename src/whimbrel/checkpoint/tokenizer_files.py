@@ -7,6 +7,7 @@ import msgspec
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.json_file import read_json
+from whimbrel.checkpoint.tiktoken_file import TIKTOKEN_FILE, convert_tiktoken, is_kimi
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.text_file import read_text
 
@@ -41,10 +42,10 @@ def read_tokenizer_config(folder: Path) -> Json:
 
 def read_tokenizer_json(folder: Path) -> str | None:
     """Read tokenizer.json, add the tokens of other files, and turn off padding and truncation."""
-    if not (path := folder / "tokenizer.json").exists():
-        return None
-    text = read_text(path, CheckpointError)
     try:
+        if not (path := folder / "tokenizer.json").exists():
+            return _read_tiktoken(folder)
+        text = read_text(path, CheckpointError)
         outline = msgspec.json.decode(text, type=_Outline)
         missing = _missing_tokens(folder, outline.added_tokens)
         if not (missing or outline.padding or outline.truncation):
@@ -59,6 +60,15 @@ def read_tokenizer_json(folder: Path) -> str | None:
 def named_tokens(config: Json) -> dict[str, str]:
     """Return the text of each named special token, such as `bos_token`, for chat templates."""
     return {name: token["content"] for name, token in _named_entries(config).items()}
+
+
+def _read_tiktoken(folder: Path) -> str | None:
+    if not (
+        (path := folder / TIKTOKEN_FILE).exists() and is_kimi(config := _read_settings(folder))
+    ):
+        return None
+    added = config.get("added_tokens_decoder", {})
+    return convert_tiktoken(path, {int(id): token for id, token in added.items()})
 
 
 def _read_settings(folder: Path) -> Json:

@@ -25,6 +25,7 @@ _COPIED = (
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
+    "tiktoken.model",
     "tokenizer*",
     "vocab.json",
 )
