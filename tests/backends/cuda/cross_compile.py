@@ -229,7 +229,7 @@ def the_search_finds_a_race(ops, compiled):
     gpu, weight = ops.gpu, ops.linear.pack([random_weight("int8", 256, 2048)])
     x, out = normal(ops, 64, 2048)[0], normal(ops, 64, 256)[0]
     unguarded = triton.jit(product_kernels.gemm.fn)  # a copy, since each kernel has its own cache
-    with patch.multiple(product_kernels, gemm=unguarded, _await_product=_no_wait):
+    with patch.multiple(product_kernels, gemm=unguarded, await_product=_no_wait):
         gemm(gpu, x, weight, out, tuning.Tile(64, 128, 128, 8, 3), Epilogue())
     assert find_hazards(compiled.pop())
 

@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Feature, Gpu
 
-Op = Literal["linear", "experts", "attention", "mla", "mla_prompt", "index_logits"]
+Op = Literal["linear", "experts", "attention", "mla", "mla_prompt", "index_logits", "recurrence"]
 
 Trait = Literal[
     Feature,
+    "half",  # 16-bit inputs
     "aligned",  # 16-bit inputs, each row of which starts and ends on a border of 16 bytes
     "aligned_scales",  # the weights' rows are a multiple of 32
     "group_64",  # a scale covers at least so many columns
@@ -95,6 +96,11 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
         Rule(_NONE, {"wgmma", "specialised"}, _rows(), "hopper_index_logits",
              tuning.hopper_index_tile),
         Rule(_NONE, _NONE, _rows(), "index_logits", tuning.index_tile),
+    ),
+    # The most new tokens of a request. The chunked form rounds its operands to 16 bits.
+    "recurrence": (
+        Rule(_NONE, {"half"}, _rows(FEW_QUERIES + 1), "chunked_scan", tuning.chunked_tile),
+        Rule(_NONE, _NONE, _rows(), "stepwise_scan"),
     ),
 }
 # fmt: on

@@ -194,3 +194,15 @@ def expanded_tile(gpu: Gpu, size: int) -> AttentionTile:
     if "large_shared_memory" in gpu.features:
         return AttentionTile(128, 64, 8, 2)
     return AttentionTile(64, 32, 4, 2)
+
+
+def stepwise_tile(gpu: Gpu, key_dim: int, rows: int) -> Tile:
+    """The tile of recurrent state for one warp, out of so many `rows` in all."""
+    return Tile(1, 8 if rows > 64 * gpu.processors else 4, max(power_of_two(key_dim), 16), 1)
+
+
+def chunked_tile(gpu: Gpu, key_dim: int) -> Tile:
+    """The tile of recurrent state that one block carries through a prompt's chunks."""
+    columns = max(power_of_two(key_dim), 16)
+    stages = 3 if "large_shared_memory" in gpu.features else 2
+    return Tile(64, 64, columns, 4, stages if columns <= 128 else 1)

@@ -95,7 +95,7 @@ def _prefetch_rows(
 
 
 @triton.jit
-def _await_product(sums, SM: tl.constexpr):
+def await_product(sums, SM: tl.constexpr):
     """Return `sums` unchanged, once the `wgmma` that makes them has ended.
 
     Hopper's tensor cores read dequantised weights from registers, some time after they are started.
@@ -167,7 +167,7 @@ def gemm(
         inputs = tl.load(x + start, inside, 0.0)
         sums = tl.dot(weights, inputs.T, sums, input_precision="ieee")
         if FORMAT != "dense":
-            sums = _await_product(sums, SM)
+            sums = await_product(sums, SM)
 
     y = sums.T
     if tiles is None and splits > 1:

@@ -1,0 +1,1 @@
+"""Recurrent layers on a GPU: `ops` launches what `kernels` holds."""
