@@ -1,5 +1,6 @@
 // The Python module `whimbrel._native`: the runtime's classes, then each op family's bindings.
 #include "bindings/cpu.h"
+#include "ops/recurrent.h"
 #include "runtime/mapped_file.h"
 
 namespace whimbrel {
@@ -75,6 +76,7 @@ void bind(nb::module_& module) {
   bind_attention(module, cpu);
   bind_mla(cpu);
   bind_indexer(cpu);
+  bind_recurrent(cpu);
   bind_hyper_connection(cpu);
   bind_moe(cpu);
   bind_sampling(cpu);

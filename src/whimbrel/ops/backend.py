@@ -16,6 +16,7 @@ from whimbrel.ops.linear import LinearOps
 from whimbrel.ops.mla import MlaOps
 from whimbrel.ops.moe import MoeOps
 from whimbrel.ops.norm import NormOps
+from whimbrel.ops.recurrent import RecurrentOps
 from whimbrel.ops.sampling import SamplingOps
 from whimbrel.ops.speculation import SpeculationOps
 from whimbrel.ops.tensor import Array, Tensor, TensorOps
@@ -43,6 +44,7 @@ class OpFamilies:
     attention: AttentionOps
     mla: MlaOps
     indexer: IndexerOps
+    recurrent: RecurrentOps
     hyper_connection: HyperConnectionOps
     moe: MoeOps
     sampling: SamplingOps

@@ -28,6 +28,10 @@ class Decay:
     bias: Tensor  # float32 [heads]
     limits: tuple[float, float] = (0.0, math.inf)  # of Δ
 
+    def __post_init__(self) -> None:
+        if self.limits[1] > 1e38:  # some configs write infinity as 1e308, which float32 cannot hold
+            object.__setattr__(self, "limits", (self.limits[0], math.inf))
+
 
 class RecurrentOps(ABC):
     """Ops that carry a state from each of a request's tokens to the next.

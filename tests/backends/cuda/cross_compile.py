@@ -22,6 +22,7 @@ from tests.backends.cuda.hazards import find_hazards
 from tests.backends.cuda.sweep import border_sizes
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
 from tests.support.gpu import HostOnlyBackend, normal, paged_batch
+from tests.support.recurrent import Conv, Delta, Mamba
 from whimbrel.backends import cuda
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.backends.cuda import tuning
@@ -195,6 +196,15 @@ def deepseek(ops):
     )
 
 
+def recurrent(ops):
+    """The sizes of Qwen3.5 and of Mamba-2, for a decode beside a prompt, and for draft tokens."""
+    mixers = Conv(512, 4), Conv(512, 3, plain=True), Delta(2, 4, 128, 128), Mamba(1, 4, 128, 64)
+    for mixer in mixers:
+        state = mixer.state(ops)
+        mixer.run(ops, state, [(500, 1), (0, 200)])
+        mixer.run(ops, state, [(9, 4)] * 2, keep=[0, 2])
+
+
 def speculation(ops):
     trees, tree, batch = (
         ops.speculation,
@@ -254,6 +264,7 @@ def main(name):
     every_variant_at_once(ops)
     the_rest(ops)
     deepseek(ops)
+    recurrent(ops)
     speculation(ops)
     if name == "sm_90":
         every_tile(ops, [*BASIC, "fp8-channel"])
@@ -267,6 +278,7 @@ def main(name):
     exact, _ = open_compiler(name, "float32")
     products(exact, ["dense", "int4"], [16])
     attention(exact, [128])
+    recurrent(exact)
 
 
 HOPPER_ONLY = {

@@ -15,8 +15,8 @@ from whimbrel.backends.pytorch.mla import TorchMla
 from whimbrel.cli import info
 
 # All but `linear`, so that Triton's kernels and PyTorch's ops take each other's results.
-FALLBACKS = ["tensor", "norm", "activation", "attention", "mla", "indexer", "hyper_connection"]
-FALLBACKS += ["moe", "sampling", "speculation"]
+FALLBACKS = ["tensor", "norm", "activation", "attention", "mla", "indexer", "recurrent"]
+FALLBACKS += ["hyper_connection", "moe", "sampling", "speculation"]
 SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "max_total_tokens": 1024}
 start = partial(open_engine, dtype="float32", **SMALL)
 

@@ -18,6 +18,7 @@ from whimbrel.backends.cpu.moe import CpuMoe
 from whimbrel.backends.cpu.norm import CpuNorm
 from whimbrel.backends.cpu.packing import Packer
 from whimbrel.backends.cpu.recording import Recorder
+from whimbrel.backends.cpu.recurrent import CpuRecurrent
 from whimbrel.backends.cpu.sampling import CpuSampling
 from whimbrel.backends.cpu.speculation import CpuSpeculation
 from whimbrel.backends.cpu.tensor import CpuTensor
@@ -53,6 +54,7 @@ class CpuBackend(HostBackend):
             attention=CpuAttention(native),
             mla=CpuMla(native, linear),
             indexer=CpuIndexer(native),
+            recurrent=CpuRecurrent(native),
             hyper_connection=CpuHyperConnection(native),
             moe=CpuMoe(native, self.packer),
             sampling=CpuSampling(native),

@@ -24,6 +24,7 @@ from whimbrel.backends.cuda.moe.host import HostMoe
 from whimbrel.backends.cuda.moe.ops import CudaMoe
 from whimbrel.backends.cuda.norm import CudaNorm
 from whimbrel.backends.cuda.packing import Matrix
+from whimbrel.backends.cuda.recurrent.ops import CudaRecurrent
 from whimbrel.backends.cuda.sampling.ops import CudaSampling
 from whimbrel.backends.cuda.speculation import CudaSpeculation
 from whimbrel.backends.cuda.tensor import CudaTensor
@@ -81,6 +82,7 @@ class CudaBackend(Backend):
             attention=CudaAttention(gpu, floats, self.page_size, attention_backend),
             mla=CudaMla(gpu, linear, self.page_size, flash),
             indexer=CudaIndexer(gpu, self.page_size),
+            recurrent=CudaRecurrent(gpu),
             hyper_connection=CudaHyperConnection(gpu),
             moe=moe,
             sampling=CudaSampling(gpu),

@@ -17,6 +17,7 @@ from whimbrel.backends.pytorch.linear import TorchLinear
 from whimbrel.backends.pytorch.mla import TorchMla
 from whimbrel.backends.pytorch.moe import TorchMoe
 from whimbrel.backends.pytorch.norm import TorchNorm
+from whimbrel.backends.pytorch.recurrent import TorchRecurrent
 from whimbrel.backends.pytorch.sampling import TorchSampling
 from whimbrel.backends.pytorch.speculation import TorchSpeculation
 from whimbrel.backends.pytorch.tensor import TorchTensor
@@ -53,6 +54,7 @@ class TorchBackend(Backend):
             attention=TorchAttention(context),
             mla=TorchMla(context, linear),
             indexer=TorchIndexer(context),
+            recurrent=TorchRecurrent(context),
             hyper_connection=TorchHyperConnection(context),
             moe=TorchMoe(context),
             sampling=TorchSampling(context),

@@ -11,6 +11,7 @@ from whimbrel.backends.reference.linear import ReferenceLinear
 from whimbrel.backends.reference.mla import ReferenceMla
 from whimbrel.backends.reference.moe import ReferenceMoe
 from whimbrel.backends.reference.norm import ReferenceNorm
+from whimbrel.backends.reference.recurrent import ReferenceRecurrent
 from whimbrel.backends.reference.sampling import ReferenceSampling
 from whimbrel.backends.reference.tensor import ReferenceTensor
 from whimbrel.ops.host import HostBackend
@@ -39,6 +40,7 @@ class ReferenceBackend(HostBackend):
             attention=ReferenceAttention(page_size),
             mla=ReferenceMla(linear, page_size),
             indexer=ReferenceIndexer(page_size),
+            recurrent=ReferenceRecurrent(),
             hyper_connection=ReferenceHyperConnection(),
             moe=ReferenceMoe(linear),
             sampling=ReferenceSampling(),
