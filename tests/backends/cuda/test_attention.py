@@ -18,7 +18,7 @@ from tests.support.gpu import (
     strided,
 )
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.attention.flash import FlashInferPrefill
+from whimbrel.backends.cuda.attention.flash import FlashInferPrefill, compact_page_tables
 from whimbrel.backends.cuda.attention.paged import Attention
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.rounding import to_float8
@@ -190,6 +190,18 @@ def test_the_shortest_prompts_for_hopper_prefill(half):
 @pytest.mark.parametrize("requests", [MIXED, LONG], ids=["mixed", "long"])
 def test_flashinfer(requests):
     check_attention(open_gpu(HALF, "flashinfer"), requests, 8, 2, 128)
+
+
+def test_scattered_page_tables_are_compacted_for_flashinfer(half):
+    batch = replace(
+        paged_batch(half, [(0, 1), (100, 29), (0, 64), (60, 5)]),  # of 1, 3, 1 and 2 pages
+        page_starts=half.upload(np.array([4, 12, 0, 8, 0], np.int32)),
+        pages=half.upload(np.arange(100, 116, dtype=np.int32)),
+    )
+    offsets, pages = compact_page_tables(batch, half.page_size, first=1)
+    assert (offsets.tolist(), pages.tolist()) == ([0, 3, 4, 6], [112, 113, 114, 100, 108, 109])
+    assert offsets.dtype == pages.dtype == batch.pages.dtype
+    assert (offsets.device.type, pages.device) == ("cpu", batch.pages.device)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ Requests of few queries stay on our kernel: it reads at the memory's limit, and 
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from whimbrel.backends.cuda.attention.paged import Attention
 from whimbrel.backends.cuda.gpu import Gpu
@@ -45,14 +46,10 @@ class FlashInferPrefill:
     def _plan(self, work: Attention) -> None:
         """Once a step. FlashInfer plans on the host, so this waits for the step before."""
         batch, layer, first = work.batch, work.layer, work.batch.decodes
-        queries, pages, lengths = (
-            column[first:].cpu()
-            for column in (batch.query_starts, batch.page_starts, batch.key_lengths)
-        )
+        queries, lengths = batch.query_starts[first:].cpu(), batch.key_lengths[first:].cpu()
         self._wrapper.plan(
             queries - first,
-            pages - pages[0],
-            batch.pages[int(pages[0]) : int(pages[-1])],
+            *compact_page_tables(batch, layer.page, first),
             (lengths - 1) % layer.page + 1,
             layer.kv_heads * layer.group,
             layer.kv_heads,
@@ -62,6 +59,18 @@ class FlashInferPrefill:
             sm_scale=work.scale,
             q_data_type=work.q.dtype,
         )
+
+
+def compact_page_tables(batch: Batch, page_size: int, first: int = 0) -> tuple[Tensor, Tensor]:
+    """The page tables of the requests from `first` on, end to end as FlashInfer reads them.
+
+    Returns int32 offsets `[requests + 1]` on the host, and int32 pages on the device.
+    """
+    starts, lengths = batch.page_starts[first:-1].cpu(), batch.key_lengths[first:].cpu()
+    counts = (lengths + page_size - 1) // page_size
+    offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
+    entries = torch.arange(int(offsets[-1])) + (starts - offsets[:-1]).repeat_interleave(counts)
+    return offsets, batch.pages[entries.to(batch.pages.device)]
 
 
 def import_flashinfer() -> Any:

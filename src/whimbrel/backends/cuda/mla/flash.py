@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whimbrel.backends.cuda.attention.flash import WORKSPACE, import_flashinfer, refuse
+from whimbrel.backends.cuda.attention.flash import (
+    WORKSPACE,
+    compact_page_tables,
+    import_flashinfer,
+    refuse,
+)
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.mla import LatentFormat, Latents
@@ -39,7 +44,8 @@ class FlashInferLatent:
                 workspace
             )
         if batch.positions is not self._planned:
-            tables = batch.query_starts, batch.page_starts, batch.pages, batch.key_lengths
+            offsets, pages = compact_page_tables(batch, page)
+            tables = batch.query_starts, offsets.to(pages.device), pages, batch.key_lengths
             wrapper.plan(
                 *tables, heads, width, rotary.shape[2], page, True, scale, plain.dtype, cache.dtype
             )
