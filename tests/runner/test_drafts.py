@@ -1,4 +1,4 @@
-"""A wrongly wired draft changes no answer, so its guesses are compared with an oracle's."""
+"""A wrongly wired draft changes no answer, so its draft tokens are compared with an oracle's."""
 
 import importlib.util
 import pickle

@@ -142,7 +142,7 @@ def test_depth_follows_acceptance_and_cost(acceptance, cost, requests):
     assert simulate(acceptance, cost, requests)[0] > (0.92 * best if requests == 1 else 0.96)
 
 
-def test_plain_steps_timed_on_a_busy_machine_do_not_make_useless_guesses_look_free():
+def test_plain_steps_timed_on_a_busy_machine_do_not_make_useless_drafts_look_free():
     _, policy = simulate(0, 0.2)
     for _ in range(5):
         policy.note(0, [1], 2.0)
@@ -153,7 +153,7 @@ def test_plain_steps_timed_on_a_busy_machine_do_not_make_useless_guesses_look_fr
     assert cycles < 40
 
 
-def test_guessing_resumes_when_it_becomes_worthwhile():
+def test_speculation_resumes_when_it_becomes_worthwhile():
     speed, policy = simulate(0, 0.2)
     assert speed > 0.97
     assert simulate(0.9, 0.2, policy=policy)[0] > 1.8
@@ -169,7 +169,7 @@ def test_a_depth_that_was_timed_on_a_busy_machine_is_tried_again(depth):
 
 
 @pytest.mark.parametrize("stall", [{"seconds": 1e4}, {"seconds": 1.2, "setup": 1e4}])
-def test_one_stall_does_not_end_guessing(stall):
+def test_one_stall_does_not_end_speculation(stall):
     _, policy = simulate(0, 0.2)
     policy.note(1, [1], **stall)
     assert [simulate(0.9, 0.2, policy=policy)[0] for _ in range(6)][-1] > 1.8

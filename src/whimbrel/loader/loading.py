@@ -1,4 +1,4 @@
-"""From a checkpoint and the flags to a runner that is ready for its first step."""
+"""Loads a checkpoint, allocates its caches, and builds a runner that is ready for a step."""
 
 import logging
 import time
@@ -22,13 +22,15 @@ logger = logging.getLogger(__name__)
 
 
 class Loaded(NamedTuple):
+    """The parts of an engine that depend on the model."""
+
     runner: Runner
     speculator: Speculator | None
     limits: Limits
 
 
 def check_model(checkpoint: Checkpoint, settings: EngineSettings) -> None:
-    """What can be refused from the config alone."""
+    """Refuse a family or a combination of flags that cannot run, from the config alone."""
     config = find_model(checkpoint.config).read(checkpoint.config)
     settings.check_combinations(
         has_experts=config.has_experts,

@@ -1,4 +1,4 @@
-"""Keeps replicas in the same pass, since their MLPs are spread over all ranks."""
+"""Keeps data-parallel replicas in the same forward pass, since all ranks share their MLPs."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,34 +14,41 @@ class DpProposal(NamedTuple):
     """The pass that one replica wants to run."""
 
     tokens: int
-    cut: int  # the tokens in its first half, should it be split
+    cut: int  # the tokens in its first micro-batch, should it be split
     form: int  # any other number than those above names one recording
 
 
 class DpDecision(NamedTuple):
+    """The pass that all replicas run."""
+
     whole: DpMetadata
     micro_batches: tuple[DpMetadata, ...]  # none if the pass is not split
 
 
 class DpSync:
-    """A step is any number of passes of a draft, and then one of the model.
+    """Has the replicas agree on the size and form of each forward pass.
 
+    A step is any number of passes of a draft, and then one of the model: its two stages.
     A replica that wants a later stage than another runs the earlier one with no tokens meanwhile.
     NCCL needs all ranks to make and replay a graph together, so a pass is recorded only if it has
     the same form everywhere.
     """
 
     def __init__(self, ranks: Ranks, least_split: int) -> None:
-        """Passes of the model overlap if a replica has `least_split` tokens, and ranks can."""
+        """With two-batch overlap, a pass is split once a replica has `least_split` tokens."""
         self._ranks, self._least_split = ranks, least_split
         self._idlers: list[Callable[[DpDecision], object]] = []
 
     def add_stage(self, idle: Callable[[DpDecision], object]) -> int:
-        """One that comes before those added so far."""
+        """Register a model's forward pass, and return its id. Stages added later run earlier.
+
+        `idle` runs that pass with no tokens.
+        """
         self._idlers.append(idle)
         return len(self._idlers) - 1
 
     def meet(self, stage: int, proposal: DpProposal) -> DpDecision:
+        """Wait until all replicas have reached `stage`, and return what they agree on."""
         while True:
             told = self._ranks.world.exchange([stage, *proposal])[:: self._ranks.replica.place.size]
             first = max(row[0] for row in told)

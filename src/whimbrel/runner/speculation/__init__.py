@@ -1,4 +1,4 @@
-"""Guesses several tokens cheaply, and has the model check them all in one pass."""
+"""Speculative decoding: drafts several tokens cheaply, and verifies them all in one pass."""
 
 from whimbrel.runner.speculation.loading import Speculation, load_speculation
 from whimbrel.runner.speculation.speculator import Speculator

@@ -1,4 +1,4 @@
-"""How deep to guess, from how often guesses were right and what steps have cost."""
+"""Chooses the depth of speculation, from measured acceptance rates and step times."""
 
 import statistics
 from collections import defaultdict, deque
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from whimbrel.ops.speculation import TreeShape
 
-_MEMORY = 0.97  # of a cycle's evidence, at each later one
-_FIRST_HOPE, _HOPE_WEIGHT = 0.65, 2.0  # the acceptance that is assumed, and as how many trials
+_DECAY = 0.97  # of a cycle's weight in the acceptance rates, at each later cycle
+_PRIOR, _PRIOR_WEIGHT = 0.65, 2.0  # the acceptance that is assumed, and as how many trials
 _MARGIN = 1.03  # the gain that is worth leaving plain decoding for
-_TRIAL_SHARE = 0.015  # of the time, which may go on trying whether guesses have become better
+_TRIAL_SHARE = 0.015  # of the time, which may go on trying whether drafts have become better
 _LARGEST_DEBT = 60  # plain steps; a stall that costs more puts off the next trial no further
 _REFRESH = 64  # cycles, after which a plain step is timed again
 _STALE = 512  # steps, after which a depth that has not run since is worth timing again
@@ -20,6 +20,8 @@ _LEAST_COST = 0.08
 
 
 class Policy:
+    """Estimates the tokens a second that each depth would give, and takes the best."""
+
     def __init__(self, shapes: Sequence[TreeShape], free_rows: int) -> None:
         """`shapes` has one tree for each depth from 1."""
         self._nodes, self._free_rows = [1, *(shape.nodes for shape in shapes)], free_rows
@@ -30,7 +32,7 @@ class Policy:
         self._steps = self._streak = 0
 
     def depth(self, requests: int, deepest: int | None = None) -> int:
-        """0 for a plain step."""
+        """The depth for the next step of so many requests; 0 for a plain step."""
         costs = self._costs(requests)[: None if deepest is None else deepest + 1]
         if not costs or self._streak >= _REFRESH:
             return 0
@@ -41,7 +43,7 @@ class Policy:
         return int(could_pay and self._credit > 0)
 
     def note(self, depth: int, lens: Sequence[int], seconds: float, setup: float = 0.0) -> None:
-        """A step gave each request `lens` tokens, after `setup` seconds that will not recur."""
+        """Record a step that gave its requests `lens` tokens, after a one-off `setup` time."""
         size = _size_class(len(lens))
         times = self._times[size]
         if depth in times:
@@ -58,28 +60,28 @@ class Policy:
             self._credit = max(self._credit, -_LARGEST_DEBT * plain)
         for level in range(len(self._trials) if depth else 0):
             tried = [length > level + 1 for length in lens if length > level and level < depth]
-            self._trials[level] = self._trials[level] * _MEMORY + len(tried)
-            self._hits[level] = self._hits[level] * _MEMORY + sum(tried)
+            self._trials[level] = self._trials[level] * _DECAY + len(tried)
+            self._hits[level] = self._hits[level] * _DECAY + sum(tried)
         if self._credit > 0:
             self._forget_stale(size)
 
     def _forget_stale(self, size: int) -> None:
-        """A depth that once seemed dear, on a busy machine say, would never be chosen again."""
+        """Drop old timings, or a depth timed on a busy machine would never be chosen again."""
         for depth, times in self._times[size].items():
             if depth and self._steps - self._timed_at[size, depth] > _STALE:
                 times.clear()
 
     def _yields(self) -> list[float]:
         """The tokens to expect at each depth. A seldom tried level is like the one above."""
-        yields, reached, rate = [1.0], 1.0, _FIRST_HOPE
+        yields, reached, rate = [1.0], 1.0, _PRIOR
         for hits, trials in zip(self._hits, self._trials, strict=True):
-            rate = (hits + _HOPE_WEIGHT * rate) / (trials + _HOPE_WEIGHT)
+            rate = (hits + _PRIOR_WEIGHT * rate) / (trials + _PRIOR_WEIGHT)
             reached *= rate
             yields.append(yields[-1] + reached)
         return yields
 
     def _costs(self, requests: int) -> list[float]:
-        """In plain steps, for each depth; none until a plain step has been timed."""
+        """The cost of each depth, in plain steps. Empty until a plain step has been timed."""
         times = self._times[_size_class(requests)]
         timed = {depth: statistics.median(each) for depth, each in times.items() if each}
         if 0 not in timed:
@@ -95,6 +97,6 @@ class Policy:
 
 
 def _size_class(requests: int) -> int:
-    """Batches whose sizes differ by under an eighth cost about the same."""
+    """Round a batch size down, since sizes that differ by under an eighth cost about the same."""
     spare = max(requests.bit_length() - 4, 0)
     return requests >> spare << spare
