@@ -140,7 +140,7 @@ def window() -> None:
             engine.add(Request(-1, prompt, SamplingParams(max_tokens=9, ignore_eos=True)))
             while not engine.step():
                 pass
-            pages.append(engine._scheduler._pool.recent.in_use)
+            pages.append(engine._scheduler.groups[1].pool.in_use)
             engine.cancel(-1)
     print(f"{'the pages that it holds':46}{pages[0]} at 32k, {pages[1]} at 2,048")
 

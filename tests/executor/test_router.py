@@ -1,3 +1,4 @@
+from whimbrel.core.cache import GroupCapacity
 from whimbrel.core.request import EngineOutput, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import Capacity
@@ -5,7 +6,7 @@ from whimbrel.executor.router import Router
 
 
 def new_router():
-    return Router(2, Capacity(4096, 64, 32, 512, 8), prefix_cache=True)
+    return Router(2, Capacity(4096, 32, 512, 8, (GroupCapacity("full", 64),)), prefix_cache=True)
 
 
 def place(router, id, prompt, salt=None):

@@ -160,7 +160,7 @@ def test_old_pages_are_freed(tmp_path):
     save(tiny_model("gemma2"), tmp_path)
     flags = {"max_num_seqs": 1, "max_num_batched_tokens": 32}
     engine = open_engine(tmp_path, device="cpu", dtype="float32", **flags)
-    assert engine.capacity.recent_pages * engine.capacity.page_size <= 160
+    assert engine.capacity.groups[1].pages * engine.capacity.page_size <= 160
     prompt = random_prompt(900)
     cold, warm, earlier = (
         run(engine, [each], seed=0, logprobs=1)[0] for each in (prompt, prompt, prompt[:500])

@@ -21,6 +21,7 @@ from tests.support.speech import (
 )
 from whimbrel import LLM, SamplingParams, WhimbrelError
 from whimbrel.core.request import Request, TimestampRules, TokenMask
+from whimbrel.core.step import Chunks, StepPlan
 from whimbrel.engine.constraints import MaskSchedule
 from whimbrel.media.spectrogram import log_mel
 from whimbrel.media.windows import Recording
@@ -87,7 +88,7 @@ def test_the_timestamp_rules_equal_transformers():
     theirs = transformers.WhisperTimeStampLogitsProcessor(config, begin_index=0)
     choices = TokenMask([first - 1], only=False, timestamps=TimestampRules(end, first, first + 5))
     request = Request(0, [1], SamplingParams(), script=(choices,))
-    chunk = SimpleNamespace(request=request, samples=True)
+    plan = StepPlan(Chunks.uniform([0], [0], [1]), [request])
     ops, rng = SimpleNamespace(read=lambda array: lambda: array), np.random.default_rng(0)
     forced = 0
     for _ in range(30):
@@ -95,7 +96,7 @@ def test_the_timestamp_rules_equal_transformers():
         for _ in range(12):
             logits = rng.normal(0, 2, (1, size)).astype(np.float32)
             masks = {0: script.allowed()}
-            narrower = timestamp_masks(ops, [chunk], masks, logits)
+            narrower = timestamp_masks(ops, plan, masks, logits)
             forced += len(narrower)
             flags = np.unpackbits((masks | narrower)[0].view(np.uint8), bitorder="little")[:size]
             expected = theirs(torch.tensor([tokens], dtype=torch.long), torch.tensor(logits))

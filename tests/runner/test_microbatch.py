@@ -1,7 +1,7 @@
 import pytest
 
 from whimbrel.backends.reference import ReferenceBackend
-from whimbrel.core.step import Chunk
+from whimbrel.core.step import Chunks
 from whimbrel.runner.microbatch import MicroBatchBuffer, choose_cut
 
 
@@ -15,8 +15,8 @@ from whimbrel.runner.microbatch import MicroBatchBuffer, choose_cut
         ((), False, [[], []]),
     ],
 )
-def test_the_cached_and_new_tokens_of_each_half(lengths, may_divide, expected):
-    chunks = [Chunk(None, 0, 7, [0] * length, [], True, []) for length in lengths]
+def test_the_cached_and_new_tokens_of_each_micro_batch(lengths, may_divide, expected):
+    chunks = Chunks([0] * len(lengths), [7] * len(lengths), list(lengths))
     cut = choose_cut(lengths, may_divide=may_divide)
     micro_batches = MicroBatchBuffer(ReferenceBackend(), 3).fill(chunks, cut, [None] * 2)
     for micro_batch, spans in zip(micro_batches, expected, strict=True):

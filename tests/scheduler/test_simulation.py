@@ -1,119 +1,35 @@
-"""The scheduler against a simulated device, whose cache holds token ids in place of keys."""
+"""Whatever the load and the cache groups, every request gets the answer that it would alone."""
 
 import random
-from collections import deque
-from dataclasses import replace
 
 import pytest
 
-from whimbrel.core.cache import RESERVED_PAGE
-from whimbrel.core.request import Request, TokenLogprobs
-from whimbrel.core.sampling import SamplingParams
-from whimbrel.core.settings import Capacity
-from whimbrel.core.step import PENDING, ChunkResult
-from whimbrel.scheduler import Scheduler
+from tests.scheduler.simulation import END, Simulation, answer_alone, sizes
+from whimbrel.core.cache import GroupCapacity
 
-END = 0
-
-
-def next_token(history):
-    return random.Random(hash(tuple(history))).randrange(25)
-
-
-def answer_alone(request, context):
-    tokens, wanted = list(request.prompt), request.params.max_tokens
-    while len(tokens) < (context if wanted is None else len(request.prompt) + wanted):
-        tokens.append(next_token(tokens))
-        if tokens[-1] == END and not request.params.ignore_eos:
-            break
-    return tokens[len(request.prompt) :]
-
-
-class Simulation:
-    def __init__(self, capacity, steps_ahead=0, prefix_cache=True, tail=0):
-        self.tail, self.recent_slots = tail, {}
-        self.capacity, self.steps_ahead = capacity, steps_ahead
-        self.scheduler = Scheduler(capacity, frozenset([END]), prefix_cache=prefix_cache)
-        self.slots, self.last_tokens, self.owners = {}, {}, {}
-        self.in_flight, self.updates, self.plans = deque(), {}, []
-
-    def add(self, prompt, salt=None, waits=False, **params):
-        request = Request(len(self.updates), prompt, SamplingParams(**params), salt)
-        self.updates[request.id] = []
-        self.scheduler.add(request, waits_for_host=waits)
-        return request
-
-    def step(self):
-        plan = self.scheduler.plan()
-        assert plan.chunks or self.in_flight or not self.scheduler.busy, "stuck"
-        if plan.chunks:
-            if self.tail and not self.in_flight:
-                self.scheduler.reserve_lookahead(plan, self.tail)
-            self.in_flight.append((plan, self.execute(plan)))
-        if len(self.in_flight) > (self.steps_ahead if plan.chunks and not plan.tail else 0):
-            for update in self.scheduler.retire(*self.in_flight.popleft()):
-                self.updates[update.request_id].append(update)
-
-    def finish(self):
-        while self.scheduler.busy:
-            self.step()
-
-    def execute(self, plan):
-        sizes = [len(chunk.tokens) for chunk in plan.chunks]
-        assert sum(sizes) <= self.capacity.step_tokens
-        assert sizes == sorted(sizes, key=lambda size: size > 1)
-        self.plans.append({chunk.request.id: len(chunk.tokens) for chunk in plan.chunks})
-        self.owners |= {
-            new_request.req_index: new_request.request.id for new_request in plan.new_requests
-        }
-        return [
-            self.verify(chunk) if plan.tail else self.execute_chunk(chunk) for chunk in plan.chunks
-        ]
-
-    def verify(self, chunk):
-        """Some guesses are right, and the rest leave their marks in the cache."""
-        accepted, tokens = 1 + chunk.start % (self.tail + 1), []
-        for node in range(self.tail + 1):
-            draft_token = [tokens[-1] if node < accepted else "wrong"] if node else chunk.tokens
-            result = self.execute_chunk(
-                replace(
-                    chunk, start=chunk.start + node, tokens=draft_token, samples=node < accepted
-                )
-            )
-            tokens += result.tokens
-        return ChunkResult(tokens)
-
-    def execute_chunk(self, chunk):
-        """A slot holds its salt and whole prefix, so that any wrong or unwritten page shows."""
-        assert self.owners[chunk.req_index] == chunk.request.id
-        assert RESERVED_PAGE not in chunk.pages
-        size = self.capacity.page_size
-        history = (chunk.request.cache_salt,)
-        for position in range(chunk.start):
-            stored = self.slots[chunk.pages[position // size], position % size]
-            assert stored[:-1] == history
-            if position > chunk.start - self.capacity.window:
-                assert self.recent_slots[chunk.recent[position // size], position % size] == stored
-            history = stored
-        for position, token in enumerate(chunk.tokens, chunk.start):
-            history += (self.last_tokens[chunk.req_index] if token == PENDING else token,)
-            self.slots[chunk.pages[position // size], position % size] = history
-            if self.capacity.window:
-                assert chunk.recent[position // size] != RESERVED_PAGE
-                self.recent_slots[chunk.recent[position // size], position % size] = history
-        rows = enumerate(chunk.targets, chunk.start + 1)
-        result = ChunkResult(scores=[TokenLogprobs(target, -row, 1, []) for row, target in rows])
-        if chunk.samples:
-            self.last_tokens[chunk.req_index] = next_token(history[1:])
-            result.tokens.append(self.last_tokens[chunk.req_index])
-        return result
+GROUPS = {
+    "full": [],
+    "window": [GroupCapacity("window", 20, 3)],
+    "long window": [GroupCapacity("window", 20, 9)],
+    "window that runs out": [GroupCapacity("window", 9, 6)],
+    "state": [GroupCapacity("state", 12)],
+    "state that runs out": [GroupCapacity("state", 5)],
+    "encoder": [GroupCapacity("encoder", 7, 6)],
+    "all": [
+        GroupCapacity("window", 12, 5),
+        GroupCapacity("state", 9),
+        GroupCapacity("encoder", 6, 1),
+    ],
+}
 
 
 def random_request(simulation, rng, stems):
+    has_encoder = "encoder" in simulation.device.groups
     prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(range(25), k=rng.randint(0, 5))
     return simulation.add(
         prompt,
         salt=rng.choice([None, None, "salt"]),
+        source=rng.choice([b"a", b"a", b"a", b"b", b"c", b"d"]) if has_encoder else None,
         waits=rng.random() < 0.1,
         max_tokens=rng.choice([None, 0, 1, rng.randint(2, 40 - len(prompt))]),
         ignore_eos=rng.random() < 0.5,
@@ -122,24 +38,29 @@ def random_request(simulation, rng, stems):
 
 
 @pytest.mark.parametrize("steps_ahead", [0, 1])
-@pytest.mark.parametrize("seed", range(12))
-def test_a_tiny_pool_with_cancellations(seed, steps_ahead):
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("groups", GROUPS)
+def test_a_tiny_pool_with_cancellations(groups, seed, steps_ahead):
     rng = random.Random(seed)
-    capacity = Capacity(
-        40, rng.choice([11, 14, 20]), 4, step_tokens=rng.choice([5, 16]), max_num_seqs=5
+    pages, step_tokens = rng.choice([11, 14, 20]), rng.choice([5, 16])
+    capacity = sizes(
+        *GROUPS[groups], context=40, pages=pages, step_tokens=step_tokens, max_num_seqs=5
     )
-    capacity = replace(capacity, window=[0, 3, 9][seed % 3], recent_pages=capacity.pages)
-    simulation = Simulation(capacity, steps_ahead, prefix_cache=seed % 4 > 0, tail=2 * (seed > 5))
+    simulation = Simulation(capacity, steps_ahead, prefix_cache=seed % 4 > 0, tail=2 * (seed > 3))
     stems = [rng.choices(range(25), k=24) for _ in range(3)]
     requests, cancelled = [], {}
-    while len(requests) < 80:
+    while len(requests) < 80 or not simulation.scheduler.load().preemptions:
+        assert len(requests) < 1000
         if rng.random() < 0.25:
             requests.append(random_request(simulation, rng, stems))
         if requests and rng.random() < 0.08:
             victim = rng.choice([r for r in requests if r.id in simulation.scheduler] or requests)
             simulation.scheduler.cancel(victim.id)
             cancelled.setdefault(victim.id, len(simulation.updates[victim.id]))
-        simulation.step()
+        fails = rng.random() < 0.01
+        plan = simulation.step(fails)
+        for request in plan.requests if fails else ():
+            cancelled.setdefault(request.id, len(simulation.updates[request.id]))
     simulation.finish()
 
     for request in requests:
@@ -159,18 +80,15 @@ def test_a_tiny_pool_with_cancellations(seed, steps_ahead):
 
     load = simulation.scheduler.load()
     assert (load.running, load.waiting, load.pages_in_use) == (0, 0, 0)
-    assert load.preemptions > 0 or simulation.tail
-    assert steps_ahead or (load.accept_length > 1) == (seed > 5)
-    assert not capacity.window or simulation.scheduler._pool.recent.in_use == 0
+    assert steps_ahead or (load.accept_length > 1) == (seed > 3)
 
 
-def roomy(**changes):
-    sizes = {"context": 400, "pages": 200, "page_size": 4, "step_tokens": 16, "max_num_seqs": 8}
-    return Simulation(Capacity(**(sizes | changes)))
+def simulate(**changes):
+    return Simulation(sizes(**changes))
 
 
 def test_a_long_prompt_shares_its_steps_with_running_streams():
-    simulation = roomy()
+    simulation = simulate()
     simulation.add([1], max_tokens=9, ignore_eos=True)
     simulation.step()
     simulation.add(list(range(40)), max_tokens=1)
@@ -179,7 +97,7 @@ def test_a_long_prompt_shares_its_steps_with_running_streams():
 
 
 def test_answers_are_cached_like_prompts_but_not_across_salts():
-    simulation = roomy()
+    simulation = simulate()
     first = simulation.add([1, 2, 3], max_tokens=15, ignore_eos=True)
     simulation.finish()
     for salt, cached in ((None, 16), ("other", 0)):
@@ -189,7 +107,7 @@ def test_answers_are_cached_like_prompts_but_not_across_salts():
 
 
 def test_equal_prompts_that_arrive_together_are_computed_once():
-    simulation = roomy(step_tokens=200)
+    simulation = simulate(step_tokens=200)
     for _ in range(4):
         simulation.add(list(range(41)), max_tokens=1)
     simulation.finish()
@@ -197,7 +115,7 @@ def test_equal_prompts_that_arrive_together_are_computed_once():
 
 
 def test_a_twin_that_waits_for_its_prefix_holds_up_nobody():
-    simulation = Simulation(Capacity(64, 64, 4, 64, 8))
+    simulation = simulate(context=64, pages=64, step_tokens=64)
     for token in (1, 1, 2, 2, 3, 3):
         simulation.add([token] * 9, max_tokens=1)
     simulation.finish()
@@ -205,19 +123,41 @@ def test_a_twin_that_waits_for_its_prefix_holds_up_nobody():
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
-    simulation = roomy(context=20, pages=7)
+    simulation = simulate(context=20, pages=7)
 
     def cached(token, length=9):
-        request = simulation.add([token] * length, max_tokens=1)
-        simulation.finish()
-        return simulation.updates[request.id][0].cached_tokens
+        return simulation.cached_tokens([token] * length)
 
     assert [cached(1), cached(2), cached(1), cached(3)] == [0, 0, 8, 0]
     assert [cached(1), cached(2)] == [8, 4]
 
 
+def test_a_page_that_two_requests_computed_at_once_is_kept_once():
+    simulation = simulate()
+    for _ in range(2):
+        simulation.add([1, 2], max_tokens=12, ignore_eos=True)
+    for _ in range(8):
+        simulation.step()
+    assert simulation.plans[-1] == {0: 1, 1: 1}
+    assert simulation.scheduler.load().pages_in_use == 2 + 2 * 1  # each has computed 9 tokens
+    simulation.finish()
+
+
+def test_a_decode_changes_its_page_table_only_at_a_page_border():
+    simulation = simulate()
+    simulation.add(list(range(21)), max_tokens=30, ignore_eos=True)
+    simulation.step()
+    simulation.step()
+    changed = []
+    for _ in range(8):
+        plan = simulation.scheduler.plan()
+        changed.append(sum(len(update.pages) for update in plan.groups["full"].table_updates))
+        simulation.scheduler.retire(plan, simulation.device.run(plan))
+    assert changed == [0, 0, 0, 1, 0, 0, 0, 1]
+
+
 def test_overload_does_not_thrash():
-    simulation = roomy(context=100, pages=51, max_num_seqs=12)
+    simulation = simulate(context=100, pages=51, max_num_seqs=12)
     for token in range(12):
         simulation.add([token] * 10, max_tokens=60, ignore_eos=True)  # four times the pool
     simulation.finish()
@@ -227,7 +167,7 @@ def test_overload_does_not_thrash():
 
 
 def test_an_abandoned_step_frees_its_requests_and_publishes_nothing():
-    simulation = roomy()
+    simulation = simulate()
     simulation.add(list(range(12)))
     simulation.scheduler.abandon(simulation.scheduler.plan())
     assert simulation.scheduler.load().pages_in_use == 0

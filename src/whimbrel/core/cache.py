@@ -1,15 +1,26 @@
-"""How a layer describes its cache, so that nothing above it needs to know what is inside."""
+"""Descriptions of caches as plain data, so that the scheduler needs no knowledge of layers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 RESERVED_PAGE = 0
-"""Padding rows read and write this page. No request is ever given it."""
+"""The page that padding rows read and write. No request is ever given it."""
+
+CacheKind = Literal["full", "window", "state", "encoder"]
+"""What a cache keeps for a request. All caches of one kind form a group, and share page tables.
+
+- `full`: entries for all of its tokens.
+- `window`: entries for its last `length` tokens, the current one included.
+- `state`: one entry, which sums up all tokens so far and fills a page. A layer starts from zero
+  at position 0, and otherwise from what the page holds.
+- `encoder`: `length` entries, which an encoder writes once.
+"""
 
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """One cached entry for every `tokens_per_entry` tokens, in the page of the last of them.
+    """One layer's cache: an entry for every `tokens_per_entry` tokens, in the last one's page.
 
     Attention declares `(2, kv_heads, head_dim)`: keys, then values, in an order that is the back
     end's own. An entry with one axis is a plain row, in a tensor `[pages, entries, row]`.
@@ -18,11 +29,24 @@ class CacheSpec:
     entry_shape: tuple[int, ...]
     dtype: str
     tokens_per_entry: int = 1
-    window: int | None = None  # if set, a token needs only the last so many, its own included
-    source_length: int | None = None  # if set, so many entries for each request, from an encoder
+    kind: CacheKind = "full"
+    length: int = 0  # see `CacheKind`
+
+    def with_window(self, window: int | None) -> Self:
+        """The same entries, kept for the last `window` tokens, or for all if that is `None`."""
+        return replace(self, kind="window" if window else "full", length=window or 0)
 
     def page_entries(self, page_size: int) -> int:
-        return max(page_size // self.tokens_per_entry, 1)
+        return 1 if self.kind == "state" else max(page_size // self.tokens_per_entry, 1)
 
     def page_elements(self, page_size: int) -> int:
         return self.page_entries(page_size) * math.prod(self.entry_shape)
+
+
+@dataclass(frozen=True)
+class GroupCapacity:
+    """The size of one cache group."""
+
+    kind: CacheKind
+    pages: int  # the reserved page included
+    length: int = 0  # the largest of its caches'

@@ -6,6 +6,7 @@ import os
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
+from whimbrel.core.cache import GroupCapacity
 from whimbrel.core.errors import SettingsError
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
@@ -189,14 +190,15 @@ class Capacity:
     """The sizes that a started engine settled on."""
 
     context: int  # tokens in one request, prompt and answer together
-    pages: int  # in the cache pool, the reserved page included
     page_size: int  # tokens
     step_tokens: int  # the budget of one step
     max_num_seqs: int  # requests that may run at once
-    window: int = 0  # tokens that windowed caches keep; 0 if the model has none
-    recent_pages: int = 0  # in the pool of those caches, the reserved page included
-    source_length: int = 0  # entries that an encoder writes for each request; 0 if there is none
-    step_new_requests: int | None = None  # requests that may take a seat in one step, if not all
+    groups: tuple[GroupCapacity, ...]  # at most one of each kind; the first is the full one
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def table_width(self, group: GroupCapacity) -> int:
+        """The most entries in one request's page table."""
+        tokens = {"state": 1, "encoder": group.length}.get(group.kind, self.context)
+        return self.pages_for(tokens)

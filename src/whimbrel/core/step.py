@@ -1,63 +1,121 @@
-"""The scheduler's orders for one step, and the runner's answer."""
+"""The scheduler's plan for one step, and the runner's result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
+from whimbrel.core.cache import CacheKind
 from whimbrel.core.request import Request, TokenLogprobs
 
 PENDING = -1
-"""Stands for the token that a step still in flight is sampling. Only the device knows it."""
+"""A placeholder for the token that a step in flight is sampling. Only the device knows it."""
 
 NOT_FINITE = -2
-"""Is sampled in place of a token from logits that hold a NaN or an infinity."""
+"""What is sampled in place of a token from logits that hold a NaN or an infinity."""
 
 
 @dataclass(slots=True)
-class Chunk:
-    """The tokens that one request runs in one step: a decode, a prompt, or part of a prompt."""
+class Chunks:
+    """The tokens of one forward pass, as columns with an entry for each chunk.
 
-    request: Request
-    req_index: int  # the request's row in the runner's per-request state
-    start: int  # tokens before these; their keys are in the cache
-    tokens: list[int]
-    pages: Sequence[int]  # covers at least `start + len(tokens)` tokens
-    samples: bool  # whether the last row chooses a token
-    targets: list[int]  # prompt tokens to score, one for each leading row
-    recent: Sequence[int] = ()  # like `pages`, in the pool of windowed caches
-    history: Sequence[int] = ()  # all of the request's confirmed tokens
+    A chunk is what one request runs: a decode, a prompt, or part of a prompt. Chunks of a single
+    token come first.
+    """
+
+    req_indices: list[int] = field(default_factory=list)  # rows of the runner's per-request state
+    starts: list[int] = field(default_factory=list)  # the tokens before it, which are cached
+    lengths: list[int] = field(default_factory=list)
+    samples: list[bool] = field(default_factory=list)  # whether its last row chooses a token
+    tokens: list[int] = field(default_factory=list)  # of all chunks, end to end
+    # By chunk, where there are any: the prompt tokens to score, one for each leading row.
+    targets: dict[int, list[int]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.req_indices)
+
+    @classmethod
+    def uniform(cls, req_indices: list[int], starts: list[int], tokens: list[int]) -> Self:
+        """Chunks that all sample, and share `tokens` equally."""
+        count = len(req_indices)
+        return cls(req_indices, starts, [len(tokens) // count] * count, [True] * count, tokens)
+
+    def padded(self, size: int, req_index: int, start: int = 0) -> "Chunks":
+        """These chunks of one length, then more of that length in `req_index`, up to `size`."""
+        missing, length = size - len(self), self.lengths[0] if self else 1
+        if not missing:
+            return self
+        return Chunks.uniform(
+            self.req_indices + [req_index] * missing,
+            self.starts + [start] * missing,
+            self.tokens + [0] * (missing * length),
+        )
 
 
 @dataclass(slots=True)
 class NewRequest:
-    """A request that takes a seat, for the first time or after preemption."""
+    """A request that is given a request index, for the first time or after preemption."""
 
     request: Request
     req_index: int
-    answer: list[int]  # what it has generated so far
+    history: Sequence[int]  # its confirmed tokens: the scheduler's own list, which goes on growing
+
+    @property
+    def answer(self) -> Sequence[int]:
+        """What it has generated so far."""
+        return self.history[len(self.request.prompt) :]
+
+
+class TableUpdate(NamedTuple):
+    """New values for the entries of one request's page table, from `first` on."""
+
+    req_index: int
+    first: int
+    pages: list[int]
+
+
+@dataclass(slots=True)
+class GroupPlan:
+    """What the runner must do to one cache group in a step, besides the forward pass."""
+
+    # The group's own queue. The runner empties it, so a plan that never runs loses no update.
+    table_updates: list[TableUpdate]
+    to_encode: list[tuple[int, bytes]] = field(default_factory=list)  # request index, input
+    copies_before: list[tuple[int, int]] = field(default_factory=list)  # source page, target page
+    copies_after: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class StepPlan:
-    """One forward pass. Chunks of a single token come first."""
+    """One forward pass, with the changes to caches that go with it."""
 
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: Chunks = field(default_factory=Chunks)
+    requests: list[Request] = field(default_factory=list)  # one for each chunk
+    groups: dict[CacheKind, GroupPlan] = field(default_factory=dict)
     new_requests: list[NewRequest] = field(default_factory=list)
-    tail: int = 0  # if set, all chunks decode, and their pages hold so many guesses too
+    budget: int = 0  # the tokens that the step has not spent
+    tail: int = 0  # if set, all chunks decode, and their pages hold so many draft tokens too
 
     @property
     def only_decodes(self) -> bool:
         """Whether every chunk runs the last token of an answer that is under way."""
-        return not self.new_requests and all(
-            len(chunk.tokens) == 1 and chunk.start >= len(chunk.request.prompt) and chunk.samples
-            for chunk in self.chunks
+        chunks = self.chunks
+        return (
+            not self.new_requests
+            and len(chunks.tokens) == sum(chunks.samples)
+            and all(
+                start >= len(request.prompt)
+                for start, request in zip(chunks.starts, self.requests, strict=True)
+            )
         )
 
 
 @dataclass(slots=True)
 class ChunkResult:
+    """What a step produced for one chunk."""
+
     tokens: list[int] = field(default_factory=list)  # all but the last of them are in the cache
     logprobs: list[TokenLogprobs] = field(default_factory=list)
-    scores: list[TokenLogprobs] = field(default_factory=list)  # one for each target
+    scores: Sequence[TokenLogprobs] = ()  # one for each target
 
 
 StepResult = list[ChunkResult]

@@ -110,7 +110,7 @@ class Engine:
 
     def _abandon(self, plan: StepPlan) -> list[int]:
         """Drop the requests of a step that failed, and return their ids."""
-        request_ids = [chunk.request.id for chunk in plan.chunks]
+        request_ids = [request.id for request in plan.requests]
         self._scheduler.abandon(plan)
         for request_id in request_ids:
             self._constraints.pop(request_id, None)
@@ -125,12 +125,12 @@ class Engine:
 
     def _launch(self, plan: StepPlan, tree: TreeShape | None) -> None:
         started, speculator = time.perf_counter(), self._speculator
-        ids = (chunk.request.id for chunk in plan.chunks) if self._constraints else ()
+        ids = (request.id for request in plan.requests) if self._constraints else ()
         masks = {id: self._constraints[id].allowed() for id in ids if id in self._constraints}
         if tree:
             self._scheduler.reserve_lookahead(plan, tree.tail)
         if speculator:
-            speculator.drafter.observe(plan)
+            speculator.observe(plan)
             if tree and plan.tail and (results := speculator.run(plan, tree, masks, self._advance)):
                 self._in_flight.append(_Launched(plan, lambda: results, started))
                 return

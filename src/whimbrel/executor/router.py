@@ -27,7 +27,7 @@ class Router:
     """
 
     def __init__(self, replicas: int, capacity: Capacity, *, prefix_cache: bool) -> None:
-        self._page_size, self._max_pages = capacity.page_size, capacity.pages
+        self._page_size, self._max_pages = capacity.page_size, capacity.groups[0].pages
         self._max_num_seqs = capacity.max_num_seqs
         self._hash_prompt = PromptHasher(self._page_size) if prefix_cache and replicas > 1 else None
         self._cached: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in range(replicas)]

@@ -111,7 +111,7 @@ class Attention:
     def _declare_cache(self, scope: Scope) -> Cache:
         entry, variant = (2, self._heads[1], self._shape.head_dim), self._variant
         window = variant.window or variant.chunk
-        return scope.declare_cache(CacheSpec(entry, scope.cache_dtype, window=window))
+        return scope.declare_cache(CacheSpec(entry, scope.cache_dtype).with_window(window))
 
     def _store(self, x: Tensor, batch: Batch) -> Tensor:
         """Write the keys and values of `x`, and return its queries."""

@@ -45,7 +45,7 @@ class Compressor:
         self._inputs = Projections(scope, parts)
         self._bias = scope.ops.upload((scope / "position_bias").array(shape.ratio, span * width))
         self.norm = (scope / "kv_norm").norm(width, shape.norm)
-        state = CacheSpec((2 * span * width,), "float32", window=span * shape.ratio)
+        state = CacheSpec((2 * span * width,), "float32").with_window(span * shape.ratio)
         self._state = scope.declare_cache(state)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -121,9 +121,9 @@ class CompressedAttention:
         ops, shape, format = self._ops, self._shape, self._format
         query_latent, row = self._down(x)
         query_latent = ops.norm.rms_norm(query_latent, self._query_norm)
-        cache, recent = self._window.storage, self._window.view(batch)
-        ops.mla.store_latents(row, self._key_norm, self._rope, format, cache, recent)
-        keys = [Latents(cache, key_ranges_of(ops.mla, recent, window=shape.window))]
+        cache, windowed = self._window.storage, self._window.view(batch)
+        ops.mla.store_latents(row, self._key_norm, self._rope, format, cache, windowed)
+        keys = [Latents(cache, key_ranges_of(ops.mla, windowed, window=shape.window))]
         if shape.ratio:
             keys.append(self._compressed(x, query_latent, batch))
 

@@ -41,7 +41,7 @@ class CrossAttention(Attention):
 
     def __init__(self, scope: Scope, shape: AttentionShape, source_norm: Norm, length: int) -> None:
         spec = CacheSpec((2, shape.kv_heads, shape.head_dim), scope.cache_dtype)
-        cache = scope.declare_cache(replace(spec, source_length=length))
+        cache = scope.declare_cache(replace(spec, kind="encoder", length=length))
         super().__init__(scope, replace(shape, causal=False), source_norm, cache)
         self._query = Linear(scope / "q_proj", shape.heads * shape.head_dim, shape.hidden)
 

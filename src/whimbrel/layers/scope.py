@@ -28,12 +28,8 @@ class Cache:
     storage: Tensor = None
 
     def view(self, batch: Batch) -> Batch:
-        """`batch`, with the slots and pages of this cache's pool."""
-        if self.spec.window is None and self.spec.source_length is None:
-            return batch
-        own = batch.recent if self.spec.window else batch.sources
-        assert own is not None
-        return own
+        """`batch`, with the slots and pages of this cache's group."""
+        return batch.for_group(self.spec.kind)
 
 
 class NormKind(NamedTuple):
@@ -124,5 +120,7 @@ class Scope:
         return self.tables.get((rope, width), self.ops, self.positions, rows)
 
     def declare_cache(self, spec: CacheSpec) -> Cache:
-        self.caches.append(Cache(spec if self.frees_windows else replace(spec, window=None)))
+        if spec.kind == "window" and not self.frees_windows:
+            spec = spec.with_window(None)
+        self.caches.append(Cache(spec))
         return self.caches[-1]

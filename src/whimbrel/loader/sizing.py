@@ -1,26 +1,26 @@
-"""Fits the cache pools and the context to the memory there is."""
+"""Fits the cache groups and the context to the memory there is."""
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from whimbrel.core.cache import RESERVED_PAGE
+from whimbrel.core.cache import RESERVED_PAGE, CacheKind, GroupCapacity
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import Capacity, EngineSettings
-from whimbrel.core.step import Chunk, StepPlan
-from whimbrel.layers.scope import Cache, Scope
+from whimbrel.core.step import Chunks, StepPlan
+from whimbrel.layers.scope import Scope
 from whimbrel.ops.backend import Backend
 from whimbrel.runner import Runner
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_DEFAULT = 2**20  # tokens; RoPE's table for more would take gigabytes of a GPU
-_SOURCE_SHARE = 0.25  # of the free memory, for what an encoder writes
+_PER_REQUEST_SHARE = 0.25  # of the free memory, for recurrent states and an encoder's output
 
 
 def wanted_capacity(settings: EngineSettings, ops: Backend, model_context: int) -> Capacity:
@@ -37,18 +37,24 @@ def wanted_capacity(settings: EngineSettings, ops: Backend, model_context: int) 
     else:
         pages = -(-settings.max_total_tokens // ops.page_size)
     context = min(context, pages * ops.page_size)
-    return Capacity(context, pages + 1, ops.page_size, step_tokens, max_num_seqs)
+    full = GroupCapacity("full", pages + 1)
+    return Capacity(context, ops.page_size, step_tokens, max_num_seqs, (full,))
 
 
-class _Pool:
-    """Caches that share their page tables."""
+class _Group:
+    """The caches of one kind, which share their page tables."""
 
-    def __init__(self, ops: Backend, caches: Iterable[Cache]) -> None:
-        self._ops, self.caches = ops, list(caches)
+    def __init__(self, scope: Scope, kind: CacheKind) -> None:
+        self._ops, self.kind = scope.ops, kind
+        self.caches = [cache for cache in scope.caches if cache.spec.kind == kind]
+        self.length = max((cache.spec.length for cache in self.caches), default=0)
         self.page_bytes: int = sum(
-            cache.spec.page_elements(ops.page_size) * np.dtype(cache.spec.dtype).itemsize
+            cache.spec.page_elements(scope.ops.page_size) * np.dtype(cache.spec.dtype).itemsize
             for cache in self.caches
         )
+
+    def sized(self, pages: int) -> GroupCapacity:
+        return GroupCapacity(self.kind, pages, self.length)
 
     def allocate(self, pages: int) -> None:
         for cache in self.caches:
@@ -64,89 +70,93 @@ def allocate_caches(
 ) -> Capacity:
     """Allocate as much of `wanted` as fits. A size that the user gave is never cut.
 
-    A request may hold `tail` guesses beside its tokens.
+    A request may hold `tail` draft tokens beside its own.
     """
-    ops, caches = scope.ops, scope.caches
-    whole = _Pool(ops, (c for c in caches if not (c.spec.window or c.spec.source_length)))
-    recent = _Pool(ops, (c for c in caches if c.spec.window))
-    wanted = _allocate_sources(settings, ops, wanted, [c for c in caches if c.spec.source_length])
-    wanted = replace(wanted, window=max((c.spec.window or 0 for c in caches), default=0))
-
-    def largest_step() -> None:
-        for pool in (whole, recent):
-            pool.allocate(RESERVED_PAGE + 1)
-        new_runner(wanted).launch(_largest_plan(wanted), {})()
+    ops, most_pages = scope.ops, wanted.groups[0].pages
+    _own_part(scope, 0)  # waits until all ranks have loaded their weights
+    max_num_seqs, per_request = _allocate_per_request(settings, scope, wanted)
+    full, window = _Group(scope, "full"), _Group(scope, "window")
+    by_token = [full, window] if window.caches else [full]
 
     def sized(pages: int, max_num_seqs: int) -> tuple[Capacity, int]:
-        """With its bytes. The windowed pool holds all that the seats could want at once."""
-        each = wanted.pages_for(wanted.window + tail) + 2
-        most = (
-            1 + max_num_seqs * each + (1 + ops.steps_ahead) * wanted.pages_for(wanted.step_tokens)
-        )
-        kept = min(pages, most) if wanted.window else 0
-        size = pages * whole.page_bytes + kept * recent.page_bytes
-        return replace(wanted, pages=pages, recent_pages=kept, max_num_seqs=max_num_seqs), size
+        """A capacity and its bytes. The window group holds all that requests could want at once."""
+        each = wanted.pages_for(window.length + tail) + 2
+        in_flight = (1 + ops.steps_ahead) * wanted.pages_for(wanted.step_tokens)
+        counts = {full: pages, window: min(pages, 1 + max_num_seqs * each + in_flight)}
+        groups = *(group.sized(counts[group]) for group in by_token), *per_request
+        size = sum(counts[group] * group.page_bytes for group in by_token)
+        return replace(wanted, max_num_seqs=max_num_seqs, groups=groups), size
 
-    def own_part(memory: int) -> int:
-        """The same on every rank."""
-        return scope.ranks.least(memory // scope.ranks.neighbours)
+    def largest_step() -> None:
+        for group in by_token:
+            group.allocate(RESERVED_PAGE + 1)
+        capacity, _ = sized(RESERVED_PAGE + 1, max_num_seqs)
+        new_runner(capacity).launch(_largest_plan(capacity), {})()
 
-    own_part(0)  # waits until all have loaded their weights
-    memory, max_num_seqs = own_part(ops.cache_memory(largest_step)), wanted.max_num_seqs
+    memory = _own_part(scope, ops.cache_memory(largest_step))
     asked = settings.max_total_tokens or settings.max_model_len or 1
     least = wanted.pages_for(asked) + 1
-    if wanted.window and not settings.max_num_seqs:
-        # Every seat has room for a window, so fewer of them leave more for a long context.
+    if window.caches and not settings.max_num_seqs:
+        # Every request has room for a window, so fewer of them leave more for a long context.
         for pages, fewest in (wanted.pages_for(wanted.context) + 1, max_num_seqs // 4), (least, 1):
             while max_num_seqs > max(fewest, 1) and sized(pages, max_num_seqs)[1] > memory:
                 max_num_seqs //= 2
-    more = range(least, max(wanted.pages, least) + 1)
+    more = range(least, max(most_pages, least) + 1)
     fitting = bisect_right(more, memory, key=lambda pages: sized(pages, max_num_seqs)[1])
     capacity, size = sized(more[max(fitting - 1, 0)], max_num_seqs)
-    if size > memory and size > (free := own_part(ops.free_memory())):
+    if size > memory and size > (free := _own_part(scope, ops.free_memory())):
         raise SettingsError(
             f"a cache of {asked} tokens needs {size / 2**20:.0f} MiB, but "
             f"{free / 2**20:.0f} MiB is free: lower max_total_tokens or max_model_len"
         )
-    whole.allocate(capacity.pages)
-    recent.allocate(capacity.recent_pages)
+    for group, chosen in zip(by_token, capacity.groups, strict=False):
+        group.allocate(chosen.pages)
 
-    tokens = (capacity.pages - 1) * ops.page_size
+    tokens = (capacity.groups[0].pages - 1) * ops.page_size
     logger.info("cache: %d tokens in %.0f MiB", tokens, size / 2**20)
     if tokens < wanted.context:
         logger.warning("memory limits the context to %d of %d tokens", tokens, wanted.context)
     return replace(capacity, context=min(wanted.context, tokens))
 
 
-def _allocate_sources(
-    settings: EngineSettings, ops: Backend, wanted: Capacity, caches: list[Cache]
-) -> Capacity:
-    if not caches:
-        return wanted
-    pool, length = _Pool(ops, caches), caches[0].spec.source_length or 0
-    each, free = wanted.pages_for(length) * pool.page_bytes, ops.free_memory()
-    max_num_seqs = settings.max_num_seqs or min(
-        wanted.max_num_seqs, max(int(free * _SOURCE_SHARE) // each, 1)
-    )
+def _allocate_per_request(
+    settings: EngineSettings, scope: Scope, wanted: Capacity
+) -> tuple[int, list[GroupCapacity]]:
+    """Allocate the groups whose size depends on the number of requests, and return that too."""
+    state, encoder = _Group(scope, "state"), _Group(scope, "encoder")
+    pages = {state: 2, encoder: wanted.pages_for(encoder.length)}  # a state, and a snapshot
+    groups = [group for group in pages if group.caches]
+    if not groups:
+        return wanted.max_num_seqs, []
+    each = sum(pages[group] * group.page_bytes for group in groups)
+    free = _own_part(scope, scope.ops.free_memory())
+    fitting = max(int(free * _PER_REQUEST_SHARE) // each, 1)
+    max_num_seqs = settings.max_num_seqs or min(wanted.max_num_seqs, fitting)
     if max_num_seqs * each > free:
+        what = "the encoder's output" if encoder.caches else "the recurrent state"
         raise SettingsError(
-            f"the encoder's output for {max_num_seqs} requests needs "
-            f"{max_num_seqs * each / 2**20:.0f} MiB, but {free / 2**20:.0f} MiB is free: "
-            "lower max_num_seqs"
+            f"{what} for {max_num_seqs} requests needs {max_num_seqs * each / 2**20:.0f} MiB, "
+            f"but {free / 2**20:.0f} MiB is free: lower max_num_seqs"
         )
-    pool.allocate(max_num_seqs * wanted.pages_for(length))
-    # Encoding one request's source is a whole step's work.
-    return replace(wanted, max_num_seqs=max_num_seqs, source_length=length, step_new_requests=1)
+    sizes = [group.sized(RESERVED_PAGE + 1 + max_num_seqs * pages[group]) for group in groups]
+    for group, size in zip(groups, sizes, strict=True):
+        group.allocate(size.pages)
+    return max_num_seqs, sizes
+
+
+def _own_part(scope: Scope, memory: int) -> int:
+    """This rank's share of its host's `memory`. All ranks must call this, and get the least."""
+    return scope.ranks.least(memory // scope.ranks.neighbours)
 
 
 def _largest_plan(capacity: Capacity) -> StepPlan:
-    """A step that fills the token budget and every seat, all on the reserved page."""
+    """A step that fills the token budget and every request index, all on the reserved page."""
     request = Request(-1, [0], SamplingParams(logprobs=1, prompt_logprobs=1))
-    length = min(capacity.step_tokens // capacity.max_num_seqs, capacity.context)
-    pages, tokens = [RESERVED_PAGE] * capacity.pages_for(length), [0] * length
-    chunks = [
-        Chunk(request, req_index, 0, tokens, pages, True, tokens[1:], pages)
-        for req_index in range(capacity.max_num_seqs)
-    ]
-    chunks[0].samples = length > 1  # or the step would only decode, and so be recorded
-    return StepPlan(chunks)
+    count = capacity.max_num_seqs
+    length = min(capacity.step_tokens // count, capacity.context)
+    chunks = Chunks.uniform(list(range(count)), [0] * count, [0] * (count * length))
+    if length > 1:
+        chunks.targets = dict.fromkeys(range(count), [0] * (length - 1))
+    else:
+        chunks.samples[0] = False  # or the step would only decode, and so be recorded
+    return StepPlan(chunks, [request] * count)

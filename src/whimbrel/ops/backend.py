@@ -88,6 +88,12 @@ class Backend(OpFamilies, ABC):
     def write(self, tensor: Tensor, array: Array) -> None:
         """Copy `array`, as it is now, into `tensor` once the work before it is done."""
 
+    def scatter(self, tensor: Tensor, indices: Array, values: Array) -> None:
+        """`tensor[indices] = values` for a flat int32 tensor, once the work before it is done."""
+        staged = self.zeros((2, len(indices)), np.int32)
+        self.write(staged, np.array([indices, values], np.int32))
+        tensor[staged[0]] = staged[1]
+
     @abstractmethod
     def read(self, tensor: Tensor) -> Callable[[], Array]:
         """Start copying `tensor` to the host. The returned function waits for the copy."""

@@ -1,23 +1,24 @@
 """The one ragged batch that every forward pass takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from whimbrel.core.cache import CacheKind
 from whimbrel.ops.tensor import Array, Tensor
 
 
 class DpMetadata(NamedTuple):
-    """What the replicas have agreed on for a pass."""
+    """What the data-parallel replicas have agreed on for a forward pass."""
 
     tokens: tuple[int, ...]  # each has at most so many
     recorded: bool  # if so, no size may depend on what the tensors hold
 
 
 class MicroBatch(NamedTuple):
-    """Where a part of a batch differs from the whole. A request may be in both halves."""
+    """One of two parts of a batch, as far as it differs from the whole. A request may span both."""
 
     tokens: slice
     requests: slice
@@ -25,6 +26,19 @@ class MicroBatch(NamedTuple):
     key_lengths: Tensor
     spans: tuple[tuple[int, int], ...]
     dp_metadata: DpMetadata
+
+
+class GroupPages(NamedTuple):
+    """Where a batch's entries are in one cache group. The fields are as in `Batch`.
+
+    A state or an encoder's output has no entry for each token: `slots` holds its first page.
+    """
+
+    slots: Tensor
+    page_starts: Tensor
+    pages: Tensor
+    key_lengths: Tensor | None = None  # with `max_keys`, if the keys are not the requests' tokens
+    max_keys: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,8 +55,8 @@ class Batch:
     slots: Tensor  # [tokens], page · page_size + row: where each token's key is stored
     query_starts: Tensor  # [requests + 1], offsets into `tokens`
     key_lengths: Tensor  # [requests], this step's tokens included
-    page_starts: Tensor  # [requests + 1], offsets into `pages`
-    pages: Tensor  # the page tables, end to end; the tail is unspecified
+    page_starts: Tensor  # [requests + 1], offsets into `pages`, in any order; the last is unused
+    pages: Tensor  # the page tables; what lies between and after them is unspecified
     output_rows: Tensor | None  # [outputs], the rows that need logits; None for all, in order
 
     # What the host knows without asking the device. A recording keeps the values it was made with.
@@ -56,24 +70,33 @@ class Batch:
     # [tokens], for trees. Bit i hides from a token the key stored i + 1 places before its own, so
     # its position is its place less the bits that are set. None, or 0, hides nothing.
     masks: Tensor | None = None
-    # The same tokens, with `slots` and `pages` in the pool of the caches that keep only a window.
-    recent: "Batch | None" = None
-    # The same queries, with the keys that an encoder wrote for their requests.
-    sources: "Batch | None" = None
+    # The fields above are those of the full group. Without `groups`, they serve every cache.
+    groups: Mapping[CacheKind, GroupPages] = field(default_factory=dict)
     dp_metadata: DpMetadata | None = None  # if there are other replicas
-    micro_batches: tuple[MicroBatch, ...] = ()  # if two are to overlap
+    micro_batches: tuple[MicroBatch, ...] = ()  # two, if they are to overlap
     # What layers work out once for a forward pass.
     memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def fresh(self) -> "Batch":
-        """The same tensors, with empty memos."""
-        return replace(self, recent=self.recent and replace(self.recent))
+        """The same tensors, with an empty memo."""
+        return replace(self)
+
+    def for_group(self, kind: CacheKind) -> "Batch":
+        """The same queries, with the slots and pages of one cache group."""
+        if kind == "full" or not self.groups:
+            return self
+        if kind not in self.memo:
+            given = self.groups[kind]._asdict().items()
+            own = {name: value for name, value in given if value is not None}
+            self.memo[kind] = replace(self, **own, groups={})
+        view: Batch = self.memo[kind]
+        return view
 
 
 def whole_request(
     upload: Callable[[Array], Tensor], pages: Sequence[int], page_size: int, length: int
 ) -> Batch:
-    """One request whose `length` tokens, all zero, are all new."""
+    """A batch of one request in `pages`, with `length` tokens that are all new and all zero."""
     positions = np.arange(length)
     slots = np.array(pages)[positions // page_size] * page_size + positions % page_size
     columns = 0 * positions, positions, slots, [0, length], [length], [0, len(pages)], pages

@@ -43,9 +43,9 @@ class LatentFormat:
         return self.plain + SCALE_BYTES * -(-self.plain // LATENT_GROUP)
 
     def spec(self, ratio: int = 1, window: int | None = None) -> CacheSpec:
-        if self.is_fp8:
-            return CacheSpec((self.rotary_at + 2 * self.rotary,), "uint8", ratio, window)
-        return CacheSpec((self.plain + self.rotary,), self.dtype, ratio, window)
+        width = self.rotary_at + 2 * self.rotary if self.is_fp8 else self.plain + self.rotary
+        dtype = "uint8" if self.is_fp8 else self.dtype
+        return CacheSpec((width,), dtype, ratio).with_window(window)
 
 
 @dataclass(frozen=True)

@@ -184,7 +184,7 @@ class ObservedLayer:
             batch = _batch(lengths[first : first + _SAMPLES_AT_ONCE], self._ops.page_size)
             start, end = end, end + len(batch.positions)
             cache.storage = self._ops.attention.allocate_cache(cache.spec, len(batch.pages))
-            x, residual = self._block(None, hidden[start:end], replace(batch, recent=batch), None)
+            x, residual = self._block(None, hidden[start:end], batch, None)
             hidden[start:end] = residual + x * self.config.scales.branch
 
 

@@ -1,84 +1,97 @@
 """Runs a function of a batch: eagerly, or by replaying a recording."""
 
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from operator import add
 from typing import Any, TypeVar
 
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import Chunk
+from whimbrel.core.step import Chunks
 from whimbrel.layers.tables import Tables
 from whimbrel.ops.backend import Backend
 from whimbrel.runner.dp_sync import EAGER, PADDED, DpDecision, DpProposal, DpSync
-from whimbrel.runner.inputs import InputBuffer, Inputs, padding_chunk
+from whimbrel.runner.inputs import InputBuffer, Inputs
 from whimbrel.runner.microbatch import MicroBatchBuffer, choose_cut
+from whimbrel.runner.page_tables import PageTables
 
 T = TypeVar("T")
 
 PLAIN_DECODE = "decode"
-"""The key of a network's usual work on one token for each request, which takes any padding."""
+"""The key of a model's usual work on one token for each request, which takes any padding."""
 
 
 class GraphRunner:
-    """Those of one network. A pass's result lasts until the next one of any network starts."""
+    """Runs one model's forward passes, eagerly or from recorded graphs.
+
+    Outputs are scratch: the next pass of any model overwrites them.
+    """
 
     def __init__(
         self,
         ops: Backend,
         capacity: Capacity,
         tables: Tables,
+        page_tables: PageTables,
         dp_sync: DpSync | None,
         usual: Callable[[Inputs], object],
     ) -> None:
         """With a `dp_sync`, the `usual` work also runs when only other replicas have tokens."""
-        self.ops, self.capacity, self.tables, self.dp_sync = ops, capacity, tables, dp_sync
-        self._buffer = InputBuffer(ops, capacity)
+        self.ops, self.capacity, self.dp_sync = ops, capacity, dp_sync
+        self.tables, self.page_tables = tables, page_tables
+        self._buffer = InputBuffer(ops, capacity, page_tables)
         self._recordings: dict[Hashable, Callable[[], Any]] = {}
-        self._idle = partial(self._launch, [], usual, PLAIN_DECODE)
+        self._idle = partial(self._launch, Chunks(), usual, PLAIN_DECODE)
         if dp_sync:
             self._stage = dp_sync.add_stage(self._idle)
             self._micro_batches = MicroBatchBuffer(ops, capacity.max_num_seqs)
 
     def padded_size(self, requests: int, rows: int = 1) -> int | None:
-        """The requests of `rows` rows each that a recording has room for, if there is one."""
+        """The size to pad `requests` of `rows` rows each to for replay; `None` to run eagerly."""
         size = self.ops.recorded_size(requests)
         return size and min(size, self.capacity.max_num_seqs, self.capacity.step_tokens // rows)
 
-    def run(self, chunks: Sequence[Chunk], work: Callable[[Inputs], T]) -> T:
+    def pad(self, chunks: Chunks, size: int, start: int = 0) -> Chunks:
+        """Fill up to `size` with chunks that touch only the reserved page and request index."""
+        return chunks.padded(size, self.capacity.max_num_seqs, start)
+
+    def run(self, chunks: Chunks, work: Callable[[Inputs], T]) -> T:
+        """Call `work` eagerly on the inputs of `chunks`."""
         return self._launch(chunks, work, None, self._meet(chunks, None))
 
-    def replay(self, chunks: Sequence[Chunk], work: Callable[[Inputs], T], key: Hashable) -> T:
-        """For chunks of one length. Calls with the same `key` must give the same `work`."""
+    def replay(self, chunks: Chunks, work: Callable[[Inputs], T], key: Hashable) -> T:
+        """Replay `work` on chunks of one length, recording it the first time.
+
+        Calls with the same `key` must give the same `work`.
+        """
         return self._launch(chunks, work, key, self._meet(chunks, key))
 
     def rest(self) -> None:
-        """In a step in which this replica has nothing to run."""
-        decision = self._meet([], PLAIN_DECODE)
+        """Take part in the other replicas' passes, in a step in which this one has no tokens."""
+        decision = self._meet(Chunks(), PLAIN_DECODE)
         if decision and any(decision.whole.tokens):
             self._idle(decision)
 
-    def _meet(self, chunks: Sequence[Chunk], key: Hashable) -> DpDecision | None:
+    def _meet(self, chunks: Chunks, key: Hashable) -> DpDecision | None:
         if not self.dp_sync:
             return None
-        lengths = [len(chunk.tokens) for chunk in chunks]
         forms: dict[Hashable, int] = {None: EAGER, PLAIN_DECODE: PADDED}
-        form = forms[key] if key in forms else 2 + zlib.crc32(repr((key, lengths)).encode())
-        return self.dp_sync.meet(self._stage, DpProposal(sum(lengths), _cut(chunks, key), form))
+        form = forms[key] if key in forms else 2 + zlib.crc32(repr((key, chunks.lengths)).encode())
+        proposal = DpProposal(len(chunks.tokens), _cut(chunks, key), form)
+        return self.dp_sync.meet(self._stage, proposal)
 
     def _launch(
         self,
-        chunks: Sequence[Chunk],
+        chunks: Chunks,
         work: Callable[[Inputs], T],
         key: Hashable,
         decision: DpDecision | None,
     ) -> T:
         recorded = decision.whole.recorded if decision else key is not None
         if decision and recorded and key == PLAIN_DECODE:
-            missing = decision.whole.tokens[0] - len(chunks)
-            chunks = [*chunks, *[padding_chunk(self.capacity)] * missing]
-        spans = [(chunk.start, len(chunk.tokens)) for chunk in chunks]
-        queries, keys = max((new for _, new in spans), default=1), max(map(sum, spans), default=1)
+            chunks = self.pad(chunks, decision.whole.tokens[0])
+        keys = max(map(add, chunks.starts, chunks.lengths), default=1)
         self.tables.reach(keys)
         shape = self._buffer.fill(chunks)
         splits = decision.micro_batches if decision else ()
@@ -87,8 +100,9 @@ class GraphRunner:
         )
 
         def bound() -> Callable[[], T]:
+            spans = list(zip(chunks.starts, chunks.lengths, strict=True))
             known = (self.capacity.context, ()) if key else (keys, spans)
-            inputs = self._buffer.inputs(shape, queries, *known)
+            inputs = self._buffer.inputs(shape, max(chunks.lengths, default=1), *known)
             if decision:
                 batch = replace(
                     inputs.batch, dp_metadata=decision.whole, micro_batches=micro_batches
@@ -104,5 +118,5 @@ class GraphRunner:
         return result
 
 
-def _cut(chunks: Sequence[Chunk], key: Hashable) -> int:
-    return choose_cut([len(chunk.tokens) for chunk in chunks], may_divide=key is None)
+def _cut(chunks: Chunks, key: Hashable) -> int:
+    return choose_cut(chunks.lengths, may_divide=key is None)

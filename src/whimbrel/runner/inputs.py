@@ -1,28 +1,27 @@
-"""A step's integers, sent to the device in one copy."""
+"""A step's integer inputs, which go to the device in one copy."""
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import dataclass
+from itertools import accumulate, compress
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
-from whimbrel.core.cache import RESERVED_PAGE
-from whimbrel.core.request import Request
-from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.cache import RESERVED_PAGE, GroupCapacity
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import Chunk
+from whimbrel.core.step import Chunks
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.batch import Batch
+from whimbrel.ops.batch import Batch, GroupPages
 from whimbrel.ops.tensor import Tensor
+from whimbrel.runner.page_tables import PageTables
 
 _ALIGNMENT = 4  # elements: GPU kernels are compiled for 16-byte addresses
-_NOBODY = Request(-1, [0], SamplingParams())
 
 
 class Shape(NamedTuple):
-    """Fixes where each column lies in the buffer, so a recording serves all steps of its shape."""
+    """A step's sizes. They fix where each column lies, so one recording serves all such steps."""
 
     tokens: int
     requests: int
@@ -33,6 +32,8 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
+    """The tensors of one forward pass, and of the sampling and scoring that follow it."""
+
     batch: Batch  # its output rows are those that sample, then those that are scored
     decode_indices: Tensor  # [decodes]
     sample_indices: Tensor  # [samples]
@@ -40,142 +41,113 @@ class Inputs:
     targets: Tensor  # [targets]
 
 
-def padding_chunk(capacity: Capacity, tokens: int = 1, start: int = 0) -> Chunk:
-    """It touches only the reserved pages and seat."""
-    pages = [RESERVED_PAGE] * capacity.pages_for(start + tokens)
-    return Chunk(_NOBODY, capacity.max_num_seqs, start, [0] * tokens, pages, True, [], pages)
-
-
-def source_pages(capacity: Capacity, req_index: int) -> range:
-    """Where the encoder's output for the request in `req_index` is kept."""
-    each = capacity.pages_for(capacity.source_length)
-    return range(req_index * each, (req_index + 1) * each)
-
-
 class InputBuffer:
-    """A second pool's slots and pages, or an encoder's, travel in a copy of their own."""
+    """A lasting device buffer that holds one step's columns, end to end."""
 
-    def __init__(self, ops: Backend, capacity: Capacity) -> None:
-        self._ops, self._capacity = ops, capacity
+    def __init__(self, ops: Backend, capacity: Capacity, page_tables: PageTables) -> None:
+        self._ops, self._capacity, self._page_tables = ops, capacity, page_tables
         requests, tokens = capacity.max_num_seqs, capacity.step_tokens
-        tables = requests * capacity.pages_for(max(capacity.context, capacity.source_length))
-        size = _offsets(_lengths(Shape(tokens, requests, requests, requests, tokens)))[-1] + tables
-        self._buffer = ops.zeros((size,), np.int32)
-        self._recent = ops.zeros((size if capacity.window else 0,), np.int32)
-        self._sources = ops.zeros((size if capacity.source_length else 0,), np.int32)
+        largest = Shape(tokens, requests, requests, requests, tokens)
+        self._buffer = ops.zeros((_offsets(self._lengths(largest))[-1],), np.int32)
 
-    def fill(self, chunks: Sequence[Chunk]) -> Shape:
-        tokens: list[int] = []
-        positions: list[int] = []
-        scored: list[int] = []
-        query_starts = [0]
-        for chunk in chunks:
-            scored += range(len(tokens), len(tokens) + len(chunk.targets))
-            tokens += chunk.tokens
-            positions += range(chunk.start, chunk.start + len(chunk.tokens))
-            query_starts.append(len(tokens))
-        slots, page_starts, pages = self._places(chunks, [chunk.pages for chunk in chunks])
-        if self._capacity.window:
-            recent_slots, _, recent = self._places(chunks, [chunk.recent for chunk in chunks])
-            self._write(self._recent, [recent_slots], recent)
-        if self._capacity.source_length:
-            self._fill_sources(chunks)
+    def fill(self, chunks: Chunks) -> Shape:
+        """Write the columns for `chunks`, once the work before them is done."""
+        req_indices, starts, lengths = chunks.req_indices, chunks.starts, chunks.lengths
+        decodes = lengths.count(1)
+        positions, owners = starts[:decodes], req_indices[:decodes]  # one for each token
+        for index in range(decodes, len(chunks)):
+            positions += range(starts[index], starts[index] + lengths[index])
+            owners += [req_indices[index]] * lengths[index]
+        query_starts = list(accumulate(lengths, initial=0))
+        sampled_rows = [end - 1 for end in compress(query_starts[1:], chunks.samples)]
+        scored_rows: list[int] = []
+        targets: list[int] = []
+        for index, own in chunks.targets.items():
+            scored_rows += range(query_starts[index], query_starts[index] + len(own))
+            targets += own
 
-        req_indices = [chunk.req_index for chunk in chunks]
-        last_rows = [end - 1 for end in query_starts[1:]]
-        sampling = [i for i, chunk in enumerate(chunks) if chunk.samples]
-        decodes = sum(len(chunk.tokens) == 1 for chunk in chunks)
-        columns = (
-            tokens,
+        columns = [
+            chunks.tokens,
             positions,
-            slots,
             query_starts,
-            [positions[row] + 1 for row in last_rows],
-            page_starts,
-            [last_rows[i] for i in sampling] + scored,
+            list(map(add, starts, lengths)),
+            sampled_rows + scored_rows,
             req_indices[:decodes],
-            [req_indices[i] for i in sampling],
-            [positions[last_rows[i]] for i in sampling],
-            [target for chunk in chunks for target in chunk.targets],
-        )
-        self._write(self._buffer, columns, pages)
-        return Shape(len(tokens), len(req_indices), decodes, len(sampling), len(scored))
-
-    def _places(
-        self, chunks: Sequence[Chunk], tables: Sequence[Sequence[int]]
-    ) -> tuple[list[int], list[int], Sequence[int]]:
-        """A batch's slots, page starts and pages."""
-        size = self._capacity.page_size
-        slots: list[int] = []
-        pages = array("i")
-        starts = [0]
-        for chunk, table in zip(chunks, tables, strict=True):
-            span = range(chunk.start, chunk.start + len(chunk.tokens))
-            slots += [table[p // size] * size + p % size for p in span]
-            pages.extend(table[: -(-span.stop // size)])
-            starts.append(len(pages))
-        return slots, starts, pages
-
-    def _fill_sources(self, chunks: Sequence[Chunk]) -> None:
-        capacity = self._capacity
-        tables = [source_pages(capacity, c.req_index) if c.request.source else () for c in chunks]
-        lengths = [capacity.source_length if table else 0 for table in tables]
-        starts = list(accumulate(map(len, tables), initial=0))
-        self._write(self._sources, [lengths, starts], [page for table in tables for page in table])
-
-    def _write(self, buffer: Tensor, columns: Sequence[list[int]], pages: Sequence[int]) -> None:
+            list(compress(req_indices, chunks.samples)),
+            [positions[row] for row in sampled_rows],
+            targets,
+        ]
+        for group in self._capacity.groups:
+            columns += self._group_columns(group, req_indices, owners, positions)
         flat = array("i")
         for column in columns:
             flat.fromlist(column + [0] * (-len(column) % _ALIGNMENT))
-        flat.extend(pages)
-        self._ops.write(buffer[: len(flat)], np.frombuffer(flat, np.int32))
+        self._ops.write(self._buffer[: len(flat)], np.frombuffer(flat, np.int32))
+        return Shape(len(positions), len(chunks), decodes, len(sampled_rows), len(targets))
 
     def inputs(
         self, shape: Shape, max_queries: int, max_keys: int, spans: Sequence[tuple[int, int]] = ()
     ) -> Inputs:
-        """Views of the buffers, as `fill` lays them out for `shape`."""
-        *views, pages = _cut(self._buffer, _lengths(shape))
-        tokens, positions, slots, query_starts, key_lengths, page_starts, rows, *rest = views
+        """Views of the buffer, as `fill` lays it out for `shape`."""
+        lengths = self._lengths(shape)
+        views = (
+            self._buffer[at : at + n] for at, n in zip(_offsets(lengths), lengths, strict=False)
+        )
+        tokens, positions, query_starts, key_lengths, rows = (next(views) for _ in range(5))
+        sampling = [next(views) for _ in range(4)]
+        groups = {}
+        for group in self._capacity.groups:
+            slots, page_starts, own_lengths = (next(views) for _ in range(3))
+            pages = GroupPages(slots, page_starts, self._page_tables[group.kind].device)
+            if group.kind == "encoder":
+                pages = pages._replace(key_lengths=own_lengths, max_keys=group.length)
+            groups[group.kind] = pages
         every_row = shape.samples == shape.tokens and not shape.targets
         batch = Batch(
             tokens=tokens,
             positions=positions,
-            slots=slots,
+            slots=groups["full"].slots,
             query_starts=query_starts,
             key_lengths=key_lengths,
-            page_starts=page_starts,
-            pages=pages,
+            page_starts=groups["full"].page_starts,
+            pages=groups["full"].pages,
             output_rows=None if every_row else rows,
             decodes=shape.decodes,
             max_queries=max_queries,
             max_keys=max_keys,
             spans=tuple(spans),
+            groups=groups,
         )
-        if self._capacity.window:
-            slots, pages = _cut(self._recent, [shape.tokens])
-            batch = replace(batch, recent=replace(batch, slots=slots, pages=pages))
-        if length := self._capacity.source_length:
-            lengths, starts, pages = _cut(self._sources, [shape.requests, shape.requests + 1])
-            keys = replace(batch, key_lengths=lengths, page_starts=starts, pages=pages)
-            batch = replace(batch, sources=replace(keys, max_keys=length))
-        return Inputs(batch, *rest)
+        return Inputs(batch, *sampling)
 
+    def _group_columns(
+        self, group: GroupCapacity, req_indices: list[int], owners: list[int], positions: list[int]
+    ) -> list[list[int]]:
+        """The `slots`, `page_starts` and `key_lengths` of one `GroupPages`."""
+        table, size = self._page_tables[group.kind], self._capacity.page_size
+        pages, width = table.host.data, table.width  # a memoryview is quicker to index
+        page_starts = [req_index * width for req_index in req_indices]
+        if group.kind in ("full", "window"):
+            slots = [
+                pages[owner * width + position // size] * size + position % size
+                for owner, position in zip(owners, positions, strict=True)
+            ]
+        else:
+            slots = [pages[owner * width] for owner in owners]
+        key_lengths = []
+        if group.kind == "encoder":  # padding has no keys
+            key_lengths = [0 if pages[at] == RESERVED_PAGE else group.length for at in page_starts]
+        return [slots, [*page_starts, 0], key_lengths]
 
-def _lengths(shape: Shape) -> tuple[int, ...]:
-    """Of the columns in `InputBuffer.fill`. The page tables follow them."""
-    tokens, requests, decodes, samples, targets = shape
-    batch = (tokens, tokens, tokens, requests + 1, requests, requests + 1, samples + targets)
-    return *batch, decodes, samples, samples, targets
+    def _lengths(self, shape: Shape) -> list[int]:
+        """The length of each column in `fill`."""
+        tokens, requests, decodes, samples, targets = shape
+        lengths = [tokens, tokens, requests + 1, requests, samples + targets]
+        lengths += [decodes, samples, samples, targets]
+        for group in self._capacity.groups:
+            lengths += [tokens, requests + 1, requests if group.kind == "encoder" else 0]
+        return lengths
 
 
 def _offsets(lengths: Sequence[int]) -> list[int]:
     return list(accumulate((n + -n % _ALIGNMENT for n in lengths), initial=0))
-
-
-def _cut(buffer: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-    """Columns of these lengths, and then all the rest."""
-    *starts, end = _offsets(lengths)
-    return [
-        *(buffer[start : start + n] for start, n in zip(starts, lengths, strict=True)),
-        buffer[end:],
-    ]

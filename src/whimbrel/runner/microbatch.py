@@ -1,4 +1,4 @@
-"""Cuts a batch in two, so that one half computes while the other's rows travel to their experts."""
+"""Two-batch overlap: one micro-batch computes while the other's rows travel to their experts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,18 +7,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from whimbrel.core.step import Chunk
+from whimbrel.core.step import Chunks
 from whimbrel.models import Model
 from whimbrel.models.base import Tap
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.batch import Batch, DpMetadata, MicroBatch
+from whimbrel.ops.batch import Batch, DpMetadata, GroupPages, MicroBatch
 from whimbrel.ops.tensor import Tensor
 
 _IMBALANCE = 0.02  # of the tokens, beyond which a prompt is cut rather than kept whole
 
 
 def choose_cut(lengths: Sequence[int], *, may_divide: bool) -> int:
-    """The tokens in the first half. A tree is never divided."""
+    """The number of tokens in the first micro-batch. Only with `may_divide` is a chunk split."""
     if not may_divide:
         return sum(lengths[: len(lengths) // 2])
     total = sum(lengths)
@@ -27,25 +27,26 @@ def choose_cut(lengths: Sequence[int], *, may_divide: bool) -> int:
 
 
 class MicroBatchBuffer:
-    """The columns that halves cannot take from the whole batch."""
+    """A lasting device buffer for the columns that micro-batches cannot slice from their batch."""
 
     def __init__(self, ops: Backend, max_num_seqs: int) -> None:
         self._ops, self._table = ops, ops.zeros((4, max_num_seqs + 4 - max_num_seqs % 4), np.int32)
 
     def fill(
-        self, chunks: Sequence[Chunk], cut: int, spreads: Sequence[DpMetadata]
+        self, chunks: Chunks, cut: int, dp_metadatas: Sequence[DpMetadata]
     ) -> tuple[MicroBatch, ...]:
-        starts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
+        """Split `chunks` after `cut` tokens, and send both parts' columns to the device."""
+        starts = list(accumulate(chunks.lengths, initial=0))
         table, micro_batches = np.zeros(self._table.shape, np.int32), []
         for row, low, high, dp_metadata in zip(
-            (0, 2), (0, cut), (cut, starts[-1]), spreads, strict=True
+            (0, 2), (0, cut), (cut, starts[-1]), dp_metadatas, strict=True
         ):
             own = [i for i in range(len(chunks)) if max(starts[i], low) < min(starts[i + 1], high)]
             ends = [min(starts[i + 1], high) for i in own]
             spans = []
             for i, end in zip(own, ends, strict=True):
                 skipped = max(low - starts[i], 0)
-                spans.append((chunks[i].start + skipped, end - starts[i] - skipped))
+                spans.append((chunks.starts[i] + skipped, end - starts[i] - skipped))
             table[row, 1 : len(own) + 1] = [end - low for end in ends]
             table[row + 1, : len(own)] = [sum(span) for span in spans]
             requests = slice(own[0], own[-1] + 1) if own else slice(0, 0)
@@ -58,7 +59,7 @@ class MicroBatchBuffer:
 
 
 class Overlapped(Model):
-    """Runs a model's own code once for each half. The first is ahead in every layer."""
+    """Runs a model once for each micro-batch, taking turns. The first is ahead in every layer."""
 
     def __init__(self, model: Model, ops: Backend, alternate: Callable[..., None]) -> None:
         self._model, self._ops, self._alternate = model, ops, alternate
@@ -85,6 +86,11 @@ class Overlapped(Model):
 
 def _cut(batch: Batch, micro_batch: MicroBatch) -> Batch:
     tokens, requests = micro_batch.tokens, micro_batch.requests
+    starts = slice(requests.start, requests.stop + 1)
+    groups = {  # models with an encoder run on one rank, so no group has lengths of its own
+        kind: GroupPages(group.slots[tokens], group.page_starts[starts], group.pages)
+        for kind, group in batch.groups.items()
+    }
     return replace(
         batch,
         tokens=batch.tokens[tokens],
@@ -93,11 +99,11 @@ def _cut(batch: Batch, micro_batch: MicroBatch) -> Batch:
         masks=None if batch.masks is None else batch.masks[tokens],
         query_starts=micro_batch.query_starts,
         key_lengths=micro_batch.key_lengths,
-        page_starts=batch.page_starts[requests.start : requests.stop + 1],
+        page_starts=batch.page_starts[starts],
         output_rows=None,
         decodes=len(range(batch.decodes)[requests]),
         spans=micro_batch.spans if batch.spans else (),
-        recent=batch.recent and _cut(batch.recent, micro_batch),
+        groups=groups,
         dp_metadata=micro_batch.dp_metadata,
         micro_batches=(),
     )

@@ -1,27 +1,29 @@
 """Runs one step: eagerly, or by replaying a recording if it only decodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from whimbrel.core.cache import CacheKind
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import Chunk, ChunkResult, NewRequest, StepPlan, StepResult
+from whimbrel.core.step import ChunkResult, Chunks, StepPlan, StepResult
 from whimbrel.layers.scope import Scope
 from whimbrel.models import Model
 from whimbrel.ops.batch import whole_request
 from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.runner.dp_sync import DpSync
 from whimbrel.runner.graph_runner import PLAIN_DECODE, GraphRunner
-from whimbrel.runner.inputs import Inputs, padding_chunk, source_pages
+from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.microbatch import Overlapped
+from whimbrel.runner.page_tables import PageTables
 from whimbrel.runner.sampling_states import SamplingStates
-from whimbrel.runner.scores import Scores, hand_out, most_wanted, score
+from whimbrel.runner.scores import Scores, assign_logprobs, max_top_logprobs, score
 from whimbrel.runner.timestamps import timestamp_masks
 
 _SCORED_ROWS = 128  # at a time, which bounds the memory for prompt logits
-_LEAST_SPLIT = 64  # tokens; each half reads the weights again, which fewer cannot make up for
+_LEAST_SPLIT = 64  # tokens; fewer cannot make up for reading the weights twice
 
 
 class _Outputs(NamedTuple):
@@ -34,38 +36,52 @@ class _Outputs(NamedTuple):
 
 
 class Runner:
+    """Launches the steps that the scheduler plans, and collects their results."""
+
     def __init__(self, model: Model, scope: Scope, capacity: Capacity, vocab_size: int) -> None:
         ops, ranks = scope.ops, scope.ranks
-        self._ops, self._capacity, self.replica = ops, capacity, ranks.replica
+        self._ops, self._capacity, self._caches = ops, capacity, scope.caches
+        self.replica = ranks.replica
         self.model = Overlapped(model, ops, ranks.alternate) if ranks.alternate else model
         dp_sync = DpSync(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
-        self.graphs = GraphRunner(ops, capacity, scope.tables, dp_sync, self._forward)
+        self.page_tables = PageTables(ops, capacity)
+        self.graphs = GraphRunner(
+            ops, capacity, scope.tables, self.page_tables, dp_sync, self._forward
+        )
         self.sampling_states = SamplingStates(ops, capacity.max_num_seqs, vocab_size)
-        self._padding = padding_chunk(capacity)
 
     def launch(self, plan: StepPlan, masks: Mapping[int, Array]) -> Callable[[], StepResult]:
         """Start the step. The returned function waits for its result.
 
         `masks` holds the tokens allowed next, for each constrained request in the plan, by its id.
         """
+        self.page_tables.apply(plan)
         for new_request in plan.new_requests:
             self.sampling_states.assign(new_request, constrained=new_request.request.id in masks)
-            self._encode(new_request)
-        self.sampling_states.allow(plan.chunks, masks)
+        self.sampling_states.allow(plan, masks)
 
+        for kind, group in plan.groups.items():
+            for req_index, encoder_input in group.to_encode:
+                self._encode(kind, req_index, encoder_input)
+            self._copy_pages(kind, group.copies_before)
         outputs = self._run(plan.chunks)
-        if narrower := timestamp_masks(self._ops, plan.chunks, masks, outputs.logits):
+        for kind, group in plan.groups.items():
+            self._copy_pages(kind, group.copies_after)
+
+        if narrower := timestamp_masks(self._ops, plan, masks, outputs.logits):
             # A draw depends only on its seed and position, so the other rows keep their tokens.
-            self.sampling_states.allow(plan.chunks, narrower)
+            self.sampling_states.allow(plan, narrower)
             again = self.sample(outputs.logits, outputs.req_indices, outputs.positions)
             outputs = outputs._replace(tokens=again)
         tokens = self._ops.read(outputs.tokens)
-        logprobs = self._score_samples(plan.chunks, outputs)
-        scores = self._score_prompts(plan.chunks, outputs)
-        return lambda: _collect(plan.chunks, tokens().tolist(), logprobs(), scores)
+        logprobs = self._score_samples(plan, outputs)
+        scores = self._score_prompts(plan, outputs)
+        return lambda: _collect(plan, tokens().tolist(), logprobs(), scores)
 
     def sample(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
-        """The first rank of the replica decides."""
+        """Sample int32 `[rows]` from logits `[rows, vocab]`, and broadcast them from the replica's
+        rank 0.
+        """
         tokens = self._ops.sampling.sample(
             logits, req_indices, positions, self.sampling_states.state
         )
@@ -74,25 +90,32 @@ class Runner:
             self.replica.follow(self.sampling_states.state.last_tokens)
         return tokens
 
-    def _encode(self, new_request: NewRequest) -> None:
-        if source := new_request.request.source:
-            capacity = self._capacity
-            place = (
-                source_pages(capacity, new_request.req_index),
-                capacity.page_size,
-                capacity.source_length,
-            )
-            self.model.encode(
-                np.frombuffer(source, np.float32), whole_request(self._ops.upload, *place)
-            )
+    def _encode(self, kind: CacheKind, req_index: int, encoder_input: bytes) -> None:
+        """Run the encoder, and store its output in the request's pages of that group."""
+        (length,) = (group.length for group in self._capacity.groups if group.kind == kind)
+        pages = self.page_tables[kind].row(req_index).tolist()
+        batch = whole_request(self._ops.upload, pages, self._capacity.page_size, length)
+        self.model.encode(np.frombuffer(encoder_input, np.float32), batch)
 
-    def _run(self, chunks: Sequence[Chunk]) -> _Outputs:
-        decoding = all(len(c.tokens) == 1 and c.samples and not c.targets for c in chunks)
+    def _copy_pages(self, kind: CacheKind, copies: list[tuple[int, int]]) -> None:
+        """Copy pages within each cache of a group, whose entries must be plain rows."""
+        if not copies:
+            return
+        ops = self._ops
+        sources, targets = (ops.zeros((len(copies),), np.int32) for _ in range(2))
+        for tensor, pages in zip((sources, targets), zip(*copies, strict=True), strict=True):
+            ops.write(tensor, np.array(pages, np.int32))  # `upload` would wait for the device
+        for cache in self._caches:
+            if cache.spec.kind == kind:
+                rows = ops.view(cache.storage, (cache.storage.shape[0], -1))
+                ops.tensor.put_rows(ops.tensor.take_rows(rows, sources), rows, targets)
+
+    def _run(self, chunks: Chunks) -> _Outputs:
+        decoding = len(chunks.tokens) == sum(chunks.samples) and not chunks.targets
         size = self.graphs.padded_size(len(chunks)) if decoding else None
         if size is None:
             return self.graphs.run(chunks, self._forward)
-        padded = [*chunks, *[self._padding] * (size - len(chunks))]
-        return self.graphs.replay(padded, self._forward, PLAIN_DECODE)
+        return self.graphs.replay(self.graphs.pad(chunks, size), self._forward, PLAIN_DECODE)
 
     def _forward(self, inputs: Inputs) -> _Outputs:
         ops, state, samples = self._ops, self.sampling_states.state, inputs.sample_indices.shape[0]
@@ -103,22 +126,22 @@ class Runner:
         tokens = self.sample(logits, req_indices, positions)
         return _Outputs(logits, tokens, hidden[samples:], inputs.targets, req_indices, positions)
 
-    def _score_samples(self, chunks: Sequence[Chunk], outputs: _Outputs) -> Scores:
-        if (top := most_wanted(chunks)) is None:
+    def _score_samples(self, plan: StepPlan, outputs: _Outputs) -> Scores:
+        if (top := max_top_logprobs(plan)) is None:
             return list
-        rows = sum(chunk.samples for chunk in chunks)  # the rest are padding
+        rows = sum(plan.chunks.samples)  # the rest are padding
         return score(self._ops, outputs.logits[:rows], outputs.tokens[:rows], top)
 
-    def _score_prompts(self, chunks: Sequence[Chunk], outputs: _Outputs) -> dict[int, list[Scores]]:
+    def _score_prompts(self, plan: StepPlan, outputs: _Outputs) -> dict[int, list[Scores]]:
         """The scores of each chunk that has targets, by its index."""
         scores: dict[int, list[Scores]] = {}
         end = 0
-        for index, chunk in enumerate(chunks):
-            start, end = end, end + len(chunk.targets)
+        for index, targets in plan.chunks.targets.items():
+            start, end = end, end + len(targets)
             for first in range(start, end, _SCORED_ROWS):
                 rows = slice(first, min(first + _SCORED_ROWS, end))
                 logits = self.model.logits(outputs.scored[rows])
-                top = chunk.request.params.prompt_logprobs or 0
+                top = plan.requests[index].params.prompt_logprobs or 0
                 scores.setdefault(index, []).append(
                     score(self._ops, logits, outputs.targets[rows], top)
                 )
@@ -127,15 +150,15 @@ class Runner:
 
 
 def _collect(
-    chunks: Sequence[Chunk],
+    plan: StepPlan,
     tokens: list[int],
     logprobs: list[TokenLogprobs],
     scores: dict[int, list[Scores]],
 ) -> StepResult:
     sampled = iter(tokens)
-    results = [ChunkResult([next(sampled)] if chunk.samples else []) for chunk in chunks]
+    results = [ChunkResult([next(sampled)] if samples else []) for samples in plan.chunks.samples]
     if logprobs:
-        hand_out(logprobs, chunks, results)
+        assign_logprobs(logprobs, plan, results)
     for index, blocks in scores.items():
         results[index].scores = [score for block in blocks for score in block()]
     return results

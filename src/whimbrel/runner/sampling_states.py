@@ -1,11 +1,11 @@
 """Keeps each running request's sampling settings on the device."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from whimbrel.core.step import Chunk, NewRequest
+from whimbrel.core.step import NewRequest, StepPlan
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState, Uses
 from whimbrel.ops.tensor import Array
@@ -62,8 +62,10 @@ class SamplingStates:
         self._ops.write(state.floats[req_index], floats)
         self._ops.write(state.ints[req_index], ints.astype(np.int32))  # a seed's words wrap
 
-    def allow(self, chunks: Sequence[Chunk], masks: Mapping[int, Array]) -> None:
+    def allow(self, plan: StepPlan, masks: Mapping[int, Array]) -> None:
         """Write the masks of the tokens allowed next. `masks` is keyed by request id."""
-        for chunk in chunks if masks else ():
-            if chunk.request.id in masks:
-                self._ops.write(self.state.allowed[chunk.req_index], masks[chunk.request.id])
+        if not masks:
+            return
+        for request, req_index in zip(plan.requests, plan.chunks.req_indices, strict=True):
+            if request.id in masks:
+                self._ops.write(self.state.allowed[req_index], masks[request.id])

@@ -1,19 +1,20 @@
-"""Logprobs, from the device to the host."""
+"""Computes logprobs on the device, and copies them to the host."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 
 from whimbrel.core.request import TokenLogprobs
-from whimbrel.core.step import Chunk, StepResult
+from whimbrel.core.step import StepPlan, StepResult
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.tensor import Tensor
 
 Scores = Callable[[], list[TokenLogprobs]]
-"""Waits for the scores of some rows."""
+"""A function that waits for the logprobs of some rows, and returns them."""
 
 
 def score(ops: Backend, logits: Tensor, tokens: Tensor, top: int) -> Scores:
+    """Start scoring `tokens` `[rows]`, with the `top` likeliest of `logits` `[rows, vocab]`."""
     copies = [ops.read(tensor) for tensor in ops.sampling.logprobs(logits, tokens, top)]
     return lambda: [
         TokenLogprobs(ids[0], values[0], rank, list(zip(ids[1:], values[1:], strict=True)))
@@ -21,16 +22,16 @@ def score(ops: Backend, logits: Tensor, tokens: Tensor, top: int) -> Scores:
     ]
 
 
-def most_wanted(chunks: Iterable[Chunk]) -> int | None:
-    """The alternatives to score sampled tokens with; `None` if nobody asks for logprobs."""
-    tops = (chunk.request.params.logprobs for chunk in chunks if chunk.samples)
+def max_top_logprobs(plan: StepPlan) -> int | None:
+    """The most alternatives that a sampling request asks for; `None` if none wants logprobs."""
+    tops = (request.params.logprobs for request in compress(plan.requests, plan.chunks.samples))
     return max((top for top in tops if top is not None), default=None)
 
 
-def hand_out(scores: list[TokenLogprobs], chunks: Sequence[Chunk], results: StepResult) -> None:
+def assign_logprobs(scores: list[TokenLogprobs], plan: StepPlan, results: StepResult) -> None:
     """Give each request what it asked for, from the scores of all the tokens in `results`."""
     rows = iter(scores)
-    for chunk, result in zip(chunks, results, strict=True):
+    for request, result in zip(plan.requests, results, strict=True):
         own = list(islice(rows, len(result.tokens)))
-        if (top := chunk.request.params.logprobs) is not None:
+        if (top := request.params.logprobs) is not None:
             result.logprobs = [replace(each, top=each.top[:top]) for each in own]

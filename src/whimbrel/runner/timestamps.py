@@ -4,23 +4,24 @@ The chance of a pause is spread over many neighbouring timestamps, so each alone
 When all of them together are likelier than any other token, the next token must be one of them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 
-from whimbrel.core.step import Chunk
+from whimbrel.core.step import StepPlan
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.tensor import Array, Tensor
 
 
 def timestamp_masks(
-    ops: Backend, chunks: Sequence[Chunk], masks: Mapping[int, Array], logits: Tensor
+    ops: Backend, plan: StepPlan, masks: Mapping[int, Array], logits: Tensor
 ) -> dict[int, Array]:
     """Narrower masks, by request id, for the requests that must now sample a timestamp.
 
     `logits` is `[samples, vocab]`. It is read, and so waited for, only for Whisper's requests.
     """
-    requests = [chunk.request for chunk in chunks if chunk.samples] if masks else []
+    requests = list(compress(plan.requests, plan.chunks.samples)) if masks else []
     rules = [request.script[-1].timestamps if request.script else None for request in requests]
     if not any(rules):
         return {}

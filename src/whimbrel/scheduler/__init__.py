@@ -1,4 +1,4 @@
-"""Decides what runs in each step and where its keys go. Integers only: no tensor, no model."""
+"""Decides what runs in each step, and in which pages. Integers only: no tensor, no model."""
 
 from whimbrel.scheduler.scheduler import Scheduler
 

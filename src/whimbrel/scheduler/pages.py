@@ -1,86 +1,83 @@
-"""The page pool: every page is free, private to one request, or shared through the radix tree."""
+"""A pool of reference-counted pages, which also serves as the prefix cache."""
 
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from whimbrel.core.cache import RESERVED_PAGE
-from whimbrel.core.settings import Capacity
-from whimbrel.scheduler.radix import RadixTree
-from whimbrel.scheduler.recent import RecentPool
-from whimbrel.scheduler.sequence import Sequence, page_table
 
 
 class PagePool:
-    def __init__(self, capacity: Capacity, *, share_prefixes: bool) -> None:
-        self.total = capacity.pages - 1
-        self._page_size = capacity.page_size
-        self._share_prefixes = share_prefixes
+    """Every page is free, held by requests, or cached under a hash until its room is needed."""
+
+    def __init__(self, pages: int, *, prefix_cache: bool) -> None:
+        """`pages` includes the reserved page. Without `prefix_cache`, nothing is ever published."""
+        self.total, self.prefix_cache = pages - 1, prefix_cache
+        self.cached: dict[bytes, int] = {}  # the published pages, held or not, by hash
+        self._hashes: dict[int, bytes] = {}  # the inverse
+        self._holders: Counter[int] = Counter()
         # A stack: pages that were touched are used again first, and the others cost no memory.
         self._free = list(range(self.total, RESERVED_PAGE, -1))
-        self._tree = RadixTree()
-        self.recent = RecentPool(capacity) if capacity.window else None
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently released first
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders)
 
     @property
     def available(self) -> int:
-        return len(self._free) + self._tree.evictable
+        return len(self._free) + len(self._evictable)
 
-    def shortfall(self, sequence: Sequence, tokens: int) -> int:
-        """The pages that `sequence` still needs to hold `tokens` tokens."""
-        return max(0, -(-tokens // self._page_size) - len(sequence.pages))
+    def evictable_among(self, pages: list[int]) -> list[int]:
+        """Those of `pages` that nobody holds, and that therefore count as available."""
+        return list(filter(self._evictable.__contains__, pages)) if self._evictable else []
 
-    def extend(self, sequence: Sequence, count: int) -> None:
-        for _ in range(count):
-            sequence.pages.append(self._free.pop() if self._free else self._tree.evict())
+    def take(self) -> int:
+        """Hold a page to write in. If none is free, evict the least recently used."""
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._evictable.popitem(last=False)
+            del self.cached[self._hashes.pop(page)]
+        self._holders[page] = 1
+        return page
 
-    def open_window(self, sequence: Sequence, tokens: int) -> None:
-        """Windowed caches get their pages only as a step is about to write up to `tokens`."""
-        if self.recent:
-            self.recent.extend(sequence, tokens)
+    def hold(self, pages: list[int]) -> None:
+        """Add a reference to each of these cached pages."""
+        self._holders.update(pages)
+        for page in self.evictable_among(pages):
+            del self._evictable[page]
 
-    def claim_prefix(self, sequence: Sequence) -> int:
-        """Start `sequence` on the longest cached prefix, and return its length in tokens."""
-        for index in range(sequence.reusable // self._page_size):
-            if not self._tree.follow(sequence.path, sequence.hashes.pages[index]):
-                break
-        if self.recent:
-            self._tree.release(sequence.path, keep=self.recent.resident(sequence.path))
-            self.recent.claim(sequence)
-        sequence.pages = page_table(node.page for node in sequence.path)
-        return len(sequence.pages) * self._page_size
-
-    def is_about_to_hit(self, sequence: Sequence, others: Iterable[Sequence]) -> bool:
-        """Whether one of `others` is already computing the next page that `sequence` needs."""
-        index = len(sequence.path)
-        if not self._share_prefixes or index >= sequence.reusable // self._page_size:
-            return False
-        key = sequence.hashes.pages[index]
-        return any(
-            len(other.path) == index
-            and other.path[-1:] == sequence.path[-1:]
-            and other.hashes.pages[index : index + 1] == [key]
-            for other in others
-        )
-
-    def publish(self, sequence: Sequence) -> None:
-        """Share the full pages that `sequence` has computed, and move its window on."""
-        full = sequence.computed // self._page_size if self._share_prefixes else 0
-        for index in range(len(sequence.path), full):
-            sequence.hashes.extend(sequence.tokens, sequence.computed)
-            key, page = sequence.hashes.pages[index], sequence.pages[index]
-            if self._tree.follow(sequence.path, key):
-                # Computed twice. A step in flight may still read our copy, but steps run in
-                # order, so it is done before a later one can write there.
-                sequence.pages[index] = sequence.path[-1].page
-                self._free.append(page)
+    def release(self, pages: Iterable[int]) -> None:
+        """Drop a reference to each page. Cached pages are later evicted in this order."""
+        holders = self._holders
+        for page in pages:
+            if left := holders[page] - 1:
+                holders[page] = left
+                continue
+            holders.pop(page)
+            if page in self._hashes:
+                self._evictable[page] = None
             else:
-                self._tree.grow(sequence.path, key, page)
-            if self.recent:
-                self.recent.share(sequence, index)
-        if self.recent:
-            self.recent.slide(sequence)
+                self._free.append(page)
 
-    def release(self, sequence: Sequence) -> None:
-        self._free.extend(reversed(sequence.pages[len(sequence.path) :]))
-        self._tree.release(sequence.path)
-        sequence.pages = page_table()
-        if self.recent:
-            self.recent.release(sequence)
+    def touch(self, pages: list[int]) -> None:
+        """Mark cached pages as just used."""
+        for page in self.evictable_among(pages):
+            self._evictable.move_to_end(page)
+
+    def publish(self, page: int, hash: bytes) -> int:
+        """Cache a held page under `hash`, and return the page that the caller holds from now on.
+
+        If another request computed the same page first, the caller gets that one in exchange.
+        A step in flight may still read the duplicate. But steps run in order, so it has finished
+        before a later one can write there.
+        """
+        if not self.prefix_cache:
+            return page
+        first = self.cached.setdefault(hash, page)
+        if first == page:
+            self._hashes[page] = hash
+        else:
+            self.hold([first])
+            self.release([page])
+        return first

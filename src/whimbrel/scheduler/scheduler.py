@@ -2,20 +2,21 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 
-from whimbrel.core.request import EngineOutput, FinishReason, Request, SchedulerStats
+from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import Capacity
 from whimbrel.core.step import (
     NOT_FINITE,
     PENDING,
-    Chunk,
     ChunkResult,
+    GroupPlan,
     NewRequest,
     StepPlan,
     StepResult,
 )
+from whimbrel.scheduler.groups import build_groups
 from whimbrel.scheduler.hashing import PromptHasher
-from whimbrel.scheduler.pages import PagePool
 from whimbrel.scheduler.sequence import Sequence
 
 _NOT_FINITE_ERROR = (
@@ -23,17 +24,21 @@ _NOT_FINITE_ERROR = (
     "pass 65,504 and need --dtype bfloat16"
 )
 
+_Chunk = tuple[Sequence, int]  # with the number of its tokens that run
+
 
 class Scheduler:
-    """First come, first served. Plans are retired in order, and one may be made before that."""
+    """Plans steps for requests, first come, first served.
+
+    Plans are retired in order, and the next one may be made while one is in flight.
+    """
 
     def __init__(
         self, capacity: Capacity, end_tokens: frozenset[int], *, prefix_cache: bool
     ) -> None:
-        self._capacity = capacity
-        self._end_tokens = end_tokens
+        self._capacity, self._end_tokens, self._prefix_cache = capacity, end_tokens, prefix_cache
+        self.groups = build_groups(capacity, prefix_cache=prefix_cache)
         self._hash_prompt = PromptHasher(capacity.page_size)
-        self._pool = PagePool(capacity, share_prefixes=prefix_cache)
         self._free_indices = list(reversed(range(capacity.max_num_seqs)))
         self._sequences: dict[int, Sequence] = {}  # until they end and their last step retires
         self._waiting: deque[Sequence] = deque()
@@ -48,11 +53,12 @@ class Scheduler:
         return bool(self._sequences)
 
     def load(self) -> SchedulerStats:
-        pool = self._pool
+        """The current counts. Pages are those of the first cache group."""
+        pool = self.groups[0].pool
         return SchedulerStats(
             running=len(self._running),
             waiting=len(self._waiting),
-            pages_in_use=pool.total - pool.available,
+            pages_in_use=pool.in_use,
             pages_total=pool.total,
             preemptions=self._preemptions,
             verified=self._verified,
@@ -60,6 +66,7 @@ class Scheduler:
         )
 
     def add(self, request: Request, *, waits_for_host: bool = False) -> None:
+        """Queue a request. One that `waits_for_host` never has two decodes in flight."""
         params = request.params
         room = self._capacity.context - len(request.prompt)
         limit = len(request.prompt) + (room if params.max_tokens is None else params.max_tokens)
@@ -73,184 +80,262 @@ class Scheduler:
 
     def cancel(self, request_id: int) -> None:
         sequence = self._sequences.get(request_id)
-        if sequence is not None and not sequence.ended:
+        if sequence is not None and sequence.status != "ended":
             self._end(sequence)
 
     def plan(self) -> StepPlan:
         """The next step. It is empty if nothing can run until a step in flight retires."""
-        plan = StepPlan()
-        if not self._make_room():
-            return plan
-        budget = self._capacity.step_tokens
+        groups = {group.kind: GroupPlan(group.table_updates) for group in self.groups}
+        plan = StepPlan(groups=groups, budget=self._capacity.step_tokens)
         # Decodes go first, so that a long prompt never holds up a running stream.
-        for sequence in sorted(self._running, key=lambda sequence: sequence.gap > 1):
-            budget -= self._schedule(plan, sequence, budget)
-        if self._waiting:
-            self._take_in(plan, budget)
-        plan.chunks.sort(key=lambda chunk: len(chunk.tokens) > 1)
+        decodes, prefills = [], []
+        for sequence in self._running:  # which only ever loses its last element here
+            gap = sequence.gap
+            if gap > 1:
+                prefills.append(sequence)
+            elif gap:
+                if sequence.planned == sequence.allocated and not self._grow(sequence, plan):
+                    return StepPlan()
+                if sequence.status == "running":
+                    decodes.append((sequence, 1))
+        plan.budget -= len(decodes)
+        _add_chunks(plan, decodes)
+        if prefills or self._waiting:
+            chunks = self._plan_prefills(prefills, plan)
+            if prefills and not (decodes or chunks) and self._preempt_youngest():
+                return self.plan()
+            _add_chunks(plan, sorted(chunks, key=lambda chunk: chunk[1] > 1))
         return plan
 
     def reserve_lookahead(self, plan: StepPlan, tail: int) -> None:
-        """Give the newest plan room for `tail` guesses after each token, if that harms nobody.
+        """Give the newest plan room for `tail` draft tokens after each token, if there is room.
 
         Such a plan must be retired before the next is made, since its length is not known.
         """
-        sequences = [self._sequences[chunk.request.id] for chunk in plan.chunks]
-        needs = [self._pool.shortfall(each, each.planned + tail) for each in sequences]
+        sequences = [self._sequences[request.id] for request in plan.requests]
         if (
-            plan.only_decodes
-            and len(sequences) * (1 + tail) <= self._capacity.step_tokens
-            and sum(needs) <= self._pool.available
-            and all(each.planned + tail <= self._capacity.context for each in sequences)
+            not plan.only_decodes
+            or len(sequences) * tail > plan.budget
+            or any(each.planned + tail > self._capacity.context for each in sequences)
         ):
-            plan.tail = tail
-            for sequence, needed in zip(sequences, needs, strict=True):
-                self._pool.extend(sequence, needed)
-                self._pool.open_window(sequence, sequence.planned + tail)
+            return
+        for sequence in sequences:
+            end = sequence.planned + tail
+            if end > sequence.allocated:
+                if not self._can_allocate(sequence, end):
+                    return
+                self._allocate(sequence, end, plan)
+        plan.tail = tail
 
     def retire(self, plan: StepPlan, results: StepResult) -> list[EngineOutput]:
+        """Take in the results of the oldest plan in flight, and return what requests gained."""
         if plan.tail:
             self._verified += len(results)
             self._accepted += sum(len(result.tokens) for result in results)
-        updates = (self._confirm(*pair) for pair in zip(plan.chunks, results, strict=True))
-        return [update for update in updates if update is not None]
+        chunks, outputs = plan.chunks, []
+        columns = plan.requests, chunks.starts, chunks.lengths, chunks.samples, results
+        for request, start, length, sampled, result in zip(*columns, strict=True):
+            sequence = self._sequences[request.id]
+            sequence.steps -= 1
+            sequence.pending -= sampled
+            if sequence.status == "ended":
+                self._forget_if_retired(sequence)
+            elif output := self._confirm(sequence, start, start + length, result):
+                outputs.append(output)
+        return outputs
 
     def abandon(self, plan: StepPlan) -> None:
         """Retire a plan that failed to run, and cancel its requests."""
-        for chunk in plan.chunks:
-            self.cancel(chunk.request.id)
-        self.retire(plan, [ChunkResult() for _ in plan.chunks])
+        for request in plan.requests:
+            self.cancel(request.id)
+        self.retire(plan, [ChunkResult() for _ in plan.requests])
 
-    def _make_room(self) -> bool:
-        """Give every running request the page for its next token, at the cost of the youngest."""
-        for sequence in self._running:  # which only ever loses its last element here
-            needed = self._pool.shortfall(sequence, sequence.planned + sequence.gap)
-            while needed > self._pool.available and sequence.pages:
-                if any(other.steps for other in self._sequences.values()):
-                    return False
-                self._preempt(self._running.pop())
-            if sequence.pages:
-                self._pool.extend(sequence, needed)
+    def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
+        """Allocate a decode's next page, preempting the youngest sequences (even it) as needed.
+
+        Returns False if that has to wait for a step in flight.
+        """
+        while sequence.status == "running":
+            if self._can_allocate(sequence, sequence.planned + 1):
+                self._allocate(sequence, sequence.planned + 1, plan)
+                break
+            if not self._preempt_youngest():
+                return False
         return True
 
-    def _take_in(self, plan: StepPlan, budget: int) -> None:
-        """Admit waiting requests. One whose prefix is being computed lets others pass meanwhile."""
-        pool, waiting, passed = self._pool, self._waiting, 0
+    def _plan_prefills(self, prefills: list[Sequence], plan: StepPlan) -> list[_Chunk]:
+        """Spend what is left of the budget on running prefills, and then on waiting requests."""
+        chunks = []
+        for sequence in prefills:
+            if count := self._chunk_length(sequence, plan):
+                self._allocate(sequence, sequence.planned + count, plan)
+                plan.budget -= count
+                chunks.append((sequence, count))
+        if len(chunks) == len(prefills) and self._waiting and self._free_indices:
+            chunks += self._admit_waiting(plan)
+        return chunks
+
+    def _admit_waiting(self, plan: StepPlan) -> list[_Chunk]:
+        """Admit requests in order. One whose prefix is being computed lets others pass."""
+        waiting, size, passed, chunks = self._waiting, self._capacity.page_size, 0, []
+        prefills = [each for each in self._running if each.computed < len(each.hashes.pages) * size]
         while (
-            budget
+            plan.budget > 0
             and self._free_indices
             and passed < min(len(waiting), self._capacity.max_num_seqs)
         ):
             sequence = waiting[passed]
-            cached = pool.claim_prefix(sequence)
-            if pool.is_about_to_hit(sequence, self._running):
-                pool.release(sequence)
+            sequence.planned = sequence.computed = self._longest_hit(sequence)
+            if self._is_about_to_hit(sequence, prefills):
                 passed += 1
                 continue
-            if not self._admit(sequence, cached):
-                return
+            verdicts = [group.can_admit(sequence) for group in self.groups]
+            if not all(verdicts) or not (count := self._chunk_length(sequence, plan)):
+                break
             del waiting[passed]
-            answer = sequence.tokens[len(sequence.request.prompt) :]
-            plan.new_requests.append(NewRequest(sequence.request, sequence.req_index, answer))
-            budget -= self._schedule(plan, sequence, budget)
-            if len(plan.new_requests) == self._capacity.step_new_requests:
-                return
+            self._start(sequence, plan)
+            self._allocate(sequence, sequence.planned + count, plan)
+            plan.budget -= count
+            chunks.append((sequence, count))
+            prefills.append(sequence)
+        return chunks
 
-    def _admit(self, sequence: Sequence, cached: int) -> bool:
-        pool = self._pool
-        needed = pool.shortfall(sequence, len(sequence.tokens))
-        # With a spare page for everyone, a preempted request cannot return until another ends.
-        spare = len(self._running) + 1 if self._running else 0
-        if needed + spare > pool.available:
-            pool.release(sequence)
-            return False
-        pool.extend(sequence, needed)
-        sequence.planned = sequence.computed = cached
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
-        sequence.req_index = self._free_indices.pop()
-        self._running.append(sequence)
-        return True
+    def _longest_hit(self, sequence: Sequence) -> int:
+        """The longest prefix, in tokens, that every group can serve.
 
-    def _schedule(self, plan: StepPlan, sequence: Sequence, budget: int) -> int:
-        """Add as much of `sequence` to `plan` as `budget` allows, and return what that spent."""
-        start, count = sequence.planned, min(sequence.gap, budget)
-        if not count:
+        This is not the least of their answers: a group that serves 10 pages may not serve 8.
+        """
+        hit, limit = sequence.reusable, -1
+        while hit != limit:
+            limit = hit
+            for group in self.groups:
+                hit = group.longest_hit(sequence, hit)
+        return hit
+
+    def _is_about_to_hit(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
+        """Whether the page that one of `prefills` is computing would lengthen this one's hit."""
+        size, own = self._capacity.page_size, sequence.hashes.pages
+        wanted = range(sequence.planned // size, sequence.reusable // size)
+        for other in prefills if self._prefix_cache else ():
+            index = other.computed // size
+            if index in wanted and other.hashes.pages[index : index + 1] == [own[index]]:
+                return True
+        return False
+
+    def _chunk_length(self, sequence: Sequence, plan: StepPlan) -> int:
+        """The most tokens of `sequence` that the budget and all groups allow; 0 for no room."""
+        if plan.budget <= 0:
             return 0
-        end, request = start + count, sequence.request
-        tokens = sequence.tokens[start:end] or [PENDING]
-        samples = end == sequence.known < sequence.limit
-        targets = request.prompt[start + 1 : end + 1] if sequence.is_scoring else []
-        self._pool.open_window(sequence, end)
-        chunk = Chunk(
-            request=request,
-            req_index=sequence.req_index,
-            start=start,
-            tokens=tokens,
-            pages=sequence.pages,
-            samples=samples,
-            targets=targets,
-            recent=sequence.recent,
-            history=sequence.tokens,
-        )
-        plan.chunks.append(chunk)
-        sequence.planned = end
-        sequence.pending += samples
-        sequence.steps += 1
-        return count
+        end = sequence.planned + min(sequence.gap, plan.budget)
+        for group in self.groups:
+            end = group.chunk_end(sequence, end)
+        return end - sequence.planned if self._can_allocate(sequence, end) else 0
 
-    def _confirm(self, chunk: Chunk, result: ChunkResult) -> EngineOutput | None:
-        sequence = self._sequences[chunk.request.id]
-        sequence.steps -= 1
-        sequence.pending -= chunk.samples
-        if sequence.ended:
-            self._forget_if_retired(sequence)
-            return None
-        sequence.computed = chunk.start + len(chunk.tokens)
-        if len(result.tokens) > 1:
+    def _can_allocate(self, sequence: Sequence, end: int) -> bool:
+        return all(group.can_allocate(sequence, end) for group in self.groups)
+
+    def _allocate(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
+        for group in self.groups:
+            group.allocate(sequence, end, plan)
+        sequence.allocated = end + -end % self._capacity.page_size
+
+    def _start(self, sequence: Sequence, plan: StepPlan) -> None:
+        sequence.status, sequence.req_index = "running", self._free_indices.pop()
+        sequence.next_commit = 0
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.planned
+        self._running.append(sequence)
+        plan.new_requests.append(NewRequest(sequence.request, sequence.req_index, sequence.tokens))
+
+    def _confirm(
+        self, sequence: Sequence, start: int, end: int, result: ChunkResult
+    ) -> EngineOutput | None:
+        """Record that the tokens `[start, end)` ran. A prefill has no output until it is done."""
+        request, tokens, new = sequence.request, sequence.tokens, result.tokens
+        sequence.computed = end
+        if len(new) > 1:
             _keep_accepted(sequence, result)
-        if not _is_finite(result):
+        if NOT_FINITE in new or (result.scores and not _are_finite(result)):
             self._end(sequence)
-            return EngineOutput(
-                chunk.request.id, [], 0, finish_reason="error", error=_NOT_FINITE_ERROR
-            )
-        self._pool.publish(sequence)
-        # After preemption, some rows are scored for the second time.
-        sequence.scores += result.scores[len(sequence.scores) - chunk.start :]
-        if sequence.computed < len(sequence.tokens):
+            return EngineOutput(request.id, [], 0, finish_reason="error", error=_NOT_FINITE_ERROR)
+        if sequence.computed >= sequence.next_commit:
+            self._commit(sequence)
+        if result.scores:  # after preemption, some rows are scored for the second time
+            sequence.scores += result.scores[len(sequence.scores) - start :]
+        if sequence.computed < len(tokens):
             return None
 
-        update = EngineOutput(
-            chunk.request.id, result.tokens, sequence.cached_tokens or 0, result.logprobs
-        )
-        if len(sequence.tokens) == len(chunk.request.prompt):
-            update.prompt_logprobs = sequence.scores
-        sequence.tokens += result.tokens[-1:]
-        update.finish_reason = _finish_reason(sequence, result.tokens)
-        if update.finish_reason:
+        scores = sequence.scores if len(tokens) == len(request.prompt) else []
+        output = EngineOutput(request.id, new, sequence.cached_tokens or 0, result.logprobs, scores)
+        if new:
+            tokens.append(new[-1])
+        if new and new[-1] in sequence.stop_tokens:
+            output.finish_reason = "stop"
+        elif len(tokens) >= sequence.limit:
+            output.finish_reason = "length"
+        if output.finish_reason:
             self._end(sequence)
-        return update
+        return output
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """Its full pages stay in the prefix cache, so it resumes cheaply if they last."""
-        self._vacate(sequence)
+    def _commit(self, sequence: Sequence) -> None:
+        sequence.hashes.extend(sequence.tokens, sequence.computed)
+        for group in self.groups:
+            group.commit(sequence)
+        size = self._capacity.page_size
+        sequence.next_commit = (sequence.computed // size + 1) * size
+
+    def _preempt_youngest(self) -> bool:
+        """Send the youngest sequence back to the queue, unless a step is in flight.
+
+        Its full pages stay in the prefix cache, so it resumes cheaply if they last.
+        """
+        if any(sequence.steps for sequence in self._sequences.values()):
+            return False
+        sequence = self._running.pop()
+        self._free(sequence)
+        sequence.status = "waiting"
         self._waiting.appendleft(sequence)
         self._preemptions += 1
+        return True
 
     def _end(self, sequence: Sequence) -> None:
-        sequence.ended = True
-        (self._running if sequence.pages else self._waiting).remove(sequence)
-        self._forget_if_retired(sequence)
+        if sequence.status == "waiting":
+            self._waiting.remove(sequence)
+            del self._sequences[sequence.request.id]
+        else:
+            self._running.remove(sequence)
+            self._forget_if_retired(sequence)
+        sequence.status = "ended"
 
     def _forget_if_retired(self, sequence: Sequence) -> None:
         if not sequence.steps:
             del self._sequences[sequence.request.id]
-            if sequence.pages:
-                self._vacate(sequence)
+            self._free(sequence)
 
-    def _vacate(self, sequence: Sequence) -> None:
-        self._pool.release(sequence)
+    def _free(self, sequence: Sequence) -> None:
+        for group in self.groups:
+            group.free(sequence)
         self._free_indices.append(sequence.req_index)
+
+
+def _add_chunks(plan: StepPlan, new: Iterable[_Chunk]) -> None:
+    """Append chunks, whose room is allocated, to the plan's columns, and count them as planned."""
+    chunks = plan.chunks
+    for sequence, count in new:
+        start, tokens = sequence.planned, sequence.tokens
+        end = start + count
+        samples = end == len(tokens) + sequence.pending < sequence.limit
+        if start < len(sequence.request.prompt) - 1 and sequence.is_scoring:
+            chunks.targets[len(chunks)] = sequence.request.prompt[start + 1 : end + 1]
+        plan.requests.append(sequence.request)
+        chunks.req_indices.append(sequence.req_index)
+        chunks.starts.append(start)
+        chunks.lengths.append(count)
+        chunks.samples.append(samples)
+        chunks.tokens += tokens[start:end] or (PENDING,)
+        sequence.planned = end
+        sequence.pending += samples
+        sequence.steps += 1
 
 
 def _keep_accepted(sequence: Sequence, result: ChunkResult) -> None:
@@ -262,13 +347,5 @@ def _keep_accepted(sequence: Sequence, result: ChunkResult) -> None:
     sequence.planned = sequence.computed = len(sequence.tokens)
 
 
-def _is_finite(result: ChunkResult) -> bool:
-    if NOT_FINITE in result.tokens:
-        return False
-    return not result.scores or all(math.isfinite(score.logprob) for score in result.scores)
-
-
-def _finish_reason(sequence: Sequence, new: list[int]) -> FinishReason | None:
-    if not sequence.stop_tokens.isdisjoint(new):
-        return "stop"
-    return "length" if len(sequence.tokens) >= sequence.limit else None
+def _are_finite(result: ChunkResult) -> bool:
+    return all(math.isfinite(score.logprob) for score in result.scores)

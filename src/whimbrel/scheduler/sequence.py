@@ -1,55 +1,49 @@
-"""A request's progress."""
+"""The scheduler's record of one request."""
 
-from array import array
-from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from whimbrel.core.request import Request, TokenLogprobs
 from whimbrel.scheduler.hashing import PageHashes
-from whimbrel.scheduler.radix import Node
 
-
-def page_table(pages: Iterable[int] = ()) -> MutableSequence[int]:
-    """Every step sends it to the device, which from a list would cost time for each page."""
-    return array("i", pages)
+Status = Literal["waiting", "running", "ended"]
+"""An ended sequence keeps its request index and its pages until its last step has retired."""
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Tokens are known, then planned, then computed. A step closes some of those gaps."""
+    """A request's tokens and progress. Each token is first known, then planned, then computed."""
 
     request: Request
     tokens: list[int]  # the prompt and the confirmed answer
-    hashes: PageHashes
+    hashes: PageHashes  # of the prompt's full pages, and of the answer's that are computed
     limit: int  # the length at which it ends
     stop_tokens: frozenset[int]
     waits_for_host: bool  # its next step cannot be planned until the last token is confirmed
 
+    status: Status = "waiting"
+    req_index: int = -1
     pending: int = 0  # tokens being sampled by steps in flight
-    planned: int = 0  # tokens whose keys are in the cache, or will be
-    computed: int = 0  # tokens whose keys are in the cache
+    planned: int = 0  # tokens that are in the caches, or will be
+    computed: int = 0  # tokens that are in the caches
     steps: int = 0  # in flight
 
-    req_index: int = -1
-    pages: MutableSequence[int] = field(default_factory=page_table)
-    path: list[Node] = field(default_factory=list)  # the nodes that own its leading pages
-    recent: MutableSequence[int] = field(default_factory=page_table)  # for windowed caches
-    recent_from: int = 0  # the entries before this have been given back
+    # These two keep cache groups out of a decode, except at a page border.
+    allocated: int = 0  # tokens that every group has room for
+    next_commit: int = 0  # the value of `computed` at which groups next have work to do
 
     cached_tokens: int | None = None  # of the prompt, when it was first admitted
     scores: list[TokenLogprobs] = field(default_factory=list)  # of prompt tokens, so far
-    ended: bool = False
-
-    @property
-    def known(self) -> int:
-        return len(self.tokens) + self.pending
 
     @property
     def gap(self) -> int:
-        """The tokens that could run now. The last token of an answer never has to."""
-        if self.waits_for_host and self.pending:
+        """The number of tokens that could run now."""
+        if self.pending and self.waits_for_host:
             return 0
-        return min(self.known, max(self.limit - 1, len(self.request.prompt))) - self.planned
+        known = len(self.tokens) + self.pending
+        if known == self.limit > len(self.request.prompt):
+            known -= 1  # the last token of an answer never has to run
+        return known - self.planned
 
     @property
     def is_scoring(self) -> bool:
@@ -59,5 +53,5 @@ class Sequence:
 
     @property
     def reusable(self) -> int:
-        """The tokens that a cache may supply: not a row whose logits are needed."""
+        """The most tokens that may come from the prefix cache: none whose logits are needed."""
         return len(self.scores) if self.is_scoring else len(self.tokens) - 1

@@ -1,11 +1,11 @@
-"""What verification needs of a drafter, and the simplest one."""
+"""The interface of drafters, and the n-gram drafter."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
-from whimbrel.core.step import Chunk, StepPlan
+from whimbrel.core.step import Chunks, StepPlan
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.speculation import Tree
 
@@ -14,43 +14,51 @@ _TOKEN_BYTES = 4
 
 
 class Drafter(ABC):
-    @abstractmethod
+    """Proposes the draft tokens of a step in which every chunk decodes."""
+
+    def __init__(self) -> None:
+        self._histories: dict[int, Sequence[int]] = {}  # confirmed tokens, by request index
+
     def observe(self, plan: StepPlan) -> None:
-        """Is shown every plan before it runs."""
+        """Take note of a plan that is about to run, with or without speculation."""
+        for new_request in plan.new_requests:
+            self._histories[new_request.req_index] = new_request.history
 
     @abstractmethod
-    def prepare(self, chunks: Sequence[Chunk], depth: int) -> int:
-        """Do the work that has piled up, and return the depth that can be drafted, at most this."""
+    def prepare(self, chunks: Chunks, depth: int) -> bool:
+        """Catch up with the requests' tokens, and return whether there is anything to draft."""
 
     @abstractmethod
-    def draft(self, chunks: Sequence[Chunk], tree: Tree) -> None:
-        """Fill in the guesses. `tree` may have room for more requests, as padding."""
+    def draft(self, chunks: Chunks, tree: Tree) -> None:
+        """Write the draft tokens into `tree`, which may have more requests, as padding."""
 
 
 class NgramDrafter(Drafter):
-    """Guesses that the latest tokens will go on as they did the last time they were seen."""
+    """Proposes what followed a request's latest tokens the last time that they occurred in it."""
 
     def __init__(self, ops: Backend) -> None:
+        super().__init__()
         self._ops = ops
-        self._texts: dict[int, bytearray] = {}  # by seat; bytes, for the speed of `rfind`
+        self._texts: dict[int, bytearray] = {}  # the histories as bytes, for the speed of `rfind`
         self._draft_tokens: list[list[int]] = []
 
     def observe(self, plan: StepPlan) -> None:
+        super().observe(plan)
         for new_request in plan.new_requests:
             self._texts[new_request.req_index] = bytearray()
 
-    def prepare(self, chunks: Sequence[Chunk], depth: int) -> int:
-        self._draft_tokens = [self._continuation(chunk, depth) for chunk in chunks]
-        return depth if any(self._draft_tokens) else 0
+    def prepare(self, chunks: Chunks, depth: int) -> bool:
+        self._draft_tokens = [self._continuation(each, depth) for each in chunks.req_indices]
+        return any(self._draft_tokens)
 
-    def draft(self, chunks: Sequence[Chunk], tree: Tree) -> None:
+    def draft(self, chunks: Chunks, tree: Tree) -> None:
         tokens = np.zeros(tree.tokens.shape, np.int32)
         for row, draft_tokens in zip(tokens, self._draft_tokens, strict=False):
             row[: len(draft_tokens)] = draft_tokens
         self._ops.write(tree.tokens, tokens)
 
-    def _continuation(self, chunk: Chunk, depth: int) -> list[int]:
-        text, history = self._texts[chunk.req_index], chunk.history
+    def _continuation(self, req_index: int, depth: int) -> list[int]:
+        text, history = self._texts[req_index], self._histories[req_index]
         text += np.array(history[len(text) // _TOKEN_BYTES :], np.int32).tobytes()
         for length in range(_LONGEST, _SHORTEST - 1, -1):
             ending = text[-length * _TOKEN_BYTES :]

@@ -1,8 +1,9 @@
-"""From the flags to a drafter and the shape of its trees."""
+"""Loads the draft that the flags name, and chooses the shape of its trees."""
 
 from dataclasses import dataclass, replace
 
 from whimbrel.core.cache import CacheSpec
+from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.layers.scope import Cache, Scope
 from whimbrel.models import Model
@@ -11,11 +12,13 @@ from whimbrel.models.drafts import Draft, load_draft
 from whimbrel.ops.speculation import TreeShape
 from whimbrel.runner.speculation.neural import FeatureKeeper
 
-_LOOKUP, _CHAIN, _TREE = TreeShape(7, 1, 8), TreeShape(4, 1, 5), TreeShape(5, 4, 8)
+_NGRAM, _CHAIN, _TREE = TreeShape(7, 1, 8), TreeShape(4, 1, 5), TreeShape(5, 4, 8)
 
 
 @dataclass(frozen=True)
 class Speculation:
+    """A loaded model with its draft, before their caches are allocated."""
+
     model: Model  # as the runner should call it
     shape: TreeShape
     caches: list[Cache]  # that verification writes
@@ -41,6 +44,9 @@ def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope
     first = len(scope.caches)
     model = config.build(scope)
     caches = scope.caches[first:]
+    if any(cache.spec.kind == "state" for cache in scope.caches):
+        # Verification would leave the rejected draft tokens in the state.
+        raise SettingsError("speculative does not apply to models with recurrent state")
     if draft:
         draft.target = model
     if not (draft and draft.width):
@@ -52,15 +58,15 @@ def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope
 
 def _usual_shape(settings: EngineSettings, draft: Draft | None, scope: Scope) -> TreeShape:
     if draft is None:
-        return _LOOKUP
-    roomy = draft.width and scope.ops.free_rows >= 4 * _TREE.nodes
-    topk = settings.speculative_topk or (_TREE.topk if roomy else 1)
+        return _NGRAM
+    rows_are_cheap = draft.width and scope.ops.free_rows >= 4 * _TREE.nodes
+    topk = settings.speculative_topk or (_TREE.topk if rows_are_cheap else 1)
     usual = _TREE if topk > 1 else _CHAIN
     return usual._replace(steps=draft.steps or usual.steps)
 
 
 def _shape(settings: EngineSettings, usual: TreeShape) -> TreeShape:
-    """The flags' own, with what they leave open filled in."""
+    """The tree that the flags give, with what they leave open taken from `usual`."""
     topk, nodes = settings.speculative_topk or usual.topk, settings.speculative_tokens
     steps = settings.speculative_steps or (
         max(nodes - 1, 1) if nodes and topk == 1 else usual.steps

@@ -1,14 +1,15 @@
-"""Drafts with a network: a smaller model, an EAGLE head or an MTP layer.
+"""Drafts with a neural network: a smaller model, an EAGLE head or an MTP layer.
 
-The draft's cache shares the model's page tables, and is filled only when guesses are wanted. Plain
-steps therefore cost nothing more, apart from keeping the features that a head reads.
+The draft's cache shares the model's page tables, and is filled only in steps that speculate.
+Plain steps therefore cost nothing more, apart from keeping the features that a head reads.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from whimbrel.core.step import Chunk, StepPlan
+import numpy as np
+
+from whimbrel.core.step import Chunks, StepPlan
 from whimbrel.layers.scope import Cache
 from whimbrel.models import Model
 from whimbrel.models.base import Tap
@@ -16,9 +17,9 @@ from whimbrel.models.drafts import Draft
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.speculation import Tree, TreeShape
-from whimbrel.ops.tensor import Tensor
+from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.runner.graph_runner import GraphRunner
-from whimbrel.runner.inputs import Inputs, padding_chunk
+from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.speculation.drafter import Drafter
 
 
@@ -50,87 +51,101 @@ class FeatureKeeper(Model):
 
 
 class NeuralDrafter(Drafter):
-    """A head's row `i` takes feature `i` and token `i + 1`, so it runs one behind the model."""
+    """Drafts by running a draft model, whose KV cache it first brings up to date.
+
+    A head's row `i` takes feature `i` and token `i + 1`, so it runs one row behind the model.
+    """
 
     def __init__(
         self, draft: Draft, features: Cache | None, graphs: GraphRunner, shape: TreeShape
     ) -> None:
-        """`graphs` are the model's."""
+        """`graphs` is the runner of the model that is drafted for."""
+        super().__init__()
+        ops, capacity = graphs.ops, graphs.capacity
         dp_sync = graphs.dp_sync if draft.spans_replicas else None
-        graphs = GraphRunner(graphs.ops, graphs.capacity, graphs.tables, dp_sync, self._extend)
-        self._draft, self._features, self._graphs, self._ops = draft, features, graphs, graphs.ops
+        self._graphs = GraphRunner(
+            ops, capacity, graphs.tables, graphs.page_tables, dp_sync, self._extend
+        )
+        self._draft, self._features, self._ops = draft, features, ops
+        self._table, self._page_size = graphs.page_tables["full"], capacity.page_size
         self._behind = int(features is not None)
         self._widest = 1  # the rows of a request that the coming cycle may have to catch up on
-        self._done: dict[int, int] = {}  # by seat: the rows that are in the draft's cache
-        self._pages_seen: dict[int, int] = {}  # by seat
-        self._filled: set[int] = set()  # the pages that hold a row for each of their tokens
-        rows = graphs.capacity.max_num_seqs * shape.topk, draft.width
-        self._carried = self._ops.zeros(rows, self._ops.activation_dtype)  # between levels
-        self._zeros = self._ops.zeros(rows[:1], "int32")
+        self._done: dict[int, int] = {}  # by request index: the rows in the draft's cache
+        # By page: whether the draft's cache holds a row for each of its tokens.
+        self._filled = np.zeros(capacity.groups[0].pages, bool)
+        rows = capacity.max_num_seqs * shape.topk, draft.width
+        self._carried = ops.zeros(rows, ops.activation_dtype)  # between levels
+        self._zeros = ops.zeros(rows[:1], "int32")
         # Now, so that a draft that the back end cannot run is refused at the start.
-        graphs.run([padding_chunk(graphs.capacity)], self._extend)
+        self._graphs.run(self._graphs.pad(Chunks(), 1), self._extend)
 
     def observe(self, plan: StepPlan) -> None:
-        size, arrived = (
-            self._graphs.capacity.page_size,
-            {each.req_index for each in plan.new_requests},
-        )
-        for chunk in plan.chunks:
-            if chunk.req_index in arrived:
-                self._pages_seen[chunk.req_index] = chunk.start // size
-                self._done[chunk.req_index] = max(chunk.start - self._behind, 0)
-            self._filled.difference_update(chunk.pages[self._pages_seen[chunk.req_index] :])
-            self._pages_seen[chunk.req_index] = len(chunk.pages)
+        super().observe(plan)
+        chunks, new = plan.chunks, {each.req_index for each in plan.new_requests}
+        size = self._page_size
+        for req_index, start, length in zip(
+            chunks.req_indices, chunks.starts, chunks.lengths, strict=True
+        ):
+            if req_index in new:
+                self._done[req_index] = max(start - self._behind, 0)
+            # A page that the step starts to write in has lost what it held before.
+            first, end = -(-start // size), -(-(start + length + plan.tail) // size)
+            if first < end:
+                self._filled[self._table.row(req_index)[first:end]] = False
 
-    def prepare(self, chunks: Sequence[Chunk], depth: int) -> int:
-        capacity = self._graphs.capacity
-        self._widest = min(depth + 1, *map(self._end, chunks))
-        for chunk in chunks:
-            done, end = self._done[chunk.req_index], self._end(chunk)
-            full = chunk.pages[: done // capacity.page_size]
-            if not self._filled.issuperset(full):  # whoever computed that prefix drafted nothing
-                done = [page in self._filled for page in full].index(False) * capacity.page_size
+    def prepare(self, chunks: Chunks, depth: int) -> bool:
+        step_tokens, ends = self._graphs.capacity.step_tokens, self._ends(chunks)
+        self._widest = min(depth + 1, *ends)
+        for req_index, end in zip(chunks.req_indices, ends, strict=True):
+            done = self._done[req_index]
+            filled = self._filled[self._full_pages(req_index, done)]
+            if not filled.all():  # whoever computed that prefix drafted nothing
+                done = int(filled.argmin()) * self._page_size
             if end - done > self._widest:
-                for start in range(done, end - 1, capacity.step_tokens):
-                    rows = self._rows(chunk, start, min(start + capacity.step_tokens, end - 1))
-                    self._graphs.run([rows], self._extend)
+                for start in range(done, end - 1, step_tokens):
+                    tokens = self._tokens(req_index, start, min(start + step_tokens, end - 1))
+                    self._graphs.run(Chunks.uniform([req_index], [start], tokens), self._extend)
                 done = end - 1
-            self._advance(chunk, done)
-        return depth
+            self._advance(req_index, done)
+        return True
 
-    def draft(self, chunks: Sequence[Chunk], tree: Tree) -> None:
-        capacity, k, ends = self._graphs.capacity, tree.shape.topk, list(map(self._end, chunks))
-        padding, width = len(tree.rows) - len(chunks), self._widest
+    def draft(self, chunks: Chunks, tree: Tree) -> None:
+        req_indices, ends, width = chunks.req_indices, self._ends(chunks), self._widest
+        requests = list(zip(req_indices, ends, strict=True))
         if len(chunks) * width > self._ops.free_rows:  # else one recording serves all widths
-            width = max(end - self._done[c.req_index] for c, end in zip(chunks, ends, strict=True))
-        batch = [
-            self._rows(chunk, end - width, end) for chunk, end in zip(chunks, ends, strict=True)
-        ]
-        batch += [padding_chunk(capacity, width)] * padding
-        self._graphs.replay(batch, partial(self._level, tree, 0), (0, tree.shape))
-        for chunk, end in zip(chunks, ends, strict=True):
-            self._advance(chunk, end)
+            width = max(end - self._done[req_index] for req_index, end in requests)
+
+        def run_level(level: int, starts: list[int], tokens: list[int], offset: int = 0) -> None:
+            rows = Chunks.uniform(req_indices, starts, tokens)
+            padded = self._graphs.pad(rows, len(tree.rows), offset)
+            self._graphs.replay(padded, partial(self._level, tree, level), (level, tree.shape))
+
+        tokens = []
+        for req_index, end in requests:
+            tokens += self._tokens(req_index, end - width, end)
+        run_level(0, [end - width for end in ends], tokens)
+        for req_index, end in requests:
+            self._advance(req_index, end)
+        topk = tree.shape.topk
         for level in range(1, tree.shape.steps):
-            offset = (level - 1) * k
-            batch = [
-                replace(c, start=end + offset, tokens=[0] * k)
-                for c, end in zip(chunks, ends, strict=True)
-            ]
-            batch += [padding_chunk(capacity, k, offset)] * padding
-            self._graphs.replay(batch, partial(self._level, tree, level), (level, tree.shape))
+            offset = (level - 1) * topk
+            run_level(level, [end + offset for end in ends], [0] * (topk * len(ends)), offset)
 
-    def _end(self, chunk: Chunk) -> int:
-        return chunk.start + 1 - self._behind
+    def _ends(self, chunks: Chunks) -> list[int]:
+        """The rows that each request's draft cache must hold before it can draft."""
+        return [start + 1 - self._behind for start in chunks.starts]
 
-    def _rows(self, chunk: Chunk, start: int, end: int) -> Chunk:
-        tokens = chunk.history[start + self._behind : end + self._behind]
-        return replace(
-            chunk, start=start, tokens=[min(token, self._draft.last_id) for token in tokens]
-        )
+    def _tokens(self, req_index: int, start: int, end: int) -> list[int]:
+        """The input tokens of the draft's rows `[start, end)`."""
+        tokens = self._histories[req_index][start + self._behind : end + self._behind]
+        return [min(token, self._draft.last_id) for token in tokens]
 
-    def _advance(self, chunk: Chunk, done: int) -> None:
-        self._done[chunk.req_index] = done
-        self._filled.update(chunk.pages[: done // self._graphs.capacity.page_size])
+    def _full_pages(self, req_index: int, rows: int) -> Array:
+        return self._table.row(req_index)[: rows // self._page_size]
+
+    def _advance(self, req_index: int, done: int) -> None:
+        self._done[req_index] = done
+        self._filled[self._full_pages(req_index, done)] = True
 
     def _extend(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         batch, kept = inputs.batch, self._features

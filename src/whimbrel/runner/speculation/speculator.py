@@ -1,24 +1,24 @@
-"""One cycle: draft a tree, verify it, walk it, and keep what was accepted.
+"""A cycle of speculation: draft a tree, verify it, walk it, and keep what was accepted.
 
 The walk samples each node exactly as a plain step would, and goes on only if a child holds that
 token. So speculation changes no answer, greedy or sampled.
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from whimbrel.core.step import Chunk, ChunkResult, StepPlan, StepResult
+from whimbrel.core.step import ChunkResult, Chunks, StepPlan, StepResult
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.speculation import Tree, TreeShape
 from whimbrel.ops.tensor import Array, Tensor
-from whimbrel.runner.inputs import Inputs, padding_chunk
+from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.runner import Runner
-from whimbrel.runner.scores import hand_out, most_wanted, score
+from whimbrel.runner.scores import assign_logprobs, max_top_logprobs, score
 from whimbrel.runner.speculation.drafter import Drafter, NgramDrafter
 from whimbrel.runner.speculation.loading import Speculation
 from whimbrel.runner.speculation.neural import NeuralDrafter
@@ -27,10 +27,12 @@ from whimbrel.runner.speculation.policy import Policy
 _LONGEST_PAUSE = 16  # steps
 
 Advance = Callable[[int, int], Array]
-"""Tells a request's constraint of a token, and returns the tokens allowed after it."""
+"""A function that gives a request's constraint a token, and returns the next token mask."""
 
 
 class Speculator:
+    """Decides when to speculate and how deep, and runs those steps in place of the runner."""
+
     def __init__(self, speculation: Speculation, runner: Runner, *, adaptive: bool) -> None:
         self._runner, self._graphs, self._ops = runner, runner.graphs, runner.graphs.ops
         self._caches, full = speculation.caches, speculation.shape
@@ -38,57 +40,65 @@ class Speculator:
         self._policy = Policy(self._shapes, self._ops.free_rows) if adaptive else None
         self._misses = self._pause = 0
         self._trees: dict[tuple[int, TreeShape], Tree] = {}
-        self.drafter: Drafter = NgramDrafter(self._ops)
+        self._drafter: Drafter = NgramDrafter(self._ops)
         if speculation.draft:
-            self.drafter = NeuralDrafter(
+            self._drafter = NeuralDrafter(
                 speculation.draft, speculation.features, self._graphs, full
             )
 
     def choose(self, requests: int) -> TreeShape | None:
-        """The tree that is best for so many requests, if any."""
+        """The best tree for the next step of so many requests, or `None` for a plain step."""
         if self._pause or not requests:
             self._pause = max(self._pause - 1, 0)
             return None
         depth, deepest = len(self._shapes), sum(self._fits(requests, each) for each in self._shapes)
-        if self._policy:  # which goes by a clock, so the replica's first rank decides
+        if self._policy:  # it goes by a clock, so the replica's rank 0 decides
             (depth,), *_ = self._runner.replica.exchange([self._policy.depth(requests, deepest)])
         return self._shapes[depth - 1] if 0 < depth <= deepest else None
 
     def note_miss(self) -> None:
-        """A tree was chosen for a step that ran plain. Its wait for the host was then wasted."""
+        """Record that a tree was chosen for a step that ran plain, and so waited for nothing."""
         if self._ops.steps_ahead and self._policy:
             self._misses += 1
             self._pause = min(self._misses // 2, _LONGEST_PAUSE)
 
     def note_plain(self, requests: int, seconds: float) -> None:
+        """Record how long a plain decode step took."""
         if self._policy:
             self._policy.note(0, [1] * requests, seconds)
+
+    def observe(self, plan: StepPlan) -> None:
+        """Take note of a plan that is about to run, with or without speculation."""
+        self._runner.page_tables.apply(plan)
+        self._drafter.observe(plan)
 
     def run(
         self, plan: StepPlan, shape: TreeShape, masks: Mapping[int, Array], advance: Advance
     ) -> StepResult | None:
-        """`None` if there is nothing to guess. `masks` are as for `Runner.launch`."""
+        """Run one cycle and wait for its result; or return `None` if there is nothing to draft.
+
+        `masks` are as for `Runner.launch`.
+        """
         started, chunks = time.perf_counter(), plan.chunks
-        if not self.drafter.prepare(chunks, shape.steps):
+        if not self._drafter.prepare(chunks, shape.steps):
             return None
         prepared, self._misses = time.perf_counter(), 0
         size = self._graphs.padded_size(len(chunks), 1 + shape.tail) or len(chunks)
         if (size, shape) not in self._trees:
             self._trees[size, shape] = _new_tree(self._ops, size, shape)
         tree = self._trees[size, shape]
-        self.drafter.draft(chunks, tree)
+        self._drafter.draft(chunks, tree)
 
-        self._runner.sampling_states.allow(chunks, masks)
-        nodes = [replace(c, tokens=c.tokens + [0] * (shape.nodes - 1)) for c in chunks]
-        nodes += [padding_chunk(self._graphs.capacity, shape.nodes)] * (size - len(chunks))
+        self._runner.sampling_states.allow(plan, masks)
+        tokens = [0] * (len(chunks) * shape.nodes)
+        tokens[:: shape.nodes] = chunks.tokens  # the roots; the device fills in the rest
+        nodes = self._graphs.pad(Chunks.uniform(chunks.req_indices, chunks.starts, tokens), size)
         if masks:
             batch, logits = self._graphs.replay(nodes, partial(self._score, tree), ("score", shape))
-            self._accept(
-                tree, batch, logits, partial(self._follow_grammars, chunks, masks, advance)
-            )
+            self._accept(tree, batch, logits, partial(self._follow_grammars, plan, masks, advance))
         else:
             logits = self._graphs.replay(nodes, partial(self._verify, tree), ("verify", shape))
-        results = self._collect(chunks, tree, logits)
+        results = self._collect(plan, tree, logits)
         if self._policy:
             lens = [len(result.tokens) for result in results]
             self._policy.note(shape.steps, lens, time.perf_counter() - prepared, prepared - started)
@@ -105,8 +115,7 @@ class Speculator:
 
     def _score(self, tree: Tree, inputs: Inputs) -> tuple[Batch, Tensor]:
         masks = self._ops.view(tree.masks, (-1,)) if tree.shape.topk > 1 else None
-        recent = inputs.batch.recent and replace(inputs.batch.recent, masks=masks)
-        batch = replace(inputs.batch, masks=masks, output_rows=None, recent=recent)
+        batch = replace(inputs.batch, masks=masks, output_rows=None)
         self._ops.speculation.place_nodes(tree, batch, inputs.sample_indices)
         return batch, self._runner.model.logits(self._runner.model(batch))
 
@@ -127,43 +136,42 @@ class Speculator:
                 between(tree, sampled)
         if tree.shape.topk == 1:  # a chain is in its place already
             return
-        for pool in (batch, batch.recent):
-            if pool and (caches := [each for each in self._caches if each.view(batch) is pool]):
+        for kind, group in batch.groups.items():
+            if caches := [cache for cache in self._caches if cache.spec.kind == kind]:
                 index = ops.view(tree.accept_index, (-1,))
-                trees.fill_accept_out_cache_loc(index, pool.slots, tree.accept_slots)
+                trees.fill_accept_out_cache_loc(index, group.slots, tree.accept_slots)
                 for cache in caches:
-                    trees.compact(cache.storage, pool.slots, tree)
+                    trees.compact(cache.storage, group.slots, tree)
 
     def _follow_grammars(
         self,
-        chunks: Sequence[Chunk],
+        plan: StepPlan,
         masks: Mapping[int, Array],
         advance: Advance,
         tree: Tree,
         sampled: Tensor,
     ) -> None:
-        """Grammars live on the host, so this waits for each level of the walk."""
-        req_indices, tokens = (
-            self._ops.read(each)().tolist() for each in (tree.req_indices, sampled)
-        )
+        """Advance the grammars by one level of the walk. They live on the host, so this waits."""
+        walking, tokens = (self._ops.read(each)().tolist() for each in (tree.req_indices, sampled))
+        rows = zip(plan.requests, plan.chunks.req_indices, walking, tokens, strict=False)
         going_on = {
-            chunk.request.id: advance(chunk.request.id, token)
-            for chunk, req_index, token in zip(chunks, req_indices, tokens, strict=False)
-            if req_index == chunk.req_index and chunk.request.id in masks
+            request.id: advance(request.id, token)
+            for request, req_index, walks_as, token in rows
+            if walks_as == req_index and request.id in masks  # a walk that ended became padding
         }
-        self._runner.sampling_states.allow(chunks, going_on)
+        self._runner.sampling_states.allow(plan, going_on)
 
-    def _collect(self, chunks: Sequence[Chunk], tree: Tree, logits: Tensor) -> StepResult:
+    def _collect(self, plan: StepPlan, tree: Tree, logits: Tensor) -> StepResult:
         ops = self._ops
         copies = [ops.read(each) for each in (tree.accept_index, tree.accept_tokens)]
-        index, tokens = (copy()[: len(chunks)] for copy in copies)
+        index, tokens = (copy()[: len(plan.chunks)] for copy in copies)
         visited = index >= 0
         results = [
             ChunkResult(row[kept].tolist()) for row, kept in zip(tokens, visited, strict=True)
         ]
-        if (top := most_wanted(chunks)) is not None:
+        if (top := max_top_logprobs(plan)) is not None:
             rows = ops.tensor.take_rows(logits, ops.upload(index[visited]))
-            hand_out(score(ops, rows, ops.upload(tokens[visited]), top)(), chunks, results)
+            assign_logprobs(score(ops, rows, ops.upload(tokens[visited]), top)(), plan, results)
         return results
 
 
@@ -175,7 +183,7 @@ def _shallower(full: TreeShape, depth: int) -> TreeShape:
 
 
 def _new_tree(ops: Backend, requests: int, shape: TreeShape) -> Tree:
-    """Its guesses start as a chain, which is all that some drafters need."""
+    """Allocate a tree. Its nodes start as a chain, which is all that some drafters need."""
 
     def zeros(*columns: int) -> Tensor:
         return ops.zeros((requests, *columns), np.int32)

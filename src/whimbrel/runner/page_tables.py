@@ -1,0 +1,51 @@
+"""The page tables of all running requests, which stay on the device between steps."""
+
+import numpy as np
+
+from whimbrel.core.cache import CacheKind
+from whimbrel.core.settings import Capacity
+from whimbrel.core.step import StepPlan, TableUpdate
+from whimbrel.ops.backend import Backend
+from whimbrel.ops.tensor import Array
+
+
+class PageTable:
+    """One cache group's page ids: int32 `[max_num_seqs + 1, width]`, flat, on host and device.
+
+    A request's row is its request index. The last row is for padding: all the reserved page.
+    """
+
+    def __init__(self, ops: Backend, max_num_seqs: int, width: int) -> None:
+        self._ops, self.width = ops, width
+        self.host = np.zeros((max_num_seqs + 1) * width, np.int32)
+        self.device = ops.zeros(self.host.shape, np.int32)
+
+    def row(self, req_index: int) -> Array:
+        """One request's pages, on the host. Those past its last are left from earlier requests."""
+        return self.host[req_index * self.width : (req_index + 1) * self.width]
+
+    def apply(self, updates: list[TableUpdate]) -> None:
+        """Send the changed entries to the device, in one copy, and empty `updates`."""
+        changed = []
+        for req_index, first, pages in updates:
+            start = req_index * self.width + first
+            self.host[start : start + len(pages)] = pages
+            changed.append(np.arange(start, start + len(pages)))
+        entries = np.concatenate(changed)
+        # Read back from the host's copy, so that an entry that changed twice has one value.
+        self._ops.scatter(self.device, entries, self.host[entries])
+        updates.clear()
+
+
+class PageTables(dict[CacheKind, PageTable]):
+    """A table for each cache group. The model and its draft share them."""
+
+    def __init__(self, ops: Backend, capacity: Capacity) -> None:
+        for group in capacity.groups:
+            self[group.kind] = PageTable(ops, capacity.max_num_seqs, capacity.table_width(group))
+
+    def apply(self, plan: StepPlan) -> None:
+        """Bring the tables up to date for `plan`. Steps in flight still see the old entries."""
+        for kind, group in plan.groups.items():
+            if group.table_updates:
+                self[kind].apply(group.table_updates)

@@ -1,0 +1,175 @@
+"""The scheduler on a simulated device, whose caches hold token ids in place of keys and states."""
+
+import random
+from collections import defaultdict, deque
+
+from whimbrel.core.cache import RESERVED_PAGE, GroupCapacity
+from whimbrel.core.request import Request, TokenLogprobs
+from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.settings import Capacity
+from whimbrel.core.step import PENDING, ChunkResult
+from whimbrel.scheduler import Scheduler
+
+END = 0
+PAGE = 4
+
+
+def next_token(history):
+    return random.Random(hash(tuple(history))).randrange(25)
+
+
+def answer_alone(request, context):
+    tokens, wanted = list(request.prompt), request.params.max_tokens
+    while len(tokens) < (context if wanted is None else len(request.prompt) + wanted):
+        tokens.append(next_token(tokens))
+        if tokens[-1] == END and not request.params.ignore_eos:
+            break
+    return tokens[len(request.prompt) :]
+
+
+def sizes(*groups, context=400, pages=200, step_tokens=16, max_num_seqs=8):
+    """A capacity with a full group of `pages`, and these other `groups`."""
+    return Capacity(
+        context, PAGE, step_tokens, max_num_seqs, (GroupCapacity("full", pages), *groups)
+    )
+
+
+class Device:
+    """Each entry holds its request's salt and whole prefix, so any wrong or unwritten page shows.
+
+    It learns page tables only from the updates in plans.
+    """
+
+    def __init__(self, capacity):
+        self.capacity, self.groups = capacity, {group.kind: group for group in capacity.groups}
+        self.tables, self.memory = defaultdict(dict), defaultdict(dict)  # by kind
+        self.last_tokens, self.owners, self.encoded = {}, {}, 0
+
+    def run(self, plan):
+        self.owners |= {new.req_index: new.request.id for new in plan.new_requests}
+        for kind, group in plan.groups.items():
+            for req_index, first, pages in group.table_updates:
+                assert first + len(pages) <= self.capacity.table_width(self.groups[kind])
+                assert all(page < self.groups[kind].pages for page in pages)
+                self.tables[kind] |= {(req_index, i): page for i, page in enumerate(pages, first)}
+            group.table_updates.clear()
+            for req_index, source in group.to_encode:
+                self.encoded += 1
+                for position in range(self.groups[kind].length):
+                    self.memory[kind][self.slot(kind, req_index, position)] = source
+            self.copy(kind, group.copies_before)
+
+        chunks, results, tokens = plan.chunks, [], iter(plan.chunks.tokens)
+        for i, request in enumerate(plan.requests):
+            place = request, chunks.req_indices[i], chunks.starts[i]
+            own = [next(tokens) for _ in range(chunks.lengths[i])]
+            if plan.tail:
+                results.append(self.verify(*place, own, plan.tail))
+            else:
+                results.append(self.forward(*place, own, chunks.samples[i]))
+            rows = enumerate(chunks.targets.get(i, ()), chunks.starts[i] + 1)
+            results[-1].scores = [TokenLogprobs(target, -row, 1, []) for row, target in rows]
+        assert not list(tokens)
+        for kind, group in plan.groups.items():
+            self.copy(kind, group.copies_after)
+        return results
+
+    def slot(self, kind, req_index, position):
+        page = self.tables[kind][req_index, position // PAGE]
+        assert page != RESERVED_PAGE
+        return page, position % PAGE
+
+    def copy(self, kind, copies):
+        memory = self.memory[kind]
+        memory |= {(target, 0): memory[source, 0] for source, target in copies}
+
+    def verify(self, request, req_index, start, root, tail):
+        """Accepts some draft tokens. The others leave their marks, but not in the state."""
+        accepted, tokens = 1 + start % (tail + 1), []
+        for node in range(tail + 1):
+            token = [tokens[-1] if node < accepted else "wrong"] if node else root
+            kept = node < accepted
+            tokens += self.forward(request, req_index, start + node, token, kept, kept).tokens
+        return ChunkResult(tokens)
+
+    def forward(self, request, req_index, start, tokens, samples, updates_state=True):
+        assert self.owners[req_index] == request.id
+
+        def read(kind, position):
+            return self.memory[kind][self.slot(kind, req_index, position)]
+
+        def write(kind, position):
+            if kind in self.groups:
+                self.memory[kind][self.slot(kind, req_index, position)] = history
+
+        def length(kind):
+            return self.groups[kind].length if kind in self.groups else 0
+
+        history = ((request.cache_salt, request.source),)
+        for position in range(start):
+            assert read("full", position)[:-1] == history
+            history = read("full", position)
+            if position > start - length("window"):
+                assert read("window", position) == history
+        assert all(read("encoder", i) == request.source for i in range(length("encoder")))
+        if "state" in self.groups and start and updates_state:
+            assert read("state", 0) == history
+        for position, token in enumerate(tokens, start):
+            history += (self.last_tokens[req_index] if token == PENDING else token,)
+            write("full", position)
+            write("window", position)
+        if updates_state:
+            write("state", 0)
+        if not samples:
+            return ChunkResult()
+        self.last_tokens[req_index] = next_token(history[1:])
+        return ChunkResult([self.last_tokens[req_index]])
+
+
+class Simulation:
+    """Steps a scheduler as the engine does, and keeps its outputs and the sizes of its chunks."""
+
+    def __init__(self, capacity, steps_ahead=0, prefix_cache=True, tail=0):
+        self.capacity, self.steps_ahead, self.tail = capacity, steps_ahead, tail
+        self.scheduler = Scheduler(capacity, frozenset([END]), prefix_cache=prefix_cache)
+        self.device = Device(capacity)
+        self.in_flight, self.updates, self.plans = deque(), {}, []
+
+    def add(self, prompt, salt=None, waits=False, source=None, **params):
+        request = Request(len(self.updates), prompt, SamplingParams(**params), salt, source)
+        self.updates[request.id] = []
+        self.scheduler.add(request, waits_for_host=waits)
+        return request
+
+    def step(self, fails=False):
+        """Returns the plan. One that `fails` never reaches the device."""
+        plan = self.scheduler.plan()
+        assert plan.chunks or self.in_flight or not self.scheduler.busy, "stuck"
+        if fails:
+            self.scheduler.abandon(plan)
+            return plan
+        if plan.chunks:
+            if self.tail and not self.in_flight:
+                self.scheduler.reserve_lookahead(plan, self.tail)
+            lengths = plan.chunks.lengths
+            assert sum(lengths) + plan.tail * len(lengths) <= self.capacity.step_tokens
+            assert lengths == sorted(lengths, key=lambda length: length > 1)
+            self.plans.append({r.id: n for r, n in zip(plan.requests, lengths, strict=True)})
+            self.in_flight.append((plan, self.device.run(plan)))
+        if len(self.in_flight) > (self.steps_ahead if plan.chunks and not plan.tail else 0):
+            for update in self.scheduler.retire(*self.in_flight.popleft()):
+                self.updates[update.request_id].append(update)
+        return plan
+
+    def finish(self):
+        """Runs all requests to their end, and checks that no group has leaked a page."""
+        while self.scheduler.busy:
+            self.step()
+        for group in self.scheduler.groups:
+            assert (group.pool.in_use, group.pool.available) == (0, group.pool.total)
+
+    def cached_tokens(self, prompt, **options):
+        """Runs one more request, and returns the length of its hit."""
+        request = self.add(prompt, max_tokens=1, **options)
+        self.finish()
+        return self.updates[request.id][0].cached_tokens
