@@ -3,7 +3,7 @@
     python benchmarks/gpu.py [CASE ...] [--json FILE]
 
 With no case, all run. Each checks its result against a reference before it reports a time.
-The indexer's and latent attention's cases need the peers that gpu_deepseek.py names.
+Some cases need the peers that gpu_deepseek.py and gpu_recurrent.py name.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 import gpu_deepseek
 import gpu_kernels
 import gpu_models
+import gpu_recurrent
 import torch
 import triton
 
@@ -32,6 +33,7 @@ CASES = {
     "paged-logits": gpu_deepseek.paged_logits,
     "latent-decode": gpu_deepseek.latent_decode,
     "sparse-attention": gpu_deepseek.sparse_attention,
+    "delta-rule": gpu_recurrent.delta_rule,
     "eagle": gpu_models.eagle_cycle,
     "1b": partial(gpu_models.throughput, "Llama-3.2-1B", None),
     "8b-int4": partial(gpu_models.throughput, "Llama-3.1-8B", "int4"),

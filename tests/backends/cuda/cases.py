@@ -1,11 +1,11 @@
 """Cases for `sweep`: GPU ops on random inputs, beside plain PyTorch in float32."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import normalize, silu, softplus
 
 from tests.backends.cuda.sweep import Trial
 from tests.backends.cuda.weights import gate_and_up, random_weight
@@ -18,6 +18,7 @@ from whimbrel.ops.activation import SILU
 from whimbrel.ops.attention import PLAIN
 from whimbrel.ops.indexer import Columns, IndexFormat, IndexVectors
 from whimbrel.ops.mla import KeyRanges, LatentFormat, Latents
+from whimbrel.ops.recurrent import Convolution, Decay
 
 FLOAT8 = torch.float8_e4m3fn
 
@@ -239,6 +240,103 @@ def index_logits(heads, *, paged):
                 return torch.einsum("th,thk->tk", weights, scores)
 
             return Trial(lambda: ops.indexer.index_logits(*arguments), expected)
+
+        return trial
+
+    return case
+
+
+def _stateful(ops, requests, size, run, step):
+    """A trial whose result is the outputs and then the new states, in rows of 256.
+
+    `run(state, batch)` is the op. `step(rows, states)` advances the requests that have those rows,
+    and returns their outputs and states. The page of a request with no cached tokens holds NaN.
+    """
+    batch, before = (
+        paged_batch(ops, requests),
+        normal(ops, len(requests), size, dtype=torch.float32),
+    )
+    own = torch.arange(len(requests), device=before.device).int()
+    batch = replace(batch, page_starts=own, pages=own.flip(0))
+    counts = np.array([new for _, new in requests])
+    fresh = ops.upload(np.array([not cached for cached, _ in requests]))[:, None]
+    pages = before.masked_fill(fresh, torch.nan).flip(0)[:, None]
+
+    def joined(outputs, states):
+        return torch.cat([outputs.float().flatten(), states.flatten()]).view(-1, 256)
+
+    def actual():
+        outputs = run(state := pages.clone(), batch)
+        return joined(outputs, state.flip(0))
+
+    def expected():
+        states, rows, outputs = before.masked_fill(fresh, 0), [], []
+        for t in range(counts.max()):
+            going = ops.upload(np.flatnonzero(counts > t))
+            rows.append(batch.query_starts[going] + t)
+            output, states[going] = step(rows[-1], states[going])
+            outputs.append(output)
+        return joined(torch.cat(outputs)[torch.cat(rows).argsort()], states)
+
+    return Trial(actual, expected)
+
+
+def recurrence(requests_of, op, key_heads, heads, key_dim, value_dim):
+    """Keys are much alike, which is the hard case for the chunked delta rule."""
+
+    def case(ops):
+        rate = torch.logspace(-3, 1, heads).to(ops.gpu.device)
+        bias, skip = normal(ops, 2, heads, dtype=torch.float32)
+        decay, is_delta = Decay(rate, bias), op == "gated_delta_rule"
+
+        def trial(size):
+            tokens = sum(new for _, new in requests_of(size))
+            q, k = normal(ops, 2, tokens, key_heads, key_dim)
+            k, v = k + k[:1], normal(ops, tokens, heads, value_dim)
+            dt, beta = normal(ops, 2, tokens, heads)
+
+            def step(rows, s):
+                query, key = (
+                    x[rows].float().repeat_interleave(heads // key_heads, 1) for x in (q, k)
+                )
+                value, delta = v[rows].float(), softplus(dt[rows] + bias)[..., None]
+                s = (
+                    s.view(-1, heads, value_dim, key_dim)
+                    * (-rate[:, None] * delta).exp()[..., None]
+                )
+                update, passed = delta * value, skip[:, None] * value
+                if is_delta:
+                    query, key = normalize(query, dim=2) * key_dim**-0.5, normalize(key, dim=2)
+                    error = value - (s * key[:, :, None]).sum(3)
+                    update, passed = beta[rows].float().sigmoid()[..., None] * error, 0
+                s = s + update[..., None] * key[:, :, None]
+                return (s * query[:, :, None]).sum(3) + passed, s.flatten(1)
+
+            run = partial(
+                getattr(ops.recurrent, op), q, k, v, dt, beta if is_delta else skip, decay
+            )
+            checked = _stateful(ops, requests_of(size), heads * value_dim * key_dim, run, step)
+            return checked._replace(slack=2)  # a chunk rounds the state and two more operands
+
+        return trial
+
+    return case
+
+
+def convolution(requests_of, channels, taps=4):
+    def case(ops):
+        weight = normal(ops, taps, channels, dtype=torch.float32)
+        conv = Convolution(weight, normal(ops, channels, dtype=torch.float32), silu=True)
+
+        def trial(size):
+            x = normal(ops, sum(new for _, new in requests_of(size)), channels)
+
+            def step(rows, earlier):
+                window = torch.cat([earlier.view(-1, taps - 1, channels), x[rows, None]], 1)
+                return silu((window * weight).sum(1) + conv.bias), window[:, 1:].flatten(1)
+
+            run = partial(ops.recurrent.causal_conv, x, conv)
+            return _stateful(ops, requests_of(size), (taps - 1) * channels, run, step)
 
         return trial
 

@@ -27,6 +27,11 @@ HEADS = {
     "gpt-oss": (64, 8, 64, Variant(window=128)),
     "Gemma-3-4B": (8, 4, 256, PLAIN),
 }
+MIXERS = {
+    "Qwen3.5-27B": ("gated_delta_rule", 16, 48, 128, 128),
+    "Nemotron-Nano-9B-v2": ("selective_scan", 8, 128, 128, 80),
+    "Granite-4.0-H-Tiny": ("selective_scan", 1, 48, 128, 64),
+}
 MOST_TOKENS = 2100
 _searched = set()
 
@@ -75,6 +80,7 @@ def test_the_sweeps_reach_every_rule(monkeypatch):
     swept += [cases.experts(name, 256, 256, 4, 2) for name in BASIC]
     swept += [cases.attention(cases.prompts, *HEADS[name]) for name in ("SmolLM2-135M", "gpt-oss")]
     swept += [cases.latent_attention(16), cases.index_logits(32, paged=True)]
+    swept += [cases.recurrence(cases.prompts, *MIXERS["Qwen3.5-27B"])]
     for gpu, case in itertools.product([H100, replace(H100, sm=80)], swept):
         trial = case(HostOnlyBackend("bfloat16", gpu=gpu))
         for size in sizes:
@@ -138,6 +144,19 @@ def test_latent_attention(dtype, heads, fp8, chosen):
 @pytest.mark.parametrize("heads", [32, 64])
 def test_index_logits(half, heads, paged):
     sweep(half, cases.index_logits(heads, paged=paged), 300)
+
+
+@needs_gpu
+@pytest.mark.parametrize("requests_of", [cases.decodes, cases.prompts])
+@pytest.mark.parametrize("model", MIXERS)
+def test_recurrence(half, model, requests_of):
+    sweep(half, cases.recurrence(requests_of, *MIXERS[model]), 300)
+
+
+@needs_gpu
+@pytest.mark.parametrize("requests_of", [cases.decodes, cases.prompts])
+def test_convolution(half, requests_of):
+    sweep(half, cases.convolution(requests_of, 4352), 300)
 
 
 def sampling(ops):
