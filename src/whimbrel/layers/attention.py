@@ -38,7 +38,7 @@ class AttentionShape:
     head_dim: int
     scale: float
     rope: Rope | None
-    interleaved: bool = False  # whether RoPE turns pairs (2i, 2i + 1)
+    interleaved: bool = False  # whether RoPE rotates pairs (2i, 2i + 1)
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: NormKind | None = None  # of each query and key head, before RoPE
@@ -90,8 +90,8 @@ class Attention:
         self._norms = _head_norms(scope, shape, own)
         cos_sin = scope.rope_table(shape.rope, shape.head_dim) if shape.rope else None
         self._rotary = Rotary(cos_sin, *() if shape.norm_per_head else self._norms)
-        if heat := shape.temperature:
-            factors = scope.tables.get(heat, scope.ops, scope.positions, heat.factors)
+        if temperature := shape.temperature:
+            factors = scope.tables.get(temperature, scope.ops, scope.positions, temperature.factors)
             self._rotary = replace(self._rotary, query_scales=factors)
 
         variant = Variant(shape.causal, shape.window, shape.chunk, shape.soft_cap)
@@ -135,8 +135,8 @@ class Attention:
         key, value = (stored_scale(scope, letter) for letter in "kv")
         if key is None:
             source = (self._norms[1], None) if self._norms else (norm, keys)
-            turned = math.sqrt(2) * self._shape.rope.amplitude if self._shape.rope else 1
-            key = safe_scale(largest_output(scope.ops, *source) * turned)
+            rope_gain = math.sqrt(2) * self._shape.rope.amplitude if self._shape.rope else 1
+            key = safe_scale(largest_output(scope.ops, *source) * rope_gain)
         return CacheScales(key, value or safe_scale(largest_output(scope.ops, norm, values)))
 
 

@@ -30,8 +30,8 @@ def checked_loading(checkpoint: Checkpoint, world: Group) -> Iterator[None]:
 def _check_same_files(checkpoint: Checkpoint, world: Group) -> None:
     """Read every byte only if the ranks have separate copies. Those of one copy share the work."""
     files = checkpoint.weight_files
-    contents = _number(checkpoint.config, sampled_digest(files, _SAMPLES))
-    own_copy = _number([_origin(file) for file in files])
+    contents = _digest(checkpoint.config, sampled_digest(files, _SAMPLES))
+    own_copy = _digest([_copy_id(file) for file in files])
     digests, copies = zip(*world.exchange([contents, own_copy]), strict=True)
     if len(set(digests)) == 1 and len(set(copies)) > 1:
         part = copies[: world.place.at].count(own_copy)
@@ -48,14 +48,14 @@ def _check_same_files(checkpoint: Checkpoint, world: Group) -> None:
             )
 
 
-def _origin(file: CheckpointFile) -> object:
+def _copy_id(file: CheckpointFile) -> object:
     """Equal for one file that ranks share, and for copies that the hub names by their SHA-256."""
     target = file.path.resolve()
     is_blob = target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name)
     return target.name if is_blob else file.stamp
 
 
-def _number(*facts: object) -> int:
+def _digest(*facts: object) -> int:
     """A digest that fits the integers that ranks exchange."""
     data = msgspec.json.encode(facts, order="sorted")
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())

@@ -23,13 +23,13 @@ from whimbrel.ops.weights import take_rows
 class CompressedShape:
     hidden: int
     heads: int
-    width: int  # of a head; the one vector is both key and value
-    rotary: int
-    query_rank: int
+    head_dim: int  # one vector of this width is both key and value
+    rope_dim: int  # the last values of a head, which have RoPE
+    q_lora_rank: int
     groups: int  # of heads, each with its own first output projection
-    output_rank: int
+    o_lora_rank: int
     window: int
-    ratio: int  # tokens to an entry; 0 for a layer with the window alone
+    ratio: int  # tokens per compressed entry; 0 for a layer with the window alone
     rope: Rope
     norm: NormKind
     indexer: IndexerShape | None  # if set, groups overlap and only the chosen entries are read
@@ -61,12 +61,12 @@ class GroupedOutput:
     """A projection for each group of heads, then one for all. Ranks may share a group."""
 
     def __init__(self, scope: Scope, shape: CompressedShape, heads: slice) -> None:
-        self._ops, self._rank = scope.ops, shape.output_rank
+        self._ops, self._rank = scope.ops, shape.o_lora_rank
         groups = scope.ranks.replica.place.heads(shape.groups, "output groups", copies=True)
         self._groups, outputs = groups.stop - groups.start, widen(groups, self._rank)
-        rows, columns = shape.groups * self._rank, shape.heads * shape.width // shape.groups
-        self._inputs = (heads.stop - heads.start) * shape.width // self._groups
-        start = heads.start * shape.width % columns
+        rows, columns = shape.groups * self._rank, shape.heads * shape.head_dim // shape.groups
+        self._inputs = (heads.stop - heads.start) * shape.head_dim // self._groups
+        start = heads.start * shape.head_dim % columns
         first = (scope / "o_a_proj").matrix(rows, columns, outputs=outputs)
         first, inputs = take_columns(first, slice(start, start + self._inputs))
         if not isinstance(inputs, slice):
@@ -89,30 +89,32 @@ class CompressedAttention:
     def __init__(self, scope: Scope, shape: CompressedShape) -> None:
         ops = self._ops = scope.ops
         self._shape = shape
-        self._rope = PartialRope(scope.rope_table(shape.rope, shape.rotary))
-        self._format = LatentFormat(shape.width - shape.rotary, shape.rotary, scope.cache_dtype)
+        self._rope = PartialRope(scope.rope_table(shape.rope, shape.rope_dim))
+        self._format = LatentFormat(
+            shape.head_dim - shape.rope_dim, shape.rope_dim, scope.cache_dtype
+        )
         self._window = scope.declare_cache(self._format.spec(window=shape.window))
 
-        query = (scope / "q_a_proj").matrix(shape.query_rank, shape.hidden)
+        query = (scope / "q_a_proj").matrix(shape.q_lora_rank, shape.hidden)
         self._down = Projections(
-            scope, [query, (scope / "kv_proj").matrix(shape.width, shape.hidden)]
+            scope, [query, (scope / "kv_proj").matrix(shape.head_dim, shape.hidden)]
         )
-        self._query_norm = (scope / "q_a_norm").norm(shape.query_rank, shape.norm)
+        self._query_norm = (scope / "q_a_norm").norm(shape.q_lora_rank, shape.norm)
         heads = scope.ranks.replica.place.heads(shape.heads, "attention heads")
-        sizes = shape.heads * shape.width, shape.query_rank
-        self._query = Linear(scope / "q_b_proj", *sizes, outputs=widen(heads, shape.width))
-        ones = np.ones((shape.heads, shape.width), np.float32)[heads]
+        sizes = shape.heads * shape.head_dim, shape.q_lora_rank
+        self._query = Linear(scope / "q_b_proj", *sizes, outputs=widen(heads, shape.head_dim))
+        ones = np.ones((shape.heads, shape.head_dim), np.float32)[heads]
         self._head_norm = Norm(ops.upload(ones), shape.norm.eps)
-        self._key_norm = (scope / "kv_norm").norm(shape.width, shape.norm)
+        self._key_norm = (scope / "kv_norm").norm(shape.head_dim, shape.norm)
         self._sinks = ops.upload((scope / "sinks").array(shape.heads)[heads])
         self._output = GroupedOutput(scope, shape, heads)
 
         if shape.ratio:
-            self._compressor = Compressor(scope / "compressor", shape, shape.width)
+            self._compressor = Compressor(scope / "compressor", shape, shape.head_dim)
             self._entries = scope.declare_cache(self._format.spec(shape.ratio))
         if index := shape.indexer:
             own = scope / "compressor.indexer"
-            self._index_keys = Compressor(own, shape, index.width)
+            self._index_keys = Compressor(own, shape, index.head_dim)
             self._index_weights = Linear(own / "scorer.weights_proj", index.heads, shape.hidden)
             self._indexer = Indexer(own / "q_b_proj", index, self._index_keys.norm, self._rope)
 

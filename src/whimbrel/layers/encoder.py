@@ -13,9 +13,9 @@ from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Packed
 
 
-def pack_convolution(scope: Scope, outputs: int, inputs: int, taps: int) -> Packed:
-    """As a matrix whose inputs are `taps` neighbouring rows, side by side."""
-    values = (scope / "weight").array(outputs, inputs, taps).transpose(0, 2, 1)
+def pack_convolution(scope: Scope, outputs: int, inputs: int, kernel_size: int) -> Packed:
+    """As a matrix whose inputs are `kernel_size` neighbouring rows, side by side."""
+    values = (scope / "weight").array(outputs, inputs, kernel_size).transpose(0, 2, 1)
     return scope.ops.linear.pack(
         [Dense(values.reshape(outputs, -1), (scope / "bias").array(outputs))]
     )

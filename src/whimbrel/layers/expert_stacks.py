@@ -14,7 +14,7 @@ from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Dense, GroupedInt, Packed, Weight, take_rows
 
 # What checkpoints call an expert's gate, up and down, or the two stacks that hold all experts.
-_APART: list[tuple[str, ...]] = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
+_SEPARATE: list[tuple[str, ...]] = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
 _STACKED: list[tuple[str, ...]] = [
     ("input_linear", "output_linear"),
     ("experts.gate_up_proj", "experts.down_proj"),
@@ -29,8 +29,8 @@ class StackShape:
     """The sizes of a layer's routed experts, and how a checkpoint lays out a stack of them."""
 
     hidden: int
-    inner: int
-    count: int
+    inner: int  # one expert's intermediate size
+    num_experts: int
     transposed: bool = False  # whether float stacks are `[experts, inputs, outputs]`
     alternating: bool = False  # whether their gate and up rows are interleaved
 
@@ -39,7 +39,7 @@ def load_stacks(
     scope: Scope, shape: StackShape, owned: range, span: slice
 ) -> tuple[Packed, Packed]:
     """Gate and up, and down, of the `owned` experts and this `span` of their width."""
-    for index in range(shape.count):
+    for index in range(shape.num_experts):
         if index not in owned:  # its own rank reads it, and checks it
             (scope / "experts" / index).skip()
     gate_up, down = _find_experts(scope, shape, span)
@@ -54,8 +54,8 @@ def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader,
         return next((names for names in spellings if parent.find(*names).is_stored), None)
 
     stacks = stored(scope, _STACKED)
-    *firsts, last = stacks or stored(experts / 0, _APART) or _APART[0]
-    from_stack = partial(Scope.stacked, count=shape.count, transposed=shape.transposed)
+    *firsts, last = stacks or stored(experts / 0, _SEPARATE) or _SEPARATE[0]
+    from_stack = partial(Scope.stacked, count=shape.num_experts, transposed=shape.transposed)
 
     def down(index: int) -> tuple[Weight, slice | Array]:
         if stacks:
@@ -74,23 +74,23 @@ def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader,
     return gate_up, lambda index: [down(index)[0]]
 
 
-class _NeedsMoreError(Exception):
+class _RepackError(Exception):
     """An expert has zero points or an input order, and those packed before it had none."""
 
 
 def _pack(scope: Scope, owned: range, read: Reader, *, gated: bool) -> Packed:
     """Stack the experts, reading one at a time, in a form that all of them can take."""
-    pattern = read(owned[0])[0]
+    layout = read(owned[0])[0]
 
     def experts() -> Iterator[list[Weight]]:
-        nonlocal pattern
+        nonlocal layout
         for index in owned:
-            parts = [_spelled_out(part, like=pattern) for part in read(index)]
+            parts = [_with_layout_of(part, like=layout) for part in read(index)]
             for part in parts:
-                if (fuller := _spelled_out(pattern, like=part)) is not pattern:
-                    pattern = fuller
-                    raise _NeedsMoreError
-            if not can_fuse(parts) or _stack_kind(parts[0]) != _stack_kind(pattern):
+                if (wider := _with_layout_of(layout, like=part)) is not layout:
+                    layout = wider
+                    raise _RepackError
+            if not can_fuse(parts) or _stack_kind(parts[0]) != _stack_kind(layout):
                 which = "gate and up projections" if gated else "down projections"
                 raise CheckpointError(
                     f"{scope.name}.experts.{index}: the {which} of a layer's experts "
@@ -103,11 +103,11 @@ def _pack(scope: Scope, owned: range, read: Reader, *, gated: bool) -> Packed:
             return scope.ops.moe.pack_experts(
                 len(owned), experts(), gated=gated, quantization=scope.quantization
             )
-        except _NeedsMoreError:
+        except _RepackError:
             continue  # at most twice, and only if the first expert is simpler by chance
 
 
-def _spelled_out(weight: Weight, like: Weight) -> Weight:
+def _with_layout_of(weight: Weight, like: Weight) -> Weight:
     """`weight`, with a zero point for each group and an input order if `like` has them."""
     if isinstance(weight, GroupedInt) and isinstance(like, GroupedInt):
         rows, columns = weight.shape

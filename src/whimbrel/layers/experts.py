@@ -27,14 +27,14 @@ class ExpertShape(StackShape):
     shared_name: str = "mlp.shared_experts"  # the shared expert's path in a layer
 
     def check(self) -> None:
-        if self.routing.top_k > self.count:
-            raise ValueError(f"num_experts_per_tok is more than the {self.count} experts")
+        if self.routing.top_k > self.num_experts:
+            raise ValueError(f"num_experts_per_tok is more than the {self.num_experts} experts")
         groups, kept = self.routing.groups, self.routing.kept_groups
         if (
-            self.count % groups
-            or not self.routing.top_k <= kept * self.count // groups <= self.count
+            self.num_experts % groups
+            or not self.routing.top_k <= kept * self.num_experts // groups <= self.num_experts
         ):
-            raise ValueError(f"n_group and topk_group do not fit the {self.count} experts")
+            raise ValueError(f"n_group and topk_group do not fit the {self.num_experts} experts")
         if self.weighs_inputs and self.routing.top_k != 1:
             raise ValueError("num_experts_per_tok other than 1 is not supported in this family")
 
@@ -52,25 +52,27 @@ class Experts:
         self._ops, self._shape, self._ranks, self._shared = scope.ops, shape, scope.ranks, None
         self._routing = shape.routing
         if shape.correction_bias:
-            bias = (router / "e_score_correction_bias").array(shape.count)
+            bias = (router / "e_score_correction_bias").array(shape.num_experts)
             self._routing = replace(shape.routing, bias=scope.ops.upload(bias))
         owner, place = scope.ranks.expert_places
-        if shape.count % owner.size:
-            raise SettingsError(f"ep is {owner.size}, which does not divide {shape.count} experts")
+        if shape.num_experts % owner.size:
+            raise SettingsError(
+                f"ep is {owner.size}, which does not divide {shape.num_experts} experts"
+            )
         if inner := shape.shared_inner:
             shared = MlpShape(hidden=shape.hidden, inner=inner, activation=shape.activation)
             self._shared = MlpShard(layer / shape.shared_name, shared, scope.ranks.experts.place)
         # `--quantization` spares the router: it is tiny, and its errors swap whole experts.
-        self._router = scope.ops.linear.pack([router.matrix(shape.count, shape.hidden)])
-        self._owned = owner.span(shape.count)
-        share = range(shape.count)[self._owned], scope.inner_span(shape.inner, place)
+        self._router = scope.ops.linear.pack([router.matrix(shape.num_experts, shape.hidden)])
+        self._owned = owner.span(shape.num_experts)
+        share = range(shape.num_experts)[self._owned], scope.inner_span(shape.inner, place)
         self._gate_up, self._down = load_stacks(scope, shape, *share)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]` → the same."""
         logits = self._ops.linear.logits(x, self._router)
         route = self._ops.moe.route(logits, self._routing, batch.tokens)
-        rows = Rows(x, *route, self._shape.count)
+        rows = Rows(x, *route, self._shape.num_experts)
         return self._ranks.experts(rows, batch, self._compute, self._shared)
 
     def _compute(self, rows: Rows, shared: Tensor | None) -> Tensor:

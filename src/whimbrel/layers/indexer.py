@@ -17,12 +17,12 @@ from whimbrel.ops.tensor import Tensor
 @dataclass(frozen=True, kw_only=True)
 class IndexerShape:
     hidden: int
-    query_rank: int
+    q_lora_rank: int
     heads: int
-    width: int
-    count: int  # keys to choose
+    head_dim: int
+    top_k: int  # keys that each token attends to
     interleaved: bool
-    ratio: int = 1  # tokens to a key
+    ratio: int = 1  # tokens per key
 
 
 def key_ranges_of(
@@ -44,7 +44,7 @@ class Indexer:
         self._ops, self._shape = scope.ops, shape
         self._norm, self._rope = key_norm, rope
         self._format = _choose_format(scope, shape)
-        self._query = Linear(scope, shape.heads * shape.width, shape.query_rank)
+        self._query = Linear(scope, shape.heads * shape.head_dim, shape.q_lora_rank)
         self._caches = [scope.declare_cache(spec) for spec in self._format.specs(shape.ratio)]
 
     def __call__(self, query_latent: Tensor, keys: Tensor, weights: Tensor, batch: Batch) -> Tensor:
@@ -52,20 +52,20 @@ class Indexer:
         ops, shape, format, rope = self._ops, self._shape, self._format, self._rope
         stored = IndexVectors(*(cache.storage for cache in self._caches))
         ops.indexer.store_index_keys(keys, self._norm, rope, format, stored, batch, shape.ratio)
-        q = ops.view(self._query(query_latent), (keys.shape[0], shape.heads, shape.width))
-        scales = shape.width**-0.5, shape.heads**-0.5
+        q = ops.view(self._query(query_latent), (keys.shape[0], shape.heads, shape.head_dim))
+        scales = shape.head_dim**-0.5, shape.heads**-0.5
         queries, weights = ops.indexer.index_queries(
             q, weights, batch.positions, rope, format, scales
         )
         ranges = key_ranges_of(ops.mla, batch, shape.ratio)
-        return ops.indexer.select(queries, weights, stored, format, ranges, shape.count)
+        return ops.indexer.select(queries, weights, stored, format, ranges, shape.top_k)
 
 
 def _choose_format(scope: Scope, shape: IndexerShape) -> IndexFormat:
     automatic: IndexEncoding = "float32" if scope.ops.dtype == np.float32 else "fp8"
     encoding = automatic if scope.indexer_dtype == "auto" else scope.indexer_dtype
-    if shape.width not in (32, 64, 128):
-        raise CheckpointError(f"config.json: index_head_dim is {shape.width}, not 32, 64 or 128")
+    if shape.head_dim not in (32, 64, 128):
+        raise CheckpointError(f"config.json: index_head_dim is {shape.head_dim}, not 32, 64 or 128")
     # As in the models' own inference code: V4 spreads its values only for four bits.
     hadamard = encoding == "mxfp4" or (encoding == "fp8" and shape.ratio == 1)
-    return IndexFormat(shape.width, encoding, hadamard)
+    return IndexFormat(shape.head_dim, encoding, hadamard)

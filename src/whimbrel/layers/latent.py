@@ -16,18 +16,18 @@ from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Weight
 
 _LATENT_NORM = NormKind(1e-6)  # whatever the config says of the other norms
-_CHOSEN = "chosen keys"
+_TOPK = "top-k keys"  # in `Batch.memo`
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentShape:
     hidden: int
     heads: int
-    query_rank: int | None  # if set, queries pass through a latent too
-    latent: int
-    plain: int  # of a head's query and key, the values that RoPE leaves alone
-    rotary: int
-    value: int
+    q_lora_rank: int | None  # if set, queries pass through a latent too
+    kv_lora_rank: int  # the width of the cached latent
+    nope_dim: int  # the values of a query or key head that have no RoPE
+    rope_dim: int  # and those that have it
+    v_dim: int
     rope: Rope
     interleaved: bool
     bias: bool
@@ -35,9 +35,9 @@ class LatentShape:
     reuses_topk: bool = False  # whether it attends to the keys that an earlier indexer chose
 
     def check(self) -> None:
-        if self.rotary % 2:
-            raise ValueError(f"RoPE needs an even qk_rope_head_dim, not {self.rotary}")
-        if self.indexer and self.rotary > self.indexer.width:
+        if self.rope_dim % 2:
+            raise ValueError(f"RoPE needs an even qk_rope_head_dim, not {self.rope_dim}")
+        if self.indexer and self.rope_dim > self.indexer.head_dim:
             raise ValueError("qk_rope_head_dim is more than index_head_dim")
 
     def build(self, layer: Scope, input_norm: Norm) -> "LatentAttention":
@@ -48,16 +48,19 @@ class LatentAttention:
     def __init__(self, scope: Scope, shape: LatentShape) -> None:
         self._ops, self._shape = scope.ops, shape
         self._rope = PartialRope(
-            scope.rope_table(shape.rope, shape.rotary), interleaved=shape.interleaved
+            scope.rope_table(shape.rope, shape.rope_dim), interleaved=shape.interleaved
         )
-        self._scale = (shape.plain + shape.rotary) ** -0.5 * shape.rope.score_factor
-        self._format = LatentFormat(shape.latent, shape.rotary, scope.cache_dtype)
+        self._scale = (shape.nope_dim + shape.rope_dim) ** -0.5 * shape.rope.score_factor
+        self._format = LatentFormat(shape.kv_lora_rank, shape.rope_dim, scope.cache_dtype)
         self._cache = scope.declare_cache(self._format.spec())
 
-        width, row = shape.heads * (shape.plain + shape.rotary), shape.latent + shape.rotary
+        width, row = (
+            shape.heads * (shape.nope_dim + shape.rope_dim),
+            shape.kv_lora_rank + shape.rope_dim,
+        )
         heads = scope.ranks.replica.place.heads(shape.heads, "attention heads")
-        queries = widen(heads, shape.plain + shape.rotary)
-        if rank := shape.query_rank:
+        queries = widen(heads, shape.nope_dim + shape.rope_dim)
+        if rank := shape.q_lora_rank:
             first = (scope / "q_a_proj").matrix(rank, shape.hidden, bias=shape.bias)
             self._query_norm = (scope / "q_a_layernorm").norm(rank, _LATENT_NORM)
             self._query = Linear(scope / "q_b_proj", width, rank, outputs=queries)
@@ -65,13 +68,13 @@ class LatentAttention:
             first = (scope / "q_proj").matrix(width, shape.hidden, outputs=queries)
         second = (scope / "kv_a_proj_with_mqa").matrix(row, shape.hidden, bias=shape.bias)
         self._down = Projections(scope, [first, second])
-        self._norm = (scope / "kv_a_layernorm").norm(shape.latent, _LATENT_NORM)
-        each = shape.plain + shape.value
+        self._norm = (scope / "kv_a_layernorm").norm(shape.kv_lora_rank, _LATENT_NORM)
+        each = shape.nope_dim + shape.v_dim
         up = (scope / "kv_b_proj").matrix(
-            shape.heads * each, shape.latent, outputs=widen(heads, each)
+            shape.heads * each, shape.kv_lora_rank, outputs=widen(heads, each)
         )
         self._up = _up_projection(scope, shape, up)
-        sizes = shape.hidden, shape.heads * shape.value, widen(heads, shape.value)
+        sizes = shape.hidden, shape.heads * shape.v_dim, widen(heads, shape.v_dim)
         self._output = OutputProjection(scope / "o_proj", *sizes, bias=shape.bias)
 
         self._indexer = None
@@ -87,29 +90,29 @@ class LatentAttention:
         q, row = self._down(x)
         cache = self._cache.storage
         ops.mla.store_latents(row, self._norm, self._rope, self._format, cache, batch)
-        if shape.query_rank:
+        if shape.q_lora_rank:
             q = ops.norm.rms_norm(q, self._query_norm)
             if self._indexer:
-                batch.memo[_CHOSEN] = self._indexer(x, q, batch)
+                batch.memo[_TOPK] = self._indexer(x, q, batch)
             q = self._query(q)
-        q = ops.view(q, (tokens, self._up.heads, shape.plain + shape.rotary))
+        q = ops.view(q, (tokens, self._up.heads, shape.nope_dim + shape.rope_dim))
         ops.mla.rotate(q, batch.positions, self._rope)
 
-        chosen = batch.memo[_CHOSEN] if self._indexer or shape.reuses_topk else None
+        chosen = batch.memo[_TOPK] if self._indexer or shape.reuses_topk else None
         keys = Latents(cache, key_ranges_of(ops.mla, batch), chosen)
-        parts = q[:, :, : shape.plain], q[:, :, shape.plain :]
+        parts = q[:, :, : shape.nope_dim], q[:, :, shape.nope_dim :]
         mixed = ops.mla.attend_projected(*parts, self._up, keys, self._format, self._scale, batch)
-        return self._output(ops.view(mixed, (tokens, self._up.heads * shape.value)))
+        return self._output(ops.view(mixed, (tokens, self._up.heads * shape.v_dim)))
 
 
 class TokenIndexer:
     """The indexer of V3.2 and GLM, which has a key for every token."""
 
     def __init__(self, scope: Scope, shape: IndexerShape, rope: PartialRope) -> None:
-        key = (scope / "wk").matrix(shape.width, shape.hidden)
+        key = (scope / "wk").matrix(shape.head_dim, shape.hidden)
         weights = (scope / "weights_proj").matrix(shape.heads, shape.hidden)
         self._inputs = Projections(scope, [key, weights])
-        norm = (scope / "k_norm").norm(shape.width, NormKind(1e-6, centered=True, biased=True))
+        norm = (scope / "k_norm").norm(shape.head_dim, NormKind(1e-6, centered=True, biased=True))
         self._indexer = Indexer(scope / "wq_b", shape, norm, rope)
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
@@ -119,9 +122,9 @@ class TokenIndexer:
 
 def _up_projection(scope: Scope, shape: LatentShape, weight: Weight) -> UpProjection:
     """Kept in floats: absorbing transposes the key half, across any groups that it has."""
-    heads = weight.dequantize().reshape(-1, shape.plain + shape.value, shape.latent)
+    heads = weight.dequantize().reshape(-1, shape.nope_dim + shape.v_dim, shape.kv_lora_rank)
     heads = heads.astype(scope.ops.dtype)
     pack = partial(scope.ops.linear.pack_stack, len(heads))
-    keys: list[Sequence[Weight]] = [[Dense(head[: shape.plain].T)] for head in heads]
-    values: list[Sequence[Weight]] = [[Dense(head[shape.plain :])] for head in heads]
+    keys: list[Sequence[Weight]] = [[Dense(head[: shape.nope_dim].T)] for head in heads]
+    values: list[Sequence[Weight]] = [[Dense(head[shape.nope_dim :])] for head in heads]
     return UpProjection(pack(keys), pack(values), len(heads))

@@ -85,7 +85,7 @@ class MlpShape:
     """The sizes and options of a gated MLP, `down(activation(gate(x)) · up(x))`."""
 
     hidden: int
-    inner: int
+    inner: int  # the intermediate size
     activation: Activation = SILU
     bias: bool = False
     name: str = "mlp"  # of its module in a layer
@@ -110,8 +110,8 @@ class MlpShard:
         else:
             both = first, scope / "up_proj"
             parts = [part.matrix(inner, hidden, bias=bias, outputs=own) for part in both]
-        self._apart = None if can_fuse(parts) else Projections(scope, parts)
-        if self._apart is None:
+        self._unfused = None if can_fuse(parts) else Projections(scope, parts)
+        if self._unfused is None:
             self._gate_up = scope.ops.linear.pack(
                 parts, gated=True, quantization=scope.quantization
             )
@@ -119,11 +119,11 @@ class MlpShard:
 
     def __call__(self, x: Tensor) -> Tensor:
         ops = self._ops
-        if self._apart is None:
+        if self._unfused is None:
             return ops.linear.linear(
                 ops.linear.gated_linear(x, self._gate_up, self._activation), self._down
             )
-        gate, up = self._apart(x)
+        gate, up = self._unfused(x)
         return ops.linear.linear(ops.activation.gate(gate, up, self._activation), self._down)
 
 

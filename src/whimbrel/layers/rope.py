@@ -65,7 +65,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     def _frequencies(self, head_dim: int) -> Array:
         pair = np.arange(head_dim // 2)
         plain = self.rope_theta ** (-2.0 * pair / head_dim)
-        turns = plain * self.original_max_position_embeddings / (2 * math.pi)
+        rotations = plain * self.original_max_position_embeddings / (2 * math.pi)
         stretched: Array | float  # 0 keeps a pair's frequency, 1 divides it by the factor
         match self.rope_type:
             case "default":
@@ -73,7 +73,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
             case "linear":
                 stretched = 1.0
             case "llama3":
-                stretched = 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+                stretched = 1 - _ramp(rotations, self.low_freq_factor, self.high_freq_factor)
             case "yarn":
                 stretched = _ramp(pair, *self._yarn_pairs(head_dim))
         frequencies: Array = plain * (1 - stretched + stretched / self.factor)
@@ -85,9 +85,9 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         low, high = (
             head_dim
             / 2
-            * math.log(self.original_max_position_embeddings / (2 * math.pi * turns))
+            * math.log(self.original_max_position_embeddings / (2 * math.pi * rotations))
             / math.log(self.rope_theta)
-            for turns in (self.beta_fast, self.beta_slow)
+            for rotations in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
             low, high = math.floor(low), math.ceil(high)

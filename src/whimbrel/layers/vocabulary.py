@@ -8,7 +8,7 @@ from whimbrel.layers.scope import Scope
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Packed, Weight
 
-_UNIT = 16  # of a rank's range of ids
+_ALIGNMENT = 16  # of a rank's range of ids
 
 
 class Vocabulary:
@@ -18,14 +18,14 @@ class Vocabulary:
         self, embedding: Scope, head: Scope, size: int, hidden: int, *, tied: bool
     ) -> None:
         self._ops, self._group, self._size = embedding.ops, embedding.ranks.replica, size
-        self._span = self._group.place.span(size, _UNIT)
+        self._span = self._group.place.span(size, _ALIGNMENT)
         pack = partial(pack_vocabulary, embedding)
         read = partial(Scope.matrix, rows=size, columns=hidden, outputs=self._span)
         if tied and not (embedding.is_stored and head.is_stored):
             self.table = self.head = pack(read(head if head.is_stored else embedding))
             return
         first, last = read(embedding), read(head)
-        self.table, is_copy = pack(first), tied and _same(first, last)
+        self.table, is_copy = pack(first), tied and _is_same_matrix(first, last)
         del first  # unmaps it, which lowers the peak
         self.head = self.table if is_copy else pack(last)
 
@@ -35,7 +35,7 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor, scale: float = 1.0, soft_cap: float | None = None) -> Tensor:
         own = self._ops.linear.logits(hidden, self.head, scale, soft_cap)
-        return self._group.join(own, self._size, _UNIT)
+        return self._group.join(own, self._size, _ALIGNMENT)
 
 
 def pack_vocabulary(scope: Scope, weight: Weight) -> Packed:
@@ -44,7 +44,7 @@ def pack_vocabulary(scope: Scope, weight: Weight) -> Packed:
     return scope.ops.linear.pack([weight], quantization=quantization)
 
 
-def _same(first: Weight, last: Weight) -> bool:
+def _is_same_matrix(first: Weight, last: Weight) -> bool:
     if not (isinstance(first, Dense) and isinstance(last, Dense)) or last.bias is not None:
         return False
     pairs = zip(first.values.view(np.uint8), last.values.view(np.uint8), strict=True)

@@ -58,11 +58,11 @@ class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
         return LatentShape(
             hidden=self.hidden_size,
             heads=self.num_attention_heads,
-            query_rank=self.q_lora_rank,
-            latent=self.kv_lora_rank,
-            plain=self.qk_nope_head_dim,
-            rotary=self.qk_rope_head_dim,
-            value=self.v_head_dim,
+            q_lora_rank=self.q_lora_rank,
+            kv_lora_rank=self.kv_lora_rank,
+            nope_dim=self.qk_nope_head_dim,
+            rope_dim=self.qk_rope_head_dim,
+            v_dim=self.v_head_dim,
             rope=self.rope,
             interleaved=self.rope_interleave,
             bias=self.attention_bias,
@@ -76,7 +76,7 @@ class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
         return ExpertShape(
             hidden=self.hidden_size,
             inner=self.moe_intermediate_size,
-            count=self.n_routed_experts,
+            num_experts=self.n_routed_experts,
             routing=routing,
             correction_bias=routing.scoring == "sigmoid",
             shared_inner=self.moe_intermediate_size * self.n_shared_experts,
@@ -131,10 +131,10 @@ class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
         assert self.q_lora_rank  # it is not nullable here
         return IndexerShape(
             hidden=self.hidden_size,
-            query_rank=self.q_lora_rank,
+            q_lora_rank=self.q_lora_rank,
             heads=self.index_n_heads,
-            width=self.index_head_dim,
-            count=self.index_topk,
+            head_dim=self.index_head_dim,
+            top_k=self.index_topk,
             interleaved=False,
         )
 

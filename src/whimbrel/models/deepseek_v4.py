@@ -102,8 +102,8 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
             raise ValueError("mlp_layer_types does not name every layer")
         if self.num_attention_heads % self.o_groups:
             raise ValueError("num_attention_heads is not a multiple of o_groups")
-        if (rotary := self.attention(0).rotary) % 2 or rotary > self.index_head_dim:
-            raise ValueError(f"RoPE cannot turn {rotary} values of a head")
+        if (rotary := self.attention(0).rope_dim) % 2 or rotary > self.index_head_dim:
+            raise ValueError(f"RoPE cannot rotate {rotary} values of a head")
         self.experts.check()
 
     @classmethod
@@ -144,21 +144,21 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
         )
         indexer = IndexerShape(
             hidden=self.hidden_size,
-            query_rank=self.q_lora_rank,
+            q_lora_rank=self.q_lora_rank,
             heads=self.index_n_heads,
-            width=self.index_head_dim,
-            count=self.index_topk,
+            head_dim=self.index_head_dim,
+            top_k=self.index_topk,
             interleaved=True,
             ratio=ratio,
         )
         return CompressedShape(
             hidden=self.hidden_size,
             heads=self.num_attention_heads,
-            width=self.head_dim,
-            rotary=self.qk_rope_head_dim or int(self.head_dim * self.partial_rotary_factor),
-            query_rank=self.q_lora_rank,
+            head_dim=self.head_dim,
+            rope_dim=self.qk_rope_head_dim or int(self.head_dim * self.partial_rotary_factor),
+            q_lora_rank=self.q_lora_rank,
             groups=self.o_groups,
-            output_rank=self.o_lora_rank,
+            o_lora_rank=self.o_lora_rank,
             window=self.sliding_window,
             ratio=ratio,
             rope=self.compressed_rope if ratio else self.window_rope,
@@ -171,7 +171,7 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
         return ExpertShape(
             hidden=self.hidden_size,
             inner=self.moe_intermediate_size,
-            count=self.n_routed_experts,
+            num_experts=self.n_routed_experts,
             routing=Routing(
                 self.num_experts_per_tok, True, self.scoring_func, self.routed_scaling_factor
             ),
@@ -233,8 +233,8 @@ class DeepseekV4(Model):
                 ("attn_hc", "input_layernorm", attention),
                 ("ffn_hc", "post_attention_layernorm", _load_experts(config, layer, index)),
             ]
-            for link, norm, branch in branches:
-                connection = HyperConnection(config, layer / link, "", writes=True)
+            for name, norm, branch in branches:
+                connection = HyperConnection(config, layer / name, "", writes=True)
                 self._branches.append((connection, (layer / norm).norm(hidden, kind), branch))
         self._gather = HyperConnection(config, body / "hc_head", "hc_", writes=False)
         self._norm = (body / "norm").norm(hidden, kind)
@@ -262,8 +262,8 @@ def _load_experts(config: DeepseekV4Config, layer: Scope, index: int) -> Branch:
         return replace(shape, correction_bias=True).build(layer)
     name = (gate / "tid2eid").name
     table = layer.checkpoint.ids(name, (config.vocab_size, shape.routing.top_k))
-    if table.min() < 0 or table.max() >= shape.count:
-        raise CheckpointError(f"tensor {name} names an expert outside the {shape.count}")
+    if table.min() < 0 or table.max() >= shape.num_experts:
+        raise CheckpointError(f"tensor {name} names an expert outside the {shape.num_experts}")
     (gate / "e_score_correction_bias").skip()  # it only ranks experts, and the table does that
     routing = replace(shape.routing, table=layer.ops.upload(table.astype(np.int32)))
     return replace(shape, routing=routing).build(layer)

@@ -43,7 +43,7 @@ class GptOssConfig(WindowedConfig, frozen=True, kw_only=True):
         experts = ExpertShape(
             hidden=self.hidden_size,
             inner=self.intermediate_size,
-            count=self.num_local_experts,
+            num_experts=self.num_local_experts,
             routing=Routing(self.num_experts_per_tok, normalize=True),
             activation=Activation(slope=self.swiglu_alpha, limit=self.swiglu_limit, shift=1.0),
             transposed=True,

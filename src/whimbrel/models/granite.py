@@ -38,7 +38,7 @@ class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
         experts = ExpertShape(
             hidden=self.hidden_size,
             inner=self.intermediate_size,
-            count=self.num_local_experts,
+            num_experts=self.num_local_experts,
             routing=Routing(self.num_experts_per_tok, normalize=True),
             shared_inner=self.shared_intermediate_size,
             names=("block_sparse_moe",),

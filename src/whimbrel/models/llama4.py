@@ -66,7 +66,7 @@ class Llama4Config(DecoderConfig, frozen=True, kw_only=True):
         return ExpertShape(
             hidden=self.hidden_size,
             inner=self.intermediate_size,
-            count=self.num_local_experts,
+            num_experts=self.num_local_experts,
             routing=Routing(self.num_experts_per_tok, normalize=False, scoring="sigmoid"),
             weighs_inputs=True,
             shared_inner=self.intermediate_size,

@@ -54,7 +54,7 @@ class Qwen3MoeConfig(QwenConfig, frozen=True, kw_only=True):
         experts = ExpertShape(
             hidden=self.hidden_size,
             inner=self.moe_intermediate_size,
-            count=self.num_local_experts or self.num_experts,
+            num_experts=self.num_local_experts or self.num_experts,
             routing=Routing(self.num_experts_per_tok, self.norm_topk_prob),
         )
         return LayerSpec(attention, experts)

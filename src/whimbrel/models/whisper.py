@@ -17,7 +17,7 @@ from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Array, Tensor
 
 _NORM = NormKind(1e-5, centered=True, biased=True)
-_TAPS = 3  # of each convolution
+_KERNEL_SIZE = 3  # of each convolution
 
 Stack = list[tuple[Norm, Branch]]
 
@@ -60,14 +60,14 @@ class Encoder:
     def __init__(self, config: WhisperConfig, scope: Scope) -> None:
         ops, hidden, length = scope.ops, config.d_model, config.max_source_positions
         self._ops, self._bins = ops, config.num_mel_bins
-        self._first = pack_convolution(scope / "conv1", hidden, config.num_mel_bins, _TAPS)
-        self._second = pack_convolution(scope / "conv2", hidden, hidden, _TAPS)
+        self._first = pack_convolution(scope / "conv1", hidden, config.num_mel_bins, _KERNEL_SIZE)
+        self._second = pack_convolution(scope / "conv2", hidden, hidden, _KERNEL_SIZE)
         self._positions = ops.linear.pack([(scope / "embed_positions").matrix(length, hidden)])
         # A convolution is a product over neighbouring rows. Row 0 is the padding before the first.
         self._neighbours = ops.upload(
-            (2 * np.arange(length)[:, None] + np.arange(_TAPS)).ravel().astype(np.int32)
+            (2 * np.arange(length)[:, None] + np.arange(_KERNEL_SIZE)).ravel().astype(np.int32)
         )
-        self._is_real = ops.upload((np.arange(2 * length + 1) > 0).astype(np.float32)[:, None])
+        self._padding_mask = ops.upload((np.arange(2 * length + 1) > 0).astype(np.float32)[:, None])
 
         attention = EncoderAttention(ops, config.attention(config.encoder_attention_heads), length)
         self._batch = attention.batch
@@ -86,10 +86,10 @@ class Encoder:
         windows = np.concatenate([frames[:-2], frames[1:-1], frames[2:]], axis=1)
         x = ops.linear.linear(ops.upload(windows.astype(ops.activation_dtype)), self._first)
         x = ops.tensor.take_rows(
-            ops.tensor.scale_rows(ops.activation.gelu(x), self._is_real), self._neighbours
+            ops.tensor.scale_rows(ops.activation.gelu(x), self._padding_mask), self._neighbours
         )
         x = ops.activation.gelu(
-            ops.linear.linear(ops.view(x, (x.shape[0] // _TAPS, -1)), self._second)
+            ops.linear.linear(ops.view(x, (x.shape[0] // _KERNEL_SIZE, -1)), self._second)
         )
         return _run(
             ops,
@@ -115,31 +115,34 @@ class Whisper(Model):
         self._positions = scope.ops.linear.pack([positions])
         shape = config.attention(config.decoder_attention_heads)
         self._stack: Stack = []
-        self._crossings: list[CrossAttention] = []
+        self._cross_attentions: list[CrossAttention] = []
         for index in range(config.decoder_layers):
             layer = decoder / "layers" / index
             norm = (layer / "self_attn_layer_norm").norm(hidden, _NORM)
             source = self._encoder.norm, config.max_source_positions
-            self._crossings.append(CrossAttention(layer / "encoder_attn", shape, *source))
+            self._cross_attentions.append(CrossAttention(layer / "encoder_attn", shape, *source))
             self._stack += [
                 (norm, Attention(layer / "self_attn", shape, norm)),
-                ((layer / "encoder_attn_layer_norm").norm(hidden, _NORM), self._crossings[-1]),
+                (
+                    (layer / "encoder_attn_layer_norm").norm(hidden, _NORM),
+                    self._cross_attentions[-1],
+                ),
                 _mlp(layer, hidden, config.decoder_ffn_dim),
             ]
         self._norm = (decoder / "layer_norm").norm(hidden, _NORM)
 
     def encode(self, source: Array, batch: Batch) -> None:
         encoded = self._encoder(source)
-        for crossing in self._crossings:
-            crossing.write(encoded, batch)
+        for attention in self._cross_attentions:
+            attention.write(encoded, batch)
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
         ops = self._ops
-        x, places = (
+        x, positions = (
             self._vocabulary.embed(batch.tokens),
             ops.linear.embed(batch.positions, self._positions),
         )
-        x = _run(ops, self._stack, self._norm, x, places, batch)
+        x = _run(ops, self._stack, self._norm, x, positions, batch)
         return x if batch.output_rows is None else ops.tensor.take_rows(x, batch.output_rows)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -40,12 +40,12 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
         raise CheckpointError(f"the draft {name}: {error}") from error
 
 
-def _load_smaller(target: ModelConfig, theirs: Checkpoint, scope: Scope) -> Draft:
+def _load_smaller(target: ModelConfig, target_checkpoint: Checkpoint, scope: Scope) -> Draft:
     family = find_model(scope.checkpoint.config)
     if family.has_encoder:
         raise CheckpointError("a model with an encoder cannot draft")
     config = family.read(scope.checkpoint.config)
-    texts = theirs.tokenizer_json(), scope.checkpoint.tokenizer_json()
+    texts = target_checkpoint.tokenizer_json(), scope.checkpoint.tokenizer_json()
     if config.vocab_size != target.vocab_size and not all(texts):  # else only padding differs
         raise CheckpointError(f"its vocab_size is {config.vocab_size}, not {target.vocab_size}")
     if texts[0] and texts[1] and texts[0] != texts[1]:

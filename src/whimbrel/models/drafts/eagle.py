@@ -56,18 +56,18 @@ class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
 class Head(Draft):
     """It shares the model's embedding and output head, unless it stores its own."""
 
-    def __init__(self, theirs: DecoderConfig, scope: Scope) -> None:
+    def __init__(self, target: DecoderConfig, scope: Scope) -> None:
         self._ops, self._config = scope.ops, HeadConfig.of(scope.checkpoint.config)
         ops, config, self.width = scope.ops, self._config, self._config.hidden_size
-        if config.vocab_size != theirs.vocab_size:
-            raise CheckpointError(f"its vocab_size is {config.vocab_size}, not {theirs.vocab_size}")
+        if config.vocab_size != target.vocab_size:
+            raise CheckpointError(f"its vocab_size is {config.vocab_size}, not {target.vocab_size}")
         expected, has_own = (
             config.target_hidden_size or self.width,
             (scope / "embed_tokens").is_stored,
         )
-        if expected != theirs.hidden_size or not (has_own or self.width == expected):
+        if expected != target.hidden_size or not (has_own or self.width == expected):
             raise CheckpointError(
-                f"it is for a hidden_size of {expected}, but the model's is {theirs.hidden_size}"
+                f"it is for a hidden_size of {expected}, but the model's is {target.hidden_size}"
             )
         match scope.checkpoint.config.get("speculators_config"):
             case {"proposal_methods": [{"speculative_tokens": int(steps)}, *_]} if 0 < steps <= 8:
@@ -100,21 +100,21 @@ class Head(Draft):
     def _norm(self, scope: Scope, width: int | None = None) -> Norm:
         return scope.norm(width or self.width, self._config.norm)
 
-    def _bare_block(self, layer: Scope, inputs: int) -> Block:
+    def _block_without_input_norm(self, layer: Scope, inputs: int) -> Block:
         """One whose input, of this width, comes normed already or not at all."""
         unused = layer.norm(inputs, self._config.norm._replace(learned=False))
         return PreNormBlock(layer, self._config.layer(0), self._config.norm, input_norm=unused)
 
 
 class Eagle(Head):
-    def __init__(self, theirs: DecoderConfig, scope: Scope) -> None:
-        super().__init__(theirs, scope)
+    def __init__(self, target: DecoderConfig, scope: Scope) -> None:
+        super().__init__(target, scope)
         config, layers = self._config, scope / "layers"
         self._merge = Linear(scope / "fc", self.width, 2 * self.width)
         self._blocks = [
             config.build_block(layers / index, index)
             if index or config.layernorms
-            else self._bare_block(layers / index, self.width)
+            else self._block_without_input_norm(layers / index, self.width)
             for index in range(config.num_hidden_layers)
         ]
         names = ("embedding_layernorm", "pre_lm_head_layernorm") if config.layernorms else ()
@@ -136,22 +136,22 @@ class Eagle(Head):
 
 
 class Eagle3(Head):
-    def __init__(self, theirs: DecoderConfig, scope: Scope) -> None:
-        super().__init__(theirs, scope)
-        config, layer, count = self._config, scope / "layers.0", theirs.num_hidden_layers
+    def __init__(self, target: DecoderConfig, scope: Scope) -> None:
+        super().__init__(target, scope)
+        config, layer, count = self._config, scope / "layers.0", target.num_hidden_layers
         self.taps = config.eagle_aux_hidden_state_layer_ids or (2, count // 2, count - 3)
         if not all(0 <= tap < count for tap in self.taps):
             raise CheckpointError(f"it reads layers {list(self.taps)}, but the model has {count}")
-        inputs = len(self.taps) * theirs.hidden_size
+        inputs = len(self.taps) * target.hidden_size
         self._fc = Linear(scope / "fc", self.width, inputs)
         parts = range(len(self.taps) if config.fc_norm else 0)
-        self._part_norms = [self._norm(scope / "fc_norm" / i, theirs.hidden_size) for i in parts]
+        self._part_norms = [self._norm(scope / "fc_norm" / i, target.hidden_size) for i in parts]
         self._input_norm = (
             self._norm(scope / "input_norm", inputs) if config.norm_before_fc else None
         )
         self._token_norm = self._norm(layer / "input_layernorm")
         self._feature_norm = self._norm(layer / "hidden_norm")
-        self._block = self._bare_block(layer, 2 * self.width)
+        self._block = self._block_without_input_norm(layer, 2 * self.width)
         self._last_norm = self._norm(scope / "norm")
 
     def fuse(self, states: Sequence[Tensor]) -> Tensor:
@@ -176,11 +176,11 @@ def recognize(checkpoint: Checkpoint) -> type[Eagle] | type[Eagle3] | None:
     kind = checkpoint.config.get("speculators_model_type")
     if kind not in (None, "eagle", "eagle3"):
         raise CheckpointError(f"speculators_model_type {kind!r} is not supported")
-    is_third = kind == "eagle3" or "draft_vocab_size" in checkpoint.config
-    if not (kind or is_third or checkpoint.shape_of("fc.weight")):
+    is_eagle3 = kind == "eagle3" or "draft_vocab_size" in checkpoint.config
+    if not (kind or is_eagle3 or checkpoint.shape_of("fc.weight")):
         return None
     checkpoint.rename(_tensor_name)
-    return Eagle3 if is_third or checkpoint.shape_of("layers.0.hidden_norm.weight") else Eagle
+    return Eagle3 if is_eagle3 or checkpoint.shape_of("layers.0.hidden_norm.weight") else Eagle
 
 
 def _tensor_name(stored: str) -> str:
