@@ -14,7 +14,8 @@ class MistralConfig(WindowedConfig, frozen=True, kw_only=True):
     default_positions: ClassVar[int] = 131_072
 
     def layer(self, index: int) -> LayerSpec:
-        return LayerSpec(replace(self.attention, window=self.window(index, default=True)), self.mlp)
+        window = self.window(index, default=True)
+        return LayerSpec(replace(self.attention, window=window), self.mlp)
 
 
 class MixtralConfig(WindowedConfig, frozen=True, kw_only=True):
