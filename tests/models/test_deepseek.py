@@ -1,4 +1,4 @@
-"""Latent, sparse and compressed attention against transformers, with real selection going on."""
+"""MLA, sparse and compressed attention against transformers, on more keys than the top k."""
 
 import re
 from functools import partial
@@ -112,7 +112,7 @@ def test_v4_as_it_was_published(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4"])
-def test_selection_really_happens(tmp_path, model_type):
+def test_a_top_k_off_by_one_is_noticed(tmp_path, model_type):
     model = tiny_model(model_type)
     edit_config(save(model, tmp_path), index_topk=model.config.index_topk + 1)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
@@ -121,7 +121,7 @@ def test_selection_really_happens(tmp_path, model_type):
 
 @pytest.mark.parametrize("indexer", ["fp8", "mxfp4"])
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4"])
-def test_a_rounded_indexer_matters_only_once_it_must_choose(tmp_path, model_type, indexer):
+def test_a_quantized_indexer_changes_nothing_below_top_k_keys(tmp_path, model_type, indexer):
     save(tiny_model(model_type), tmp_path)
 
     def logprobs(**flags):
@@ -144,7 +144,7 @@ def test_a_rounded_indexer_matters_only_once_it_must_choose(tmp_path, model_type
         ("deepseek_v4", {"layer_types": None, "compress_ratios": [0, 4, 8]}, "compress_ratios"),
     ],
 )
-def test_refusals(tmp_path, model_type, changes, message):
+def test_bad_configs_are_refused(tmp_path, model_type, changes, message):
     edit_config(save(tiny_model(model_type), tmp_path), **changes)
     with pytest.raises(CheckpointError, match=message):
         open_engine(tmp_path, device="cpu")

@@ -66,7 +66,7 @@ def test_dummy_weights_need_only_the_config(tmp_path, device, model_type):
     assert [-20 < scored.logprob < 0 for scored in answer.logprobs] == [True] * 3
 
 
-def test_quantizing_at_load_spares_the_router(tmp_path, monkeypatch):
+def test_the_router_is_not_quantized_at_load(tmp_path, monkeypatch):
     schemes, pack = {}, ReferenceLinear.pack
 
     def spy(self, parts, **options):

@@ -1,4 +1,4 @@
-"""Windows, chunks, sinks, caps and FP8 caches, in the families that need them."""
+"""Sliding windows, chunked attention, sinks, soft caps and FP8 KV caches, against transformers."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -27,6 +27,7 @@ from whimbrel.models import find_model
 
 
 def check(model, folder, device="cpu", tolerance=1e-3, **flags):
+    """Compare logprobs with transformers', on chunked prompts that are longer than any window."""
     engine = open_engine(folder, device=device, dtype="float32", max_num_batched_tokens=29, **flags)
     assert_engine_matches(engine, partial(oracle_logprobs, model), (140, 9), tolerance)
 
@@ -169,7 +170,9 @@ def test_old_pages_are_freed(tmp_path):
     assert earlier.cached_tokens == 0  # its window is gone
 
 
-def mean_error(folder, **flags):
+def fp8_cache_error(folder, **flags):
+    """Return the mean change in a prompt's logprobs when the KV cache is FP8."""
+
     def logprobs(**more):
         engine = open_engine(folder, dtype="float32", **{"device": "cpu"} | more)
         (answer,) = run(engine, [random_prompt(100)], max_tokens=1, prompt_logprobs=0)
@@ -188,12 +191,12 @@ def edit_tensors(folder, edit):
     "model_type", ["llama", "qwen3", *VARIANT_FAMILIES, "deepseek_v3", "deepseek_v4"]
 )
 def test_an_fp8_cache_is_close(tmp_path, model_type):
-    assert 1e-4 < mean_error(save(tiny_model(model_type), tmp_path)) < 0.3
+    assert 1e-4 < fp8_cache_error(save(tiny_model(model_type), tmp_path)) < 0.3
 
 
 @pytest.mark.parametrize("factor", [2.0**-14, 2.0**14])
-def test_our_own_scales_follow_the_weights(tmp_path, factor):
-    plain = mean_error(save(tiny_model("llama"), tmp_path))
+def test_computed_scales_follow_the_weights(tmp_path, factor):
+    plain = fp8_cache_error(save(tiny_model("llama"), tmp_path))
 
     def rescale(tensors):
         for name, tensor in tensors.items():
@@ -204,7 +207,7 @@ def test_our_own_scales_follow_the_weights(tmp_path, factor):
             )
 
     edit_tensors(tmp_path, rescale)
-    assert mean_error(tmp_path) == pytest.approx(plain)
+    assert fp8_cache_error(tmp_path) == pytest.approx(plain)
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
@@ -222,7 +225,7 @@ def test_stored_scales_are_applied(tmp_path, name, device):
                 {f"model.layers.0.self_attn.{name}": torch.tensor(scale)}
             ),
         )
-        errors.append(mean_error(tmp_path, device=device))
+        errors.append(fp8_cache_error(tmp_path, device=device))
     assert errors[0] < 0.15 < 0.4 < errors[1]
 
 
@@ -238,7 +241,7 @@ def test_keys_and_values_each_get_their_own_stored_scale(tmp_path, device):
             tensors[f"model.layers.0.self_attn.{letter}_scale"] = torch.tensor(factors[letter] / 4)
 
     edit_tensors(save(tiny_model("llama"), tmp_path), rescale)
-    assert mean_error(tmp_path, device=device) < 0.15
+    assert fp8_cache_error(tmp_path, device=device) < 0.15
 
 
 @pytest.mark.parametrize(

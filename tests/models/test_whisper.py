@@ -80,7 +80,7 @@ def test_greedy_tokens_and_timestamps_equal_transformers(name):
 
 
 def test_the_timestamp_rules_equal_transformers():
-    """On random logits, which go where a trained model would not."""
+    """Random logits reach states that a trained model would not."""
     end, first, size = 20, 24, 60
     config = transformers.GenerationConfig(
         eos_token_id=end, no_timestamps_token_id=first - 1, max_initial_timestamp_index=5
@@ -108,7 +108,7 @@ def test_the_timestamp_rules_equal_transformers():
 
 
 def test_recordings_share_no_keys(llm):
-    """The long prompt fills whole pages, which are alike in all but what they attended to."""
+    """Two recordings with one long prompt must not share its pages, which depend on the audio."""
     prompt = (
         "Good morning to all of you, and welcome to this talk. Last week we looked at how ships "
         "find their way at sea, why the tides turn twice a day, and what a lighthouse keeper did "

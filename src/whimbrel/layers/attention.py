@@ -20,18 +20,21 @@ from whimbrel.ops.weights import Weight, take_rows
 
 
 class Temperature(NamedTuple):
-    """Sharpens attention as the context grows: queries gain `1 + gain · ln(1 + steps taken)`."""
+    """Llama 4's attention temperature: q is scaled by `1 + gain · ln(1 + (p + 1) // step)`."""
 
     gain: float
     step: int  # positions
 
     def factors(self, positions: Array) -> Array:
+        """Compute the query's factor at each position p: `[positions]` → the same."""
         factors: Array = 1 + self.gain * np.log1p((positions + 1) // self.step)
         return factors
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionShape:
+    """The sizes and options of one layer's grouped-query attention."""
+
     hidden: int
     heads: int
     kv_heads: int
@@ -63,13 +66,20 @@ class AttentionShape:
 
     @property
     def pair_order(self) -> Array:
-        """Sorting a head this way, in queries and keys alike, turns its pairs into halves."""
+        """The permutation `[head_dim]` that puts interleaved RoPE pairs in the rotate-half layout.
+
+        Applied to the weights of both q and k, it leaves the scores as they were.
+        """
         order = np.arange(self.head_dim)
         return order.reshape(-1, 2).T.ravel() if self.interleaved else order
 
 
 class Attention:
-    """`input_norm` is what the inputs come from, which bounds the keys and values."""
+    """Grouped-query attention with RoPE and a paged KV cache, sharded over ranks by head.
+
+    `input_norm` is the norm that feeds it, from which an FP8 cache's scales are bounded. It
+    declares its own cache unless `cache` is given.
+    """
 
     def __init__(
         self, scope: Scope, shape: AttentionShape, input_norm: Norm, cache: Cache | None = None
@@ -104,7 +114,7 @@ class Attention:
         self._cache = cache or self._declare_cache(scope)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """`[tokens, hidden]` → the same."""
+        """Cache the tokens' keys and values, and attend: `[tokens, hidden]` → the same."""
         batch = self._cache.view(batch)
         return self._attend(self._store(x, batch), batch)
 
@@ -114,7 +124,7 @@ class Attention:
         return scope.declare_cache(CacheSpec(entry, scope.cache_dtype).with_window(window))
 
     def _store(self, x: Tensor, batch: Batch) -> Tensor:
-        """Write the keys and values of `x`, and return its queries."""
+        """Cache the keys and values of `x`, and return its queries `[tokens, heads, head_dim]`."""
         ops, parts = self._ops, self._qkv(x)
         if self._shape.norm_per_head:
             parts[:2] = map(ops.norm.rms_norm, parts, self._norms)
@@ -126,12 +136,14 @@ class Attention:
         return ops.attention.rope_store(q, k, v, self._rotary, storage, batch, scales)
 
     def _attend(self, q: Tensor, batch: Batch) -> Tensor:
+        """Attend to the cache, and project: `[tokens, heads, head_dim]` → `[tokens, hidden]`."""
         mixed = self._ops.attention.attention(
             q, self._cache.storage, batch, self._shape.scale, self._variant
         )
         return self._output(self._ops.view(mixed, (q.shape[0], q.shape[1] * q.shape[2])))
 
     def _scales(self, scope: Scope, norm: Norm, keys: Weight, values: Weight) -> CacheScales:
+        """Return the FP8 cache's scales: the checkpoint's, or else ones that cannot saturate."""
         key, value = (stored_scale(scope, letter) for letter in "kv")
         if key is None:
             source = (self._norms[1], None) if self._norms else (norm, keys)
@@ -141,6 +153,7 @@ class Attention:
 
 
 def _projection(scope: Scope, name: str, own: slice, inputs: int, shape: AttentionShape) -> Weight:
+    """Read the heads `own` of the q, k or v projection, with q and k in `pair_order`."""
     rows = (shape.heads if name == "q" else shape.kv_heads) * shape.head_dim
     outputs = widen(own, shape.head_dim)
     weight = (scope / f"{name}_proj").matrix(rows, inputs, bias=shape.qkv_bias, outputs=outputs)
@@ -151,6 +164,7 @@ def _projection(scope: Scope, name: str, own: slice, inputs: int, shape: Attenti
 
 
 def _head_norms(scope: Scope, shape: AttentionShape, own: dict[str, slice]) -> list[Norm]:
+    """Load the q norm and the k norm, if the layer has them."""
     if (kind := shape.head_norm) is None:
         return []
     if not shape.norm_per_head:

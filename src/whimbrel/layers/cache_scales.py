@@ -15,7 +15,7 @@ _SPELLINGS = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_sc
 
 
 def stored_scale(attention: Scope, letter: str) -> float | None:
-    """`letter` is k or v."""
+    """Read the checkpoint's scale for keys (`letter` k) or values (v), if it has one."""
     for spelling in _SPELLINGS:
         name = (attention / spelling.format(letter)).name
         if (shape := attention.checkpoint.shape_of(name)) is None:
@@ -30,7 +30,7 @@ def stored_scale(attention: Scope, letter: str) -> float | None:
 
 
 def largest_output(ops: Backend, norm: Norm, weight: Weight | None = None) -> float:
-    """A bound on `weight`'s outputs over all that `norm` can give it, or on the norm's own.
+    """Bound the magnitude of `weight(norm(x))` over all x, or of `norm(x)` without a weight.
 
     Before its gain, a normed vector is at most √width long. FP8 is a float, so a bound that is a
     hundred times too high costs no precision.
@@ -47,5 +47,5 @@ def largest_output(ops: Backend, norm: Norm, weight: Weight | None = None) -> fl
 
 
 def safe_scale(largest: float) -> float:
-    """A power of two, so that dividing by it rounds nothing."""
+    """Return a scale at which `largest` fits in FP8: a power of two, so that it rounds nothing."""
     return float(2.0 ** math.ceil(math.log2(max(largest, 1e-6) / FLOAT8_MAX)))

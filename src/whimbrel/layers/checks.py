@@ -1,4 +1,4 @@
-"""What must hold of a checkpoint's files, before and after a model is built from them."""
+"""Checks on a checkpoint's files, before and after a model is built from them."""
 
 import hashlib
 import re
@@ -19,7 +19,7 @@ _SAMPLES = 64
 
 @contextmanager
 def checked_loading(checkpoint: Checkpoint, world: Group) -> Iterator[None]:
-    """Build a model within this block, from files that all ranks share, whole and unchanged."""
+    """Check the loading done in this block: same files on all ranks, unchanged, and all read."""
     with checkpoint.unchanging():
         if world.place.size > 1:
             _check_same_files(checkpoint, world)
@@ -28,7 +28,10 @@ def checked_loading(checkpoint: Checkpoint, world: Group) -> Iterator[None]:
 
 
 def _check_same_files(checkpoint: Checkpoint, world: Group) -> None:
-    """Read every byte only if the ranks have separate copies. Those of one copy share the work."""
+    """Refuse weights that differ between ranks.
+
+    Every byte is read only if the ranks have separate copies. Those of one copy share the work.
+    """
     files = checkpoint.weight_files
     contents = _digest(checkpoint.config, sampled_digest(files, _SAMPLES))
     own_copy = _digest([_copy_id(file) for file in files])
@@ -49,13 +52,13 @@ def _check_same_files(checkpoint: Checkpoint, world: Group) -> None:
 
 
 def _copy_id(file: CheckpointFile) -> object:
-    """Equal for one file that ranks share, and for copies that the hub names by their SHA-256."""
+    """Identify a copy of a file. Copies that the hub names by their SHA-256 count as one."""
     target = file.path.resolve()
     is_blob = target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name)
     return target.name if is_blob else file.stamp
 
 
 def _digest(*facts: object) -> int:
-    """A digest that fits the integers that ranks exchange."""
+    """Hash `facts` to 56 bits, which fit the integers that ranks exchange."""
     data = msgspec.json.encode(facts, order="sorted")
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())

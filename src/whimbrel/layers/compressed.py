@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention: a window of tokens, and entries that each stand for many."""
+"""DeepSeek-V4's attention: a sliding window, plus KV entries that each compress many tokens."""
 
 from dataclasses import dataclass
 
@@ -21,6 +21,8 @@ from whimbrel.ops.weights import take_rows
 
 @dataclass(frozen=True, kw_only=True)
 class CompressedShape:
+    """The sizes and options of one layer's compressed attention."""
+
     hidden: int
     heads: int
     head_dim: int  # one vector of this width is both key and value
@@ -36,7 +38,11 @@ class CompressedShape:
 
 
 class Compressor:
-    """Its state is a windowed cache, so prefix hits and rejected guesses need nothing more."""
+    """Pools each group of `ratio` tokens into one KV entry, with learned gates.
+
+    Its state is a windowed cache, so prefix hits and rejected draft tokens need no special
+    handling.
+    """
 
     def __init__(self, scope: Scope, shape: CompressedShape, width: int) -> None:
         self._ops, self._overlap = scope.ops, shape.indexer is not None
@@ -49,7 +55,7 @@ class Compressor:
         self._state = scope.declare_cache(state)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """`[tokens, hidden]` → `[tokens, width]`, set for each token that ends a group."""
+        """Compress `[tokens, hidden]` → `[tokens, width]`. Only rows that end a group are set."""
         values, gates = self._inputs(x)
         state, batch = self._state.storage, self._state.view(batch)
         return self._ops.mla.compress(
@@ -58,7 +64,10 @@ class Compressor:
 
 
 class GroupedOutput:
-    """A projection for each group of heads, then one for all. Ranks may share a group."""
+    """The low-rank output projection: one matrix for each group of heads, then one for all.
+
+    Ranks may share a group.
+    """
 
     def __init__(self, scope: Scope, shape: CompressedShape, heads: slice) -> None:
         self._ops, self._rank = scope.ops, shape.o_lora_rank
@@ -78,7 +87,7 @@ class GroupedOutput:
         self._second = OutputProjection(scope / "o_b_proj", shape.hidden, rows, outputs)
 
     def __call__(self, mixed: Tensor) -> Tensor:
-        """`[tokens, heads, width]` → `[tokens, hidden]`."""
+        """Project `[tokens, heads, head_dim]` → `[tokens, hidden]`."""
         ops, tokens = self._ops, mixed.shape[0]
         grouped = ops.view(mixed, (tokens, self._groups, self._inputs))
         ranked = ops.linear.grouped_linear(grouped, self._first)
@@ -86,6 +95,8 @@ class GroupedOutput:
 
 
 class CompressedAttention:
+    """Multi-query attention over a window of tokens, and over compressed entries before it."""
+
     def __init__(self, scope: Scope, shape: CompressedShape) -> None:
         ops = self._ops = scope.ops
         self._shape = shape
@@ -119,7 +130,7 @@ class CompressedAttention:
             self._indexer = Indexer(own / "q_b_proj", index, self._index_keys.norm, self._rope)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """`[tokens, hidden]` → the same."""
+        """Cache the tokens' entries, and attend: `[tokens, hidden]` → the same."""
         ops, shape, format = self._ops, self._shape, self._format
         query_latent, row = self._down(x)
         query_latent = ops.norm.rms_norm(query_latent, self._query_norm)
@@ -140,6 +151,7 @@ class CompressedAttention:
         return self._output(mixed)
 
     def _compressed(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Latents:
+        """Cache the new compressed entries, and return those that each token attends to."""
         ratio, cache, chosen = self._shape.ratio, self._entries.storage, None
         entries, norm = self._compressor(x, batch), self._compressor.norm
         self._ops.mla.store_latents(entries, norm, self._rope, self._format, cache, batch, ratio)

@@ -14,7 +14,7 @@ from whimbrel.ops.weights import Dense, Packed
 
 
 def pack_convolution(scope: Scope, outputs: int, inputs: int, kernel_size: int) -> Packed:
-    """As a matrix whose inputs are `kernel_size` neighbouring rows, side by side."""
+    """Load a 1-D convolution as a matrix `[outputs, kernel_size · inputs]` over adjacent rows."""
     values = (scope / "weight").array(outputs, inputs, kernel_size).transpose(0, 2, 1)
     return scope.ops.linear.pack(
         [Dense(values.reshape(outputs, -1), (scope / "bias").array(outputs))]
@@ -22,7 +22,10 @@ def pack_convolution(scope: Scope, outputs: int, inputs: int, kernel_size: int) 
 
 
 class EncoderAttention:
-    """One source of `length` rows is encoded at a time, so all layers share a batch and a cache."""
+    """Builds an encoder's bidirectional attention layers, for inputs of `length` rows.
+
+    One input is encoded at a time, so all layers share a batch and a cache.
+    """
 
     def __init__(self, ops: Backend, shape: AttentionShape, length: int) -> None:
         self._shape = replace(shape, causal=False)
@@ -37,7 +40,7 @@ class EncoderAttention:
 
 
 class CrossAttention(Attention):
-    """Attends to `length` entries for each request, which `write` stores once."""
+    """A decoder's attention to its request's encoder output, which has `length` rows."""
 
     def __init__(self, scope: Scope, shape: AttentionShape, source_norm: Norm, length: int) -> None:
         spec = CacheSpec((2, shape.kv_heads, shape.head_dim), scope.cache_dtype)
@@ -46,8 +49,10 @@ class CrossAttention(Attention):
         self._query = Linear(scope / "q_proj", shape.heads * shape.head_dim, shape.hidden)
 
     def write(self, source: Tensor, batch: Batch) -> None:
+        """Cache the keys and values of an encoder's output `[length, hidden]`."""
         self._store(source, batch)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """Attend to what `write` cached: `[tokens, hidden]` → the same."""
         q = self._ops.view(self._query(x), (x.shape[0], self._heads[0], self._shape.head_dim))
         return self._attend(q, self._cache.view(batch))

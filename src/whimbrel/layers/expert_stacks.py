@@ -21,7 +21,7 @@ _STACKED: list[tuple[str, ...]] = [
 ]
 
 Reader = Callable[[int], list[Weight]]
-"""From an expert's index to its gate and up, or to its down alone."""
+"""Reads one expert, by index: its gate and up projections, or its down projection."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,10 @@ class StackShape:
 def load_stacks(
     scope: Scope, shape: StackShape, owned: range, span: slice
 ) -> tuple[Packed, Packed]:
-    """Gate and up, and down, of the `owned` experts and this `span` of their width."""
+    """Pack the gate-up and down stacks of the `owned` experts, cut to `span` of their width.
+
+    Their shapes are `[experts, 2 · span, hidden]` and `[experts, hidden, span]`.
+    """
     for index in range(shape.num_experts):
         if index not in owned:  # its own rank reads it, and checks it
             (scope / "experts" / index).skip()
@@ -47,7 +50,7 @@ def load_stacks(
 
 
 def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader, Reader]:
-    """Readers of gate and up, and of down, under whichever names they are stored."""
+    """Return readers of gate-up and of down, for experts that are stacked or stored one by one."""
     hidden, inner, experts = shape.hidden, shape.inner, scope / "experts"
 
     def stored(parent: Scope, spellings: list[tuple[str, ...]]) -> tuple[str, ...] | None:
@@ -75,7 +78,7 @@ def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader,
 
 
 class _RepackError(Exception):
-    """An expert has zero points or an input order, and those packed before it had none."""
+    """Restarts packing: an expert has zero points or an input order, and earlier ones had none."""
 
 
 def _pack(scope: Scope, owned: range, read: Reader, *, gated: bool) -> Packed:
@@ -108,7 +111,7 @@ def _pack(scope: Scope, owned: range, read: Reader, *, gated: bool) -> Packed:
 
 
 def _with_layout_of(weight: Weight, like: Weight) -> Weight:
-    """`weight`, with a zero point for each group and an input order if `like` has them."""
+    """Give `weight` a zero point for each group and an input order, if `like` has them."""
     if isinstance(weight, GroupedInt) and isinstance(like, GroupedInt):
         rows, columns = weight.shape
         if isinstance(weight.zeros, int) and not isinstance(like.zeros, int):
@@ -120,5 +123,5 @@ def _with_layout_of(weight: Weight, like: Weight) -> Weight:
 
 
 def _stack_kind(weight: Weight) -> object:
-    """Each expert of a stack may have its own input order."""
+    """Return what the experts of one stack must share. Their input orders may differ."""
     return (replace(weight, input_order=None) if isinstance(weight, GroupedInt) else weight).kind

@@ -69,13 +69,14 @@ class Experts:
         self._gate_up, self._down = load_stacks(scope, shape, *share)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """`[tokens, hidden]` → the same."""
+        """Route each token, and sum its experts' outputs: `[tokens, hidden]` → the same."""
         logits = self._ops.linear.logits(x, self._router)
         route = self._ops.moe.route(logits, self._routing, batch.tokens)
         rows = Rows(x, *route, self._shape.num_experts)
         return self._ranks.experts(rows, batch, self._compute, self._shared)
 
     def _compute(self, rows: Rows, shared: Tensor | None) -> Tensor:
+        """Run this rank's experts on the rows sent to it, and add the `shared` expert's output."""
         ops, shape, (x, weights, ids, _) = self._ops, self._shape, rows
         if self._ranks.expert_groups > 1:
             ids = self._ranks.world.within(ids, self._owned)

@@ -1,4 +1,4 @@
-"""The indexer of sparse attention: it scores all earlier keys cheaply, and picks the best."""
+"""The indexer of sparse attention, which scores all earlier keys cheaply and picks the top k."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ from whimbrel.ops.tensor import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class IndexerShape:
+    """The sizes and options of one layer's indexer."""
+
     hidden: int
     q_lora_rank: int
     heads: int
@@ -28,7 +30,7 @@ class IndexerShape:
 def key_ranges_of(
     mla: MlaOps, batch: Batch, ratio: int = 1, window: int | None = None
 ) -> KeyRanges:
-    """Worked out by the first layer that needs it."""
+    """Return the range of keys that each token may attend to, computed once per forward pass."""
     if (key := (KeyRanges, ratio, window)) not in batch.memo:
         batch.memo[key] = mla.key_ranges(batch, ratio, window)
     ranges: KeyRanges = batch.memo[key]
@@ -36,7 +38,7 @@ def key_ranges_of(
 
 
 class Indexer:
-    """`scope` is that of the projection from the query latent."""
+    """Picks the keys that each token attends to. `scope` names its query projection."""
 
     def __init__(
         self, scope: Scope, shape: IndexerShape, key_norm: Norm, rope: PartialRope
@@ -48,7 +50,11 @@ class Indexer:
         self._caches = [scope.declare_cache(spec) for spec in self._format.specs(shape.ratio)]
 
     def __call__(self, query_latent: Tensor, keys: Tensor, weights: Tensor, batch: Batch) -> Tensor:
-        """Store `keys` `[tokens, width]`, and choose for each token: int32 `[tokens, count]`."""
+        """Cache `keys`, and return each token's best key indices, int32 `[tokens, top_k]`.
+
+        `query_latent` is `[tokens, q_lora_rank]`, `keys` is `[tokens, head_dim]`, and `weights`, by
+        which the heads' scores are summed, is `[tokens, heads]`.
+        """
         ops, shape, format, rope = self._ops, self._shape, self._format, self._rope
         stored = IndexVectors(*(cache.storage for cache in self._caches))
         ops.indexer.store_index_keys(keys, self._norm, rope, format, stored, batch, shape.ratio)
@@ -66,6 +72,6 @@ def _choose_format(scope: Scope, shape: IndexerShape) -> IndexFormat:
     encoding = automatic if scope.indexer_dtype == "auto" else scope.indexer_dtype
     if shape.head_dim not in (32, 64, 128):
         raise CheckpointError(f"config.json: index_head_dim is {shape.head_dim}, not 32, 64 or 128")
-    # As in the models' own inference code: V4 spreads its values only for four bits.
+    # As in the models' own inference code: V4 applies the transform only for four bits.
     hadamard = encoding == "mxfp4" or (encoding == "fp8" and shape.ratio == 1)
     return IndexFormat(shape.head_dim, encoding, hadamard)

@@ -1,4 +1,4 @@
-"""Multi-head latent attention: all heads share one short vector for each token."""
+"""Multi-head latent attention (MLA), as in DeepSeek-V2 and V3."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _TOPK = "top-k keys"  # in `Batch.memo`
 
 @dataclass(frozen=True, kw_only=True)
 class LatentShape:
+    """The sizes and options of one layer's MLA."""
+
     hidden: int
     heads: int
     q_lora_rank: int | None  # if set, queries pass through a latent too
@@ -45,6 +47,8 @@ class LatentShape:
 
 
 class LatentAttention:
+    """MLA: all heads share one cached row `[kv_lora_rank + rope_dim]` for each token."""
+
     def __init__(self, scope: Scope, shape: LatentShape) -> None:
         self._ops, self._shape = scope.ops, shape
         self._rope = PartialRope(
@@ -85,7 +89,7 @@ class LatentAttention:
             (scope / "indexer").skip()  # a config may share choices among layers trained apart
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """`[tokens, hidden]` → the same."""
+        """Cache the tokens' latents, and attend: `[tokens, hidden]` → the same."""
         ops, shape, tokens = self._ops, self._shape, x.shape[0]
         q, row = self._down(x)
         cache = self._cache.storage
@@ -116,12 +120,17 @@ class TokenIndexer:
         self._indexer = Indexer(scope / "wq_b", shape, norm, rope)
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
+        """Pick keys for `x` `[tokens, hidden]`, as int32 `[tokens, top_k]`."""
         keys, weights = self._inputs(x)
         return self._indexer(query_latent, keys, weights, batch)
 
 
 def _up_projection(scope: Scope, shape: LatentShape, weight: Weight) -> UpProjection:
-    """Kept in floats: absorbing transposes the key half, across any groups that it has."""
+    """Split `kv_b_proj` into a key and a value matrix for each head.
+
+    They stay in floats: absorbing the key matrix into the query transposes it, across any
+    quantisation groups.
+    """
     heads = weight.dequantize().reshape(-1, shape.nope_dim + shape.v_dim, shape.kv_lora_rank)
     heads = heads.astype(scope.ops.dtype)
     pack = partial(scope.ops.linear.pack_stack, len(heads))

@@ -14,16 +14,20 @@ from whimbrel.ops.weights import Weight, take_rows
 
 
 def can_fuse(parts: Sequence[Weight]) -> bool:
+    """Whether the weights are in one format, and so can be packed as one matrix."""
     return len({part.kind for part in parts}) == 1
 
 
 def split_gate_up(fused: Weight, outputs: slice | Array) -> list[Weight]:
+    """Split `[2 · inner, hidden]` into gate and up, and keep the rows `outputs` of each."""
     inner = fused.shape[0] // 2
     halves = take_rows(fused, slice(inner)), take_rows(fused, slice(inner, None))
     return [take_rows(half, outputs) for half in halves]
 
 
 class Linear:
+    """A linear layer, `[tokens, columns]` → `[tokens, rows]`, or only the rows in `outputs`."""
+
     def __init__(
         self,
         scope: Scope,
@@ -42,7 +46,7 @@ class Linear:
 
 
 class OutputProjection:
-    """Each rank of a replica gives the inputs in `span`, and gets the whole output."""
+    """A row-parallel linear layer: `[tokens, span]` on each rank → `[tokens, rows]` on all."""
 
     def __init__(
         self, scope: Scope, rows: int, columns: int, span: slice, *, bias: bool = False
@@ -65,7 +69,7 @@ class OutputProjection:
 
 
 class Projections:
-    """Several linears of one input, as a single product if their formats agree."""
+    """Several linear layers on one input, fused into one GEMM if their formats agree."""
 
     def __init__(self, scope: Scope, parts: Sequence[Weight]) -> None:
         self._ops = scope.ops
@@ -74,6 +78,7 @@ class Projections:
         self._spans = list(pairwise(accumulate((part.shape[0] for part in parts), initial=0)))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
+        """Project `[tokens, columns]` → one `[tokens, rows]` for each part."""
         outputs = [self._ops.linear.linear(x, weight) for weight in self._weights]
         if len(outputs) > 1:
             return outputs
@@ -128,7 +133,7 @@ class MlpShard:
 
 
 class GatedMlp:
-    """A gated MLP, sharded over the ranks by its inner width."""
+    """A gated MLP, `[tokens, hidden]` → the same, sharded over ranks by its intermediate size."""
 
     def __init__(self, scope: Scope, shape: MlpShape) -> None:
         self._transport = scope.ranks.mlp

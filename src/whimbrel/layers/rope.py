@@ -81,7 +81,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return frequencies.astype(np.float32)
 
     def _yarn_pairs(self, head_dim: int) -> tuple[float, float]:
-        """Return the pairs that turn `beta_fast` and `beta_slow` times in the original context."""
+        """Find the pairs that rotate `beta_fast` and `beta_slow` times in the original context."""
         low, high = (
             head_dim
             / 2
@@ -95,6 +95,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def amplitude(self) -> float:
+        """The factor on the cosines and sines."""
         return self.gain * (self._yarn_amplitude() if self.rope_type == "yarn" else 1.0)
 
     def _yarn_amplitude(self) -> float:

@@ -1,4 +1,4 @@
-"""Where a layer finds its weights and the device to put them on."""
+"""`Scope`, through which a layer reads its weights and declares its caches."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,11 +28,13 @@ class Cache:
     storage: Tensor = None
 
     def view(self, batch: Batch) -> Batch:
-        """`batch`, with the slots and pages of this cache's group."""
+        """Return `batch`, with the slots and pages of this cache's group."""
         return batch.for_group(self.spec.kind)
 
 
 class NormKind(NamedTuple):
+    """The options of a norm: RMSNorm, or LayerNorm if it is `centered`."""
+
     eps: float
     offset: float = 0.0  # added to the stored weight, in float32
     centered: bool = False
@@ -42,7 +44,10 @@ class NormKind(NamedTuple):
 
 @dataclass(frozen=True)
 class Scope:
-    """A place in the tree of module names: `scope / "model" / "layers" / 0`."""
+    """A module's path in a checkpoint, with the back end and the settings to load it with.
+
+    Dividing gives a child: `scope / "model" / "layers" / 0`.
+    """
 
     ops: Backend
     checkpoint: Checkpoint
@@ -68,16 +73,16 @@ class Scope:
         return FLOAT8.name if self.kv_cache_dtype == "fp8" else self.ops.dtype.name
 
     def find(self, *spellings: str) -> Self:
-        """The first of these children that is stored; else the first, for errors to name."""
+        """Return the first of these children that is stored, or else the first, for errors."""
         children = [self / name for name in spellings]
         return next((child for child in children if child.is_stored), children[0])
 
     def skip(self) -> None:
-        """Say that this module may be stored, though it is not run here."""
+        """Allow this module's tensors to stay unread, which is otherwise an error."""
         self.checkpoint.skip(self.name)
 
     def inner_span(self, inner: int, place: Place) -> slice:
-        """A rank's part of an MLP's width, between the groups of its weights."""
+        """Return a rank's slice of an MLP's intermediate size, aligned to quantisation groups."""
         return place.span(
             inner, max(self.checkpoint.shard_alignment, 128 if self.quantization else 0)
         )
@@ -85,7 +90,7 @@ class Scope:
     def matrix(
         self, rows: int, columns: int, *, bias: bool = False, outputs: slice | Array | None = None
     ) -> Weight:
-        """Only some `outputs`, if they are given."""
+        """Read a linear layer's weight `[rows, columns]`, or only the rows in `outputs`."""
         only = Share(outputs, slice(0, columns)) if isinstance(outputs, slice) else None
         weight = self.checkpoint.matrix(self.name, rows, columns, bias=bias, only=only)
         return weight if outputs is None or weight.shape[0] < rows else take_rows(weight, outputs)
@@ -93,7 +98,7 @@ class Scope:
     def columns(
         self, rows: int, columns: int, span: slice, *, bias: bool = False
     ) -> tuple[Weight, slice | Array]:
-        """As `take_columns`."""
+        """Read the columns `span` of a weight `[rows, columns]`, as `take_columns` returns them."""
         only = Share(slice(0, rows), span)
         weight = self.checkpoint.matrix(self.name, rows, columns, bias=bias, only=only)
         return (weight, span) if weight.shape[1] < columns else take_columns(weight, span)
@@ -101,25 +106,29 @@ class Scope:
     def stacked(
         self, rows: int, columns: int, index: int, count: int, *, transposed: bool = False
     ) -> Weight:
+        """Read matrix `index` of a stack `[count, rows, columns]`."""
         place = index, count
         return self.checkpoint.stacked(self.name, rows, columns, place, transposed=transposed)
 
     def array(self, *shape: int) -> Array:
-        """The tensor of exactly this name, in float32."""
+        """Read the tensor of exactly this name, in float32."""
         if len(shape) == 1:
             return self.checkpoint.vector(self.name, shape[0])
         return self.checkpoint.array(self.name, shape)
 
     def norm(self, width: int, kind: NormKind) -> Norm:
+        """Load a norm whose weight is `[width]`."""
         weight = (self / "weight").array(width) if kind.learned else np.ones(width, np.float32)
         bias = self.ops.upload((self / "bias").array(width)) if kind.biased else None
         return Norm(self.ops.upload(weight + kind.offset), kind.eps, kind.centered, bias)
 
     def rope_table(self, rope: Rope, width: int) -> Tensor:
+        """Return RoPE's cosines and sines `[positions, width]`, which layers share."""
         rows = partial(rope.table, width=width)
         return self.tables.get((rope, width), self.ops, self.positions, rows)
 
     def declare_cache(self, spec: CacheSpec) -> Cache:
+        """Register a cache for the engine to allocate once the model has loaded."""
         if spec.kind == "window" and not self.frees_windows:
             spec = spec.with_window(None)
         self.caches.append(Cache(spec))

@@ -10,18 +10,21 @@ from whimbrel.ops.tensor import Array, Tensor
 _STRIDE = 4096  # positions that are filled at a time
 
 Rows = Callable[[Array], Array]
-"""From float32 positions to their rows."""
+"""Computes a table's rows `[n, ...]` from float32 positions `[n]`."""
 
 
 class Tables:
-    """A context of millions of tokens would otherwise cost seconds at every start."""
+    """A model's position tables, filled as the context grows.
+
+    Filling millions of positions would cost seconds at every start.
+    """
 
     def __init__(self) -> None:
         self._tables: dict[Hashable, tuple[Backend, Tensor, Rows]] = {}
         self._filled = 0
 
     def get(self, key: Hashable, ops: Backend, positions: int, rows: Rows) -> Tensor:
-        """Layers that give the same `key` share a table."""
+        """Return the float32 table `[positions, ...]` for `key`, allocating it on first use."""
         if key not in self._tables:
             shape = positions, *rows(np.zeros(1, np.float32)).shape[1:]
             self._tables[key] = ops, ops.zeros(shape, np.float32), rows

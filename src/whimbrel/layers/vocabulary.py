@@ -1,4 +1,4 @@
-"""The embedding and the head, which may be one matrix."""
+"""The token embedding and the LM head, which may be tied."""
 
 from functools import partial
 
@@ -8,11 +8,14 @@ from whimbrel.layers.scope import Scope
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Dense, Packed, Weight
 
-_ALIGNMENT = 16  # of a rank's range of ids
+_ALIGNMENT = 16  # of each rank's range of token ids
 
 
 class Vocabulary:
-    """Each rank of a replica holds a range of ids. A tied model may store one matrix or both."""
+    """The embedding and the LM head, each `[vocab, hidden]`, sharded over ranks by token id.
+
+    A tied model may store either matrix, or both.
+    """
 
     def __init__(
         self, embedding: Scope, head: Scope, size: int, hidden: int, *, tied: bool
@@ -30,15 +33,18 @@ class Vocabulary:
         self.head = self.table if is_copy else pack(last)
 
     def embed(self, tokens: Tensor, scale: float = 1.0) -> Tensor:
+        """Look up int32 `[tokens]` → `[tokens, hidden]`."""
         find = partial(self._ops.linear.embed, table=self.table, scale=scale)
         return self._group.look_up(tokens, self._span, find)
 
     def logits(self, hidden: Tensor, scale: float = 1.0, soft_cap: float | None = None) -> Tensor:
+        """Apply the LM head: `[rows, hidden]` → float32 `[rows, vocab]`."""
         own = self._ops.linear.logits(hidden, self.head, scale, soft_cap)
         return self._group.join(own, self._size, _ALIGNMENT)
 
 
 def pack_vocabulary(scope: Scope, weight: Weight) -> Packed:
+    """Pack an embedding or an LM head, in at least 8 bits if it is quantised at load."""
     # Four bits here would cost as much accuracy as in all the other layers together.
     quantization = "int8" if scope.quantization == "int4" else scope.quantization
     return scope.ops.linear.pack([weight], quantization=quantization)

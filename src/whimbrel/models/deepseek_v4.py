@@ -205,6 +205,7 @@ class HyperConnection:
         self._mixing = Mixing(*tables, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
 
     def __call__(self, streams: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the branch's input `[tokens, hidden]`, and the weights for `write_streams`."""
         tokens, n, hidden = streams.shape
         logits = self._ops.linear.logits(
             self._ops.view(streams, (tokens, n * hidden)), self._weight

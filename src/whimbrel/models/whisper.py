@@ -57,6 +57,8 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
 
 
 class Encoder:
+    """Whisper's audio encoder: two convolutions, then bidirectional transformer layers."""
+
     def __init__(self, config: WhisperConfig, scope: Scope) -> None:
         ops, hidden, length = scope.ops, config.d_model, config.max_source_positions
         self._ops, self._bins = ops, config.num_mel_bins
@@ -80,7 +82,7 @@ class Encoder:
         self.norm = (scope / "layer_norm").norm(hidden, _NORM)
 
     def __call__(self, source: Array) -> Tensor:
-        """Log-mel frames, flat → `[frames / 2, hidden]`."""
+        """Encode flattened log-mel frames `[frames · mel_bins]` → `[frames / 2, hidden]`."""
         ops, batch = self._ops, self._batch
         frames = np.pad(source.reshape(-1, self._bins), ((2, 1), (0, 0)))
         windows = np.concatenate([frames[:-2], frames[1:-1], frames[2:]], axis=1)
@@ -152,6 +154,7 @@ class Whisper(Model):
 def _run(
     ops: Backend, stack: Stack, last: Norm, x: Tensor, residual: Tensor, batch: Batch
 ) -> Tensor:
+    """Run pre-norm branches on `x + residual`, both `[tokens, hidden]`, then the `last` norm."""
     for norm, branch in stack:
         x = branch(ops.norm.add_rms_norm(x, residual, norm), batch)
     return ops.norm.add_rms_norm(x, residual, last)

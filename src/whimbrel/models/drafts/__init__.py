@@ -1,4 +1,4 @@
-"""The networks that draft for a model, each recognised by its tensors."""
+"""Draft models for speculative decoding: MTP layers, EAGLE heads and smaller models."""
 
 import json
 from dataclasses import replace
@@ -21,7 +21,7 @@ __all__ = ["Draft", "load_draft"]
 
 
 def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: Scope) -> Draft:
-    """`config` and `scope` are the target's."""
+    """Load the draft `name` (`mtp`, or a checkpoint) for the target with `config` and `scope`."""
     if name == "mtp":
         if not (isinstance(config, DeepseekV2Config) and config.num_nextn_predict_layers):
             raise SettingsError("speculative is mtp, but this model has no MTP layer that we read")
@@ -41,6 +41,7 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
 
 
 def _load_smaller(target: ModelConfig, target_checkpoint: Checkpoint, scope: Scope) -> Draft:
+    """Load a whole model as a draft, after checking that its token ids are the target's."""
     family = find_model(scope.checkpoint.config)
     if family.has_encoder:
         raise CheckpointError("a model with an encoder cannot draft")

@@ -1,6 +1,6 @@
 """EAGLE heads, in their authors' layout and in that of `speculators`.
 
-A head is a Llama layer that predicts the token after next, from a token and the model's state.
+A head is a Llama layer that predicts the token after next, from a token and the target's state.
 """
 
 import re
@@ -28,6 +28,8 @@ _FOR_TRAINING = ("t2d", "verifier_lm_head", "verifier_norm")
 
 
 class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
+    """An EAGLE head's config.json: a Llama config, and the options of the head's variants."""
+
     num_hidden_layers: LayerCount = 1
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
@@ -40,6 +42,7 @@ class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, config: Json) -> "HeadConfig":
+        """Read either layout. `speculators` nests the layer's keys."""
         flat = dict(config)
         if isinstance(layer := config.get("transformer_layer_config"), dict):
             flat = {"norm_before_residual": True} | layer | config | {"num_hidden_layers": 1}
@@ -54,7 +57,7 @@ class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
 
 
 class Head(Draft):
-    """It shares the model's embedding and output head, unless it stores its own."""
+    """The base of EAGLE heads, which use the target's embedding and LM head if they store none."""
 
     def __init__(self, target: DecoderConfig, scope: Scope) -> None:
         self._ops, self._config = scope.ops, HeadConfig.of(scope.checkpoint.config)
@@ -101,12 +104,14 @@ class Head(Draft):
         return scope.norm(width or self.width, self._config.norm)
 
     def _block_without_input_norm(self, layer: Scope, inputs: int) -> Block:
-        """One whose input, of this width, comes normed already or not at all."""
+        """Load a block that stores no input norm, and whose attention takes `[tokens, inputs]`."""
         unused = layer.norm(inputs, self._config.norm._replace(learned=False))
         return PreNormBlock(layer, self._config.layer(0), self._config.norm, input_norm=unused)
 
 
 class Eagle(Head):
+    """An EAGLE or EAGLE-2 head, which reads the target's final hidden state."""
+
     def __init__(self, target: DecoderConfig, scope: Scope) -> None:
         super().__init__(target, scope)
         config, layers = self._config, scope / "layers"
@@ -136,6 +141,8 @@ class Eagle(Head):
 
 
 class Eagle3(Head):
+    """An EAGLE-3 head, which fuses the inputs of several of the target's layers."""
+
     def __init__(self, target: DecoderConfig, scope: Scope) -> None:
         super().__init__(target, scope)
         config, layer, count = self._config, scope / "layers.0", target.num_hidden_layers
@@ -172,7 +179,7 @@ class Eagle3(Head):
 
 
 def recognize(checkpoint: Checkpoint) -> type[Eagle] | type[Eagle3] | None:
-    """Also gives a head's tensors the names that these classes read."""
+    """Return the checkpoint's class of EAGLE head, if it is one, and rename its tensors to suit."""
     kind = checkpoint.config.get("speculators_model_type")
     if kind not in (None, "eagle", "eagle3"):
         raise CheckpointError(f"speculators_model_type {kind!r} is not supported")

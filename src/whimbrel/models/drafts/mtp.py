@@ -9,6 +9,8 @@ from whimbrel.ops.tensor import Tensor
 
 
 class Mtp(Draft):
+    """A draft of one more decoder layer, fed a token's embedding and the target's final state."""
+
     spans_replicas = True
 
     def __init__(self, config: DeepseekV2Config, scope: Scope) -> None:
@@ -18,7 +20,7 @@ class Mtp(Draft):
             (layer / name).norm(self.width, config.norm)
             for name in ("enorm", "hnorm", "shared_head.norm")
         )
-        for copy in ("embed_tokens", "shared_head.head"):  # of the model's own
+        for copy in ("embed_tokens", "shared_head.head"):  # copies of the target's
             (layer / copy).skip()
         self._merge = Linear(layer / "eh_proj", self.width, 2 * self.width)
         self._block = config.build_block(layer, config.num_hidden_layers)
