@@ -33,8 +33,6 @@ class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
     shared_intermediate_size: Count = 0
 
     def layer(self, index: int) -> LayerSpec:
-        window = self.window(index, default=True)
-        attention = replace(self.attention, window=window, scale=self.attention_multiplier)
         experts = ExpertShape(
             hidden=self.hidden_size,
             inner=self.intermediate_size,
@@ -45,4 +43,4 @@ class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
             router_names=("router.layer", "router"),
             shared_name="shared_mlp",
         )
-        return LayerSpec(attention, experts)
+        return super().layer(index)._replace(mlp=experts)

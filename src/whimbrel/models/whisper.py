@@ -93,14 +93,8 @@ class Encoder:
         x = ops.activation.gelu(
             ops.linear.linear(ops.view(x, (x.shape[0] // _KERNEL_SIZE, -1)), self._second)
         )
-        return _run(
-            ops,
-            self._stack,
-            self.norm,
-            x,
-            ops.linear.embed(batch.positions, self._positions),
-            batch,
-        )
+        positions = ops.linear.embed(batch.positions, self._positions)
+        return _run(ops, self._stack, self.norm, x, positions, batch)
 
 
 class Whisper(Model):
@@ -123,12 +117,10 @@ class Whisper(Model):
             norm = (layer / "self_attn_layer_norm").norm(hidden, _NORM)
             source = self._encoder.norm, config.max_source_positions
             self._cross_attentions.append(CrossAttention(layer / "encoder_attn", shape, *source))
+            cross_norm = (layer / "encoder_attn_layer_norm").norm(hidden, _NORM)
             self._stack += [
                 (norm, Attention(layer / "self_attn", shape, norm)),
-                (
-                    (layer / "encoder_attn_layer_norm").norm(hidden, _NORM),
-                    self._cross_attentions[-1],
-                ),
+                (cross_norm, self._cross_attentions[-1]),
                 _mlp(layer, hidden, config.decoder_ffn_dim),
             ]
         self._norm = (decoder / "layer_norm").norm(hidden, _NORM)
@@ -140,10 +132,8 @@ class Whisper(Model):
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
         ops = self._ops
-        x, positions = (
-            self._vocabulary.embed(batch.tokens),
-            ops.linear.embed(batch.positions, self._positions),
-        )
+        x = self._vocabulary.embed(batch.tokens)
+        positions = ops.linear.embed(batch.positions, self._positions)
         x = _run(ops, self._stack, self._norm, x, positions, batch)
         return x if batch.output_rows is None else ops.tensor.take_rows(x, batch.output_rows)
 
@@ -163,6 +153,5 @@ def _run(
 def _mlp(layer: Scope, hidden: int, inner: int) -> tuple[Norm, Branch]:
     ops = layer.ops
     up, down = Linear(layer / "fc1", inner, hidden), Linear(layer / "fc2", hidden, inner)
-    return (layer / "final_layer_norm").norm(hidden, _NORM), lambda x, _: down(
-        ops.activation.gelu(up(x))
-    )
+    norm = (layer / "final_layer_norm").norm(hidden, _NORM)
+    return norm, lambda x, _: down(ops.activation.gelu(up(x)))
