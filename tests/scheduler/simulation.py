@@ -7,7 +7,7 @@ from whimbrel.core.cache import RESERVED_PAGE, GroupCapacity
 from whimbrel.core.request import Request, TokenLogprobs
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import PENDING, ChunkResult
+from whimbrel.core.step import PENDING, StepResult
 from whimbrel.scheduler import Scheduler
 
 END = 0
@@ -59,20 +59,21 @@ class Device:
                     self.memory[kind][self.slot(kind, req_index, position)] = source
             self.copy(kind, group.copies_before)
 
-        chunks, results, tokens = plan.chunks, [], iter(plan.chunks.tokens)
+        chunks, result, tokens = plan.chunks, StepResult([]), iter(plan.chunks.tokens)
         for i, request in enumerate(plan.requests):
             place = request, chunks.req_indices[i], chunks.starts[i]
             own = [next(tokens) for _ in range(chunks.lengths[i])]
             if plan.tail:
-                results.append(self.verify(*place, own, plan.tail))
+                result.tokens.append(self.verify(*place, own, plan.tail))
             else:
-                results.append(self.forward(*place, own, chunks.samples[i]))
-            rows = enumerate(chunks.targets.get(i, ()), chunks.starts[i] + 1)
-            results[-1].scores = [TokenLogprobs(target, -row, 1, []) for row, target in rows]
+                result.tokens.append(self.forward(*place, own, chunks.samples[i]))
+        for i, targets in chunks.targets.items():
+            rows = enumerate(targets, chunks.starts[i] + 1)
+            result.scores[i] = [TokenLogprobs(target, -row, 1, []) for row, target in rows]
         assert not list(tokens)
         for kind, group in plan.groups.items():
             self.copy(kind, group.copies_after)
-        return results
+        return result
 
     def slot(self, kind, req_index, position):
         page = self.tables[kind][req_index, position // PAGE]
@@ -89,8 +90,8 @@ class Device:
         for node in range(tail + 1):
             token = [tokens[-1] if node < accepted else "wrong"] if node else root
             kept = node < accepted
-            tokens += self.forward(request, req_index, start + node, token, kept, kept).tokens
-        return ChunkResult(tokens)
+            tokens += self.forward(request, req_index, start + node, token, kept, kept)
+        return tokens
 
     def forward(self, request, req_index, start, tokens, samples, updates_state=True):
         assert self.owners[req_index] == request.id
@@ -121,9 +122,9 @@ class Device:
         if updates_state:
             write("state", 0)
         if not samples:
-            return ChunkResult()
+            return []
         self.last_tokens[req_index] = next_token(history[1:])
-        return ChunkResult([self.last_tokens[req_index]])
+        return [self.last_tokens[req_index]]
 
 
 class Simulation:

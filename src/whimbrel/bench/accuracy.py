@@ -157,7 +157,7 @@ def _logprobs(engine: AnyEngine, requests: Sequence[Request]) -> list[list[Token
     error = None
     while engine.busy:
         for update in engine.step():
-            scores[update.request_id] += update.prompt_logprobs + update.logprobs
+            scores[update.request_id] += [*update.prompt_logprobs, *update.logprobs]
             error = error or update.error
     if error:
         raise GenerationError(error)

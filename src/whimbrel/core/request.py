@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out. Token ids only: text lives in `whimbrel.text`."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from whimbrel.core.errors import GenerationError, RequestError, WhimbrelError, describe
@@ -68,8 +68,8 @@ class EngineOutput:
     request_id: int
     tokens: list[int]  # a stop token is included
     cached_tokens: int  # of the prompt
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one per token, if asked for
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # from the second token
+    logprobs: Sequence[TokenLogprobs] = ()  # one per token, if asked for
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # from the second token
     finish_reason: FinishReason | None = None
     error: str | None = None  # why the request failed; `finish_reason` is then "error"
     error_field: str | None = None  # set if the request itself is at fault

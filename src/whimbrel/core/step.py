@@ -110,13 +110,9 @@ class StepPlan:
 
 
 @dataclass(slots=True)
-class ChunkResult:
-    """What a step produced for one chunk."""
+class StepResult:
+    """What a step produced, by the index of each chunk in its plan."""
 
-    tokens: list[int] = field(default_factory=list)  # all but the last of them are in the cache
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    scores: Sequence[TokenLogprobs] = ()  # one for each target
-
-
-StepResult = list[ChunkResult]
-"""One entry for each chunk of the plan, in its order."""
+    tokens: list[list[int]]  # those sampled; all but a chunk's last are in the cache
+    logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # of `tokens`, if wanted
+    scores: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # of `Chunks.targets`

@@ -89,15 +89,15 @@ class Engine:
             if len(self._in_flight) <= (self.ops.steps_ahead if plan.chunks and not tree else 0):
                 return []
             plan, wait, started = self._in_flight.popleft()
-            results = wait()
+            result = wait()
         except Exception as error:
             if not self._is_alone:  # the others may be inside a collective that this rank has left
                 raise
             raise StepFailed(self._abandon(plan), error) from error
         if self._speculator and plan.only_decodes and not plan.tail:
             since, self._retired_at = max(started, self._retired_at), time.perf_counter()
-            self._speculator.note_plain(len(results), self._retired_at - since)
-        outputs = self._scheduler.retire(plan, results)
+            self._speculator.note_plain(len(plan.chunks), self._retired_at - since)
+        outputs = self._scheduler.retire(plan, result)
         for output in outputs if self._constraints else ():
             if output.finish_reason:
                 self._constraints.pop(output.request_id, None)
@@ -131,8 +131,8 @@ class Engine:
             self._scheduler.reserve_lookahead(plan, tree.tail)
         if speculator:
             speculator.observe(plan)
-            if tree and plan.tail and (results := speculator.run(plan, tree, masks, self._advance)):
-                self._in_flight.append(_Launched(plan, lambda: results, started))
+            if tree and plan.tail and (result := speculator.run(plan, tree, masks, self._advance)):
+                self._in_flight.append(_Launched(plan, lambda: result, started))
                 return
             if tree:
                 speculator.note_miss()

@@ -57,7 +57,7 @@ class RequestState:
         if not self.first_token_time:
             self.first_token_time = time.perf_counter()
             self.cached_tokens = output.cached_tokens
-            self.prompt_logprobs = output.prompt_logprobs
+            self.prompt_logprobs = list(output.prompt_logprobs)
         self.tokens += output.tokens
         self.logprobs += output.logprobs
         if output.finish_reason or self._stops:

@@ -26,12 +26,12 @@ class PageTable:
 
     def apply(self, updates: list[TableUpdate]) -> None:
         """Send the changed entries to the device, in one copy, and empty `updates`."""
-        changed = []
+        changed: list[int] = []
         for req_index, first, pages in updates:
             start = req_index * self.width + first
             self.host[start : start + len(pages)] = pages
-            changed.append(np.arange(start, start + len(pages)))
-        entries = np.concatenate(changed)
+            changed += range(start, start + len(pages))
+        entries = np.array(changed)
         # Read back from the host's copy, so that an entry that changed twice has one value.
         self._ops.scatter(self.device, entries, self.host[entries])
         updates.clear()

@@ -8,7 +8,7 @@ import numpy as np
 from whimbrel.core.cache import CacheKind
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import ChunkResult, Chunks, StepPlan, StepResult
+from whimbrel.core.step import Chunks, StepPlan, StepResult
 from whimbrel.layers.scope import Scope
 from whimbrel.models import Model
 from whimbrel.ops.batch import whole_request
@@ -156,9 +156,9 @@ def _collect(
     scores: dict[int, list[Scores]],
 ) -> StepResult:
     sampled = iter(tokens)
-    results = [ChunkResult([next(sampled)] if samples else []) for samples in plan.chunks.samples]
+    result = StepResult([[next(sampled)] if samples else [] for samples in plan.chunks.samples])
     if logprobs:
-        assign_logprobs(logprobs, plan, results)
+        assign_logprobs(logprobs, plan, result)
     for index, blocks in scores.items():
-        results[index].scores = [score for block in blocks for score in block()]
-    return results
+        result.scores[index] = [score for block in blocks for score in block()]
+    return result

@@ -24,14 +24,14 @@ def score(ops: Backend, logits: Tensor, tokens: Tensor, top: int) -> Scores:
 
 def max_top_logprobs(plan: StepPlan) -> int | None:
     """The most alternatives that a sampling request asks for; `None` if none wants logprobs."""
-    tops = (request.params.logprobs for request in compress(plan.requests, plan.chunks.samples))
+    tops = {request.params.logprobs for request in compress(plan.requests, plan.chunks.samples)}
     return max((top for top in tops if top is not None), default=None)
 
 
-def assign_logprobs(scores: list[TokenLogprobs], plan: StepPlan, results: StepResult) -> None:
-    """Give each request what it asked for, from the scores of all the tokens in `results`."""
+def assign_logprobs(scores: list[TokenLogprobs], plan: StepPlan, result: StepResult) -> None:
+    """Give each request what it asked for, from the scores of all the tokens in `result`."""
     rows = iter(scores)
-    for request, result in zip(plan.requests, results, strict=True):
-        own = list(islice(rows, len(result.tokens)))
+    for index, (request, tokens) in enumerate(zip(plan.requests, result.tokens, strict=True)):
+        own = list(islice(rows, len(tokens)))
         if (top := request.params.logprobs) is not None:
-            result.logprobs = [replace(each, top=each.top[:top]) for each in own]
+            result.logprobs[index] = [replace(each, top=each.top[:top]) for each in own]

@@ -3,13 +3,14 @@
 import math
 from collections import deque
 from collections.abc import Iterable
+from itertools import repeat
+from operator import add
 
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import Capacity
 from whimbrel.core.step import (
     NOT_FINITE,
     PENDING,
-    ChunkResult,
     GroupPlan,
     NewRequest,
     StepPlan,
@@ -97,9 +98,9 @@ class Scheduler:
                 if sequence.planned == sequence.allocated and not self._grow(sequence, plan):
                     return StepPlan()
                 if sequence.status == "running":
-                    decodes.append((sequence, 1))
+                    decodes.append(sequence)
         plan.budget -= len(decodes)
-        _add_chunks(plan, decodes)
+        _add_chunks(plan, zip(decodes, repeat(1)))
         if prefills or self._waiting:
             chunks = self._plan_prefills(prefills, plan)
             if prefills and not (decodes or chunks) and self._preempt_youngest():
@@ -127,20 +128,28 @@ class Scheduler:
                 self._allocate(sequence, end, plan)
         plan.tail = tail
 
-    def retire(self, plan: StepPlan, results: StepResult) -> list[EngineOutput]:
-        """Take in the results of the oldest plan in flight, and return what requests gained."""
+    def retire(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
+        """Take in the result of the oldest plan in flight, and return what requests gained."""
+        chunks, logprobs, outputs = plan.chunks, result.logprobs, []
+        sequences = [self._sequences[request.id] for request in plan.requests]
         if plan.tail:
-            self._verified += len(results)
-            self._accepted += sum(len(result.tokens) for result in results)
-        chunks, outputs = plan.chunks, []
-        columns = plan.requests, chunks.starts, chunks.lengths, chunks.samples, results
-        for request, start, length, sampled, result in zip(*columns, strict=True):
-            sequence = self._sequences[request.id]
+            self._verified += len(chunks)
+            self._accepted += sum(map(len, result.tokens))
+        for index, scores in result.scores.items():
+            known = sequences[index].scores  # after preemption, some are scored for a second time
+            known += scores[len(known) - chunks.starts[index] :]
+            if not all(math.isfinite(score.logprob) for score in scores):
+                result.tokens[index] = [NOT_FINITE]
+        ends = map(add, chunks.starts, chunks.lengths)
+        rows = zip(sequences, ends, chunks.samples, result.tokens, strict=True)
+        for index, (sequence, end, sampled, new) in enumerate(rows):
             sequence.steps -= 1
             sequence.pending -= sampled
             if sequence.status == "ended":
                 self._forget_if_retired(sequence)
-            elif output := self._confirm(sequence, start, start + length, result):
+            elif output := self._confirm(sequence, end, new):
+                if index in logprobs:
+                    output.logprobs = logprobs[index][: len(output.tokens)]
                 outputs.append(output)
         return outputs
 
@@ -148,7 +157,7 @@ class Scheduler:
         """Retire a plan that failed to run, and cancel its requests."""
         for request in plan.requests:
             self.cancel(request.id)
-        self.retire(plan, [ChunkResult() for _ in plan.requests])
+        self.retire(plan, StepResult([[] for _ in plan.requests]))
 
     def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Allocate a decode's next page, preempting the youngest sequences (even it) as needed.
@@ -247,26 +256,23 @@ class Scheduler:
         self._running.append(sequence)
         plan.new_requests.append(NewRequest(sequence.request, sequence.req_index, sequence.tokens))
 
-    def _confirm(
-        self, sequence: Sequence, start: int, end: int, result: ChunkResult
-    ) -> EngineOutput | None:
-        """Record that the tokens `[start, end)` ran. A prefill has no output until it is done."""
-        request, tokens, new = sequence.request, sequence.tokens, result.tokens
+    def _confirm(self, sequence: Sequence, end: int, new: list[int]) -> EngineOutput | None:
+        """Record that the tokens up to `end` ran and gave `new`. A prefill reports when done."""
+        request, tokens = sequence.request, sequence.tokens
         sequence.computed = end
         if len(new) > 1:
-            _keep_accepted(sequence, result)
-        if NOT_FINITE in new or (result.scores and not _are_finite(result)):
+            new = _keep_accepted(sequence, new)
+        if NOT_FINITE in new:
             self._end(sequence)
             return EngineOutput(request.id, [], 0, finish_reason="error", error=_NOT_FINITE_ERROR)
         if sequence.computed >= sequence.next_commit:
             self._commit(sequence)
-        if result.scores:  # after preemption, some rows are scored for the second time
-            sequence.scores += result.scores[len(sequence.scores) - start :]
         if sequence.computed < len(tokens):
             return None
 
-        scores = sequence.scores if len(tokens) == len(request.prompt) else []
-        output = EngineOutput(request.id, new, sequence.cached_tokens or 0, result.logprobs, scores)
+        output = EngineOutput(request.id, new, sequence.cached_tokens or 0)
+        if sequence.scores and len(tokens) == len(request.prompt):
+            output.prompt_logprobs = sequence.scores
         if new:
             tokens.append(new[-1])
         if new and new[-1] in sequence.stop_tokens:
@@ -338,14 +344,10 @@ def _add_chunks(plan: StepPlan, new: Iterable[_Chunk]) -> None:
         sequence.steps += 1
 
 
-def _keep_accepted(sequence: Sequence, result: ChunkResult) -> None:
-    """Cut the accepted run where plain decoding would end. All but its last token are cached."""
-    stops = (i + 1 for i, token in enumerate(result.tokens) if token in sequence.stop_tokens)
-    count = min(next(stops, len(result.tokens)), sequence.limit - len(sequence.tokens))
-    del result.tokens[count:], result.logprobs[count:]
-    sequence.tokens += result.tokens[:-1]
+def _keep_accepted(sequence: Sequence, run: list[int]) -> list[int]:
+    """Cut an accepted run where plain decoding would end. All but its last token are cached."""
+    stops = (i + 1 for i, token in enumerate(run) if token in sequence.stop_tokens)
+    kept = run[: min(next(stops, len(run)), sequence.limit - len(sequence.tokens))]
+    sequence.tokens += kept[:-1]
     sequence.planned = sequence.computed = len(sequence.tokens)
-
-
-def _are_finite(result: ChunkResult) -> bool:
-    return all(math.isfinite(score.logprob) for score in result.scores)
+    return kept

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from whimbrel.core.step import ChunkResult, Chunks, StepPlan, StepResult
+from whimbrel.core.step import Chunks, StepPlan, StepResult
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.speculation import Tree, TreeShape
@@ -98,11 +98,11 @@ class Speculator:
             self._accept(tree, batch, logits, partial(self._follow_grammars, plan, masks, advance))
         else:
             logits = self._graphs.replay(nodes, partial(self._verify, tree), ("verify", shape))
-        results = self._collect(plan, tree, logits)
+        result = self._collect(plan, tree, logits)
         if self._policy:
-            lens = [len(result.tokens) for result in results]
+            lens = list(map(len, result.tokens))
             self._policy.note(shape.steps, lens, time.perf_counter() - prepared, prepared - started)
-        return results
+        return result
 
     def _fits(self, requests: int, shape: TreeShape) -> bool:
         in_budget = requests * (1 + shape.tail) <= self._graphs.capacity.step_tokens
@@ -166,13 +166,11 @@ class Speculator:
         copies = [ops.read(each) for each in (tree.accept_index, tree.accept_tokens)]
         index, tokens = (copy()[: len(plan.chunks)] for copy in copies)
         visited = index >= 0
-        results = [
-            ChunkResult(row[kept].tolist()) for row, kept in zip(tokens, visited, strict=True)
-        ]
+        result = StepResult([row[kept].tolist() for row, kept in zip(tokens, visited, strict=True)])
         if (top := max_top_logprobs(plan)) is not None:
             rows = ops.tensor.take_rows(logits, ops.upload(index[visited]))
-            assign_logprobs(score(ops, rows, ops.upload(tokens[visited]), top)(), plan, results)
-        return results
+            assign_logprobs(score(ops, rows, ops.upload(tokens[visited]), top)(), plan, result)
+        return result
 
 
 def _shallower(full: TreeShape, depth: int) -> TreeShape:
