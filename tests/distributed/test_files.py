@@ -15,7 +15,7 @@ from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Place
 from whimbrel.distributed.rendezvous import Rendezvous
-from whimbrel.distributed.wiring import wire
+from whimbrel.distributed.wiring import connect_ranks
 from whimbrel.layers import checks
 from whimbrel.loader.device import open_backend
 from whimbrel.loader.loading import load
@@ -24,7 +24,7 @@ FLAGS = {"device": "cpu", "dtype": "float32", "threads": 1, "max_total_tokens": 
 
 
 def errors_of(models, drafts=None, **flags):
-    """What each rank, a thread, says on loading its own model. Empty if it loads."""
+    """Load a model on each rank, a thread, and return its error message: empty if it loads."""
     store, size = dist.HashStore(), len(models)
 
     def rank(at):
@@ -32,7 +32,9 @@ def errors_of(models, drafts=None, **flags):
         rendezvous = Rendezvous(store, Place(at, size), Place(at, size))
         checkpoint = open_checkpoint(str(models[at]))
         ops = open_backend(settings, checkpoint)
-        ranks, _ = wire(rendezvous, rendezvous.gloo("hosts", rendezvous.world), ops, settings)
+        ranks, _ = connect_ranks(
+            rendezvous, rendezvous.gloo("hosts", rendezvous.world), ops, settings
+        )
         try:
             load(checkpoint, settings, ops, ranks)
         except CheckpointError as error:

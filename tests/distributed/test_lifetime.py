@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 
 
 def listening_addresses(pid):
-    """In the hexadecimal of /proc."""
+    """The addresses on which a process listens, in the hexadecimal of /proc."""
     own = {str(path.readlink()) for path in Path(f"/proc/{pid}/fd").iterdir()}
     tables = (Path(f"/proc/{pid}/net/{name}") for name in ("tcp", "tcp6"))
     rows = [row.split() for t in tables if t.exists() for row in t.read_text().splitlines()[1:]]

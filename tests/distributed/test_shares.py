@@ -21,7 +21,7 @@ from whimbrel.checkpoint.sharding import Share, take_columns
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Place
 from whimbrel.distributed.rendezvous import Rendezvous
-from whimbrel.distributed.wiring import wire
+from whimbrel.distributed.wiring import connect_ranks
 from whimbrel.engine import Engine
 from whimbrel.loader.device import open_backend
 from whimbrel.ops.weights import Mxfp4
@@ -35,14 +35,16 @@ def answers_of(engine):
 
 
 def in_threads(model, size, work, **flags):
-    """What `work` makes of each rank's engine."""
+    """Start an engine on each rank, and return the results of `work` on them."""
     store, settings = dist.HashStore(), EngineSettings(**FLAGS | flags, tp=size)
 
     def rank(at):
         rendezvous = Rendezvous(store, Place(at, size), Place(at, size))
         checkpoint = open_checkpoint(str(model))
         ops = open_backend(settings, checkpoint)
-        ranks, _ = wire(rendezvous, rendezvous.gloo("hosts", rendezvous.world), ops, settings)
+        ranks, _ = connect_ranks(
+            rendezvous, rendezvous.gloo("hosts", rendezvous.world), ops, settings
+        )
         return work(Engine(checkpoint, settings, ops, ranks))
 
     with ThreadPoolExecutor(size) as pool:

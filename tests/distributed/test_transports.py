@@ -13,7 +13,7 @@ from whimbrel.backends.reference.tensor import ReferenceTensor
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Place, Rows
 from whimbrel.distributed.rendezvous import Rendezvous
-from whimbrel.distributed.wiring import wire
+from whimbrel.distributed.wiring import connect_ranks
 from whimbrel.ops.batch import DpMetadata
 
 
@@ -37,7 +37,7 @@ def test_each_row_gets_the_sum_of_its_experts(counts, groups, top_k):
 
     def rank(at):
         rendezvous = Rendezvous(store, Place(at, 4), Place(at, 4))
-        ranks, _ = wire(
+        ranks, _ = connect_ranks(
             rendezvous, rendezvous.gloo("hosts", rendezvous.world), SixteenBits(), settings
         )
         random, count = torch.Generator().manual_seed(at // 2), counts[at // 2]

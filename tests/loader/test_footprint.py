@@ -74,7 +74,7 @@ def test_ranks_of_one_host_share_its_memory(tmp_path, monkeypatch):
 
 
 def test_the_largest_step_is_never_a_plain_decode():
-    """That would be recorded, and a GPU would count the graph's memory against its cache."""
+    """A plain decode is recorded, and a GPU would count the graph's memory against its cache."""
     plan = _largest_plan(
         Capacity(context=64, page_size=8, step_tokens=4, max_num_seqs=4, groups=())
     )

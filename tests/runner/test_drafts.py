@@ -16,7 +16,7 @@ CHAIN = {"device": "cpu", "dtype": "float32", "speculative_steps": 3, "speculati
 
 
 def check(head, folder, speculative):
-    """On a cold prompt, on a cache hit that goes on differently, and after some cycles."""
+    """Compare draft tokens on a cold prompt, on a partial cache hit, and after some cycles."""
     engine, prompt = (
         open_engine(folder, speculative=speculative, max_num_batched_tokens=50, **CHAIN),
         random_prompt(70),

@@ -122,7 +122,7 @@ def test_a_constraint_follows_the_accepted_path(tmp_path, tree):
 
 
 def simulate(acceptance, cost_of_a_level, requests=1, policy=None):
-    """The policy's speed over plain decoding's."""
+    """Run the policy on simulated steps. Return its speedup over plain decoding, and itself."""
     policy = policy or Policy([TreeShape(depth, 1, depth + 1) for depth in range(1, 8)], 4)
     rng, tokens, seconds = np.random.default_rng(0), 0, 0
     for _ in range(1000):

@@ -6,7 +6,7 @@ from unittest.mock import patch
 from tests.support.engine import Answer, assert_same_answers, open_engine, random_prompt
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.distributed.overlap import Turns
+from whimbrel.distributed.overlap import Interleaver
 
 OVERLAP = {"two_batch_overlap": True}
 
@@ -39,7 +39,7 @@ def check_layout(folder, flags, layout):
     flags = flags | {"max_num_seqs": 80}  # enough for decoding to be split too
     alone = open_engine(folder, **flags)
     with (
-        patch.object(Turns, "run", autospec=True, side_effect=Turns.run) as split,
+        patch.object(Interleaver, "run", autospec=True, side_effect=Interleaver.run) as split,
         closing(open_engine(folder, **flags, **layout)) as engine,
     ):
         split.reset_mock()

@@ -53,7 +53,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprobs:
-    """The model's own view of one token, before bias, penalties and filters."""
+    """One token's logprob, rank and likeliest alternatives, before bias, penalties and filters."""
 
     token: int
     logprob: float
@@ -90,7 +90,7 @@ class EngineOutput:
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStats:
-    """How busy the engine is."""
+    """The scheduler's counts of requests, pages, preemptions and accepted draft tokens."""
 
     running: int
     waiting: int
@@ -108,7 +108,7 @@ class SchedulerStats:
 
 @dataclass(frozen=True)
 class Limits:
-    """What a request must fit."""
+    """The context, vocabulary and encoder input that a request must fit."""
 
     context: int
     vocab_size: int

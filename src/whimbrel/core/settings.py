@@ -123,7 +123,7 @@ class EngineSettings:
     def check_combinations(
         self, *, has_experts: bool = True, has_encoder: bool = False, compresses_cache: bool = False
     ) -> None:
-        """Refuses flags that go badly together, or with a kind of model, before anything loads."""
+        """Refuse flags that conflict with each other or with the model, before anything loads."""
         max_num_seqs, budget = self.max_num_seqs, self.max_num_batched_tokens
         pool, context = self.max_total_tokens, self.max_model_len
         tree = self.speculative_steps, self.speculative_topk, self.speculative_tokens

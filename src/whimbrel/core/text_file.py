@@ -1,4 +1,4 @@
-"""The one reader of text files."""
+"""Reads text files in the encodings that editors save."""
 
 import json
 from io import BytesIO, TextIOWrapper

@@ -1,4 +1,4 @@
-"""The collectives of one set of ranks, on PyTorch's tensors, and their form over NCCL."""
+"""The interface of collectives on PyTorch's tensors, and its implementation over NCCL."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Communicator(ABC):
+    """The collectives of one set of ranks. All of them call each method, in the same order."""
+
     def __init__(self, backend: Any) -> None:
         """`backend` is one of `torch.distributed`'s."""
         self._backend = backend
@@ -18,31 +20,33 @@ class Communicator(ABC):
 
     @abstractmethod
     def all_reduce(self, x: Tensor) -> None:
-        """In place. Every rank gets the same bits."""
+        """Sum `x` over all ranks, in place. Every rank gets the same bits."""
 
     @abstractmethod
     def broadcast(self, x: Tensor) -> None:
-        """From the first rank, in place. `x` is contiguous."""
+        """Overwrite the contiguous `x` with rank 0's."""
 
     @abstractmethod
     def all_gather(self, x: Tensor) -> Tensor:
-        """`[rows, …]` → `[size · rows, …]`."""
+        """Concatenate all ranks' `x`: `[rows, …]` → `[size · rows, …]`."""
 
     @abstractmethod
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """`[size · rows, …]` → the sum of everyone's block for this rank, `[rows, …]`."""
+        """Sum `[size · rows, …]` over all ranks, and return this rank's block `[rows, …]`."""
 
     @abstractmethod
     def all_to_all(
         self, x: Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Callable[[], Tensor]:
-        """Start sending so many rows to each rank. The function waits for those that come."""
+        """Start sending `sent[r]` rows to each rank `r`. The result waits for the received rows."""
 
     def abort(self) -> None:  # noqa: B027 (Gloo notices by itself)
         """Fail whatever is waiting for a rank that is gone."""
 
 
 class NcclCommunicator(Communicator):
+    """Collectives between GPUs, which a CUDA graph can record."""
+
     def all_reduce(self, x: Tensor) -> None:
         self._backend.allreduce([x]).wait()
 

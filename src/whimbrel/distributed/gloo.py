@@ -14,23 +14,26 @@ from torch import Tensor
 
 from whimbrel.distributed.communicator import Communicator
 
-_SMALL = 2**16  # bytes whose sending takes less time than a round trip
+_SMALL = 2**16  # bytes whose sending takes less time than a round exchange
 
 Wait = Callable[[], object]
 
 
 class _Peer:
-    """Gloo sends only once it has heard of a receive. For small messages, one is always posted."""
+    """The connection to one other rank.
 
-    def __init__(self, backend: Any, rank: int, patience: timedelta) -> None:
-        self._backend, self._rank, self._patience = backend, rank, patience
+    Gloo sends only once it has heard of a receive, so for small messages one is always posted.
+    """
+
+    def __init__(self, backend: Any, rank: int, timeout: timedelta) -> None:
+        self._backend, self._rank, self._timeout = backend, rank, timeout
         self._sent, self._received = ([count(start, 2) for start in (0, 1)] for _ in range(2))
         self._spares: list[Tensor] = []
         self._inbox = self._post()
 
     def send(self, x: Tensor) -> Wait:
         tag = next(self._sent[x.nbytes <= _SMALL]) % 2**30
-        return partial(self._backend.send([x], self._rank, tag).wait, self._patience)
+        return partial(self._backend.send([x], self._rank, tag).wait, self._timeout)
 
     def receive(self, x: Tensor) -> Wait:
         if x.nbytes > _SMALL:
@@ -50,16 +53,16 @@ class _Peer:
 
     def _receive(self, x: Tensor, *, small: bool) -> Wait:
         tag = next(self._received[small]) % 2**30
-        return partial(self._backend.recv([x], self._rank, tag).wait, self._patience)
+        return partial(self._backend.recv([x], self._rank, tag).wait, self._timeout)
 
 
 class GlooCommunicator(Communicator):
-    """A GPU's tensors pass through the host."""
+    """Collectives between hosts' memories. A GPU's tensors pass through the host."""
 
-    def __init__(self, backend: Any, patience: timedelta) -> None:
+    def __init__(self, backend: Any, timeout: timedelta) -> None:
         super().__init__(backend)
         others = ((self.rank + step) % self.size for step in range(1, self.size))
-        self._peers = {rank: _Peer(backend, rank, patience) for rank in others}
+        self._peers = {rank: _Peer(backend, rank, timeout) for rank in others}
         self._memory = torch.empty(0, dtype=torch.uint8)
 
     def all_reduce(self, x: Tensor) -> None:
@@ -106,21 +109,21 @@ class GlooCommunicator(Communicator):
 
         return wait
 
-    def tell_each(self, numbers: Sequence[int]) -> list[int]:
-        """Give each rank its own number, and return those for this one."""
+    def all_to_all_ints(self, numbers: Sequence[int]) -> list[int]:
+        """Send `numbers[r]` to each rank `r`, and return the numbers sent to this one."""
         ones = [1] * self.size
         return self.all_to_all(torch.tensor(numbers), ones, ones)().tolist()
 
-    def announce(self, data: bytes = b"") -> bytes:
-        """The first rank's bytes."""
+    def broadcast_bytes(self, data: bytes = b"") -> bytes:
+        """Return rank 0's `data` on every rank."""
         length = torch.tensor([len(data)])
         self.broadcast(length)
         message = _from_bytes(bytes(int(length)) if self.rank else data)
         self.broadcast(message)
         return message.numpy().tobytes()
 
-    def collect(self, data: bytes) -> list[bytes]:
-        """For the first rank, the bytes of all that have some."""
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """On rank 0, return every rank's `data` that is not empty."""
         ones, none = [1] * self.size, [0] * self.size
         length = torch.tensor([len(data)])
         lengths = self.all_to_all(length, [1, *none[1:]], none if self.rank else ones)().tolist()
@@ -128,7 +131,7 @@ class GlooCommunicator(Communicator):
         return [each.numpy().tobytes() for each in messages.split(lengths or none) if len(each)]
 
     def _spare(self, like: Tensor) -> Tensor:
-        """Host memory until the next call. Fresh pages would cost more than the sending."""
+        """Borrow host memory until the next call. Fresh pages would cost more than the sending."""
         if len(self._memory) < like.nbytes:
             self._memory = torch.empty(like.nbytes, dtype=torch.uint8)
         return self._memory[: like.nbytes].view(like.dtype).view(like.shape)

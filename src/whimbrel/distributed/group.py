@@ -1,4 +1,4 @@
-"""A group of ranks that are really linked."""
+"""The implementation of `Group` for several processes."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,19 +14,21 @@ from whimbrel.ops.tensor import Tensor
 
 
 def as_torch(x: Tensor) -> torch.Tensor:
-    """The same memory."""
+    """View a host array or a device tensor as a PyTorch tensor, without copying."""
     view: torch.Tensor = torch.from_numpy(x) if isinstance(x, np.ndarray) else x
     return view
 
 
 class ProcessGroup(Group):
+    """A group whose methods run collectives, in order with the back end's ops."""
+
     def __init__(self, ops: Backend, comm: Communicator, hosts: GlooCommunicator) -> None:
-        """`comm` carries tensors, and `hosts` what the hosts need to know."""
+        """`comm` carries tensors, and `hosts` carries integers between hosts."""
         self.ops, self.comm, self.hosts = ops, comm, hosts
         self.place = Place(comm.rank, comm.size)
 
     def run(self, work: Callable[..., object], *tensors: Tensor) -> None:
-        """PyTorch code among the ops. A CUDA graph takes it in, unless it goes through Gloo."""
+        """Run PyTorch code among the ops. A CUDA graph records it, unless it uses Gloo."""
         views = map(as_torch, tensors)
         if isinstance(self.comm, GlooCommunicator):
             self.ops.host_callback(work, *views)
@@ -51,7 +53,7 @@ class ProcessGroup(Group):
             self.run(work, x, out)
         return out
 
-    def follow(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         if x.shape[0]:
             self.run(self.comm.broadcast, x)
 

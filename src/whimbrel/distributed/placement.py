@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 
 class Placement:
+    """One rank's share of its host's cores."""
+
     def __init__(self, place: Place, root: Path = Path("/")) -> None:
         """`place` is among the ranks of this host."""
         cores = physical_cores(root)
@@ -26,7 +28,7 @@ class Placement:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """For the calling thread, which may be the user's, and for good for any that it starts."""
+        """Pin the calling thread to those cores meanwhile. Threads that it starts stay pinned."""
         before = os.sched_getaffinity(0)
         if self.cpus:
             try:

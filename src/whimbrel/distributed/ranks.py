@@ -1,4 +1,4 @@
-"""What a layer knows of the other ranks. The classes here are those of a rank that is alone."""
+"""The interfaces through which layers reach other ranks, implemented for a single rank."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +10,13 @@ from whimbrel.ops.tensor import Tensor
 
 
 class Place(NamedTuple):
-    """One of `size` ranks that share something."""
+    """A rank's index among the `size` ranks that shard something."""
 
     at: int = 0
     size: int = 1
 
     def span(self, length: int, unit: int = 1) -> slice:
-        """This rank's part. Borders are multiples of `unit`, halved until every rank has some."""
+        """This rank's shard of `length`, aligned to `unit`, which is halved until all have some."""
         while unit % 4 == 0 and length <= unit * (self.size - 1):
             unit //= 2
         each, more = divmod(-(-length // unit), self.size)
@@ -26,7 +26,7 @@ class Place(NamedTuple):
         return slice(start, min(stop, length))
 
     def heads(self, count: int, name: str, *, copies: bool = False) -> slice:
-        """An equal part. With `copies`, several ranks may hold the same one."""
+        """This rank's equal shard of `count` heads. With `copies`, ranks may hold the same one."""
         if copies and self.size % count == 0:
             first = self.at * count // self.size
             return slice(first, first + 1)
@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 
 def widen(span: slice, width: int) -> slice:
-    """The values of the heads in `span`."""
+    """Convert a slice of heads to a slice of their values, with `width` values in a head."""
     return slice(span.start * width, span.stop * width)
 
 
@@ -46,31 +46,31 @@ class Group:
     place = Place()
 
     def sum(self, x: Tensor) -> Tensor:
-        """Add up everyone's `x`, in place."""
+        """All-reduce `x`, in place."""
         return x
 
     def join(self, x: Tensor, width: int, unit: int = 1) -> Tensor:
-        """`[rows, width]`, of which `x` is the columns `place.span(width, unit)`."""
+        """All-gather `[rows, width]`, of which `x` is the columns `place.span(width, unit)`."""
         return x
 
-    def follow(self, x: Tensor) -> None:
-        """Overwrite `x` with the first rank's."""
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrite `x` with rank 0's."""
 
     def look_up(self, ids: Tensor, span: slice, find: Callable[[Tensor], Tensor]) -> Tensor:
-        """Rows of a table, of which `find` holds those in `span`."""
+        """Look up rows of a sharded table. `find` does so in this rank's shard, `span`."""
         return find(ids)
 
     def within(self, ids: Tensor, span: slice) -> Tensor:
-        """`ids` counted from the start of `span`; −1 for those outside it."""
+        """Make `ids` relative to the start of `span`, with −1 for those outside it."""
         return ids
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Everyone's numbers, from host to host."""
+        """All-gather integers between hosts: a list for each rank."""
         return [list(numbers)]
 
 
 class Rows(NamedTuple):
-    """Tokens on their way to an MLP, with their routes if it has experts."""
+    """The input of an MLP, with the router's choices if it has experts."""
 
     x: Tensor  # [tokens, hidden]
     weights: Tensor | None = None  # [tokens, top_k]
@@ -79,10 +79,10 @@ class Rows(NamedTuple):
 
 
 Compute = Callable[[Rows, Tensor | None], Tensor]
-"""This rank's part of the output for some rows, plus the second argument if there is one."""
+"""A function that computes this rank's partial output for rows, plus its second argument."""
 
 Shared = Callable[[Tensor], Tensor]
-"""A shared expert."""
+"""A function that runs a shared expert."""
 
 
 class Transport:
@@ -106,7 +106,7 @@ _ALONE = Group()
 
 @dataclass(frozen=True)
 class Ranks:
-    """Between a block's branches, all ranks of a replica hold all of its rows."""
+    """One rank's groups and transports. Between branches, a replica's ranks hold all its rows."""
 
     world: Group = _ALONE
     replica: Group = _ALONE  # shares attention, the embedding and the head
@@ -114,7 +114,7 @@ class Ranks:
     experts: Transport = field(default_factory=lambda: Transport(_ALONE))
     expert_groups: int = 1
     neighbours: int = 1  # ranks whose caches are in the same memory, this one included
-    alternate: Callable[..., None] | None = None  # runs functions in turns, to overlap two batches
+    interleave: Callable[..., None] | None = None  # `Interleaver.run`, with two-batch overlap
 
     @property
     def replicas(self) -> int:
@@ -122,10 +122,11 @@ class Ranks:
 
     @property
     def expert_places(self) -> tuple[Place, Place]:
-        """Among the groups that own different experts, and then within its own."""
+        """This rank's place among the expert-parallel groups, and its place within its own."""
         at, size = self.world.place
         each = size // self.expert_groups
         return Place(at // each, self.expert_groups), Place(at % each, each)
 
     def least(self, number: int) -> int:
+        """The minimum of `number` over all ranks."""
         return min(each for (each,) in self.world.exchange([number]))

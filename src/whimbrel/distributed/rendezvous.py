@@ -1,4 +1,4 @@
-"""Where ranks find each other: the first rank's store on loopback, or that of `torchrun`."""
+"""Connects ranks through a key-value store: rank 0's on loopback, or that of `torchrun`."""
 
 import os
 import socket
@@ -18,15 +18,15 @@ from whimbrel.distributed.gloo import GlooCommunicator
 from whimbrel.distributed.ranks import Place
 
 _LOOPBACK = "127.0.0.1"
-_GATHERING = timedelta(minutes=30)  # other hosts may still be downloading the model
-_CONNECTING = timedelta(minutes=2)  # once all are known to be there
-_FOREVER = timedelta(
-    days=3650
-)  # an idle rank waits in a collective, and `Heartbeat` finds the dead
+_START_TIMEOUT = timedelta(minutes=30)  # other hosts may still be downloading the model
+_CONNECT_TIMEOUT = timedelta(minutes=2)  # once all are known to be there
+_FOREVER = timedelta(days=3650)  # idle ranks wait in a collective; `Heartbeat` finds dead ones
 
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """One rank's connection to the store, from which it makes its communicators."""
+
     store: Any
     world: Place
     host: Place  # among the ranks of this host
@@ -34,23 +34,23 @@ class Rendezvous:
 
     @classmethod
     def open(cls, size: int) -> Self:
-        """As the first rank. Left to itself, the store would listen on every interface."""
+        """On rank 0, start a store on loopback. By default it would listen on every interface."""
         listener = socket.create_server((_LOOPBACK, 0))
         port, descriptor = listener.getsockname()[1], listener.detach()
         store = dist.TCPStore(
-            _LOOPBACK, port, size, True, _GATHERING, False, master_listen_fd=descriptor
+            _LOOPBACK, port, size, True, _START_TIMEOUT, False, master_listen_fd=descriptor
         )
         return cls(store, Place(0, size), Place(0, size))
 
     @classmethod
-    def visit(cls, port: int, place: Place) -> Self:
-        return cls(dist.TCPStore(_LOOPBACK, port, place.size, False, _GATHERING), place, place)
+    def connect(cls, port: int, place: Place) -> Self:
+        return cls(dist.TCPStore(_LOOPBACK, port, place.size, False, _START_TIMEOUT), place, place)
 
     @classmethod
     def of_torchrun(cls, size: int) -> Self:
         if (started := int(os.environ["WORLD_SIZE"])) != size:
             raise SettingsError(f"tp is {size}, but torchrun has started {started} ranks")
-        store, rank, _ = next(dist.rendezvous("env://", timeout=_GATHERING))
+        store, rank, _ = next(dist.rendezvous("env://", timeout=_START_TIMEOUT))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         host = Place(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
         address = _LOOPBACK if host.size == size else _address_toward(os.environ["MASTER_ADDR"])
@@ -61,12 +61,12 @@ class Rendezvous:
         return self.host.size < self.world.size
 
     def arrive(self) -> bool:
-        """As a rank other than the first. Waits, and returns whether there is work."""
+        """On any other rank, wait for rank 0 to `begin` (True) or `cancel` (False)."""
         self.store.set(f"here/{self.world.at}", self.address)
         return bool(self.store.get("go") == b"yes")
 
     def begin(self) -> bool:
-        """As the first rank: let the others go on, if all have arrived."""
+        """On rank 0, let the others go on if all have arrived, and return whether they have."""
         keys = [f"here/{rank}" for rank in range(1, self.world.size)]
         if not self.store.check(keys):
             return False
@@ -80,32 +80,32 @@ class Rendezvous:
         self.store.set("go", "yes")
         return True
 
-    def call_off(self) -> None:
-        """As the first rank: release any that still wait."""
+    def cancel(self) -> None:
+        """On rank 0, tell the ranks that still wait to exit."""
         self.store.compare_set("go", "", "no")
 
     def report_error(self, reason: str) -> None:
-        """Leave the reason why this rank ends, unless another has."""
+        """Store the reason why this rank ends, unless another rank has stored one."""
         with suppress(RuntimeError):  # the store may be gone
-            self.store.compare_set("complaint", "", f"rank {self.world.at}: {reason}")
+            self.store.compare_set("error", "", f"rank {self.world.at}: {reason}")
 
     def reported_error(self) -> str | None:
         with suppress(RuntimeError):
-            if self.store.check(["complaint"]):
-                return str(self.store.get("complaint").decode())
+            if self.store.check(["error"]):
+                return str(self.store.get("error").decode())
         return None
 
-    def gloo(self, name: str, place: Place, patience: timedelta | None = None) -> GlooCommunicator:
-        """Returns once all of `place` have asked for this name."""
+    def gloo(self, name: str, place: Place, timeout: timedelta | None = None) -> GlooCommunicator:
+        """Make a Gloo communicator. This returns once all its ranks have asked for `name`."""
         gloo: Any = dist.ProcessGroupGloo
         interface = os.environ.get("GLOO_SOCKET_IFNAME") if self.spans_hosts else None
         where = {"interface": interface.split(",")[0]} if interface else {"hostname": self.address}
         options = gloo._Options()
-        options._threads, options._timeout = 1, _CONNECTING
-        with _starting_polite_threads():
+        options._threads, options._timeout = 1, _CONNECT_TIMEOUT
+        with _starting_batch_threads():
             options._devices = [gloo.create_device(**where)]
         return GlooCommunicator(
-            gloo(dist.PrefixStore(name, self.store), *place, options), patience or _FOREVER
+            gloo(dist.PrefixStore(name, self.store), *place, options), timeout or _FOREVER
         )
 
     def nccl(self, name: str, place: Place) -> NcclCommunicator:
@@ -113,7 +113,7 @@ class Rendezvous:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
-        options._timeout = _GATHERING
+        options._timeout = _START_TIMEOUT
         comm = NcclCommunicator(nccl(dist.PrefixStore(name, self.store), *place, options))
         # NCCL connects on first use, which must not be in a graph.
         words = torch.zeros(place.size, device="cuda")
@@ -123,7 +123,7 @@ class Rendezvous:
 
 
 @contextmanager
-def _starting_polite_threads() -> Iterator[None]:
+def _starting_batch_threads() -> Iterator[None]:
     """Threads started here do not take the core from another when they wake.
 
     Gloo's socket thread spins on a lock that the caller holds while sending. If it took the
@@ -140,7 +140,7 @@ def _starting_polite_threads() -> Iterator[None]:
 
 
 def _address_toward(host: str) -> str:
-    """That of the interface with the route there. Connecting a datagram socket sends nothing."""
+    """The local address that has a route to `host`. Connecting a UDP socket sends nothing."""
     try:
         family, *_, target = min(socket.getaddrinfo(host, 9))  # IPv4 first
         with socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -1,4 +1,4 @@
-"""How the rows of different replicas reach an MLP that is spread over all ranks."""
+"""The transports that bring rows of data-parallel replicas to an MLP sharded over all ranks."""
 
 from collections.abc import Callable
 
@@ -20,11 +20,11 @@ class _BetweenReplicas(Transport):
     def __init__(self, world: ProcessGroup, replica: Communicator | None) -> None:
         """`replica` is None if each has one rank."""
         self._world, self._ops, self._comm, self._replica = world, world.ops, world.comm, replica
-        self._mates = Place(replica.rank, replica.size) if replica else Place()
-        self._index = world.comm.rank // self._mates.size  # of the replica
+        self._in_replica = Place(replica.rank, replica.size) if replica else Place()
+        self._index = world.comm.rank // self._in_replica.size  # of the replica
 
     def _without_padding(self, rows: Rows, batch: Batch) -> None:
-        """Route nowhere the rows that only fill up a recording."""
+        """Set the expert ids of padding rows to −1, so that no expert runs them."""
 
         def work(slots: torch.Tensor, ids: torch.Tensor) -> None:
             ids.masked_fill_((slots // self._ops.page_size == RESERVED_PAGE)[:, None], -1)
@@ -32,22 +32,22 @@ class _BetweenReplicas(Transport):
         if rows.ids is not None and batch.output_rows is None:  # else the rows may be fewer
             self._world.run(work, batch.slots, rows.ids)
 
-    def _room(self, count: int, like: Rows) -> list[Tensor]:
+    def _scratch_like(self, count: int, like: Rows) -> list[Tensor]:
         types = self._ops.activation_dtype, np.dtype(np.float32), np.dtype(np.int32)
         pairs = zip(_given(like), types, strict=False)
         return [self._ops.tensor.scratch(count, part.shape[1], dtype) for part, dtype in pairs]
 
     def _part(self, most: int) -> slice:
         """This rank's rows, if those of its replica are padded to at least `most`."""
-        each = -(-most // self._mates.size)
-        return slice(self._mates.at * each, (self._mates.at + 1) * each)
+        each = -(-most // self._in_replica.size)
+        return slice(self._in_replica.at * each, (self._in_replica.at + 1) * each)
 
     def _rejoin(self, part: torch.Tensor, out: torch.Tensor) -> None:
         out.copy_((self._replica.all_gather(part) if self._replica else part)[: len(out)])
 
 
 class Gather(_BetweenReplicas):
-    """Every rank gets every row.
+    """A transport that gives every rank every row.
 
     The max form pads each replica to the largest, for an all-gather and a reduce-scatter. Where
     that would be mostly padding, the sum form adds up buffers that are zero but for one's own rows.
@@ -73,7 +73,7 @@ class Gather(_BetweenReplicas):
             if pads:
                 words = comm.all_gather(_padded(words[part], part.stop - part.start))
             else:
-                words = _padded(words[: 0 if self._mates.at else None], total, start)
+                words = _padded(words[: 0 if self._in_replica.at else None], total, start)
                 comm.all_reduce(words)
             _unpack(words, *tensors[len(given) :])
 
@@ -84,7 +84,7 @@ class Gather(_BetweenReplicas):
                 comm.all_reduce(partial)
                 out.copy_(partial[start : start + len(out)])
 
-        everyone, out = self._room(total, rows), self._ops.tensor.scratch(*rows.x.shape)
+        everyone, out = self._scratch_like(total, rows), self._ops.tensor.scratch(*rows.x.shape)
         if total:
             self._world.run(gather, *given, *everyone)
             partial = compute(Rows(*everyone), shared(everyone[0]) if shared else None)
@@ -93,7 +93,7 @@ class Gather(_BetweenReplicas):
 
 
 class AllToAll(_BetweenReplicas):
-    """A row goes, once, to each rank that holds some of its experts.
+    """A transport that sends a row, once, to each rank that holds some of its experts.
 
     That needs an exchange of counts. A recording cannot wait for one, and with few groups it saves
     little; then every row goes to every rank. Each rank holds the shared expert whole, and runs it
@@ -107,7 +107,7 @@ class AllToAll(_BetweenReplicas):
         groups: int,
         pause: Callable[[], None],
     ) -> None:
-        """`pause` lets the other half of a step compute."""
+        """`pause` lets the other micro-batch compute."""
         super().__init__(world, replica)
         self.place, self._groups, self._pause = Place(), groups, pause
 
@@ -120,29 +120,28 @@ class AllToAll(_BetweenReplicas):
             return out
         assert rows.ids is not None
         self._without_padding(rows, batch)
-        part, mates = self._part(batch.dp_metadata.tokens[self._index]), self._mates.size
+        counts, size = batch.dp_metadata.tokens, self._in_replica.size
+        part = self._part(counts[self._index])
         own = Rows(*(each[part] for each in _given(rows)))
-        trip = _Trip(
-            self._comm, [-(-n // mates) for n in batch.dp_metadata.tokens for _ in range(mates)]
-        )
+        exchange = _Exchange(self._comm, [-(-n // size) for n in counts for _ in range(size)])
         spared = (1 - 1 / self._groups) ** rows.ids.shape[1]  # of the ranks, by a random row
         if spared > _WORTH_COUNTING and not batch.dp_metadata.recorded:
             owners = as_torch(own.ids) // (rows.experts // self._groups)
-            trip.count(owners, self._groups, self._world)
+            exchange.count(owners, self._groups, self._world)
 
-        run(trip.dispatch, *_given(own))
+        run(exchange.dispatch, *_given(own))
         self._pause()
-        arrived = self._room(trip.arrivals, rows)
-        run(trip.receive, *arrived)
-        run(trip.combine, compute(Rows(*arrived), None))
+        arrived = self._scratch_like(exchange.arrivals, rows)
+        run(exchange.receive, *arrived)
+        run(exchange.combine, compute(Rows(*arrived), None))
         beside = [shared(own.x)] if shared else []
         self._pause()
-        run(lambda whole, *more: self._rejoin(trip.total(*more), whole), out, *beside)
+        run(lambda whole, *more: self._rejoin(exchange.total(*more), whole), out, *beside)
         return out
 
 
-class _Trip:
-    """The rows of one rank in one layer, there and back."""
+class _Exchange:
+    """One rank's dispatch and combine in one layer."""
 
     def __init__(self, comm: Communicator, rows: list[int]) -> None:
         """Each rank has at most so many `rows`."""
@@ -160,7 +159,7 @@ class _Trip:
         ranks = torch.arange(self._comm.size) // (self._comm.size // groups)
         needed = (owners.cpu()[None] == ranks[:, None, None]).any(-1)  # [ranks, rows]
         self._order, self._sent = needed.nonzero()[:, 1].to(owners.device), needed.sum(1).tolist()
-        self._received = world.hosts.tell_each(self._sent)
+        self._received = world.hosts.all_to_all_ints(self._sent)
 
     def dispatch(self, *parts: torch.Tensor) -> None:
         words = _pack(*parts)
@@ -178,7 +177,7 @@ class _Trip:
         self._waits.append(self._comm.all_to_all(outputs.clone(), self._received, self._sent))
 
     def total(self, shared: torch.Tensor | None = None) -> torch.Tensor:
-        """Adds up in the order of the ranks."""
+        """Wait for the combine, and add up its terms in the order of the ranks."""
         terms = self._waits.pop()()
         total: torch.Tensor
         if self._order is None:
@@ -198,7 +197,7 @@ def _given(rows: Rows) -> list[Tensor]:
 
 
 def _pack(x: torch.Tensor, *route: torch.Tensor) -> torch.Tensor:
-    """One message of integers, which add up exactly. A row of zeros is routed nowhere."""
+    """Pack rows and routes as int32, which adds up exactly. A row of zeros is routed nowhere."""
     if not route:
         return x.contiguous().view(torch.int32)
     weights, ids = route

@@ -1,4 +1,4 @@
-"""From the flags to the groups and transports of one rank."""
+"""Builds one rank's groups and transports from the flags."""
 
 import logging
 from dataclasses import replace
@@ -9,7 +9,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.communicator import Communicator
 from whimbrel.distributed.gloo import GlooCommunicator
 from whimbrel.distributed.group import ProcessGroup
-from whimbrel.distributed.overlap import Turns
+from whimbrel.distributed.overlap import Interleaver
 from whimbrel.distributed.ranks import Group, Place, Ranks, Transport
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.transports import AllToAll, Gather
@@ -19,10 +19,10 @@ from whimbrel.ops.host import HostBackend
 logger = logging.getLogger(__name__)
 
 
-def wire(
+def connect_ranks(
     rendezvous: Rendezvous, hosts: GlooCommunicator, ops: Backend, settings: EngineSettings
 ) -> tuple[Ranks, list[Communicator]]:
-    """With the links that carry tensors. `hosts` joins all ranks, over Gloo."""
+    """Return this rank's `Ranks`, and the communicators for tensors. `hosts` joins all ranks."""
     on_gpu = not isinstance(ops, HostBackend)
     neighbours = -(-rendezvous.host.size // (torch.cuda.device_count() if on_gpu else 1))
     crowded = hosts.all_gather(torch.tensor([neighbours])).max() > 1
@@ -35,12 +35,12 @@ def wire(
     if settings.dp == 1:
         return ranks, [world.comm]
 
-    mates = settings.tp // settings.dp
-    name, place = f"replica{hosts.rank // mates}", Place(hosts.rank % mates, mates)
-    comm = connect(name, place) if mates > 1 else None
+    size = settings.tp // settings.dp  # of a replica
+    name, place = f"replica{hosts.rank // size}", Place(hosts.rank % size, size)
+    comm = connect(name, place) if size > 1 else None
     replica = ProcessGroup(ops, comm, rendezvous.gloo(f"{name}/hosts", place)) if comm else Group()
-    gather, turns = Gather(world, comm), Turns()
-    experts = AllToAll(world, comm, settings.ep, turns.pause) if settings.ep > 1 else gather
-    alternate = turns.run if settings.two_batch_overlap else None
-    ranks = replace(ranks, replica=replica, mlp=gather, experts=experts, alternate=alternate)
+    gather, interleaver = Gather(world, comm), Interleaver()
+    experts = AllToAll(world, comm, settings.ep, interleaver.pause) if settings.ep > 1 else gather
+    interleave = interleaver.run if settings.two_batch_overlap else None
+    ranks = replace(ranks, replica=replica, mlp=gather, experts=experts, interleave=interleave)
     return ranks, [world.comm, comm] if comm else [world.comm]

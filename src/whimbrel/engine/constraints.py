@@ -1,4 +1,4 @@
-"""Limits on the token that comes next."""
+"""The interface of constraints on the next token, and fixed schedules of token masks."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,18 +13,22 @@ class Constraint(Protocol):
     """Limits which tokens may come next, as a grammar does."""
 
     def allowed(self) -> Array:
-        """Int32 `[⌈vocab / 32⌉]`: bit `t % 32` of word `t // 32` admits token `t`."""
+        """The mask of the next token: int32 `[⌈vocab / 32⌉]`.
 
-    def accept(self, token: int) -> None: ...
+        Bit `t % 32` of word `t // 32` admits token `t`.
+        """
+
+    def accept(self, token: int) -> None:
+        """Advance past a token that was sampled."""
 
 
 def token_mask(choices: TokenMask, vocab_size: int) -> Array:
-    """As `Constraint.allowed` gives it."""
+    """Pack `choices` into a bit mask, in the form of `Constraint.allowed`."""
     return _pack(_flags(choices, vocab_size))
 
 
 class MaskSchedule:
-    """Follows `Request.script`."""
+    """A constraint that applies one mask of `Request.script` to each token, and then the last."""
 
     def __init__(self, script: Sequence[TokenMask], vocab_size: int) -> None:
         *opening, last = script
@@ -47,7 +51,7 @@ class MaskSchedule:
 
 
 def _apply_timestamp_rules(flags: Array, rules: TimestampRules, tokens: list[int]) -> Array:
-    """What may follow `tokens`, so that each segment is a timestamp, text and a later timestamp.
+    """Narrow `flags` so that each segment is a timestamp, text and a later timestamp.
 
     Whisper has one more rule, which needs the logits: see `runner.timestamps`.
     """
@@ -68,7 +72,7 @@ def _apply_timestamp_rules(flags: Array, rules: TimestampRules, tokens: list[int
 
 
 def _flags(choices: TokenMask, vocab_size: int) -> Array:
-    """Bool, one for each token, padded to whole words of a mask."""
+    """Expand `choices` to a bool for each token, padded to whole words of a mask."""
     flags = np.full(vocab_size + -vocab_size % 32, not choices.only)
     flags[[token for token in choices.tokens if 0 <= token < vocab_size]] = choices.only
     return flags

@@ -85,7 +85,7 @@ class Engine:
             if plan.chunks:
                 self._launch(plan, tree)
             else:
-                self._runner.graphs.rest()
+                self._runner.graphs.run_idle()
             if len(self._in_flight) <= (self.ops.steps_ahead if plan.chunks and not tree else 0):
                 return []
             plan, wait, started = self._in_flight.popleft()

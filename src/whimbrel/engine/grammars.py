@@ -14,7 +14,7 @@ from whimbrel.ops.tensor import Array
 
 
 class Vocabulary(Protocol):
-    """A checkpoint, or what has read one."""
+    """A source of tokenizer.json, such as a checkpoint."""
 
     def tokenizer_json(self) -> str | None: ...
 
@@ -46,7 +46,7 @@ class GrammarConstraint:
             self._matcher.consume_token(token)
 
     def check(self) -> None:
-        """A matcher that gives up allows only the end, which must not pass for a full match."""
+        """Raise `RequestError` if the matcher gave up, since its end must not pass for a match."""
         if self._is_stuck:
             message = f"{self._field} cannot be completed without a token in stop_token_ids"
             raise RequestError(message, "stop_token_ids")
@@ -54,7 +54,7 @@ class GrammarConstraint:
 
 
 class GrammarCompiler:
-    """Indexes the vocabulary once. `compile` releases the GIL, so it can run beside the engine."""
+    """Compiles grammars for one vocabulary. It releases the GIL, and can run beside the engine."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer: LLTokenizer | str  # or why there is none
@@ -78,7 +78,7 @@ class GrammarCompiler:
 def _matcher(tokenizer: LLTokenizer, source: str, field: str) -> LLMatcher:
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # the first mask is the dearest, and shows a hopeless grammar
+    matcher.compute_bitmask()  # the first mask is the slowest, and shows a hopeless grammar
     _check(matcher, field)
     return matcher
 

@@ -25,7 +25,7 @@ class _Settings(msgspec.Struct):
 
 
 class Suppression:
-    """Follows the logits processors of transformers.
+    """The rules that forbid tokens, as the logits processors of transformers apply them.
 
     `tokens` are forbidden everywhere, so a bias on the device is enough for them. The other rules
     depend on earlier tokens, and need a constraint on the host.
@@ -60,7 +60,7 @@ class Suppression:
         return inner
 
     def forbidden_after(self, tokens: list[int], generated: int) -> list[int]:
-        """The last `generated` of `tokens` are the answer so far."""
+        """The tokens that may not follow `tokens`, whose last `generated` are the answer so far."""
         forbidden = [] if generated else list(self._settings.begin_suppress_tokens)
         if generated < self._settings.min_new_tokens:
             forbidden += self._end_tokens

@@ -62,7 +62,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("whimbrel").setLevel(start.log_level)
     port, rank = map(int, sys.argv[1:])
-    rendezvous = Rendezvous.visit(port, Place(rank, start.settings.tp))
+    rendezvous = Rendezvous.connect(port, Place(rank, start.settings.tp))
     follow(rendezvous, start.model, start.settings, logs_errors=False)
 
 

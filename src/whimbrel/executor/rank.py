@@ -19,7 +19,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.communicator import Communicator
 from whimbrel.distributed.placement import Placement
 from whimbrel.distributed.rendezvous import Rendezvous
-from whimbrel.distributed.wiring import wire
+from whimbrel.distributed.wiring import connect_ranks
 from whimbrel.engine.engine import Engine
 from whimbrel.loader.device import open_backend
 from whimbrel.ops.tensor import Array
@@ -77,7 +77,7 @@ class Rank:
             own = replace(settings, threads=settings.threads or self._placement.threads)
             ops = open_backend(own, checkpoint, rendezvous.host.at)
             self._check_alike(settings, checkpoint, ops.hardware)
-            ranks, comms = wire(rendezvous, self._hosts, ops, settings)
+            ranks, comms = connect_ranks(rendezvous, self._hosts, ops, settings)
             for comm in comms:
                 on_communicator(comm)
             self.engine = Engine(checkpoint, settings, ops, ranks)
@@ -85,7 +85,7 @@ class Rank:
     def step(self, rank_input: RankInput | None = None) -> list[RankOutput]:
         """Run one step. Rank 0 passes `rank_input`, and gets back each replica's output."""
         with self._placement.held():
-            if data := self._hosts.announce(
+            if data := self._hosts.broadcast_bytes(
                 msgspec.msgpack.encode(rank_input) if rank_input else b""
             ):
                 self._handle(msgspec.msgpack.decode(data, type=RankInput))
@@ -95,7 +95,7 @@ class Rank:
                     self._constraints.pop(output.request_id, None)
             if self._replicas == 1:
                 return [result]
-            reports = self._hosts.collect(
+            reports = self._hosts.gather_bytes(
                 b"" if self._rank_in_replica else msgspec.msgpack.encode(result)
             )
             return [msgspec.msgpack.decode(report, type=RankOutput) for report in reports]
@@ -119,7 +119,7 @@ class Rank:
         facts |= {"Whimbrel's version": version("whimbrel"), "the config's checksum": config}
         if settings.speculative not in (None, "ngram", "mtp"):
             facts["speculative"] = "a draft"  # whose path may differ
-        first = msgspec.msgpack.decode(self._hosts.announce(msgspec.msgpack.encode(facts)))
+        first = msgspec.msgpack.decode(self._hosts.broadcast_bytes(msgspec.msgpack.encode(facts)))
         for name, value in facts.items():
             if first.get(name) != value:
                 raise SettingsError(f"{name} is {value} here, but {first.get(name)} on rank 0")

@@ -60,7 +60,7 @@ def release_followers(settings: EngineSettings) -> None:
     if settings.tp > 1 and _torchrun_rank() == 0 and has_store:
         from whimbrel.distributed.rendezvous import Rendezvous
 
-        Rendezvous.of_torchrun(settings.tp).call_off()
+        Rendezvous.of_torchrun(settings.tp).cancel()
 
 
 def _torchrun_rank() -> int | None:

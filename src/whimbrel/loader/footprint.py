@@ -20,7 +20,7 @@ from whimbrel.ops.weights import BlockFp8, Dense, Weight
 
 
 def check_fit(build: Callable[[Scope], object], scope: Scope) -> None:
-    """`build` makes the model in a scope."""
+    """Raise `SettingsError` if the weights that `build` loads would exceed the free memory."""
     # Measured before any rank loads, since ranks on CPUs share their host's memory.
     free = scope.ranks.least(scope.ops.free_memory() // scope.ranks.neighbours)
     if 2 * scope.checkpoint.nbytes > free and (needed := least_bytes(build, scope)) > free:
@@ -33,7 +33,7 @@ def check_fit(build: Callable[[Scope], object], scope: Scope) -> None:
 
 
 def least_bytes(build: Callable[[Scope], object], scope: Scope) -> int:
-    """Never too many: scales are left out, and stored integers count as four bits."""
+    """A lower bound on the weights' bytes: it omits scales, and counts integers as four bits."""
     counter = _Counter(scope.ops.dtype)
     ops = ReferenceBackend(scope.ops.dtype, linear=counter)
     ops.moe = _ExpertCounter(_Counter(ops.dtype) if scope.ops.moe.is_offloaded else counter)
@@ -88,7 +88,7 @@ class _Counter(ReferenceLinear):
 
 
 def _sampled(checkpoint: Checkpoint) -> Checkpoint:
-    """Quantised matrices take time to read, so one stands for its like in every other layer."""
+    """A view of `checkpoint` that reads each quantised matrix once, and reuses it in all layers."""
     samples: dict[tuple[object, ...], Weight] = {}
 
     def remember(read: Callable[..., Weight]) -> Callable[..., Weight]:

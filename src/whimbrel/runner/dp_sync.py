@@ -47,7 +47,7 @@ class DpSync:
         self._idlers.append(idle)
         return len(self._idlers) - 1
 
-    def meet(self, stage: int, proposal: DpProposal) -> DpDecision:
+    def agree(self, stage: int, proposal: DpProposal) -> DpDecision:
         """Wait until all replicas have reached `stage`, and return what they agree on."""
         while True:
             told = self._ranks.world.exchange([stage, *proposal])[:: self._ranks.replica.place.size]
@@ -65,7 +65,7 @@ class DpSync:
             proposals = [max(proposals)] * len(proposals)
         tokens, first, _ = zip(*proposals, strict=True)
         whole = DpMetadata(tokens, recorded)
-        if not (may_split and self._ranks.alternate and max(tokens) >= self._least_split):
+        if not (may_split and self._ranks.interleave and max(tokens) >= self._least_split):
             return DpDecision(whole, ())
         second = tuple(proposal.tokens - proposal.cut for proposal in proposals)
         return DpDecision(whole, (DpMetadata(first, recorded), DpMetadata(second, recorded)))

@@ -58,28 +58,28 @@ class GraphRunner:
 
     def run(self, chunks: Chunks, work: Callable[[Inputs], T]) -> T:
         """Call `work` eagerly on the inputs of `chunks`."""
-        return self._launch(chunks, work, None, self._meet(chunks, None))
+        return self._launch(chunks, work, None, self._agree(chunks, None))
 
     def replay(self, chunks: Chunks, work: Callable[[Inputs], T], key: Hashable) -> T:
         """Replay `work` on chunks of one length, recording it the first time.
 
         Calls with the same `key` must give the same `work`.
         """
-        return self._launch(chunks, work, key, self._meet(chunks, key))
+        return self._launch(chunks, work, key, self._agree(chunks, key))
 
-    def rest(self) -> None:
+    def run_idle(self) -> None:
         """Take part in the other replicas' passes, in a step in which this one has no tokens."""
-        decision = self._meet(Chunks(), PLAIN_DECODE)
+        decision = self._agree(Chunks(), PLAIN_DECODE)
         if decision and any(decision.whole.tokens):
             self._idle(decision)
 
-    def _meet(self, chunks: Chunks, key: Hashable) -> DpDecision | None:
+    def _agree(self, chunks: Chunks, key: Hashable) -> DpDecision | None:
         if not self.dp_sync:
             return None
         forms: dict[Hashable, int] = {None: EAGER, PLAIN_DECODE: PADDED}
         form = forms[key] if key in forms else 2 + zlib.crc32(repr((key, chunks.lengths)).encode())
         proposal = DpProposal(len(chunks.tokens), _cut(chunks, key), form)
-        return self.dp_sync.meet(self._stage, proposal)
+        return self.dp_sync.agree(self._stage, proposal)
 
     def _launch(
         self,

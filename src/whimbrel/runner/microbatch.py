@@ -61,8 +61,8 @@ class MicroBatchBuffer:
 class Overlapped(Model):
     """Runs a model once for each micro-batch, taking turns. The first is ahead in every layer."""
 
-    def __init__(self, model: Model, ops: Backend, alternate: Callable[..., None]) -> None:
-        self._model, self._ops, self._alternate = model, ops, alternate
+    def __init__(self, model: Model, ops: Backend, interleave: Callable[..., None]) -> None:
+        self._model, self._ops, self._interleave = model, ops, interleave
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
         if not batch.micro_batches:
@@ -72,7 +72,7 @@ class Overlapped(Model):
         def run(micro_batch: MicroBatch) -> None:
             states.append((micro_batch.tokens, self._model(_cut(batch, micro_batch))))
 
-        self._alternate(*(partial(run, micro_batch) for micro_batch in batch.micro_batches))
+        self._interleave(*(partial(run, micro_batch) for micro_batch in batch.micro_batches))
         hidden = ops.tensor.scratch(batch.tokens.shape[0], states[0][1].shape[1])
         for tokens, state in states:
             ops.tensor.put_rows(state, hidden[tokens])

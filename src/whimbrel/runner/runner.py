@@ -42,7 +42,7 @@ class Runner:
         ops, ranks = scope.ops, scope.ranks
         self._ops, self._capacity, self._caches = ops, capacity, scope.caches
         self.replica = ranks.replica
-        self.model = Overlapped(model, ops, ranks.alternate) if ranks.alternate else model
+        self.model = Overlapped(model, ops, ranks.interleave) if ranks.interleave else model
         dp_sync = DpSync(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
         self.page_tables = PageTables(ops, capacity)
         self.graphs = GraphRunner(
@@ -79,15 +79,13 @@ class Runner:
         return lambda: _collect(plan, tokens().tolist(), logprobs(), scores)
 
     def sample(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
-        """Sample int32 `[rows]` from logits `[rows, vocab]`, and broadcast them from the replica's
-        rank 0.
-        """
+        """Sample int32 `[rows]` from logits `[rows, vocab]`. The replica's rank 0 decides."""
         tokens = self._ops.sampling.sample(
             logits, req_indices, positions, self.sampling_states.state
         )
-        self.replica.follow(tokens)
+        self.replica.broadcast(tokens)
         if self._ops.steps_ahead:
-            self.replica.follow(self.sampling_states.state.last_tokens)
+            self.replica.broadcast(self.sampling_states.state.last_tokens)
         return tokens
 
     def _encode(self, kind: CacheKind, req_index: int, encoder_input: bytes) -> None:

@@ -15,7 +15,7 @@ from tests.support.tiny import save, tiny_model
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.group import ProcessGroup
-from whimbrel.distributed.overlap import Turns
+from whimbrel.distributed.overlap import Interleaver
 from whimbrel.distributed.ranks import Ranks, Transport
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.transports import AllToAll, Gather
@@ -54,7 +54,7 @@ def test_two_ranks_that_speculate(tmp_path):
     assert check_layout(tmp_path, flags, EVERYTHING)[1].verified
 
 
-class InLockstep(Ranks):
+class WithDpSync(Ranks):
     replicas = 2  # so that passes are agreed on, although nobody else is there
 
 
@@ -62,12 +62,13 @@ class InLockstep(Ranks):
 def test_nccl_in_graphs_at_world_size_one(tmp_path, form):
     save(tiny_model("qwen3_moe", mlp_only_layers=[0]), tmp_path)
     checkpoint, settings = open_checkpoint(str(tmp_path)), EngineSettings(**FLAGS)
-    ops, rendezvous, turns = open_backend(settings, checkpoint), Rendezvous.open(1), Turns()
+    ops, rendezvous = open_backend(settings, checkpoint), Rendezvous.open(1)
+    interleaver = Interleaver()
     comm = rendezvous.nccl("world", rendezvous.world)
     world = ProcessGroup(ops, comm, rendezvous.gloo("hosts", rendezvous.world))
     mlp = Transport(world) if form == "all-reduce" else Gather(world, comm)
-    experts = AllToAll(world, comm, 1, turns.pause) if form == "all-to-all" else mlp
-    ranks = InLockstep(world, world, mlp, experts, alternate=turns.run)
+    experts = AllToAll(world, comm, 1, interleaver.pause) if form == "all-to-all" else mlp
+    ranks = WithDpSync(world, world, mlp, experts, interleave=interleaver.run)
     ops.host_callback = None  # which would break a graph in two
     answers = busy_day(Engine(checkpoint, settings, ops, ranks), 150)
     gc.collect()  # NCCL cannot end while a graph still uses it
