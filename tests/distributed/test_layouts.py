@@ -147,7 +147,7 @@ def test_the_reference_back_end_with_a_small_pool(tmp_path):
         ("llama", {"tp": None}, "tp must be a positive integer"),
         ("llama", {"tp": 2, "ep": 2}, "need a model with experts"),
         ("mixtral", {"tp": 2, "ep": 2} | OVERLAP, "dp and ep must be above 1"),
-        ("mixtral", {"cpu_experts": True}, "but device is cpu"),
+        ("mixtral", {"cpu_experts": True}, "on device cuda, not cpu"),
         ("llama", {"tp": 3}, "3 ranks cannot share the model's 4 attention heads"),
         pytest.param("mixtral", {"tp": 4, "ep": 4}, "does not divide 6 experts", marks=slow),
     ],
