@@ -57,22 +57,22 @@ class Device:
                 self.encoded += 1
                 for position in range(self.groups[kind].length):
                     self.memory[kind][self.slot(kind, req_index, position)] = source
-            self.copy(kind, group.copies_before)
+            for source, target in group.page_copies:
+                self.memory[kind][target, 0] = self.memory[kind].get((source, 0))
+            group.page_copies.clear()
 
         chunks, result, tokens = plan.chunks, StepResult([]), iter(plan.chunks.tokens)
         for i, request in enumerate(plan.requests):
             place = request, chunks.req_indices[i], chunks.starts[i]
             own = [next(tokens) for _ in range(chunks.lengths[i])]
             if plan.tail:
-                result.tokens.append(self.verify(*place, own, plan.tail))
+                result.tokens.append(self.verify(*place, own, plan))
             else:
                 result.tokens.append(self.forward(*place, own, chunks.samples[i]))
         for i, targets in chunks.targets.items():
             rows = enumerate(targets, chunks.starts[i] + 1)
             result.scores[i] = [TokenLogprobs(target, -row, 1, []) for row, target in rows]
         assert not list(tokens)
-        for kind, group in plan.groups.items():
-            self.copy(kind, group.copies_after)
         return result
 
     def slot(self, kind, req_index, position):
@@ -80,13 +80,10 @@ class Device:
         assert page != RESERVED_PAGE
         return page, position % PAGE
 
-    def copy(self, kind, copies):
-        memory = self.memory[kind]
-        memory |= {(target, 0): memory[source, 0] for source, target in copies}
-
-    def verify(self, request, req_index, start, root, tail):
+    def verify(self, request, req_index, start, root, plan):
         """Accepts some draft tokens. The others leave their marks, but not in the state."""
-        accepted, tokens = 1 + start % (tail + 1), []
+        tail, tokens = plan.tail, []
+        accepted = min(1 + start % (tail + 1), plan.accept_limits.get(req_index, tail + 1))
         for node in range(tail + 1):
             token = [tokens[-1] if node < accepted else "wrong"] if node else root
             kept = node < accepted
@@ -136,8 +133,9 @@ class Simulation:
         self.device = Device(capacity)
         self.in_flight, self.updates, self.plans = deque(), {}, []
 
-    def add(self, prompt, salt=None, waits=False, source=None, **params):
-        request = Request(len(self.updates), prompt, SamplingParams(**params), salt, source)
+    def add(self, prompt, salt=None, waits=False, source=None, borders=(), **params):
+        params = SamplingParams(**params)
+        request = Request(len(self.updates), prompt, params, salt, source, borders=borders)
         self.updates[request.id] = []
         self.scheduler.add(request, waits_for_host=waits)
         return request

@@ -71,18 +71,53 @@ def test_a_preempted_request_resumes_from_its_snapshot():
     while simulation.scheduler.busy:
         plan = simulation.step()
         starts += [plan.chunks.starts[plan.requests.index(n.request)] for n in plan.new_requests]
-    assert starts == [0, 0, 16] and simulation.scheduler.load().preemptions == 1
+    assert starts == [0, 0, 28] and simulation.scheduler.load().preemptions == 1
     for request in requests:
         tokens = [token for update in simulation.updates[request.id] for token in update.tokens]
         assert tokens == answer_alone(request, 40)
 
 
-def test_a_snapshot_of_a_step_that_failed_is_never_used():
+def test_a_step_that_failed_leaves_no_snapshot():
     simulation = Simulation(sizes(STATE))
     simulation.cached_tokens(TEXT[:33])
     simulation.add(TEXT[:13])
-    assert simulation.step(fails=True).groups["state"].copies_after
+    assert simulation.step(fails=True).chunks.lengths == [12]
     assert simulation.cached_tokens(TEXT[:13]) == 0
+
+
+def test_a_snapshot_outlives_the_step_that_should_have_copied_it():
+    simulation = Simulation(sizes(STATE))
+    simulation.add(TEXT[:13])
+    simulation.step()
+    assert simulation.step(fails=True).groups["state"].page_copies
+    assert simulation.cached_tokens(TEXT[:13]) == 12
+
+
+def test_state_hits_at_a_border_the_second_time():
+    simulation = Simulation(sizes(STATE))
+    hits = [simulation.cached_tokens(TEXT[:18] + [user] * 20, borders=(18,)) for user in range(2)]
+    assert hits == [0, 16]
+
+
+@pytest.mark.parametrize(("steps_ahead", "tail"), [(0, 0), (1, 0), (0, 2), (0, 6)])
+@pytest.mark.parametrize("length", range(20, 24))
+def test_state_hits_at_the_last_two_pages_of_an_answer(steps_ahead, tail, length):
+    simulation = Simulation(sizes(GroupCapacity("state", 30)), steps_ahead, tail=tail)
+    first = simulation.add(TEXT[:9], max_tokens=length, ignore_eos=True)
+    simulation.finish()
+    assert len(simulation.scheduler.groups[1].pool.cached) == 3  # with the prompt's
+    turn = TEXT[:9] + answer_alone(first, 400)
+    last = (len(turn) - 1) // 4 * 4
+    assert simulation.cached_tokens([*turn, 99]) == last
+    assert simulation.cached_tokens([*turn[: last - 1], 99]) == last - 4
+
+
+def test_long_answers_do_not_push_out_their_system_prompt():
+    simulation = Simulation(sizes(GroupCapacity("state", 1 + 4 + 3), max_num_seqs=4))
+    for user in range(4):
+        simulation.add([*TEXT[:16], user], borders=(16,), max_tokens=60, ignore_eos=True)
+    simulation.finish()
+    assert simulation.cached_tokens(TEXT[:30]) == 16
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])

@@ -31,6 +31,7 @@ def random_request(simulation, rng, stems):
         salt=rng.choice([None, None, "salt"]),
         source=rng.choice([b"a", b"a", b"a", b"b", b"c", b"d"]) if has_encoder else None,
         waits=rng.random() < 0.1,
+        borders=(rng.randint(0, len(prompt)),),
         max_tokens=rng.choice([None, 0, 1, rng.randint(2, 40 - len(prompt))]),
         ignore_eos=rng.random() < 0.5,
         prompt_logprobs=rng.choice([None, None, 0]),

@@ -49,6 +49,9 @@ class Request:
     script: tuple[TokenMask, ...] = ()  # for each token of the answer; the last holds from there on
     media: tuple[MediaSpan, ...] = ()
     adapter_digest: bytes | None = None  # of a LoRA adapter's content, since a name can be reused
+    # The lengths of prompt prefixes that later prompts are likely to share, such as a system
+    # prompt's. Recurrent state is saved there.
+    borders: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

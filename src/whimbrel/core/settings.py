@@ -76,6 +76,11 @@ class EngineSettings:
     max_num_batched_tokens: int | None = _flag(None, "The token budget of one step.", largest=2**18)
     max_num_seqs: int | None = _flag(None, "The requests that may run at once.", largest=2**13)
     prefix_cache: bool = _flag(True, "Reuse the KV cache of prompts that start alike.")
+    max_state_snapshots: int | None = _flag(
+        None,
+        "Recurrent states that the prefix cache has room for. Default: what memory allows.",
+        largest=2**20,
+    )
     threads: int | None = _flag(
         None, "For each rank. Default: the physical cores that this process may use.", largest=1024
     )
@@ -135,6 +140,9 @@ class EngineSettings:
             f"({max_num_seqs})": max_num_seqs and budget and budget < max_num_seqs,
             f"max_total_tokens ({pool}) cannot hold one request of max_model_len ({context})": (
                 pool and context and pool < context
+            ),
+            "max_state_snapshots needs prefix_cache": (
+                self.max_state_snapshots and not self.prefix_cache
             ),
             "speculative_steps, speculative_topk and speculative_tokens need speculative": (
                 any(tree) and not self.speculative

@@ -77,11 +77,10 @@ class TableUpdate(NamedTuple):
 class GroupPlan:
     """What the runner must do to one cache group in a step, besides the forward pass."""
 
-    # The group's own queue. The runner empties it, so a plan that never runs loses no update.
+    # The group's own queues. The runner empties them, so a plan that never runs loses nothing.
     table_updates: list[TableUpdate]
+    page_copies: list[tuple[int, int]]  # source and target, to copy in order before the pass
     to_encode: list[tuple[int, bytes]] = field(default_factory=list)  # request index, input
-    copies_before: list[tuple[int, int]] = field(default_factory=list)  # source page, target page
-    copies_after: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -94,6 +93,8 @@ class StepPlan:
     new_requests: list[NewRequest] = field(default_factory=list)
     budget: int = 0  # the tokens that the step has not spent
     tail: int = 0  # if set, all chunks decode, and their pages hold so many draft tokens too
+    # By request index, for those that have one: the most tokens that a run of drafts may give.
+    accept_limits: dict[int, int] = field(default_factory=dict)
 
     @property
     def only_decodes(self) -> bool:

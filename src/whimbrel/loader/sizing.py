@@ -20,7 +20,10 @@ from whimbrel.runner import Runner
 logger = logging.getLogger(__name__)
 
 _LONGEST_DEFAULT = 2**20  # tokens; RoPE's table for more would take gigabytes of a GPU
-_PER_REQUEST_SHARE = 0.25  # of the free memory, for recurrent states and an encoder's output
+_ENCODER_SHARE = 0.25  # of the free memory, for an encoder's output
+_STATE_SHARE = 0.5  # of the caches' memory, for recurrent state, if keys and values want the rest
+_RUNNING_SHARE = 0.75  # of the states, for running requests; snapshots also use those that idle
+_SNAPSHOTS_EACH, _FEW_SNAPSHOTS = 3, 64  # enough for a request, and enough for a few requests
 
 
 def wanted_capacity(settings: EngineSettings, ops: Backend, model_context: int) -> Capacity:
@@ -74,17 +77,19 @@ def allocate_caches(
     """
     ops, most_pages = scope.ops, wanted.groups[0].pages
     _own_part(scope, 0)  # waits until all ranks have loaded their weights
-    max_num_seqs, per_request = _allocate_per_request(settings, scope, wanted)
-    full, window = _Group(scope, "full"), _Group(scope, "window")
+    max_num_seqs, encoder = _allocate_encoder(settings, scope, wanted)
+    full, window, state = _Group(scope, "full"), _Group(scope, "window"), _Group(scope, "state")
     by_token = [full, window] if window.caches else [full]
+    states = {state: RESERVED_PAGE + 1} if state.caches else {}  # each runner allocates its own
 
     def sized(pages: int, max_num_seqs: int) -> tuple[Capacity, int]:
         """A capacity and its bytes. The window group holds all that requests could want at once."""
         each = wanted.pages_for(window.length + tail) + 2
         in_flight = (1 + ops.steps_ahead) * wanted.pages_for(wanted.step_tokens)
         counts = {full: pages, window: min(pages, 1 + max_num_seqs * each + in_flight)}
-        groups = *(group.sized(counts[group]) for group in by_token), *per_request
-        size = sum(counts[group] * group.page_bytes for group in by_token)
+        counts = {group: counts[group] for group in by_token} | states
+        groups = *(group.sized(count) for group, count in counts.items()), *encoder
+        size = sum(count * group.page_bytes for group, count in counts.items())
         return replace(wanted, max_num_seqs=max_num_seqs, groups=groups), size
 
     def largest_step() -> None:
@@ -96,6 +101,11 @@ def allocate_caches(
     memory = _own_part(scope, ops.cache_memory(largest_step))
     asked = settings.max_total_tokens or settings.max_model_len or 1
     least = wanted.pages_for(asked) + 1
+    if state.caches:
+        most, enough = (memory - sized(pages, max_num_seqs)[1] for pages in (least, most_pages))
+        share = min(max(int(memory * _STATE_SHARE), enough), most)
+        max_num_seqs, snapshots = _count_states(settings, max_num_seqs, share // state.page_bytes)
+        states[state] += max_num_seqs + snapshots
     if window.caches and not settings.max_num_seqs:
         # Every request has room for a window, so fewer of them leave more for a long context.
         for pages, fewest in (wanted.pages_for(wanted.context) + 1, max_num_seqs // 4), (least, 1):
@@ -105,43 +115,57 @@ def allocate_caches(
     fitting = bisect_right(more, memory, key=lambda pages: sized(pages, max_num_seqs)[1])
     capacity, size = sized(more[max(fitting - 1, 0)], max_num_seqs)
     if size > memory and size > (free := _own_part(scope, ops.free_memory())):
+        what, flags = f"a cache of {asked} tokens", "max_total_tokens or max_model_len"
+        if states:
+            what += f" and {states[state]} recurrent states"
+            flags = f"max_num_seqs, max_state_snapshots, {flags}"
         raise SettingsError(
-            f"a cache of {asked} tokens needs {size / 2**20:.0f} MiB, but "
-            f"{free / 2**20:.0f} MiB is free: lower max_total_tokens or max_model_len"
+            f"{what} needs {size / 2**20:.0f} MiB, but {free / 2**20:.0f} MiB is free: "
+            f"lower {flags}"
         )
     for group, chosen in zip(by_token, capacity.groups, strict=False):
         group.allocate(chosen.pages)
 
     tokens = (capacity.groups[0].pages - 1) * ops.page_size
     logger.info("cache: %d tokens in %.0f MiB", tokens, size / 2**20)
+    if states:
+        counts = state.page_bytes / 2**20, max_num_seqs, snapshots
+        logger.info("recurrent state: %.1f MiB each, for %d requests and %d snapshots", *counts)
     if tokens < wanted.context:
         logger.warning("memory limits the context to %d of %d tokens", tokens, wanted.context)
     return replace(capacity, context=min(wanted.context, tokens))
 
 
-def _allocate_per_request(
+def _count_states(settings: EngineSettings, wanted_seqs: int, fitting: int) -> tuple[int, int]:
+    """Divide room for `fitting` recurrent states into `max_num_seqs` and snapshots."""
+    snapshots = settings.max_state_snapshots if settings.prefix_cache else 0
+    running = int(fitting * _RUNNING_SHARE) if snapshots is None else fitting - snapshots
+    max_num_seqs = settings.max_num_seqs or max(min(wanted_seqs, running), 1)
+    if snapshots is None:
+        useful = max(_SNAPSHOTS_EACH * max_num_seqs, _FEW_SNAPSHOTS)
+        snapshots = max(min(fitting - max_num_seqs, useful), 1)
+    return max_num_seqs, snapshots
+
+
+def _allocate_encoder(
     settings: EngineSettings, scope: Scope, wanted: Capacity
 ) -> tuple[int, list[GroupCapacity]]:
-    """Allocate the groups whose size depends on the number of requests, and return that too."""
-    state, encoder = _Group(scope, "state"), _Group(scope, "encoder")
-    pages = {state: 2, encoder: wanted.pages_for(encoder.length)}  # a state, and a snapshot
-    groups = [group for group in pages if group.caches]
-    if not groups:
+    """Allocate any encoder's group, and return it after the requests that it has room for."""
+    encoder = _Group(scope, "encoder")
+    if not encoder.caches:
         return wanted.max_num_seqs, []
-    each = sum(pages[group] * group.page_bytes for group in groups)
-    free = _own_part(scope, scope.ops.free_memory())
-    fitting = max(int(free * _PER_REQUEST_SHARE) // each, 1)
+    pages = wanted.pages_for(encoder.length)
+    each, free = pages * encoder.page_bytes, _own_part(scope, scope.ops.free_memory())
+    fitting = max(int(free * _ENCODER_SHARE) // each, 1)
     max_num_seqs = settings.max_num_seqs or min(wanted.max_num_seqs, fitting)
-    if max_num_seqs * each > free:
-        what = "the encoder's output" if encoder.caches else "the recurrent state"
+    if (size := max_num_seqs * each) > free:
         raise SettingsError(
-            f"{what} for {max_num_seqs} requests needs {max_num_seqs * each / 2**20:.0f} MiB, "
+            f"the encoder's output for {max_num_seqs} requests needs {size / 2**20:.0f} MiB, "
             f"but {free / 2**20:.0f} MiB is free: lower max_num_seqs"
         )
-    sizes = [group.sized(RESERVED_PAGE + 1 + max_num_seqs * pages[group]) for group in groups]
-    for group, size in zip(groups, sizes, strict=True):
-        group.allocate(size.pages)
-    return max_num_seqs, sizes
+    group = encoder.sized(RESERVED_PAGE + 1 + max_num_seqs * pages)
+    encoder.allocate(group.pages)
+    return max_num_seqs, [group]
 
 
 def _own_part(scope: Scope, memory: int) -> int:

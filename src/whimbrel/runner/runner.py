@@ -20,6 +20,7 @@ from whimbrel.runner.microbatch import Overlapped
 from whimbrel.runner.page_tables import PageTables
 from whimbrel.runner.sampling_states import SamplingStates
 from whimbrel.runner.scores import Scores, assign_logprobs, max_top_logprobs, score
+from whimbrel.runner.states import StatePages
 from whimbrel.runner.timestamps import timestamp_masks
 
 _SCORED_ROWS = 128  # at a time, which bounds the memory for prompt logits
@@ -40,11 +41,12 @@ class Runner:
 
     def __init__(self, model: Model, scope: Scope, capacity: Capacity, vocab_size: int) -> None:
         ops, ranks = scope.ops, scope.ranks
-        self._ops, self._capacity, self._caches = ops, capacity, scope.caches
+        self._ops, self._capacity = ops, capacity
         self.replica = ranks.replica
         self.model = Overlapped(model, ops, ranks.interleave) if ranks.interleave else model
         dp_sync = DpSync(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
         self.page_tables = PageTables(ops, capacity)
+        self.state_pages = StatePages(ops, scope.caches, capacity)
         self.graphs = GraphRunner(
             ops, capacity, scope.tables, self.page_tables, dp_sync, self._forward
         )
@@ -56,6 +58,7 @@ class Runner:
         `masks` holds the tokens allowed next, for each constrained request in the plan, by its id.
         """
         self.page_tables.apply(plan)
+        self.state_pages.apply(plan)
         for new_request in plan.new_requests:
             self.sampling_states.assign(new_request, constrained=new_request.request.id in masks)
         self.sampling_states.allow(plan, masks)
@@ -63,10 +66,7 @@ class Runner:
         for kind, group in plan.groups.items():
             for req_index, encoder_input in group.to_encode:
                 self._encode(kind, req_index, encoder_input)
-            self._copy_pages(kind, group.copies_before)
         outputs = self._run(plan.chunks)
-        for kind, group in plan.groups.items():
-            self._copy_pages(kind, group.copies_after)
 
         if narrower := timestamp_masks(self._ops, plan, masks, outputs.logits):
             # A draw depends only on its seed and position, so the other rows keep their tokens.
@@ -94,19 +94,6 @@ class Runner:
         pages = self.page_tables[kind].row(req_index).tolist()
         batch = whole_request(self._ops.upload, pages, self._capacity.page_size, length)
         self.model.encode(np.frombuffer(encoder_input, np.float32), batch)
-
-    def _copy_pages(self, kind: CacheKind, copies: list[tuple[int, int]]) -> None:
-        """Copy pages within each cache of a group, whose entries must be plain rows."""
-        if not copies:
-            return
-        ops = self._ops
-        sources, targets = (ops.zeros((len(copies),), np.int32) for _ in range(2))
-        for tensor, pages in zip((sources, targets), zip(*copies, strict=True), strict=True):
-            ops.write(tensor, np.array(pages, np.int32))  # `upload` would wait for the device
-        for cache in self._caches:
-            if cache.spec.kind == kind:
-                rows = ops.view(cache.storage, (cache.storage.shape[0], -1))
-                ops.tensor.put_rows(ops.tensor.take_rows(rows, sources), rows, targets)
 
     def _run(self, chunks: Chunks) -> _Outputs:
         decoding = len(chunks.tokens) == sum(chunks.samples) and not chunks.targets

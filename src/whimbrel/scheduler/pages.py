@@ -65,6 +65,17 @@ class PagePool:
         for page in self.evictable_among(pages):
             self._evictable.move_to_end(page)
 
+    def demote(self, hash: bytes) -> None:
+        """Make the page cached under `hash`, if there is one, the next to be evicted."""
+        if (page := self.cached.get(hash)) in self._evictable:
+            self._evictable.move_to_end(page, last=False)
+
+    def discard(self, hash: bytes) -> None:
+        """Evict the page cached under `hash`, if there is one and nobody holds it."""
+        if (page := self.cached.get(hash)) in self._evictable:
+            del self._evictable[page], self._hashes[page], self.cached[hash]
+            self._free.append(page)
+
     def publish(self, page: int, hash: bytes) -> int:
         """Cache a held page under `hash`, and return the page that the caller holds from now on.
 

@@ -86,7 +86,7 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         """The next step. It is empty if nothing can run until a step in flight retires."""
-        groups = {group.kind: GroupPlan(group.table_updates) for group in self.groups}
+        groups = {it.kind: GroupPlan(it.table_updates, it.page_copies) for it in self.groups}
         plan = StepPlan(groups=groups, budget=self._capacity.step_tokens)
         # Decodes go first, so that a long prompt never holds up a running stream.
         decodes, prefills = [], []
@@ -95,7 +95,7 @@ class Scheduler:
             if gap > 1:
                 prefills.append(sequence)
             elif gap:
-                if sequence.planned == sequence.allocated and not self._grow(sequence, plan):
+                if sequence.planned >= sequence.allocated and not self._grow(sequence, plan):
                     return StepPlan()
                 if sequence.status == "running":
                     decodes.append(sequence)
@@ -120,13 +120,15 @@ class Scheduler:
             or any(each.planned + tail > self._capacity.context for each in sequences)
         ):
             return
+        plan.tail = tail
         for sequence in sequences:
             end = sequence.planned + tail
-            if end > sequence.allocated:
+            if end > sequence.allocated:  # which stays, so that groups still see it pass the border
                 if not self._can_allocate(sequence, end):
+                    plan.tail = 0
                     return
-                self._allocate(sequence, end, plan)
-        plan.tail = tail
+                for group in self.groups:
+                    group.allocate(sequence, end, plan)
 
     def retire(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Take in the result of the oldest plan in flight, and return what requests gained."""

@@ -29,7 +29,7 @@ class Sequence:
     steps: int = 0  # in flight
 
     # These two keep cache groups out of a decode, except at a page border.
-    allocated: int = 0  # tokens that every group has room for
+    allocated: int = 0  # the page border up to which every group has room
     next_commit: int = 0  # the value of `computed` at which groups next have work to do
 
     cached_tokens: int | None = None  # of the prompt, when it was first admitted

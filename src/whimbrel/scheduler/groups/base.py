@@ -18,6 +18,7 @@ class CacheGroup(Protocol):
     kind: CacheKind
     pool: PagePool
     table_updates: list[TableUpdate]  # that the runner has not applied yet
+    page_copies: list[tuple[int, int]]  # likewise
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         """The most tokens, up to `limit`, after which this group can resume `sequence`."""
@@ -42,7 +43,8 @@ class CacheGroup(Protocol):
         """Make room for the tokens up to `end`. The first call also takes hold of the hit.
 
         For a prefill or a first chunk, it may add work to `plan` and spend its budget. A plan
-        that only decodes may be dropped and made again.
+        that only decodes may be dropped and made again. If `plan.tail` is set, the plan is
+        complete, and the room is for draft tokens past the page border `sequence.allocated`.
         """
 
     def commit(self, sequence: Sequence) -> None:

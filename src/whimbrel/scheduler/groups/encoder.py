@@ -16,7 +16,7 @@ class EncoderGroup(CacheGroup):
     """
 
     def __init__(self, capacity: Capacity, size: GroupCapacity, prefix_cache: bool) -> None:
-        self.kind, self.table_updates = size.kind, []
+        self.kind, self.table_updates, self.page_copies = size.kind, [], []
         self._length, self._width = size.length, capacity.table_width(size)
         self.pool = PagePool(1 + (size.pages - 1) // self._width, prefix_cache=prefix_cache)
         self._outputs: dict[Sequence, int] = {}

@@ -1,6 +1,7 @@
 """The cache group of recurrent layers, whose state sums up all tokens so far."""
 
 from collections import deque
+from dataclasses import dataclass, field
 
 from whimbrel.core.cache import GroupCapacity
 from whimbrel.core.settings import Capacity
@@ -10,23 +11,36 @@ from whimbrel.scheduler.pages import PagePool
 from whimbrel.scheduler.sequence import Sequence
 
 
+@dataclass(slots=True)
+class _State:
+    """One running sequence's state, and its snapshots."""
+
+    page: int
+    stops: list[int]  # the positions of its prompt's snapshots, ascending
+    # Snapshots of a position that a step in flight has yet to confirm: position and page.
+    unconfirmed: deque[tuple[int, int]] = field(default_factory=deque)
+    latest: list[bytes] = field(default_factory=list)  # the hashes of its answer's last two
+
+
 class StateGroup(CacheGroup):
     """Gives each sequence one page, which its steps update in place, and caches snapshots of it.
 
-    A state cannot be cut back, so a hit must end at a snapshot. One is taken at a prefill's last
-    page border, and one where it leaves a prefix that `attention` has cached. A snapshot goes by
-    the hash of the page that it follows. Draft tokens need no room: the device must leave the
-    state as the accepted ones made it.
+    A state cannot be cut back, so a hit must end at a snapshot. A snapshot is taken at a page
+    border, and goes by the hash of the page before it. A prefill stops for one before its last
+    token, before each of the request's `borders`, and where it leaves a prefix that `attention` has
+    cached. An answer may end anywhere, so it takes one at every border, and keeps the last two: a
+    stop string can cut it back past the last.
+
+    Draft tokens need no room, as the device leaves the state as the accepted ones made it.
     """
 
     def __init__(
         self, capacity: Capacity, size: GroupCapacity, prefix_cache: bool, attention: CacheGroup
     ) -> None:
-        self.kind, self.table_updates = size.kind, []
+        self.kind, self.table_updates, self.page_copies = size.kind, [], []
         self.pool = PagePool(size.pages, prefix_cache=prefix_cache)
         self._page_size, self._attention = capacity.page_size, attention
-        self._states: dict[Sequence, int] = {}
-        self._snapshots: dict[Sequence, deque[tuple[int, int]]] = {}  # in flight: position, page
+        self._states: dict[Sequence, _State] = {}
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         end = limit - limit % self._page_size
@@ -35,52 +49,83 @@ class StateGroup(CacheGroup):
         return end
 
     def can_admit(self, sequence: Sequence) -> bool:
-        self.pool.touch(self._hit(sequence))
+        self.pool.touch(self._snapshots(sequence, [sequence.planned]))
         return self.pool.available > 0
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
-        return min([end, *self._snapshot_positions(sequence)])
+        state = self._states.get(sequence)
+        for stop in state.stops if state else self._stops(sequence):
+            if sequence.planned < stop < end and not self._snapshots(sequence, [stop]):
+                return stop
+        return end
 
     def allocate(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
-        own = plan.groups[self.kind]
         if sequence not in self._states:
-            hit = self._hit(sequence)
-            # If nothing else is available this evicts the hit, and so finds the state in place.
-            state = self._states[sequence] = self.pool.take()
-            self._snapshots[sequence] = deque()
-            self.table_updates.append(TableUpdate(sequence.req_index, 0, [state]))
-            own.copies_before += [(snapshot, state) for snapshot in hit]
-        if end in self._snapshot_positions(sequence) and self.pool.available:
-            snapshot = self.pool.take()
-            self._snapshots[sequence].append((end, snapshot))
-            own.copies_after.append((self._states[sequence], snapshot))
+            self._start(sequence)
+        elif plan.tail:
+            if self.pool.prefix_cache:  # a run that passed the border would leave no state there
+                plan.accept_limits[sequence.req_index] = sequence.allocated - sequence.computed
+        elif sequence.planned > sequence.computed:  # `commit` will come too late
+            self._take_snapshot(sequence)
 
     def commit(self, sequence: Sequence) -> None:
-        snapshots = self._snapshots[sequence]
-        while snapshots and snapshots[0][0] <= sequence.computed:
-            end, page = snapshots.popleft()
-            self.pool.release([self.pool.publish(page, self._hash_before(sequence, end))])
+        state, position = self._states[sequence], sequence.computed
+        if position == sequence.planned and not state.unconfirmed:
+            self._take_snapshot(sequence)
+        if state.unconfirmed and state.unconfirmed[0][0] == position:
+            page, hash = state.unconfirmed.popleft()[1], self._hash_before(sequence, position)
+            is_own = self.pool.publish(page, hash) == page
+            self.pool.release([self.pool.cached[hash]])
+            if is_own and position not in state.stops:
+                for older in state.latest:
+                    self.pool.demote(older)
+                state.latest.append(hash)
 
     def free(self, sequence: Sequence) -> None:
-        self.pool.release(page for _, page in self._snapshots.pop(sequence))
-        self.pool.release([self._states.pop(sequence)])
+        state = self._states.pop(sequence)
+        self.pool.release([*(page for _, page in state.unconfirmed), state.page])
 
-    def _hit(self, sequence: Sequence) -> list[int]:
-        """The snapshot that a waiting sequence would start from, if any."""
-        start = sequence.planned
-        return [self.pool.cached[self._hash_before(sequence, start)]] if start else []
+    def _start(self, sequence: Sequence) -> None:
+        """Take a page for the state, and fill it from the snapshot that was hit, if any."""
+        stops, hit = self._stops(sequence), self._snapshots(sequence, [sequence.planned])
+        self.pool.touch(self._snapshots(sequence, stops)[::-1] + hit)
+        # If nothing else is available this evicts the hit, and so finds the state in place.
+        page = self.pool.take()
+        self._states[sequence] = _State(page, stops)
+        self.table_updates.append(TableUpdate(sequence.req_index, 0, [page]))
+        self.page_copies += [(snapshot, page) for snapshot in hit if snapshot != page]
 
-    def _snapshot_positions(self, sequence: Sequence) -> list[int]:
-        """The positions after `sequence.planned` at which a snapshot is wanted."""
+    def _take_snapshot(self, sequence: Sequence) -> None:
+        """Copy the state before the next step, if `sequence.planned` is a place for a snapshot."""
+        state, position = self._states[sequence], sequence.planned
+        if position % self._page_size or not self.pool.prefix_cache:
+            return
+        if position in state.stops:
+            if self._snapshots(sequence, [position]):
+                return
+        elif position < len(sequence.request.prompt):
+            return
+        elif len(state.latest) > 1:
+            self.pool.discard(state.latest.pop(0))
+        # Or long answers would push out their own prompts, and the system prompt with them.
+        self.pool.touch(self._snapshots(sequence, state.stops)[::-1])
+        if self.pool.available:
+            page = self.pool.take()
+            state.unconfirmed.append((position, page))
+            self.page_copies.append((state.page, page))
+
+    def _stops(self, sequence: Sequence) -> list[int]:
+        """The positions at which a waiting sequence's prefill should have a snapshot."""
         if not self.pool.prefix_cache:
             return []
-        last = (len(sequence.tokens) - 1) // self._page_size * self._page_size
-        return [
-            position
-            for position in (self._attention.longest_hit(sequence, last), last)
-            if position > sequence.planned
-            and self._hash_before(sequence, position) not in self.pool.cached
-        ]
+        last = min(len(sequence.request.prompt), len(sequence.tokens) - 1)
+        wanted = last, self._attention.longest_hit(sequence, last), *sequence.request.borders
+        return sorted({position - position % self._page_size for position in wanted} - {0})
+
+    def _snapshots(self, sequence: Sequence, positions: list[int]) -> list[int]:
+        """The pages of the cached snapshots at any of these positions."""
+        hashes = (self._hash_before(sequence, position) for position in positions if position)
+        return [self.pool.cached[hash] for hash in hashes if hash in self.pool.cached]
 
     def _hash_before(self, sequence: Sequence, position: int) -> bytes:
         return sequence.hashes.pages[position // self._page_size - 1]

@@ -22,7 +22,7 @@ class _TokenGroup(CacheGroup):
     """Gives each sequence a page table, whose full pages it shares through their hashes."""
 
     def __init__(self, capacity: Capacity, size: GroupCapacity, prefix_cache: bool) -> None:
-        self.kind, self.table_updates = size.kind, []
+        self.kind, self.table_updates, self.page_copies = size.kind, [], []
         self.pool = PagePool(size.pages, prefix_cache=prefix_cache)
         self._capacity, self._page_size = capacity, capacity.page_size
         self._window = size.length or capacity.context + 1

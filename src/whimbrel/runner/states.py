@@ -1,0 +1,37 @@
+"""The pages of recurrent state on the device."""
+
+from collections import defaultdict
+
+from whimbrel.core.settings import Capacity
+from whimbrel.core.step import StepPlan
+from whimbrel.layers.scope import Cache
+from whimbrel.ops.backend import Backend
+
+
+class StatePages:
+    """Allocates the caches of the kind "state", and copies their pages.
+
+    Caches of one size are slices of one tensor `[caches, pages, size]`. So a snapshot takes one
+    strided copy for each size, however many layers there are, and needs no scratch.
+    """
+
+    def __init__(self, ops: Backend, caches: list[Cache], capacity: Capacity) -> None:
+        self._ops, self._stacks = ops, []
+        pages = sum(group.pages for group in capacity.groups if group.kind == "state")
+        by_size = defaultdict(list)
+        for cache in caches:
+            if cache.spec.kind == "state":
+                by_size[cache.spec.page_elements(capacity.page_size)].append(cache)
+        for size, alike in by_size.items():
+            self._stacks.append(stack := ops.zeros((len(alike), pages, size), "float32"))
+            for index, cache in enumerate(alike):
+                cache.storage = ops.view(stack[index], (pages, 1, size))
+
+    def apply(self, plan: StepPlan) -> None:
+        """Make the copies that must precede `plan`, in order, and empty their queue."""
+        copies = plan.groups["state"].page_copies if "state" in plan.groups else []
+        while copies:
+            source, target = copies[0]
+            for stack in self._stacks:
+                self._ops.tensor.put_rows(stack[:, source], stack[:, target])
+            del copies[0]  # only now, so that a step that fails loses no copy and repeats none
