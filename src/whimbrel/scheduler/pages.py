@@ -67,12 +67,12 @@ class PagePool:
 
     def demote(self, hash: bytes) -> None:
         """Make the page cached under `hash`, if there is one, the next to be evicted."""
-        if (page := self.cached.get(hash)) in self._evictable:
+        if (page := self.cached.get(hash, RESERVED_PAGE)) in self._evictable:
             self._evictable.move_to_end(page, last=False)
 
     def discard(self, hash: bytes) -> None:
         """Evict the page cached under `hash`, if there is one and nobody holds it."""
-        if (page := self.cached.get(hash)) in self._evictable:
+        if (page := self.cached.get(hash, RESERVED_PAGE)) in self._evictable:
             del self._evictable[page], self._hashes[page], self.cached[hash]
             self._free.append(page)
 
