@@ -1,5 +1,6 @@
 """Each family's way of writing calls and reasoning, read the same wherever the text is cut."""
 
+import ast
 import json
 import random
 
@@ -41,6 +42,10 @@ def tagged(form):
 
 GLM = tagged("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n")
 CODER = tagged("<parameter={}>\n{}\n</parameter>\n")
+MINIMAX = tagged('<parameter name="{}">{}</parameter>\n')
+MIMO = tagged("<parameter={}>{}</parameter>\n")
+PYTHON = f'look(code="42", days=3, note={json.dumps(NOTE, ensure_ascii=False)})'
+GEMMA = f'look{{code:<|"|>42<|"|>,days:3,note:<|"|>{NOTE}<|"|>}}'
 # By family: what its template is known by, and how it writes the two calls.
 FAMILIES = {
     "Hermes": ("<tool_call>", f"<tool_call>\n{LOOK}\n</tool_call>\n<tool_call>{BELL}</tool_call>"),
@@ -78,6 +83,32 @@ FAMILIES = {
     "DeepSeek-V3.2": ("｜DSML｜", dsml("function_calls")),
     "DeepSeek-V4": ("｜DSML｜", dsml("tool_calls")),
     "DeepSeek-V4.1": ("｜DSML｜", dsml("calls", " ")),
+    "MiMo-V2": (
+        "<parameter= #}{% for m in messages if m.tool_calls %}"
+        ">{{ m.tool_calls[0].function.arguments.x }}<{% endfor %}{#",
+        f"<tool_call>\n<function=look>\n{MIMO}</function>\n</tool_call>"
+        "<tool_call>\n<function=bell>\n</function>\n</tool_call>",
+    ),
+    "MiniMax-M2": (
+        "<minimax:tool_call>",
+        f'<minimax:tool_call>\n<invoke name="look">\n{MINIMAX}</invoke>\n'
+        '<invoke name="bell">\n</invoke>\n</minimax:tool_call>',
+    ),
+    "Kimi K2": (
+        "<|tool_call_begin|>",
+        "<|tool_calls_section_begin|>"
+        f"<|tool_call_begin|>functions.look:0<|tool_call_argument_begin|>{ARGUMENTS}"
+        "<|tool_call_end|><|tool_call_begin|>functions.bell:1<|tool_call_argument_begin|>{}"
+        "<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    "Gemma 4": (
+        "<|tool_call>",
+        f"<|tool_call>call:{GEMMA}<tool_call|><|tool_call>call:bell{{}}<tool_call|>",
+    ),
+    "LFM2": ("<|tool_list_start|>", f"<|tool_call_start|>[{PYTHON}, bell()]<|tool_call_end|>"),
+    "OLMo 3": ("<function_calls>", f"<function_calls>{PYTHON}\nbell()</function_calls>"),
+    "Nemotron-H": ("<TOOLCALL>", f"<TOOLCALL>[{LOOK}, {BELL}]</TOOLCALL>"),
+    "Phi-4-mini": ("<|/tool|>", f"<|tool_call|>[{LOOK}, {BELL}]<|/tool_call|>"),
 }
 HARMONY = (
     "<|channel|>analysis<|message|>Hm.<|end|>"
@@ -131,6 +162,7 @@ def test_what_is_not_a_valid_call_stays_text(family):
 TAGS = {
     "GLM": ("<arg_value>", "</arg_value>", "</tool_call>"),
     "Qwen3-Coder": ("<parameter=x>", "</parameter>", "</function></tool_call>"),
+    "MiniMax-M2": ('<parameter name="x">', "</parameter>", "</invoke></minimax:tool_call>"),
     "DeepSeek-V4": (
         '<｜DSML｜parameter name="x">',
         "</｜DSML｜parameter>",
@@ -152,6 +184,89 @@ def test_a_value_with_tags_is_whole_or_no_call_is_made(family):
         assert notes(inside) == [NOTE.replace("<b>", inside)]
     for inside in (closer + call_end, opener):
         assert notes(inside) == []
+
+
+def arguments_of(family, text, **chat):
+    """Parse one call of `look` with `text` for its arguments. Return them, or None for no call."""
+    sign, calls = FAMILIES[family]
+    own = {"Gemma 4": GEMMA[5:-1], "LFM2": PYTHON[5:-1], "Qwen3-Coder": CODER, "MiMo-V2": MIMO}
+    parts = parse(reply_format(sign, **chat), calls.replace((own | {"GLM": GLM})[family], text))
+    return json.loads(parts[1][1]) if parts[0] == ("call", "look") else None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a='b', c=-1.5e3, d=True, e=None,",
+        "a=[1, ['b', {}], {'c': False, \"d\": []}]",
+        r"a='it\'s \\', b='\n\x41\u00e9\U0001f426\0', c=''",
+        'a="""b\n"c" d""", e=\'\'',
+        "a='<|tool_call_end|>)]', b='<|tool_call_start|>[bell()]'",
+    ],
+)
+def test_python_arguments_are_read_as_python_reads_them(text):
+    call = ast.parse(f"look({text})", mode="eval").body
+    assert arguments_of("LFM2", text) == {
+        it.arg: ast.literal_eval(it.value) for it in call.keywords
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("from=true, a-b=null", {"from": True, "a-b": None}),
+        (r'a="\ud83d\udc26\/"', {"a": "🐦/"}),
+        (r"a='C:\dir'", {"a": r"C:\dir"}),
+        ("a='it's\nhere'", {"a": "it's\nhere"}),
+        ("a='f('b', 'c')', d=1", {"a": "f('b', 'c')", "d": 1}),
+        *((text, None) for text in ("1, a=2", "a=b", "a=1+1", "a=1, a=2", "a='b' c='d'")),
+        *((text, None) for text in ("a=1e999", r"a='\ud83d'", "a=" + "[" * 99 + "]" * 99)),
+        ("a='b')]<|tool_call_end|> c'", None),
+    ],
+)
+def test_what_python_would_not_read(text, wanted):
+    assert arguments_of("LFM2", text) == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("a:[1,~b,~,{c:None,~d~:true}],e:~~", {"a": [1, "b,", {"c": None, "d": True}], "e": ""}),
+        ("a: ~ \\n\n~, b: null", {"a": " \\n\n", "b": None}),
+        ("a:~b ~ c~", {"a": 'b <|"|> c'}),
+        ("a:~f{b:~c~}<tool_call|>~", {"a": 'f{b:<|"|>c<|"|>}<tool_call|>'}),
+        ("a:~b~}<tool_call|>c~", None),
+        ("a:b", None),
+    ],
+)
+def test_gemmas_arguments(text, wanted):
+    assert arguments_of("Gemma 4", text.replace("~", '<|"|>')) == wanted
+
+
+def test_only_a_template_that_pads_values_has_them_trimmed():
+    text = "<parameter=note>\na\n</parameter>"
+    assert arguments_of("Qwen3-Coder", text) == {"note": "a"}
+    assert arguments_of("MiMo-V2", text) == {"note": "\na\n"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "wanted"),
+    [
+        ({"type": "integer"}, "None", None),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string"}, "None", "None"),
+        ({"enum": ["a", None]}, "None", None),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"$ref": "#/$defs/code"}, "7", "7"),
+        ({"anyOf": [{"$ref": "#/$defs/code"}, {"type": "null"}]}, "7", "7"),
+        ({"const": "7"}, "7", "7"),
+    ],
+)
+def test_the_schema_types_a_value(schema, text, wanted):
+    parameters = {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "look", "parameters": parameters}}]
+    said = f"<parameter=a>\n{text}\n</parameter>"
+    assert arguments_of("Qwen3-Coder", said, tools=tools) == {"a": wanted}
 
 
 def test_a_key_that_is_given_twice_makes_no_call():
@@ -178,6 +293,15 @@ def test_reasoning(opener, closer):
     assert parse(reply_format("", ending=f"{opener}\n"), f"Hm.\n{closer}\nYes.") == expected
     assert parse(reply_format(opener), f"{opener}Cut sho") == [("reasoning", "Cut sho")]
     assert parse(reply_format(opener), f" A {opener} tag ") == [("text", f" A {opener} tag ")]
+
+
+def test_gemmas_reasoning_has_a_label():
+    expected = [("reasoning", "thought on"), ("text", "Yes.")]
+    said = "thought on\n<channel|>Yes."
+    assert parse(reply_format("<|channel>"), f"<|channel>thought\n{said}") == expected
+    assert parse(reply_format("", ending="<|channel>thought\n"), said) == expected
+    closed = reply_format("", ending="<|channel>thought\n<channel|>")
+    assert parse(closed, "Yes.") == expected[1:]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,10 @@ from whimbrel.text.grammar import choice_grammar, json_grammar, text_grammar
 MARKERS = """<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>
 <|python_tag|> [TOOL_CALLS] [CALL_ID] [ARGS] <|tool_call|> ｜DSML｜ <｜tool▁calls▁begin｜>
 <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜> <|start|> <|channel|>
-<|constrain|> <|message|> <|end|> <|call|> <|other|>"""
+<|constrain|> <|message|> <|end|> <|call|> <|other|> <minimax:tool_call> </minimax:tool_call>
+<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
+<|tool_call_argument_begin|> <|tool_call> <tool_call|> <|"|> <|channel> <channel|> <|/tool_call|>
+<|tool_call_start|> <function_calls> </function_calls>"""
 REPLIES = FAMILIES | {"gpt-oss": ("<|channel|>", HARMONY)}
 
 
@@ -116,13 +119,52 @@ def test_any_call_that_the_grammar_allows_is_valid(model, family):
             jsonschema.validate(arguments, VARIED)
 
 
-@pytest.mark.parametrize("family", ["Qwen3-Coder", "GLM", "DeepSeek-V4"])
+@pytest.mark.parametrize("family", ["Qwen3-Coder", "GLM", "DeepSeek-V4", "MiniMax-M2", "Gemma 4"])
 def test_a_value_may_hold_its_closing_tag(model, family):
     sign, calls = FAMILIES[family]
-    tags = "</parameter> a </arg_value> b </｜DSML｜parameter> c"
+    tags = '</parameter> a </arg_value> b </｜DSML｜parameter> c <|"|> d'
     prompt, text = model.prompt(sign, offer(LOOK)), calls.replace("<b>", tags)
     assert model.accepts(prompt, text)
     assert tags in json.loads(read(prompt.reply, [text])[1][1])["note"]
+
+
+def test_gemma_keeps_its_notation_inside_lists_and_objects(model):
+    node = record(
+        name={"type": "string"}, Next={"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}
+    )
+    schema = record(z={"type": "array", "items": {"$ref": "#/$defs/node"}}, a={"type": "number"})
+    prompt = model.prompt(
+        "<|tool_call>", offer(schema | {"$defs": {"node": node}, "required": ["z"]})
+    )
+
+    def accepts(text):
+        return model.accepts(prompt, f"<|tool_call>call:{text}<tool_call|>".replace("~", '<|"|>'))
+
+    assert accepts("look{a:1.5,z:[{name:~b~,Next:{name:~~,Next:None}},{name:~c~,Next:null}]}")
+    assert accepts("look{z:[]}") and accepts("bell{a:[1,{b:~c~}],d:true}")
+    for wrong in ("look{a:1}", "look{,z:[]}", "look{z:[{name:1,Next:null}]}", "look{z:[{}]}"):
+        assert not accepts(wrong)
+
+
+@pytest.mark.parametrize(
+    ("family", "said"),
+    [
+        (
+            "Qwen3-Coder",
+            "<tool_call><function=look><parameter=a>\nTrue\n</parameter><parameter=b>\nNone\n"
+            '</parameter><parameter=c>\n[{"d": "e"}]\n</parameter></function></tool_call>',
+        ),
+        ("LFM2", "<|tool_call_start|>[look(a=True, b=None, c=[{'d': 'e'}])]<|tool_call_end|>"),
+    ],
+)
+def test_pythons_spellings_are_allowed_where_templates_write_them(model, family, said):
+    items = {"type": "array", "items": record(d={"type": "string"})}
+    schema = record(a={"type": "boolean"}, b={"type": ["integer", "null"]}, c=items)
+    prompt = model.prompt(FAMILIES[family][0], offer(schema))
+    assert model.accepts(prompt, said)
+    assert json.loads(read(prompt.reply, [said])[1][1]) == {"a": True, "b": None, "c": [{"d": "e"}]}
+    assert not model.accepts(prompt, said.replace("True", "None"))
+    assert not model.accepts(prompt, said.replace("None", "True"))
 
 
 def test_words_and_reasoning_are_free(model):

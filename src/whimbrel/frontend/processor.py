@@ -71,6 +71,7 @@ class InputProcessor:
         self._formats: dict[str, ChatFormat] = {}
         self._control_tokens: dict[ChatFormat, ControlTokens] = {}
         self._ids = itertools.count()
+        self._model_type = str(checkpoint.config.get("model_type"))
         self._vocab_size = text_config(checkpoint.config).get("vocab_size")
 
         self.defaults = sampling_defaults(checkpoint.generation_config)
@@ -249,7 +250,7 @@ class InputProcessor:
             if isinstance(listed, list):
                 texts = {text for text in added if text in listed}
             else:
-                written = form.template.literal_text
+                written = form.own_text
                 texts = {text for text in added if text in written and not text.isspace()}
             texts.update(self.tokenizer.special_tokens.values())
             self._control_tokens[form] = ControlTokens(self.tokenizer, texts)
@@ -266,5 +267,7 @@ class InputProcessor:
         if name not in self._formats:
             escapes_all = bool(self._config.get("sanitize_control_tokens"))
             source, tokens = self._sources[name], self._special_tokens
-            self._formats[name] = ChatFormat(source, tokens, escapes_all=escapes_all)
+            self._formats[name] = ChatFormat(
+                source, tokens, escapes_all=escapes_all, model_type=self._model_type
+            )
         return self._formats[name]

@@ -7,6 +7,7 @@ from whimbrel.core.errors import RequestError
 from whimbrel.text import reshaping
 from whimbrel.text.chat import Chat, Json, plain_messages
 from whimbrel.text.control_tokens import Escaper
+from whimbrel.text.declarations import tool_variables
 from whimbrel.text.fitting import Fitter
 from whimbrel.text.probing import Probe, turns
 from whimbrel.text.replies import ReplyFormat, dialects, harmony
@@ -24,13 +25,23 @@ class ChatFormat:
     """
 
     def __init__(
-        self, source: str, special_tokens: dict[str, str], *, escapes_all: bool = False
+        self,
+        source: str,
+        special_tokens: dict[str, str],
+        *,
+        escapes_all: bool = False,
+        model_type: str = "",
     ) -> None:
         self.template = Template(source)
         self._special_tokens, self._escapes_all = special_tokens, escapes_all
-        self._thinking = dialects.recognize_thinking(source)
+        self._thinking = dialects.recognize_thinking(source, model_type)
         self._has_channels = harmony.CHANNEL in source
         self._dialect = dialects.recognize(source)
+        if (
+            self._dialect is dialects.QWEN_CODER
+            and not Probe(self._render, with_tools=True).pads_values
+        ):
+            self._dialect = dialects.MIMO
         self._reply_tags = ReplyFormat(
             thinking=self._thinking, dialects=(self._dialect,) if self._dialect else ()
         ).markers
@@ -38,6 +49,12 @@ class ChatFormat:
             with_tools: Fitter(Probe(self._render, with_tools=with_tools), self._dialect)
             for with_tools in (False, True)
         }
+
+    @property
+    def own_text(self) -> str:
+        """All that a prompt can hold besides the conversation's text."""
+        calls = self._dialect.markers if self._dialect and self._dialect.write else ()
+        return "\0".join([self.template.literal_text, *calls])
 
     def check(self) -> None:
         """Raise `RequestError` if the template would leave out the user's words in any chat."""
@@ -49,7 +66,9 @@ class ChatFormat:
         """Texts that the template writes after an answer. Each starts with what ends the turn."""
         if self._has_channels:  # there, what ends an earlier turn ends only one message of a reply
             return [harmony.RETURN, harmony.CALL]
-        return [self._fitters[False].probe.between_turns.lstrip()]
+        endings = [self._fitters[False].probe.between_turns.lstrip()]
+        after_calls = self._dialect and self._dialect.turn_end
+        return [*endings, after_calls] if after_calls and after_calls in self.own_text else endings
 
     def write(
         self, chat: Chat, *, constrained: bool, escape: Escaper | None = None
@@ -71,6 +90,8 @@ class ChatFormat:
         if chat.continue_final_message:
             messages[-1]["content"] += f"{_END_OF_PREFIX} "
         messages = reshaping.content_as_parts(messages, fitter.probe.roles_with_parts)
+        if fitter.probe.reads_thinking_parts:
+            messages = reshaping.reasoning_as_parts(messages)
         text = self._render(messages, fitter.tools(tools), variables)
         if chat.continue_final_message:
             text = _left_open(text)
@@ -124,6 +145,7 @@ class ChatFormat:
         if self._thinking is None:
             return None
         _, opened, thought = text.rpartition(self._thinking.opener)
+        thought = thought.removeprefix(self._thinking.label)
         is_open = opened and self._thinking.closer not in thought
         return thought.strip() if is_open and prefill.rstrip().endswith(thought.strip()) else None
 
@@ -131,7 +153,7 @@ class ChatFormat:
         self, messages: list[Json], tools: Sequence[Json], more: Mapping[str, Any] | None = None
     ) -> str:
         defaults = {"documents": None, "add_generation_prompt": True, **self._special_tokens}
-        given = {"messages": messages, "tools": list(tools) or None}
+        given = tool_variables(self.template, self._dialect, messages, tools)
         return self.template.render({**defaults, **(more or {}), **given})
 
 

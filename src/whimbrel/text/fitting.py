@@ -10,7 +10,7 @@ from itertools import takewhile
 from whimbrel.text import reshaping
 from whimbrel.text.chat import REASONING_KEYS, Chat, Json
 from whimbrel.text.probing import Probe, calling, turns
-from whimbrel.text.replies.dialects import GRANITE, Dialect
+from whimbrel.text.replies.dialects import KIMI, Dialect
 from whimbrel.text.reshaping import SYSTEM_ROLES, Change, Messages
 
 _EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
@@ -73,15 +73,34 @@ class Fitter:
         options: list[list[Change]] = [[], [quote], [shorten], [quote, shorten]]
         changes = next((it for it in options if shows(calling("call_1"), *it)), None)
         if changes is None:
-            if self._dialect is GRANITE and self.probe.shows_tools:
-                return [in_order, partial(reshaping.calls_as_list, opener=GRANITE.opener)]
-            return [in_order, reshaping.calls_as_tags, reshaping.results_as_user]
+            return [in_order, *self._calls_as_text()]
+        if self._dialect is KIMI:
+            changes = [reshaping.number_call_ids, *changes]
         if not shows(calling("call_1", "call_2"), *changes):
             changes = [in_order, reshaping.one_call_a_turn, *changes]
         elif not self.probe.shows_ids(*changes):
             changes = [in_order, *changes]
+        if self._drops_results:
+            changes = [*changes, reshaping.stray_results_as_user]
         both = calling("call_1", content="Words.", **dict.fromkeys(REASONING_KEYS, "Thoughts."))
-        return changes if shows(both, *changes) else [reshaping.words_as_reasoning, *changes]
+        if not shows(both, *changes):
+            return [reshaping.words_as_reasoning, *changes]
+        # Gemma 4 puts the words after the results, and then ends the turn that should go on.
+        before, _, after = (self.probe.text(both, *changes) or "").partition("sample_of_call_1")
+        is_misplaced = "Thoughts." in before and "Words." in after
+        return [reshaping.latest_words_as_reasoning, *changes] if is_misplaced else changes
+
+    def _calls_as_text(self) -> list[Change]:
+        """Choose how to show calls and their results, for a template that cannot."""
+        dialect = self._dialect
+        if not (dialect and (write := dialect.write) and self.probe.shows_tools):
+            return [reshaping.calls_as_tags, reshaping.results_as_user]
+        as_text = partial(
+            reshaping.calls_as_text, write=lambda it: dialect.opener + write(it) + dialect.closer
+        )
+        options: list[list[Change]] = [[as_text], [as_text, reshaping.results_as_environment]]
+        shown = (it for it in options if self.probe.shows(calling("call_1"), *it))
+        return next(shown, [as_text, reshaping.results_as_user])
 
     @cached_property
     def _changes_of_turns(self) -> list[Change]:

@@ -37,6 +37,19 @@ class Rules:
             self._names[body, options] = f"rule_{len(self._names)}"
         return self._names[body, options]
 
+    def named(self, name: str, body: str) -> str:
+        """Define a rule under a chosen name, so that rules can be recursive."""
+        self._names[body, ""] = name
+        return name
+
+    def separated(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Match `items` in order, with separators between. Each says whether it is required."""
+        first = rest = '""'  # the items from here on, without and with a separator before them
+        for item, is_required in reversed(items):
+            first = self.rule(f"{item} {rest}" if is_required else f"{item} {rest} | {first}")
+            rest = self.rule(f"({separator} {item}){'' if is_required else '?'} {rest}")
+        return first
+
     def any_of(self, options: Sequence[str]) -> str:
         return self.rule(" | ".join(options))
 

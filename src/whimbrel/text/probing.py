@@ -7,7 +7,7 @@ from functools import cached_property
 
 from whimbrel.core.errors import RequestError
 from whimbrel.text import reshaping
-from whimbrel.text.chat import Json
+from whimbrel.text.chat import REASONING_KEYS, Json
 from whimbrel.text.reshaping import Change, Messages
 
 Render = Callable[[Messages, Sequence[Json]], str]
@@ -87,6 +87,23 @@ class Probe:
     def takes_bare_tools(self) -> bool:
         bare = {"type": "function", "function": {"name": "f"}}
         return self.text(turns("user"), tools=[bare]) is not None
+
+    @cached_property
+    def reads_thinking_parts(self) -> bool:
+        """Whether the template shows reasoning only as a part of the content, as Mistral's do."""
+        sample = turns("user", "assistant")
+        sample[-1] |= dict.fromkeys(REASONING_KEYS, "sample_thought")
+        shaped = reshaping.content_as_parts(sample, self.roles_with_parts)
+        as_keys, as_parts = (
+            self._try(it, self._tools) or ""
+            for it in (shaped, reshaping.reasoning_as_parts(shaped))
+        )
+        return "sample_thought" not in as_keys and "[THINK]sample_thought" in as_parts
+
+    @cached_property
+    def pads_values(self) -> bool:
+        """False if the template puts nothing between an argument and the tags around it."""
+        return ">sample_call_1<" not in (self.text(calling("call_1")) or "")
 
     @cached_property
     def between_turns(self) -> str:

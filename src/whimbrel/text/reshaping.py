@@ -93,9 +93,10 @@ def calls_as_tags(messages: Messages) -> Messages:
     return shaped
 
 
-def calls_as_list(messages: Messages, opener: str) -> Messages:
+def calls_as_text(messages: Messages, write: Callable[[list[Json]], str]) -> Messages:
+    """Put calls into the content, as `write` spells them."""
     return [
-        _extended(_without(each, "tool_calls"), opener + _dump(_functions(each)))
+        _extended(_without(each, "tool_calls"), write(_functions(each)))
         if "tool_calls" in each
         else each
         for each in messages
@@ -103,13 +104,23 @@ def calls_as_list(messages: Messages, opener: str) -> Messages:
 
 
 def results_as_user(messages: Messages) -> Messages:
-    shaped = [
-        {"role": "user", "content": f"<tool_response>\n{each['content']}\n</tool_response>"}
-        if each["role"] == "tool"
-        else each
-        for each in messages
-    ]
+    shaped = [_result_as_user(each) if _is_result(each) else each for each in messages]
     return join_users(shaped) if shaped != messages else messages
+
+
+def stray_results_as_user(messages: Messages) -> Messages:
+    """Turn the results that do not directly follow their calls into user messages."""
+    shaped, follows_calls = [], False
+    for message in messages:
+        if not _is_result(message):
+            follows_calls = "tool_calls" in message
+        is_stray = _is_result(message) and not follows_calls
+        shaped.append(_result_as_user(message) if is_stray else message)
+    return shaped
+
+
+def results_as_environment(messages: Messages) -> Messages:
+    return [_as("environment", each) if _is_result(each) else each for each in messages]
 
 
 def results_in_order(messages: Messages) -> Messages:
@@ -173,11 +184,30 @@ def one_call_a_turn(messages: Messages) -> Messages:
 def words_as_reasoning(messages: Messages) -> Messages:
     """Append the content to the reasoning, in turns that have both and a call."""
     return [
-        each
-        | dict.fromkeys(REASONING_KEYS, f"{each['reasoning']}\n\n{each['content']}")
-        | {"content": ""}
-        if each["content"] and each.get("reasoning") and "tool_calls" in each
-        else each
+        _words_in_reasoning(each) if each.get("reasoning") and "tool_calls" in each else each
+        for each in messages
+    ]
+
+
+def latest_words_as_reasoning(messages: Messages) -> Messages:
+    """Move the words beside each call since the user's last message into its reasoning."""
+    start = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
+    return messages[:start] + [
+        _words_in_reasoning(each) if "tool_calls" in each else each for each in messages[start:]
+    ]
+
+
+def reasoning_as_parts(messages: Messages) -> Messages:
+    """Put reasoning into the content, as a `thinking` part. Other changes must come first."""
+
+    def with_part(message: Json) -> Json:
+        content = message["content"]
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        thought = {"type": "thinking", "thinking": message["reasoning"]}
+        return message | {"content": [thought, *parts]}
+
+    return [
+        with_part(each) if each["role"] == "assistant" and each.get("reasoning") else each
         for each in messages
     ]
 
@@ -212,6 +242,36 @@ def shorten_call_ids(messages: Messages) -> Messages:
         else each
         for each in shaped
     ]
+
+
+def number_call_ids(messages: Messages) -> Messages:
+    """Give calls the ids that Kimi writes, `functions.NAME:N`: its template shows no other name."""
+    shaped: Messages = []
+    ids: dict[str, str] = {}
+    numbers = count()
+
+    def numbered(call: Json) -> Json:
+        given, prefix = str(call.get("id")), f"functions.{call['function']['name']}:"
+        id = f"{prefix}{next(numbers)}"
+        ids[given] = given if given.startswith(prefix) else id
+        return call | {"id": ids[given]}
+
+    for message in messages:
+        if "tool_calls" in message:
+            message = message | {"tool_calls": list(map(numbered, message["tool_calls"]))}
+        elif _is_result(message) and (id := ids.get(str(message.get("tool_call_id")))):
+            message = message | {"tool_call_id": id}
+        shaped.append(message)
+    return shaped
+
+
+def _result_as_user(result: Json) -> Json:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
+def _words_in_reasoning(message: Json) -> Json:
+    text = "\n\n".join(filter(None, (message.get("reasoning"), message["content"])))
+    return message | dict.fromkeys(REASONING_KEYS, text) | {"content": ""} if text else message
 
 
 def _join(messages: Messages, earlier: str, later: str) -> Messages:

@@ -4,22 +4,21 @@ If any tool is strict, a call that opens is held to the model's own format, and 
 arguments to their schema. Only more calls may follow.
 """
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 
-from whimbrel.core.errors import RequestError
 from whimbrel.core.grammar import Grammar
-from whimbrel.text.chat import Json
 from whimbrel.text.grammar import arguments_schema, literal
 from whimbrel.text.lark import SPACE, Rules, escape
+from whimbrel.text.parameters import properties_of, python_constants, standalone
 from whimbrel.text.replies import ReplyFormat, dialects, harmony
 from whimbrel.text.replies.dialects import DSML, Dialect, Functions
-from whimbrel.text.replies.values import ANNOTATIONS, DEFINITIONS, BareString, bare_string
+from whimbrel.text.replies.literals import GEMMA, PYTHON, Syntax
+from whimbrel.text.replies.values import BareString, bare_string
+from whimbrel.text.strict_literals import COMMA, Literals
 
 _ARGUMENTS_KEY = r'/,[ \t\n]{0,8}"(arguments|parameters)": ?/'
 _DSML_CALLS = "/(function_|tool_)?calls>/"
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 
 
 def strict_grammar(form: ReplyFormat, rules: Rules) -> Grammar:
@@ -87,15 +86,22 @@ class _Calls:
         self._rules, self._functions = rules, functions
 
     def after_opener(self, dialect: Dialect) -> str:
-        formats = {
+        closer = dialect.closer and self._rules.marker(dialect.closer)
+        formats: dict[str, Callable[[], str]] = {
             "hermes": self._hermes,
-            "granite": self._json_list,
+            "json_list": lambda: f"{self._json_list()} {SPACE} {closer}",
             "llama": self._llama,
             "mistral": self._mistral,
             "deepseek": self._deepseek,
             "dsml": self._dsml,
             "glm": self._glm,
-            "qwen_coder": self._qwen_coder,
+            "qwen_coder": lambda: self._qwen_coder('"\\n"?'),
+            "mimo": lambda: self._qwen_coder(""),
+            "minimax": lambda: f"{self._minimax()} {closer}",
+            "kimi": self._kimi,
+            "gemma": lambda: f"{self._literal_call(GEMMA, 'call:')} {closer}",
+            "lfm": lambda: f'"[" {self._python(COMMA)} "]" {closer}',
+            "olmo": lambda: f"{self._python(SPACE)} {SPACE} {closer}",
         }
         calls = self._rules.rule(f"{SPACE} {formats[dialect.name]()} {SPACE}")
         return f"{calls} ({self._rules.marker(dialect.opener)} {calls})*"
@@ -185,35 +191,62 @@ class _Calls:
     def _glm(self) -> str:
         marker = self._rules.marker
         opener, closer = marker("<arg_key>"), marker("</arg_key>")
-        start, end = marker("<arg_value>"), marker("</arg_value>")
-        text = self._bare_text("</arg_value>")
+        start = marker("<arg_value>")
 
         def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
             name = "/[^<]+/" if key is None else literal(key)
-            if bare and bare.choices:
-                value = self._choice(bare.choices + ["null"] * bare.nullable)
-            return f"{opener} {name} {closer} {SPACE} {start} {f'{value} {end}' if value else text}"
+            body = self._tagged_value(bare, value, "</arg_value>")
+            return f"{opener} {name} {closer} {SPACE} {start} {body}"
 
         call = self._each(lambda name: f"{literal(name)} {SPACE} {self._tagged(name, parameter)}")
         return f"{call} {marker('</tool_call>')}"
 
-    def _qwen_coder(self) -> str:
+    def _qwen_coder(self, padding: str) -> str:
         marker = self._rules.marker
-        opener, end = marker("<parameter="), marker("</parameter>")
-        text = self._bare_text("</parameter>")
+        opener = marker("<parameter=")
 
         def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
             name = "/[^<>]+/" if key is None else literal(key)
-            if bare and bare.choices:
-                value = self._choice(bare.choices + ["null"] * bare.nullable)
-            body = f'"\\n"? {value} "\\n"? {end}' if value else text
+            if bare and bare.choices and bare.nullable:
+                bare = bare._replace(choices=[*bare.choices, "None"])
+            body = self._tagged_value(bare, value, "</parameter>", padding)
             return f'{opener} {name} ">" {body}'
 
-        call = self._each(
-            lambda name: f'{literal(name)} ">" {SPACE} {self._tagged(name, parameter)}'
-        )
+        def call(name: str) -> str:
+            return f'{literal(name)} ">" {SPACE} {self._tagged(name, parameter, constants=True)}'
+
         closers = f"{marker('</function>')} {SPACE} {marker('</tool_call>')}"
-        return f"{marker('<function=')} {call} {closers}"
+        return f"{marker('<function=')} {self._each(call)} {closers}"
+
+    def _minimax(self) -> str:
+        def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
+            name = '/[^"<>]+/' if key is None else literal(key)
+            body = self._tagged_value(bare, value, "</parameter>")
+            return f'"<parameter name=\\"" {name} "\\">" {body}'
+
+        call = self._each(
+            lambda name: f'{literal(name)} "\\">" {SPACE} {self._tagged(name, parameter)}'
+        )
+        return f'("<invoke name=\\"" {call} "</invoke>" {SPACE})+'
+
+    def _kimi(self) -> str:
+        begin, separator, end, all_end = map(self._rules.marker, dialects.KIMI_MARKERS)
+
+        def call(name: str) -> str:
+            id = literal(f"functions.{name}:") + " /[0-9]{1,6}/"
+            return f"{id} {separator} {self._arguments(name)}"
+
+        return f"({begin} {self._each(call)} {end} {SPACE})+ {all_end}"
+
+    def _literal_call(self, syntax: Syntax, prefix: str = "") -> str:
+        literals = Literals(self._rules, syntax)
+        return self._each(
+            lambda name: f"{literal(prefix + name)} {literals.arguments(self._functions[name])}"
+        )
+
+    def _python(self, separator: str) -> str:
+        call = self._literal_call(PYTHON)
+        return f"{call} ({separator} {call})*"
 
     def _each(self, call: Callable[[str], str]) -> str:
         return self._rules.any_of([call(name) for name in self._functions])
@@ -240,50 +273,38 @@ class _Calls:
         piece = self._rules.through(*closers)
         return self._rules.rule(rf"{piece} ({SPACE} /[^<\s]/ {piece})*")
 
+    def _tagged_value(
+        self, bare: BareString | None, value: str | None, closer: str, padding: str = ""
+    ) -> str:
+        """Match a parameter's bare string or its JSON `value`, and its closing tag."""
+        if bare and bare.choices:
+            value = self._choice(bare.choices + ["null"] * bare.nullable)
+        if value is None:
+            return self._bare_text(closer)
+        return f"{padding} {value} {padding} {self._rules.marker(closer)}"
+
     def _tagged(
-        self, name: str, parameter: Callable[[str | None, BareString | None, str | None], str]
+        self,
+        name: str,
+        parameter: Callable[[str | None, BareString | None, str | None], str],
+        *,
+        constants: bool = False,
     ) -> str:
         """Match a tool's parameters, in a format with tags around each.
 
         `parameter` is given a key, or None for any, and either its bare string or its JSON.
+        With `constants`, Python's spellings may stand for JSON's.
         """
         function = self._functions[name]
         if not function.get("strict"):
             return self._rules.rule(f"({parameter(None, None, None)} {SPACE})*")
         root = arguments_schema(function)
-        properties, required = _properties(name, root)
+        properties, required = properties_of(name, root)
         parts = []
         for key, schema in properties.items():
             bare = bare_string(schema, root)
-            value = None if bare else self._rules.json(_standalone(name, schema, root))
+            value = None if bare else self._rules.json(standalone(name, schema, root))
+            if value and constants:
+                value = self._rules.any_of([value, *map(literal, python_constants(schema, root))])
             parts.append(f"({parameter(key, bare, value)} {SPACE}){'' if key in required else '?'}")
         return " ".join(parts)
-
-
-def _properties(name: str, root: Json) -> tuple[Json, set[str]]:
-    """Return a strict tool's properties, and the names of those that are required."""
-    if others := sorted(root.keys() - _OBJECT_KEYWORDS - ANNOTATIONS):
-        raise _unenforceable(name, f"{others[0]:.40} beside its properties")
-    properties, required = root.get("properties", {}), root.get("required", [])
-    if not (isinstance(properties, dict) and isinstance(required, list)):
-        raise _unenforceable(name, "malformed properties")
-    if not all(isinstance(key, str) and key in properties for key in required):
-        raise _unenforceable(name, "a required parameter that is not in its properties")
-    return properties, set(required)
-
-
-def _standalone(name: str, schema: object, root: Json) -> Json:
-    """Return one parameter's schema, with the definitions that it may refer to."""
-    text = json.dumps(schema)
-    references = text.count('"$ref": "')
-    if references != sum(text.count(f'"$ref": "#/{group}/') for group in DEFINITIONS):
-        raise _unenforceable(name, "a $ref that does not point into $defs")
-    definitions = {group: root[group] for group in DEFINITIONS if references and group in root}
-    if '"$ref": "#"' in json.dumps(definitions):
-        raise _unenforceable(name, "a $ref that does not point into $defs")
-    return {"allOf": [schema], **definitions}
-
-
-def _unenforceable(name: str, cause: str) -> RequestError:
-    message = f"strict cannot be enforced in this model's format: tool {name!r:.70} has {cause}"
-    return RequestError(message, "tools")

@@ -70,13 +70,17 @@ class Template:
         self.literal_text = "\0".join(texts)  # all that the template can write by itself
 
     @cached_property
+    def variables(self) -> set[str]:
+        """The names of the variables that it reads."""
+        return find_undeclared_variables(self._compiled.environment.parse(self._source))
+
+    @property
     def is_fixed(self) -> bool:
         """Whether it is Jinja that reads no variable, and so means to ignore the messages.
 
         Plain text does not count: it is a template's name or path, stored by mistake.
         """
-        tree = self._compiled.environment.parse(self._source)
-        return "{{" in self._source and not find_undeclared_variables(tree)
+        return "{{" in self._source and not self.variables
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:

@@ -1,11 +1,14 @@
 """How each model family writes calls and reasoning, and how to tell it from its chat template."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from whimbrel.text.chat import Json, parse_json
+from whimbrel.text.replies import literals
 from whimbrel.text.replies.reader import Reader, Wait
 from whimbrel.text.replies.values import put, read_value, typed
 
@@ -23,12 +26,19 @@ class Dialect:
     """One model family's format of tool calls."""
 
     name: str
-    signature: str  # found in the family's templates
+    signatures: tuple[str, ...]  # one of which is in each of the family's templates
     opener: str
     read: Callable[[Reader, Functions], Wait[Calls]]  # what follows the opener
+    closer: str = ""
     inner_markers: tuple[str, ...] = ()
     may_be_bare: bool = False  # a reply that starts with a JSON object needs no opener
-    value_end: str | None = None  # the tag after a value, if values have no escapes
+    value_end: str | None = None  # a tag that follows any value, if values may lack escapes
+    turn_end: str | None = None  # what the model writes after its calls, in place of its EOS
+    write: Callable[[list[Json]], str] | None = None  # for a template that shows no calls
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
 
 
 class Thinking(NamedTuple):
@@ -36,6 +46,7 @@ class Thinking(NamedTuple):
 
     opener: str
     closer: str
+    label: str = ""  # a word after the opener, which is no part of the reasoning
 
 
 def _from_json(text: str) -> Calls:
@@ -55,9 +66,11 @@ def _hermes(reader: Reader, _: Functions) -> Wait[Calls]:
     return calls
 
 
-def _granite(reader: Reader, _: Functions) -> Wait[Calls]:
-    """[{"name": "f", "arguments": {...}}, ...]"""
-    return _from_json((yield from reader.read_json()))
+def _json_list(reader: Reader, _: Functions, closer: str = "") -> Wait[Calls]:
+    """[{"name": "f", "arguments": {...}}, ...] and `closer`"""
+    calls = _from_json((yield from reader.read_json()))
+    yield from reader.accept(closer)
+    return calls
 
 
 def _llama(reader: Reader, _: Functions) -> Wait[Calls]:
@@ -140,8 +153,8 @@ def _glm(reader: Reader, functions: Functions) -> Wait[Calls]:
     return [(name, arguments)] if marker else []
 
 
-def _qwen_coder(reader: Reader, functions: Functions) -> Wait[Calls]:
-    """<function=f><parameter=k>v</parameter>...</function></tool_call>, a tag to a line."""
+def _qwen_coder(reader: Reader, functions: Functions, padding: str = "\n") -> Wait[Calls]:
+    """<function=f><parameter=k>v</parameter>...</function></tool_call>, with `padding` around v."""
     if not (yield from reader.accept("<function=")):
         return []
     name, _ = yield from reader.read_until(">")
@@ -150,40 +163,205 @@ def _qwen_coder(reader: Reader, functions: Functions) -> Wait[Calls]:
         key, _ = yield from reader.read_until(">")
         following = ("<parameter=", "</function>")
         value = yield from read_value(reader, ("<parameter=",), ("</parameter>",), following)
-        value = value.removeprefix("\n").removesuffix("\n")
-        put(arguments, key, typed(value, functions.get(name), key))
+        value = value.removeprefix(padding).removesuffix(padding)
+        put(arguments, key, typed(value, functions.get(name), key, writes_none=True))
     complete = yield from reader.accept("</function>")
     yield from reader.accept("</tool_call>")
     return [(name, arguments)] if complete else []
 
 
-HERMES = Dialect("hermes", "<tool_call>", "<tool_call>", _hermes, ("</tool_call>",))
-GRANITE = Dialect("granite", "<|tool_call|>", "<|tool_call|>", _granite)
+def _minimax(reader: Reader, functions: Functions) -> Wait[Calls]:
+    """<invoke name="f"><parameter name="k">v</parameter>...</invoke>...</minimax:tool_call>"""
+    calls: Calls = []
+    opener = "<parameter name="
+    while (yield from reader.accept("<invoke name=")):
+        name, arguments = (yield from reader.read_until(">"))[0].strip("\"' "), Json()
+        while (yield from reader.accept(opener)):
+            key = (yield from reader.read_until(">"))[0].strip("\"' ")
+            value = yield from read_value(
+                reader, (opener,), ("</parameter>",), (opener, "</invoke>")
+            )
+            put(arguments, key, typed(value, functions.get(name), key))
+        if not (yield from reader.accept("</invoke>")):
+            return []
+        calls.append((name, arguments))
+    yield from reader.accept("</minimax:tool_call>")
+    return calls
+
+
+KIMI_MARKERS = tuple(
+    f"<|tool_{name}|>"
+    for name in ("call_begin", "call_argument_begin", "call_end", "calls_section_end")
+)
+
+
+def _kimi(reader: Reader, _: Functions) -> Wait[Calls]:
+    """Each call is <begin>functions.f:0<separator>{...}<end>, where the number counts calls."""
+    begin, separator, end, all_end = KIMI_MARKERS
+    calls: Calls = []
+    while (yield from reader.accept(begin)):
+        id, _marker = yield from reader.read_until(separator)
+        name = re.sub(r"^functions\.|:\d+$", "", id.strip())
+        calls.append((name, parse_json((yield from reader.read_json()))))
+        if not (yield from reader.accept(end)):
+            return []
+    yield from reader.accept(all_end)
+    return calls
+
+
+def _gemma(reader: Reader, _: Functions) -> Wait[Calls]:
+    """call:f{k:<|"|>text<|"|>,n:1}<tool_call|>"""
+    head, _marker = yield from reader.read_until("{")
+    arguments = yield from literals.read_arguments(reader, literals.GEMMA)
+    yield from reader.accept("<tool_call|>")
+    return [(head.strip().removeprefix("call:"), arguments)]
+
+
+def _lfm(reader: Reader, functions: Functions) -> Wait[Calls]:
+    """[f(k="v"), ...]<|tool_call_end|>"""
+    calls = (yield from _python(reader, functions, "]")) if (yield from reader.accept("[")) else []
+    yield from reader.accept("<|tool_call_end|>")
+    return calls
+
+
+def _python(reader: Reader, _: Functions, closer: str) -> Wait[Calls]:
+    """f(k="v"), ... and `closer`. A call may be JSON instead, and the commas may be newlines."""
+    calls: Calls = []
+    while not (yield from reader.accept(closer)):
+        if (yield from reader.peek("{")):
+            calls += _from_json((yield from reader.read_json()))
+        else:
+            name, marker = yield from reader.read_until("(", closer)
+            if marker != "(":
+                return []
+            arguments = yield from literals.read_arguments(reader, literals.PYTHON)
+            calls.append((name.strip(), arguments))
+        yield from reader.accept(",")
+    return calls
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_python(call: Json, spell: Callable[[Any], str]) -> str:
+    arguments = call["arguments"]  # which stay text if the call was cut short
+    if isinstance(arguments, dict):
+        arguments = ", ".join(f"{key}={spell(value)}" for key, value in arguments.items())
+    return f"{call['name']}({arguments})"
+
+
+def _write_lfm(calls: list[Json]) -> str:
+    return f"[{', '.join(_as_python(call, literals.python_literal) for call in calls)}]"
+
+
+def _write_olmo(calls: list[Json]) -> str:
+    return "\n".join(_as_python(call, _dump) for call in calls)
+
+
+HERMES = Dialect("hermes", ("<tool_call>",), "<tool_call>", _hermes, "</tool_call>")
+QWEN_CODER = Dialect(
+    "qwen_coder",
+    ("<parameter=",),
+    "<tool_call>",
+    _qwen_coder,
+    "</tool_call>",
+    value_end="</parameter>",
+)
+MIMO = replace(QWEN_CODER, name="mimo", read=partial(_qwen_coder, padding=""))
+GLM = Dialect(
+    "glm",
+    ("<arg_key>",),
+    "<tool_call>",
+    _glm,
+    "</tool_call>",
+    ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    value_end="</arg_value>",
+    turn_end="<|observation|>",
+)
+GRANITE = Dialect("json_list", ("<|tool_call|>",), "<|tool_call|>", _json_list, write=_dump)
 GRANITE_UNBARRED = replace(GRANITE, opener="<tool_call>")  # as Granite 3.1 often spells it
-_GLM_TAGS = ("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
-_DIALECTS = (  # those that share an opener are told apart first
-    Dialect("glm", "<arg_key>", "<tool_call>", _glm, _GLM_TAGS, value_end="</arg_value>"),
-    Dialect(
-        "qwen_coder",
-        "<parameter=",
-        "<tool_call>",
-        _qwen_coder,
-        ("</tool_call>",),
-        value_end="</parameter>",
-    ),
-    HERMES,
+PHI = replace(
     GRANITE,
-    Dialect("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", _mistral, ("[CALL_ID]", "[ARGS]")),
-    Dialect("dsml", DSML, f"<{DSML}", _dsml, (DSML,), value_end=f"</{DSML}"),
-    Dialect("deepseek", _BEGIN, "<｜tool▁calls▁begin｜>", _deepseek, DEEPSEEK_MARKERS),
-    Dialect("llama", "<|start_header_id|>", "<|python_tag|>", _llama, may_be_bare=True),
+    signatures=("<|/tool|>",),
+    read=partial(_json_list, closer="<|/tool_call|>"),
+    closer="<|/tool_call|>",
+)
+NEMOTRON = Dialect(
+    "json_list",
+    ("<TOOLCALL>",),
+    "<TOOLCALL>",
+    partial(_json_list, closer="</TOOLCALL>"),
+    "</TOOLCALL>",
+)
+MINIMAX = Dialect(
+    "minimax",
+    ("<minimax:tool_call>",),
+    "<minimax:tool_call>",
+    _minimax,
+    "</minimax:tool_call>",
+    value_end="</parameter>",
+)
+KIMI = Dialect(
+    "kimi", KIMI_MARKERS[:1], "<|tool_calls_section_begin|>", _kimi, inner_markers=KIMI_MARKERS
+)
+GEMMA = Dialect(
+    "gemma",
+    ("<|tool_call>",),
+    "<|tool_call>",
+    _gemma,
+    "<tool_call|>",
+    (literals.GEMMA_QUOTE,),
+    value_end="<tool_call|>",
+    turn_end="<|tool_response>",
+)
+LFM = Dialect(
+    "lfm",
+    ("<|tool_call_start|>", "<|tool_list_start|>", '"List of tools: ["'),
+    "<|tool_call_start|>",
+    _lfm,
+    "<|tool_call_end|>",
+    value_end="<|tool_call_end|>",
+    write=_write_lfm,
+)
+OLMO = Dialect(
+    "olmo",
+    ("<function_calls>",),
+    "<function_calls>",
+    partial(_python, closer="</function_calls>"),
+    "</function_calls>",
+    value_end="</function_calls>",
+    write=_write_olmo,
+)
+MISTRAL = Dialect(
+    "mistral", ("[TOOL_CALLS]",), "[TOOL_CALLS]", _mistral, inner_markers=("[CALL_ID]", "[ARGS]")
+)
+DEEPSEEK_DSML = Dialect(
+    "dsml", (DSML,), f"<{DSML}", _dsml, inner_markers=(DSML,), value_end=f"</{DSML}"
+)
+DEEPSEEK = Dialect(
+    "deepseek", (_BEGIN,), "<｜tool▁calls▁begin｜>", _deepseek, inner_markers=DEEPSEEK_MARKERS
+)
+LLAMA = Dialect("llama", ("<|start_header_id|>",), "<|python_tag|>", _llama, may_be_bare=True)
+_DIALECTS = (  # those that share a marker are told apart first
+    *(GLM, QWEN_CODER, HERMES, PHI, GRANITE, NEMOTRON, MINIMAX, KIMI, GEMMA, LFM, MISTRAL),
+    *(DEEPSEEK_DSML, DEEPSEEK, OLMO, LLAMA),
+)
+
+_THINK = Thinking("<think>", "</think>")
+_THINKING = (
+    _THINK,
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>", "<channel|>", "thought"),
 )
 
 
 def recognize(template: str) -> Dialect | None:
-    return next((each for each in _DIALECTS if each.signature in template), None)
+    return next((it for it in _DIALECTS if any(sign in template for sign in it.signatures)), None)
 
 
-def recognize_thinking(template: str) -> Thinking | None:
-    known = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
-    return next((each for each in known if any(marker in template for marker in each)), None)
+def recognize_thinking(template: str, model_type: str = "") -> Thinking | None:
+    # MiMo-7B and Phi-4-mini-reasoning open their reasoning without a word of it in the template.
+    if model_type == "mimo" or "Phi, an AI math expert" in template:
+        return _THINK
+    return next((it for it in _THINKING if it.opener in template or it.closer in template), None)

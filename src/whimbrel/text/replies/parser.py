@@ -36,8 +36,9 @@ class ReplyFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that the parser must see, even those that are special tokens."""
-        markers = [m for each in self.dialects for m in (each.opener, *each.inner_markers)]
-        markers += self.thinking or ()
+        markers = [marker for dialect in self.dialects for marker in dialect.markers]
+        if self.thinking:
+            markers += (self.thinking.opener, self.thinking.closer)
         if self.has_channels:
             markers += (harmony.MESSAGE, *harmony.MESSAGE_ENDS, *harmony.HEADER_MARKERS)
         return tuple(markers)
@@ -74,6 +75,8 @@ class ReplyParser:
     def _reply(self) -> Wait[None]:
         form, reader, parts = self._form, self._reader, self._parts
         if form.thinking and (form.is_thinking or (yield from reader.accept(form.thinking.opener))):
+            if not form.is_thinking:
+                yield from reader.accept(form.thinking.label)
             if not form.continues_reasoning:
                 parts.end_section()
             yield from reader.stream_until(parts.reasoning, form.thinking.closer)

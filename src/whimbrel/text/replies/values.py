@@ -54,19 +54,29 @@ def put(arguments: Json, key: str, value: Any) -> None:
     arguments[key] = value
 
 
-def typed(text: str, function: Json | None, key: str) -> Any:
-    """Convert `text` to the value that it stands for. Only the schema can tell 1 from "1"."""
+def typed(text: str, function: Json | None, key: str, *, writes_none: bool = False) -> Any:
+    """Convert `text` to the value that it stands for. Only the schema can tell 1 from "1".
+
+    With `writes_none`, the format's templates spell null as Python does.
+    """
     match function:
-        case {"parameters": {"properties": {**properties}} as parameters}:
+        case {"parameters": {"properties": {**properties}} as root}:
             schema = properties.get(key)
-            if function and function.get("strict"):
-                return _strictly_typed(text, bare_string(schema, parameters))
         case _:
-            schema = None
-    value = parse_json({"True": "true", "False": "false"}.get(text, text))
+            schema, root = None, {}
+    types, bare = _resolved_types(schema, root), bare_string(schema, root)
+    if bare and text in (bare.choices or ()):
+        return text
+    is_nullable = bare.nullable if bare else "null" in types
+    is_never_text = types and "string" not in types
+    if (text == "null" or (writes_none and text == "None")) and (is_nullable or is_never_text):
+        return None
+    if function and function.get("strict"):
+        return _strictly_typed(text, bare)
+    value = _parse(text)
     if text == "null":
-        return text if _types(schema) == ["string"] else None
-    return text if value is None or "string" in _types(schema) else value
+        return text if types == ["string"] else None
+    return text if value is None or "string" in types else value
 
 
 def bare_string(schema: Any, root: Json) -> BareString | None:
@@ -74,12 +84,12 @@ def bare_string(schema: Any, root: Json) -> BareString | None:
 
     Others give None: they can only be enforced on JSON, so a strict call quotes their strings.
     """
-    schema = _resolved(schema, root)
+    schema = resolved(schema, root)
     is_union = isinstance(schema, dict) and schema.keys() == {"anyOf"}
     options = schema["anyOf"] if is_union and isinstance(schema["anyOf"], list) else [schema]
     values: list[Any] = []
     any_text = False
-    for option in (_resolved(each, root) for each in options):
+    for option in (resolved(each, root) for each in options):
         if not isinstance(option, dict) or not option.keys() <= {"type", "enum"}:
             return None
         types = _types({"type": option.get("type", ["string", "null"])})
@@ -96,16 +106,20 @@ def bare_string(schema: Any, root: Json) -> BareString | None:
     return BareString(None if any_text else choices, nullable=None in values)
 
 
+def _parse(text: str) -> Any:
+    return parse_json({"True": "true", "False": "false"}.get(text, text))
+
+
 def _strictly_typed(text: str, bare: BareString | None) -> Any:
     if bare:
-        return None if bare.nullable and text == "null" else text
-    value = parse_json(text)
+        return text
+    value = _parse(text)
     if value is None and text.strip() != "null":
         raise MalformedCall
     return value
 
 
-def _resolved(schema: Any, root: Json) -> Any:
+def resolved(schema: Any, root: Json) -> Any:
     """Strip a schema's annotations, and replace a lone `$ref` by its definition."""
     schema = _without_annotations(schema)
     match schema:
@@ -122,6 +136,13 @@ def _without_annotations(schema: Any) -> Any:
     return {key: value for key, value in schema.items() if key not in ANNOTATIONS}
 
 
+def _resolved_types(schema: Any, root: Json) -> list[Any]:
+    match schema := resolved(schema, root):
+        case {"anyOf": list(options)} | {"oneOf": list(options)} if "type" not in schema:
+            return [name for option in options for name in _types(resolved(option, root))]
+    return _types(schema)
+
+
 def _types(schema: Any) -> list[Any]:
     match schema:
         case {"type": list(names)}:
@@ -130,6 +151,6 @@ def _types(schema: Any) -> list[Any]:
             return [name]
         case {"anyOf": list(options)} | {"oneOf": list(options)}:
             return [name for option in options for name in _types(option)]
-        case {"enum": [str(), *_]}:
+        case {"enum": [str(), *_]} | {"const": str()}:
             return ["string"]
     return []
