@@ -27,7 +27,7 @@ from whimbrel.text.grammar import calls_grammar
 from whimbrel.text.lark import Rules
 from whimbrel.text.replies import ReplyFormat
 from whimbrel.text.strict import answer_or_calls, strict_grammar
-from whimbrel.text.template import given_templates, named_templates
+from whimbrel.text.template import built_in_templates, given_templates, named_templates
 from whimbrel.text.tokenizer import Tokenizer
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of nearby seeds do not overlap
@@ -85,7 +85,8 @@ class InputProcessor:
         self._plain_end_tokens = sorted(checkpoint.end_tokens.union(eos))
 
         if not chat_template:
-            self._sources = named_templates(config.get("chat_template"))
+            own = named_templates(config.get("chat_template"))
+            self._sources = own or built_in_templates(self._model_type)
             return
         self._sources = given_templates(chat_template)
         try:

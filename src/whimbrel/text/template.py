@@ -19,6 +19,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
 from whimbrel.core.text_file import read_text
 
+_BUILT_IN = {  # by `model_type`
+    "deepseek_v32": "deepseek_v32",
+    "deepseek_v4": "deepseek_v4",
+    "deepseek_ref": "deepseek_v4",
+}
 _JSON_KEY = re.compile(r"""[{,]\s*["']chat_template["']\s*:""")
 
 
@@ -103,6 +108,13 @@ def named_templates(stored: object) -> dict[str, str]:
             case {"name": str(name), "template": str(source)}:
                 sources[name] = source
     return sources
+
+
+def built_in_templates(model_type: str) -> dict[str, str]:
+    """Read our template for a family whose checkpoints have none, if there is one."""
+    if (name := _BUILT_IN.get(model_type)) is None:
+        return {}
+    return {"default": read_text(Path(__file__).with_name("templates") / f"{name}.jinja")}
 
 
 def given_templates(given: str | os.PathLike[str]) -> dict[str, str]:
