@@ -161,7 +161,7 @@ def fp8_cache() -> None:
 
 
 def caches_of(llm: LLM) -> list:
-    return [block.attention._cache for block in llm._engine._runner.model._blocks]
+    return [block._mixer._cache for block in llm._engine._runner.model._blocks]
 
 
 def step_time(llm: LLM, prompt: list[int], steps: int) -> float:

@@ -41,6 +41,7 @@ CASES = {
     "8b-fp8": partial(gpu_models.throughput, "Llama-3.1-8B", "fp8", under_load=True),
     "30b": partial(gpu_models.throughput, "Qwen3-30B-A3B", None, under_load=True),
     "30b-fp8": partial(gpu_models.throughput, "Qwen3-30B-A3B", "fp8", under_load=True),
+    "35b-fp8": partial(gpu_models.throughput, "Qwen3.5-35B-A3B", "fp8", under_load=True),
     "cpu-experts": gpu_models.cpu_experts,
     "start-up": gpu_models.start_up,
 }

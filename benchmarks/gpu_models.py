@@ -4,6 +4,7 @@ Before a load is timed, it runs once with logprobs, which also compiles and reco
 No figure is reported until those have been compared with the reference's.
 """
 
+import gc
 import json
 import pickle
 import random
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import torch
 from gpu_figures import Figure
-from gpu_reference import DummyModel
+from gpu_reference import check_model
 
 from whimbrel import LLM, SamplingParams
 from whimbrel.bench.limits import host_bandwidth
@@ -44,13 +45,21 @@ CONFIGS = {
     | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "head_dim": 128}
     | {"num_key_value_heads": 4, "moe_intermediate_size": 768, "norm_topk_prob": True}
     | {"num_experts": 128, "num_experts_per_tok": 8},
+    "Qwen3.5-35B-A3B": _LLAMA
+    | {"model_type": "qwen3_5_moe_text", "vocab_size": 248_320, "partial_rotary_factor": 0.25}
+    | {"hidden_size": 2048, "num_hidden_layers": 40, "full_attention_interval": 4}
+    | {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256}
+    | {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
+    | {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+    | {"num_experts": 256, "num_experts_per_tok": 8},
 }
 CONFIGS["EAGLE-3"] = CONFIGS["Llama-3.1-8B"] | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
 _FIRST_TOKEN = """
 import pickle, sys
 from whimbrel import LLM, SamplingParams
 llm = LLM(sys.argv[1], device="cuda", load_format="dummy")
-results = llm.generate([*range(128)], SamplingParams(max_tokens=1, logprobs=5))
+results = llm.generate([*range(128)], SamplingParams(max_tokens=1, logprobs=0, temperature=0))
 pickle.dump(results, sys.stdout.buffer)
 sys.stdout.flush()
 """
@@ -71,8 +80,9 @@ class Run:
         self.llm = llm
         self.samples: list[RequestOutput] = []
 
-    def warm_up(self, requests: int, prompt: int, answer: int, **settings: float) -> None:
-        results = self._generate(requests, prompt, answer, logprobs=1, **settings)[0]
+    def warm_up(self, requests: int, prompt: int, answer: int) -> None:
+        """Run a load greedily, since a wrong model is furthest off on its likeliest tokens."""
+        results = self._generate(requests, prompt, answer, logprobs=0, temperature=0)[0]
         self.samples += [results[index] for index in {0, requests - 1}]
 
     def rate(self, requests: int, prompt: int, answer: int, **settings: float) -> float:
@@ -97,7 +107,8 @@ def checked(name: str, quantization: str | None = None, **flags: object) -> Iter
         with LLM(folder, **options, **flags) as llm:
             yield (run := Run(llm))
         torch.cuda.empty_cache()
-        error = DummyModel(folder, quantization).check(name, run.samples)
+        error = check_model(folder, quantization, run.samples)
+        gc.collect()
         print(f"{name}, {quantization or 'BF16'}: logprobs are off by {error:.3f} on average")
 
 
@@ -105,8 +116,15 @@ def weights_per_token(name: str) -> tuple[int, int]:
     """The number of weights that a token reads in the layers, and in the head."""
     c = CONFIGS[name]
     inner = c.get("num_experts_per_tok", 0) * c.get("moe_intermediate_size", 0)
-    attention = 2 * (c["num_attention_heads"] + c["num_key_value_heads"]) * c["head_dim"]
-    rows = attention + 3 * (inner or c["intermediate_size"]) + c.get("num_experts", 0)
+    inner += c.get("shared_expert_intermediate_size", 0)
+    mixer = 2 * (c["num_attention_heads"] + c["num_key_value_heads"]) * c["head_dim"]
+    if interval := c.get("full_attention_interval"):  # the mean of gated attention and DeltaNet
+        keys, values = (
+            c[f"linear_num_{x}_heads"] * c[f"linear_{x}_head_dim"] for x in ("key", "value")
+        )
+        gated = mixer + c["num_attention_heads"] * c["head_dim"]
+        mixer = (gated + (interval - 1) * (2 * keys + 3 * values)) // interval
+    rows = mixer + 3 * (inner or c["intermediate_size"]) + c.get("num_experts", 0)
     return rows * c["hidden_size"] * c["num_hidden_layers"], c["vocab_size"] * c["hidden_size"]
 
 
@@ -160,7 +178,7 @@ def eagle_cycle(bandwidth: float) -> Iterator[Figure]:
     with folder_of("EAGLE-3") as head:
         for flags in {}, tree | {"speculative": head, "speculative_adaptive": False}:
             with checked("Llama-3.1-8B", max_total_tokens=16_384, **flags) as run:
-                run.warm_up(1, 128, 32, temperature=0)
+                run.warm_up(1, 128, 32)
                 before = run.llm._engine.load().verified
                 elapsed = 256 / run.rate(1, 128, 256, temperature=0)
                 times.append(elapsed / (run.llm._engine.load().verified - before or 255))
@@ -178,6 +196,6 @@ def start_up(bandwidth: float) -> Iterator[Figure]:
             with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
                 results = pickle.load(child.stdout)
                 times.append(time.perf_counter() - started)
-        DummyModel(folder, None).check("the first token", results)
+        check_model(folder, None, results)
     beside = f"{times[0]:.1f} s the time before"
     yield Figure("Llama-3.1-8B, launch to first token", times[1], "s", beside)
