@@ -8,13 +8,15 @@
 namespace whimbrel::WHIMBREL_ISA {
 namespace {
 
-void rotate(const float* x, const Norm& norm, const float* cos_sin, int dim, float* out) {
+// Norms a head of `dim` values, and rotates the first `width` of them.
+void rotate(const float* x, const Norm& norm, const float* cos_sin, int width, int dim,
+            float* out) {
   if (norm.width) {
     apply(norm, x, out);
     x = out;
   }
-  if (!cos_sin) return void(std::memmove(out, x, dim * sizeof(float)));
-  const int half = dim / 2;
+  if (x != out) std::memcpy(out + width, x + width, (dim - width) * sizeof(float));
+  const int half = width / 2;
   for (int i = 0; i < half; i += kLanes) {
     const int left = half - i;
     const Floats a = load_first(x + i, left), b = load_first(x + half + i, left);
@@ -42,13 +44,13 @@ void store_token(const RopeArgs& args, int token, int head, float* scratch) {
   const float* cos_sin = args.cos_sin.data ? args.cos_sin[position] : nullptr;
   for (int i = 0; i < args.group; ++i) {
     float* q = args.q[token] + (head * args.group + i) * dim;
-    rotate(q, args.query_norm, cos_sin, dim, q);
+    rotate(q, args.query_norm, cos_sin, args.rotary_dim, dim, q);
     for (int j = 0; args.query_scales && j < dim; ++j) q[j] *= args.query_scales[position];
   }
 
   const int page = slot / kPageSize, row = slot % kPageSize;
   auto* narrowed = reinterpret_cast<T*>(scratch + padded);
-  rotate(args.k[token] + head * dim, args.key_norm, cos_sin, dim, scratch);
+  rotate(args.k[token] + head * dim, args.key_norm, cos_sin, args.rotary_dim, dim, scratch);
   narrow_head(scratch, dim, args.key_factor, narrowed);
   T* keys = cache.keys<T>(page, head) + place_in_run<T>(row);
   for (int i = 0; i < dim; ++i) keys[i * kRun] = narrowed[i];
@@ -179,7 +181,9 @@ void rope_store(Cpu& cpu, const Array<float, 3>& q, const Floats3& k, const Floa
   args.table_rows = INT_MAX;
   if (const auto table = field<std::optional<Floats2>>(rotary, "cos_sin")) {
     args.table_rows = extent(*table, 0);
-    args.cos_sin = rows_of(*table, "cos_sin", {args.table_rows, dim});
+    args.rotary_dim = extent(*table, 1);
+    require(args.rotary_dim <= dim && args.rotary_dim % 2 == 0, "cos_sin does not fit a head");
+    args.cos_sin = rows_of(*table, "cos_sin", {args.table_rows, args.rotary_dim});
   }
   if (const auto table = field<std::optional<Array<const float, 1>>>(rotary, "query_scales")) {
     args.table_rows = std::min(args.table_rows, extent(*table, 0));

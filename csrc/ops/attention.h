@@ -48,6 +48,7 @@ struct RopeArgs {
   const int32_t *positions, *slots;
   Cache cache;
   int tokens, group, table_rows;  // `group` query heads share a key head
+  int rotary_dim;                 // the leading values of a head that are rotated
   int tile;                       // tokens in an item; item = tile index * kv_heads + head
   Split items;
 };

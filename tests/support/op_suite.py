@@ -178,12 +178,13 @@ class Suite(latent.Suite, recurrent.Suite):
         agree(ops, run)
 
     @pytest.mark.parametrize("normed", [False, True])
+    @pytest.mark.parametrize("width", [32, 10])
     @covers("attention.allocate_cache", "attention.rope_store")
-    def test_rope(self, ops, normed):
+    def test_rope(self, ops, normed, width):
         def run(ops):
             norms = [Norm(ops.upload(numbers(seed, 32) / 2), 0.1) for seed in range(2 * normed)]
             factors = ops.upload(numbers(2, LONGEST)) if normed else None
-            rotary = Rotary(rope_for(ops, 32).cos_sin, *norms, query_scales=factors)
+            rotary = Rotary(rope_for(ops, width).cos_sin, *norms, query_scales=factors)
             cache, q = kv_cache(ops, [(0, 70)], rotary=rotary)
             return q, attend(ops, cache, [(69, 1)])
 

@@ -56,13 +56,20 @@ class AttentionShape:
     def check(self) -> None:
         if self.heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if self.rope and self.rope.divisors and 2 * len(self.rope.divisors) != self.head_dim:
+        if self.rope and self.rope.divisors and 2 * len(self.rope.divisors) != self.rotary_dim:
             raise ValueError("RoPE's divisors are not one for each pair of a head")
         if self.head_dim % 2:
             raise ValueError(f"RoPE needs an even head_dim, not {self.head_dim}")
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            raise ValueError(f"partial_rotary_factor leaves RoPE {self.rotary_dim} values to pair")
 
     def build(self, layer: Scope, input_norm: Norm) -> "Attention":
         return Attention(layer / "self_attn", self, input_norm)
+
+    @property
+    def rotary_dim(self) -> int:
+        """The number of a head's leading values that RoPE rotates."""
+        return self.rope.rotary_dim(self.head_dim) if self.rope else self.head_dim
 
     @property
     def pair_order(self) -> Array:
@@ -71,7 +78,9 @@ class AttentionShape:
         Applied to the weights of both q and k, it leaves the scores as they were.
         """
         order = np.arange(self.head_dim)
-        return order.reshape(-1, 2).T.ravel() if self.interleaved else order
+        if self.interleaved:
+            order[: self.rotary_dim] = order[: self.rotary_dim].reshape(-1, 2).T.ravel()
+        return order
 
 
 class Attention:
@@ -98,7 +107,7 @@ class Attention:
         self._output = OutputProjection(output, *sizes, bias=shape.output_bias)
 
         self._norms = _head_norms(scope, shape, own)
-        cos_sin = scope.rope_table(shape.rope, shape.head_dim) if shape.rope else None
+        cos_sin = scope.rope_table(shape.rope, shape.rotary_dim) if shape.rope else None
         self._rotary = Rotary(cos_sin, *() if shape.norm_per_head else self._norms)
         if temperature := shape.temperature:
             factors = scope.tables.get(temperature, scope.ops, scope.positions, temperature.factors)

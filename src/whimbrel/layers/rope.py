@@ -25,7 +25,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     max_position_embeddings: int
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)]
     factor: Positive = 1.0
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     divisors: tuple[Positive, ...] | None = None  # one for each pair's frequency, from GGUF
     gain: Positive = 1.0  # multiplies the amplitude, from GGUF
     # llama3
@@ -53,6 +53,10 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         """The factor on DeepSeek's attention scores, which applies on top of `amplitude`."""
         stretch = math.log(max(self.factor, 1)) if self.rope_type != "default" else 0
         return (1 + 0.1 * self.mscale_all_dim * stretch) ** 2
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """The number of a head's leading values that are rotated."""
+        return int(head_dim * self.partial_rotary_factor)
 
     def table(self, positions: Array, width: int) -> Array:
         """Compute float32 `[positions, width]`: the cosines, then the sines."""
@@ -107,13 +111,17 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return self.attn_factor * (1 + rise)
 
 
-def read_rope(config: Mapping[str, Any], theta: float, positions: int) -> Rope:
+def read_rope(
+    config: Mapping[str, Any], theta: float, positions: int, rotary_factor: float | None = None
+) -> Rope:
     """Gather the settings from a config's top level, `rope_parameters` and `rope_scaling`.
 
-    `theta` and `positions` are the family's defaults.
+    The other arguments are the family's defaults. Without a `rotary_factor`, the family rotates
+    whole heads, and any other `partial_rotary_factor` is refused.
     """
     fields: dict[str, Any] = {"rope_theta": theta, "max_position_embeddings": positions}
-    top = (*fields, "original_max_position_embeddings", "partial_rotary_factor")
+    fields["partial_rotary_factor"] = rotary_factor or 1.0
+    top = (*fields, "original_max_position_embeddings")
     fields |= {key: config[key] for key in top if config.get(key) is not None}
     for key in ("rope_parameters", "rope_scaling"):
         group = config.get(key) or {}
@@ -129,7 +137,7 @@ def read_rope(config: Mapping[str, Any], theta: float, positions: int) -> Rope:
         rope = msgspec.convert(fields, Rope, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json has unsupported RoPE settings: {error}") from error
-    if rope.partial_rotary_factor != 1:
+    if rope.partial_rotary_factor != 1 and not rotary_factor:
         raise CheckpointError("config.json: a partial_rotary_factor other than 1 is not supported")
     if "factor" not in fields and rope.rope_type != "default":
         if rope.rope_type != "yarn":

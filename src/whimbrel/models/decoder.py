@@ -30,6 +30,7 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
 
     default_theta: ClassVar[float] = 10_000.0  # for a config without `rope_theta`
     default_positions: ClassVar[int] = 2048  # and for one without `max_position_embeddings`
+    default_rotary_factor: ClassVar[float | None] = None  # in a family that has partial RoPE
 
     hidden_size: Size
     intermediate_size: Size
@@ -58,7 +59,8 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
 
     @classmethod
     def derive(cls, config: Json) -> Json:
-        return {"rope": read_rope(config, cls.default_theta, cls.default_positions)}
+        defaults = cls.default_theta, cls.default_positions, cls.default_rotary_factor
+        return {"rope": read_rope(config, *defaults)}
 
     def layer(self, index: int) -> LayerSpec:
         """Describe one layer, usually as changes to `attention` and `mlp`."""

@@ -15,9 +15,12 @@ MASK_BITS = 31
 
 @dataclass(frozen=True)
 class Rotary:
-    """RoPE over pairs `(i, i + head_dim / 2)`, after optional plain RMS norms of each head."""
+    """RoPE over pairs `(i, i + width / 2)`, after optional plain RMS norms of each head.
 
-    cos_sin: Tensor | None  # float32 [positions, head_dim]: cosines, then sines; None for no RoPE
+    `width` is that of `cos_sin`. A head's values from there on are not rotated.
+    """
+
+    cos_sin: Tensor | None  # float32 [positions, width]: cosines, then sines; None for no RoPE
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     query_scales: Tensor | None = None  # float32 [positions]: a factor for each query

@@ -126,7 +126,8 @@ def every_variant_at_once(ops):
     batch, (q, k, v) = replace(batch, masks=batch.tokens), (normal(ops, 201, 2, 128)[0],) * 3
     cache = ops.attention.allocate_cache(CacheSpec((2, 2, 128), "float8_e4m3fn"), 16)
     numbers = ops.zeros((9,), np.float32)
-    ops.attention.rope_store(q, k, v, Rotary(None, query_scales=numbers), cache, batch)
+    for cos_sin in None, ops.zeros((9, 32), np.float32):
+        ops.attention.rope_store(q, k, v, Rotary(cos_sin, query_scales=numbers), cache, batch)
     ops.attention.attention(
         q, cache, batch, 1.0, Variant(window=9, chunk=99, soft_cap=2.0, sinks=numbers)
     )

@@ -60,8 +60,8 @@ class TorchAttention(TorchOps, AttentionOps):
             if rotary.cos_sin is None:
                 return x
             cos, sin = rotary.cos_sin[batch.positions][:, None].chunk(2, dim=-1)
-            a, b = x.chunk(2, dim=-1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+            a, b, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
         queries, keys = rotate(q, rotary.query_norm), rotate(k, rotary.key_norm)
         entries = torch.stack([keys * (1 / scales.key), v.float() * (1 / scales.value)], dim=1)

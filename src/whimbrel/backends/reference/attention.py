@@ -48,8 +48,8 @@ class ReferenceAttention(AttentionOps):
             if rotary.cos_sin is None:
                 return x
             cos, sin = np.split(rotary.cos_sin[batch.positions][:, None], 2, axis=-1)
-            a, b = np.split(x, 2, axis=-1)
-            return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+            a, b, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+            return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
         q, k = rotate(q, rotary.query_norm), rotate(k, rotary.key_norm)
         entries = np.stack([k * (1 / scales.key), v * (1 / scales.value)], axis=1)

@@ -46,13 +46,14 @@ class CudaAttention(AttentionOps):
     ) -> Tensor:
         (tokens, heads, dim), kv_heads, step = q.shape, k.shape[1], 8
         norms = rotary.query_norm, rotary.key_norm
+        width = dim if rotary.cos_sin is None else rotary.cos_sin.shape[1]
         self.gpu.launch(
             rope.rope_store, (tokens, blocks(heads, step) + blocks(kv_heads, step)),
             q, k, v, cache, rotary.cos_sin, rotary.query_scales, batch.positions, batch.slots,
             *(norm.weight if norm else None for norm in norms),
             *(float(norm.eps) if norm else 0.0 for norm in norms),
             1 / scales.key, 1 / scales.value, q.stride(0), k.stride(0), v.stride(0),
-            heads, kv_heads, dim, cache.shape[3], step, power_of_two(dim // 2), num_warps=2,
+            heads, kv_heads, dim, width, cache.shape[3], step, power_of_two(dim // 2), num_warps=2,
         )  # fmt: skip
         return q
 
