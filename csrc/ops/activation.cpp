@@ -33,6 +33,19 @@ void kernel(const GateArgs& args, int task, std::byte*) {
 }
 
 template <>
+void kernel(const MultiplyArgs& args, int task, std::byte*) {
+  const Span rows = args.rows[task];
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int i = 0; i < args.width; i += kLanes) {
+      const int left = args.width - i;
+      const Floats gate = load_first(args.gate[row] + i, left);
+      const Floats x = load_first(args.x[row] + i, left);
+      store_first(args.out[row] + i, left, args.sigmoid ? x / (1.0f + exp(-gate)) : gate * x);
+    }
+  }
+}
+
+template <>
 void kernel(const MapArgs& args, int task, std::byte*) {
   const Span rows = args.rows[task];
   for (int row = rows.begin; row < rows.end; ++row) {
@@ -50,6 +63,19 @@ void kernel(const MapArgs& args, int task, std::byte*) {
 
 namespace whimbrel {
 namespace {
+
+Result<float> multiply(Cpu& cpu, const Floats2& gate, const Floats2& x, bool sigmoid) {
+  const int rows = extent(x, 0), width = extent(x, 1);
+  const auto out = cpu.result<float>({x.shape(0), x.shape(1)});
+  const MultiplyArgs args{rows_of(gate, "gate", {rows, width}),
+                          rows_of(x, "x", {rows, width}),
+                          rows_of(out),
+                          sigmoid,
+                          width,
+                          cpu.split(rows, width)};
+  cpu.dispatch(args, args.rows.parts);
+  return out;
+}
 
 Result<float> gate(Cpu& cpu, const Floats2& gate, const Floats2& up, nb::handle activation) {
   const int rows = extent(gate, 0), width = extent(gate, 1);
@@ -83,7 +109,9 @@ Activation read_activation(nb::handle activation) {
 }
 
 void bind_activation(nb::class_<Cpu>& cpu) {
-  cpu.def("gate", gate, "gate"_as_is, "up"_as_is, "activation"_a).def("gelu", gelu, "x"_as_is);
+  cpu.def("gate", gate, "gate"_as_is, "up"_as_is, "activation"_a)
+      .def("multiply", multiply, "gate"_as_is, "x"_as_is, "sigmoid"_a)
+      .def("gelu", gelu, "x"_as_is);
 }
 
 }  // namespace whimbrel

@@ -19,6 +19,15 @@ struct GateArgs {
   Split rows;
 };
 
+// `out = gate * x`, or `sigmoid(gate) * x`.
+struct MultiplyArgs {
+  Rows<const float> gate, x;
+  Rows<float> out;
+  bool sigmoid;
+  int width;
+  Split rows;
+};
+
 // Multiplies each row by its factor or, if `factors` is null, applies GELU.
 struct MapArgs {
   Rows<const float> x, factors;

@@ -149,7 +149,7 @@ class Suite(latent.Suite, recurrent.Suite):
         agree(ops, run)
 
     @each_count
-    @covers("activation.gate", "activation.gelu")
+    @covers("activation.gate", "activation.multiply", "activation.gelu")
     def test_activations(self, ops, tokens):
         def pair(ops):
             return (strided(ops, seed, tokens, 37) for seed in (0, 1))
@@ -157,6 +157,8 @@ class Suite(latent.Suite, recurrent.Suite):
         agree(ops, lambda ops: ops.activation.gelu(next(pair(ops))))
         for each in SILU, GELU_TANH, CLIPPED:
             agree(ops, lambda ops, each=each: ops.activation.gate(*pair(ops), each))
+        for sigmoid in False, True:
+            agree(ops, lambda ops, each=sigmoid: ops.activation.multiply(*pair(ops), each))
 
     @each_count
     @pytest.mark.parametrize("name", ["bfloat16", "int4-64", "q6_k", "fp8-128", "mxfp4"])

@@ -36,5 +36,9 @@ class ActivationOps(ABC):
         """
 
     @abstractmethod
+    def multiply(self, gate: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
+        """Compute `gate · x`, or `sigmoid(gate) · x`, from two tensors `[tokens, width]`."""
+
+    @abstractmethod
     def gelu(self, x: Tensor) -> Tensor:
         """Apply the exact GELU, `x · Φ(x)`, to `[tokens, width]`."""

@@ -14,5 +14,8 @@ class CpuActivation(ActivationOps):
     def gate(self, gate: Array, up: Array, activation: Activation) -> Array:
         return self.native.gate(gate, up, activation)
 
+    def multiply(self, gate: Array, x: Array, sigmoid: bool = False) -> Array:
+        return self.native.multiply(gate, x, sigmoid)
+
     def gelu(self, x: Array) -> Array:
         return self.native.gelu(x)

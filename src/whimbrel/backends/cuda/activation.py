@@ -20,6 +20,12 @@ class CudaActivation(ActivationOps):
     def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         return launch_gate(self.gpu, gate, up, activation)
 
+    def multiply(self, gate: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
+        out, grid = pieces(self.gpu, len(x), x, 2 * PIECE)
+        sizes = gate.stride(0), x.stride(0), x.shape[1]
+        self.gpu.launch(multiply, grid, gate, x, out, *sizes, sigmoid, 2 * PIECE)
+        return out
+
     def gelu(self, x: Tensor) -> Tensor:
         out, grid = pieces(self.gpu, len(x), x)
         self.gpu.launch(gelu, grid, x, out, x.stride(0), x.shape[1], PIECE)
@@ -44,6 +50,20 @@ def gate(
     first = tl.load(gates + row * gate_stride + i, i < width, 0.0).to(tl.float32)
     second = tl.load(ups + row * up_stride + i, i < width, 0.0).to(tl.float32)
     tl.store(out + row * width + i, epilogue.activate(first, second, EPILOGUE), i < width)
+
+
+@triton.jit
+def multiply(
+    gates, x, out, gate_stride, x_stride, width,
+    SIGMOID: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    pdl.follow(SM)
+    row, i = piece(width, BLOCK)
+    factors = tl.load(gates + row * gate_stride + i, i < width, 0.0).to(tl.float32)
+    values = tl.load(x + row * x_stride + i, i < width, 0.0).to(tl.float32)
+    if SIGMOID:
+        factors = tl.sigmoid(factors)
+    tl.store(out + row * width + i, factors * values, i < width)
 
 
 @triton.jit

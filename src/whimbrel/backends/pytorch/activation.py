@@ -13,6 +13,9 @@ class TorchActivation(TorchOps, ActivationOps):
         g, u = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
         return (g * torch.sigmoid(g * (slope + cubic * g * g)) * (u + shift)).to(gate.dtype)
 
+    def multiply(self, gate: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
+        return ((gate.float().sigmoid() if sigmoid else gate.float()) * x).to(x.dtype)
+
     def gelu(self, x: Tensor) -> Tensor:
         return torch.nn.functional.gelu(x.float()).to(x.dtype)
 

@@ -16,6 +16,11 @@ class ReferenceActivation(ActivationOps):
             gated: Array = g / (1 + np.exp(-g * (slope + cubic * g * g))) * (u + shift)
         return gated
 
+    def multiply(self, gate: Array, x: Array, sigmoid: bool = False) -> Array:
+        with np.errstate(over="ignore"):
+            product: Array = x / (1 + np.exp(-gate)) if sigmoid else gate * x
+        return product
+
     def gelu(self, x: Array) -> Array:
         share: Array = np.vectorize(math.erfc, [np.float32])(-x / math.sqrt(2)) / 2
         return np.multiply(x, share, out=share)
