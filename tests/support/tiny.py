@@ -97,12 +97,32 @@ DEEPSEEK_FAMILIES = {
         "mlp_layer_types": ["hash_moe", "moe", "moe"],
     },
 }  # fmt: skip
+_QWEN_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+}
+HYBRID_FAMILIES = {
+    "qwen3_5_text": _QWEN_HYBRID,
+    "qwen3_5_moe_text": _QWEN_HYBRID | _QWEN_EXPERTS,
+    "qwen3_next": _QWEN_HYBRID | _QWEN_EXPERTS,
+}
 FAMILIES = EXPERT_FAMILIES | VARIANT_FAMILIES | DEEPSEEK_FAMILIES
 
 
 def tiny_model(model_type, seed=0, **overrides):
     """A float32 model in which every tensor matters: transformers' own start has inert norms."""
-    sizes = copy.deepcopy(SIZES | FAMILIES.get(model_type, {}) | overrides)
+    sizes = copy.deepcopy(SIZES | (FAMILIES | HYBRID_FAMILIES).get(model_type, {}) | overrides)
     config = transformers.AutoConfig.for_model(model_type, **sizes)
     torch.manual_seed(seed)
     options = {"dtype": torch.float32, "attn_implementation": "eager"}  # which has every variant
@@ -117,7 +137,9 @@ def randomized(model):
             elif name.endswith("tid2eid"):
                 buffer.copy_(torch.rand(len(buffer), 8).argsort()[:, : buffer.shape[1]])
         for name, parameter in model.named_parameters():
-            if parameter.ndim > 1:
+            if name.endswith("A_log"):  # some heads forget in a few tokens, and some in hundreds
+                parameter.uniform_(-6, 0)
+            elif parameter.ndim > 1:
                 parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.normal_(1 if "norm" in name else 0, 0.3)

@@ -44,6 +44,7 @@ class AttentionShape:
     interleaved: bool = False  # whether RoPE rotates pairs (2i, 2i + 1)
     qkv_bias: bool = False
     output_bias: bool = False
+    output_gate: bool = False  # whether `q_proj` also gives a sigmoid gate, after each head
     head_norm: NormKind | None = None  # of each query and key head, before RoPE
     norm_per_head: bool = False  # whether each head has weights of its own for that
     causal: bool = True
@@ -101,6 +102,8 @@ class Attention:
         self._heads = [span.stop - span.start for span in own.values()]
         inputs = math.prod(input_norm.weight.shape)
         parts = [_projection(scope, name, span, inputs, shape) for name, span in own.items()]
+        if shape.output_gate:
+            parts.append(_projection(scope, "gate", queries, inputs, shape))
         self._qkv = Projections(scope, parts)
         sizes = shape.hidden, shape.heads * shape.head_dim, widen(queries, shape.head_dim)
         output = scope.find("o_proj", "out_proj")
@@ -118,38 +121,41 @@ class Attention:
             sinks = (scope / "sinks").array(shape.heads)[queries]
             variant = replace(variant, sinks=scope.ops.upload(sinks))
         if scope.kv_cache_dtype == "fp8":
-            variant = replace(variant, scales=self._scales(scope, input_norm, *parts[1:]))
+            variant = replace(variant, scales=self._scales(scope, input_norm, *parts[1:3]))
         self._variant = variant
         self._cache = cache or self._declare_cache(scope)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Cache the tokens' keys and values, and attend: `[tokens, hidden]` → the same."""
-        batch = self._cache.view(batch)
-        return self._attend(self._store(x, batch), batch)
+        batch, parts = self._cache.view(batch), self._qkv(x)
+        return self._attend(self._store(parts[:3], batch), batch, *parts[3:])
 
     def _declare_cache(self, scope: Scope) -> Cache:
         entry, variant = (2, self._heads[1], self._shape.head_dim), self._variant
         window = variant.window or variant.chunk
         return scope.declare_cache(CacheSpec(entry, scope.cache_dtype).with_window(window))
 
-    def _store(self, x: Tensor, batch: Batch) -> Tensor:
-        """Cache the keys and values of `x`, and return its queries `[tokens, heads, head_dim]`."""
-        ops, parts = self._ops, self._qkv(x)
+    def _store(self, parts: list[Tensor], batch: Batch) -> Tensor:
+        """Cache k and v of the projected `parts`, and return q as `[tokens, heads, head_dim]`."""
+        ops = self._ops
         if self._shape.norm_per_head:
             parts[:2] = map(ops.norm.rms_norm, parts, self._norms)
         q, k, v = (
-            ops.view(part, (x.shape[0], heads, self._shape.head_dim))
+            ops.view(part, (part.shape[0], heads, self._shape.head_dim))
             for part, heads in zip(parts, self._heads, strict=True)
         )
         storage, scales = self._cache.storage, self._variant.scales
         return ops.attention.rope_store(q, k, v, self._rotary, storage, batch, scales)
 
-    def _attend(self, q: Tensor, batch: Batch) -> Tensor:
+    def _attend(self, q: Tensor, batch: Batch, gate: Tensor | None = None) -> Tensor:
         """Attend to the cache, and project: `[tokens, heads, head_dim]` → `[tokens, hidden]`."""
         mixed = self._ops.attention.attention(
             q, self._cache.storage, batch, self._shape.scale, self._variant
         )
-        return self._output(self._ops.view(mixed, (q.shape[0], q.shape[1] * q.shape[2])))
+        mixed = self._ops.view(mixed, (q.shape[0], q.shape[1] * q.shape[2]))
+        if gate is not None:
+            mixed = self._ops.activation.multiply(gate, mixed, sigmoid=True)
+        return self._output(mixed)
 
     def _scales(self, scope: Scope, norm: Norm, keys: Weight, values: Weight) -> CacheScales:
         """Return the FP8 cache's scales: the checkpoint's, or else ones that cannot saturate."""
@@ -162,14 +168,15 @@ class Attention:
 
 
 def _projection(scope: Scope, name: str, own: slice, inputs: int, shape: AttentionShape) -> Weight:
-    """Read the heads `own` of the q, k or v projection, with q and k in `pair_order`."""
-    rows = (shape.heads if name == "q" else shape.kv_heads) * shape.head_dim
-    outputs = widen(own, shape.head_dim)
-    weight = (scope / f"{name}_proj").matrix(rows, inputs, bias=shape.qkv_bias, outputs=outputs)
-    if name == "v" or not shape.interleaved:
+    """Read the heads `own` of q, k, v or the output gate, with q and k in `pair_order`."""
+    module, heads, width = scope / f"{name}_proj", shape.kv_heads, shape.head_dim
+    if name in ("q", "gate"):
+        module, heads, width = scope / "q_proj", shape.heads, width * (1 + shape.output_gate)
+    weight = module.matrix(heads * width, inputs, bias=shape.qkv_bias, outputs=widen(own, width))
+    if name == "v" or not (shape.interleaved or width > shape.head_dim):
         return weight
-    by_head = np.arange(weight.shape[0]).reshape(-1, shape.head_dim)
-    return take_rows(weight, by_head[:, shape.pair_order].ravel())
+    within = np.arange(shape.head_dim, width) if name == "gate" else shape.pair_order
+    return take_rows(weight, np.arange(weight.shape[0]).reshape(-1, width)[:, within].ravel())
 
 
 def _head_norms(scope: Scope, shape: AttentionShape, own: dict[str, slice]) -> list[Norm]:

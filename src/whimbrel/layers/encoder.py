@@ -50,7 +50,7 @@ class CrossAttention(Attention):
 
     def write(self, source: Tensor, batch: Batch) -> None:
         """Cache the keys and values of an encoder's output `[length, hidden]`."""
-        self._store(source, batch)
+        self._store(self._qkv(source), batch)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Attend to what `write` cached: `[tokens, hidden]` → the same."""

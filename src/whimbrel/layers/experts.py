@@ -25,6 +25,7 @@ class ExpertShape(StackShape):
     names: tuple[str, ...] = ("mlp",)  # what checkpoints call its module in a layer
     router_names: tuple[str, ...] = ("gate",)  # and the router in that module
     shared_name: str = "mlp.shared_experts"  # the shared expert's path in a layer
+    shared_gate_name: str | None = None  # and that of a sigmoid gate on its output, if it has one
 
     def check(self) -> None:
         if self.routing.top_k > self.num_experts:
@@ -42,6 +43,25 @@ class ExpertShape(StackShape):
         return Experts(layer, self)
 
 
+class SharedExpert:
+    """One rank's shard of the expert that every token uses: `[tokens, hidden]` → the same."""
+
+    def __init__(self, layer: Scope, shape: ExpertShape) -> None:
+        self._ops, self._gate = layer.ops, None
+        mlp = MlpShape(hidden=shape.hidden, inner=shape.shared_inner, activation=shape.activation)
+        self._mlp = MlpShard(layer / shape.shared_name, mlp, layer.ranks.experts.place)
+        if name := shape.shared_gate_name:
+            self._gate = layer.ops.linear.pack([(layer / name).matrix(1, shape.hidden)])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._gate is None:
+            return self._mlp(x)
+        # The gate is a router with one expert to choose from.
+        logits = self._ops.linear.logits(x, self._gate)
+        weights, _ = self._ops.moe.route(logits, Routing(1, normalize=False, scoring="sigmoid"))
+        return self._ops.tensor.scale_rows(self._mlp(x), weights)
+
+
 class Experts:
     """A mixture of experts. `--ep` divides the experts among ranks; `--tp` shards their width."""
 
@@ -49,7 +69,7 @@ class Experts:
         modules = [layer / name for name in shape.names]
         scope = next((m for m in modules if m.find(*shape.router_names).is_stored), modules[0])
         router = scope.find(*shape.router_names)
-        self._ops, self._shape, self._ranks, self._shared = scope.ops, shape, scope.ranks, None
+        self._ops, self._shape, self._ranks = scope.ops, shape, scope.ranks
         self._routing = shape.routing
         if shape.correction_bias:
             bias = (router / "e_score_correction_bias").array(shape.num_experts)
@@ -59,9 +79,7 @@ class Experts:
             raise SettingsError(
                 f"ep is {owner.size}, which does not divide {shape.num_experts} experts"
             )
-        if inner := shape.shared_inner:
-            shared = MlpShape(hidden=shape.hidden, inner=inner, activation=shape.activation)
-            self._shared = MlpShard(layer / shape.shared_name, shared, scope.ranks.experts.place)
+        self._shared = SharedExpert(layer, shape) if shape.shared_inner else None
         # `--quantization` spares the router: it is tiny, and its errors swap whole experts.
         self._router = scope.ops.linear.pack([router.matrix(shape.num_experts, shape.hidden)])
         self._owned = owner.span(shape.num_experts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 from whimbrel.core.errors import SettingsError
 from whimbrel.distributed.ranks import Place, Rows
@@ -69,20 +69,25 @@ class OutputProjection:
 
 
 class Projections:
-    """Several linear layers on one input, fused into one GEMM if their formats agree."""
+    """Several linear layers on one input. Neighbours in one format are fused into one GEMM.
 
-    def __init__(self, scope: Scope, parts: Sequence[Weight]) -> None:
-        self._ops = scope.ops
-        groups = [parts] if can_fuse(parts) else [[part] for part in parts]
-        self._weights = [scope.ops.linear.pack(g, quantization=scope.quantization) for g in groups]
-        self._spans = list(pairwise(accumulate((part.shape[0] for part in parts), initial=0)))
+    `unquantized` are more parts, which `--quantization` spares.
+    """
+
+    def __init__(
+        self, scope: Scope, parts: Sequence[Weight], unquantized: Sequence[Weight] = ()
+    ) -> None:
+        self._ops, self._gemms = scope.ops, []
+        schemes = [(part, scope.quantization) for part in parts] + [(p, None) for p in unquantized]
+        for (_, scheme), run in groupby(schemes, lambda each: (each[0].kind, each[1])):
+            fused = [part for part, _ in run]
+            spans = list(pairwise(accumulate((part.shape[0] for part in fused), initial=0)))
+            self._gemms.append((scope.ops.linear.pack(fused, quantization=scheme), spans))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Project `[tokens, columns]` → one `[tokens, rows]` for each part."""
-        outputs = [self._ops.linear.linear(x, weight) for weight in self._weights]
-        if len(outputs) > 1:
-            return outputs
-        return [outputs[0][:, start:end] for start, end in self._spans]
+        outputs = [(self._ops.linear.linear(x, weight), spans) for weight, spans in self._gemms]
+        return [output[:, start:end] for output, spans in outputs for start, end in spans]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,12 +30,21 @@ _MODELS = {
     "mixtral": "mistral.MixtralConfig",
     "qwen2": "qwen.Qwen2Config",
     "qwen3": "qwen.Qwen3Config",
+    "qwen3_5_moe_text": "qwen3_5.Qwen35MoeConfig",
+    "qwen3_5_text": "qwen3_5.Qwen35Config",
     "qwen3_moe": "qwen.Qwen3MoeConfig",
+    "qwen3_next": "qwen3_5.Qwen3NextConfig",
     "smollm3": "smollm3.SmolLM3Config",
     "whisper": "whisper.WhisperConfig",
 }
 # Multimodal models whose text part runs unchanged without images, and its usual type.
-_MULTIMODAL = {"gemma3": "gemma3_text", "llama4": "llama4_text", "mistral3": "mistral"}
+_MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "llama4": "llama4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 
 
 def find_model(config: Json) -> type[ModelConfig]:

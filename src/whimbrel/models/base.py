@@ -14,6 +14,7 @@ from whimbrel.ops.tensor import Array, Tensor
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
+Taps = Annotated[int, msgspec.Meta(ge=2, le=16)]  # of a causal convolution
 LayerCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # reading a config checks every layer
 
 Tap = Callable[[int, Tensor], None]
