@@ -1,0 +1,16 @@
+"""Recurrent ops on 16-bit inputs, with which prompts take the chunked kernels."""
+
+import pytest
+
+from tests.support.gpu import on_gpu
+from tests.support.latent import agree
+from tests.support.recurrent import Conv, Delta, Mamba, steps
+
+SMALL = [Conv(40, 4), Delta(1, 2, 24, 12), Mamba(1, 2, 24, 12, (0.1, 1.5))]
+REAL = [Conv(8192, 4), Delta(16, 32, 128, 128), Mamba(8, 64, 128, 64), Mamba(8, 16, 128, 80)]
+
+
+@pytest.mark.parametrize("mixer", SMALL + [on_gpu(each) for each in REAL], ids=str)
+def test_chunked_prompts_beside_decodes(half, mixer):
+    first, second = [(0, 1), (0, 2), (0, 64)], [(1, 1), (2, 130), (64, 2)]
+    agree(half, steps(mixer, first, second, [(2, 1), (132, 1), (66, 1)]))
