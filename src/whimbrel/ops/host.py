@@ -1,5 +1,6 @@
 """What the CPU and reference back ends share: tensors that are NumPy arrays."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.tensor import Array
 
+_LINE = 64  # bytes
 _CACHE_SHARE = 0.5  # of the free memory; the machine has other work too
 
 
@@ -53,5 +55,10 @@ class HostBackend(Backend):
 
 
 def allocate_rows(spec: CacheSpec, pages: int, page_size: int) -> Array:
-    """Allocate a cache `[pages, entries, width]` of plain vectors, such as latents."""
-    return np.zeros((pages, spec.page_entries(page_size), *spec.entry_shape), spec.dtype)
+    """Allocate a cache `[pages, entries, width]` of plain vectors, such as latents.
+
+    It starts on a cache line. NumPy's own arrays do not, so each vector load would span two.
+    """
+    shape = pages, spec.page_entries(page_size), *spec.entry_shape
+    memory = np.zeros(math.prod(shape) * np.dtype(spec.dtype).itemsize + _LINE, np.uint8)
+    return np.ndarray(shape, spec.dtype, memory, offset=-memory.ctypes.data % _LINE)
