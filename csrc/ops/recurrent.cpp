@@ -17,33 +17,51 @@ WHIMBREL_INLINE const float* input(const ConvArgs& args, const Sequence& sequenc
   return sequence.state + (args.taps - 1 - back) * args.channels + channels.begin;
 }
 
-void convolve_row(const ConvArgs& args, const Sequence& sequence, int row, Span channels) {
+// Convolves `Count` rows, which share the loads of the weights and most of their inputs.
+template <int Count>
+void convolve_tile(const ConvArgs& args, const Sequence& sequence, int first, Span channels) {
   const int taps = args.taps;
-  const float* inputs[kMaxTaps];
-  for (int j = 0; j < taps; ++j) inputs[j] = input(args, sequence, row + 1 - taps + j, channels);
+  const float* inputs[kMaxTaps + Count];
+  for (int j = 0; j < taps + Count - 1; ++j) {
+    inputs[j] = input(args, sequence, first + 1 - taps + j, channels);
+  }
   const Rows<const float> weight{args.weight.data + channels.begin, args.weight.stride};
+  const Rows<float> out{args.out[first] + channels.begin, args.out.stride};
   const float* bias = args.bias ? args.bias + channels.begin : kZeros;
-  float* out = args.out[row] + channels.begin;
   for (int i = 0; i < channels.size(); i += kLanes) {
     const int left = channels.size() - i;
-    Floats y = load_first(bias + i, left);
+    Floats y[Count];
+    WHIMBREL_UNROLL
+    for (int r = 0; r < Count; ++r) y[r] = load_first(bias + i, left);
     for (int j = 0; j < taps; ++j) {
-      y = fma(load_first(weight[j] + i, left), load_first(inputs[j] + i, left), y);
+      const Floats factor = load_first(weight[j] + i, left);
+      WHIMBREL_UNROLL
+      for (int r = 0; r < Count; ++r) y[r] = fma(factor, load_first(inputs[j + r] + i, left), y[r]);
     }
-    store_first(out + i, left, args.silu ? y / (1.0f + exp(-y)) : y);
+    WHIMBREL_UNROLL
+    for (int r = 0; r < Count; ++r) {
+      store_first(out[r] + i, left, args.silu ? y[r] / (1.0f + exp(-y[r])) : y[r]);
+    }
   }
+}
+
+void convolve_rows(const ConvArgs& args, const Sequence& sequence, Span rows, Span channels) {
+  if (rows.size() <= 0) return;
+  for_row_tiles<4>(rows.size(), [&](int first, auto count) {
+    convolve_tile<count()>(args, sequence, rows.begin + first, channels);
+  });
 }
 
 // Convolves a request's rows that lie in `tile`. The tile with its first row also takes every row
 // that reads the old state, and then writes the new one.
 void convolve(const ConvArgs& args, const Sequence& sequence, Span tile, Span channels) {
   const Span rows = sequence.rows;
-  const int history = args.taps - 1, past_state = min(rows.begin + history, rows.end);
-  for (int row = max(past_state, tile.begin); row < min(rows.end, tile.end); ++row) {
-    convolve_row(args, sequence, row, channels);
+  const int history = args.taps - 1, past_state = rows.begin + history;
+  if (rows.begin < tile.begin) {
+    return convolve_rows(args, sequence, {max(past_state, tile.begin), min(rows.end, tile.end)},
+                         channels);
   }
-  if (rows.begin < tile.begin) return;
-  for (int row = rows.begin; row < past_state; ++row) convolve_row(args, sequence, row, channels);
+  convolve_rows(args, sequence, {rows.begin, min(rows.end, max(past_state, tile.end))}, channels);
   for (int j = 0; j < history && sequence.kept > rows.begin; ++j) {
     std::memcpy(sequence.state + ptrdiff_t{j} * args.channels + channels.begin,
                 input(args, sequence, sequence.kept - history + j, channels),
@@ -72,10 +90,12 @@ void kernel(const ConvArgs& args, int task, std::byte*) {
 }  // namespace whimbrel::WHIMBREL_ISA
 
 #else
-#include <cfloat>
 
 namespace whimbrel {
 namespace {
+
+constexpr int kFewQueries = 8;    // as in decode, or in verifying draft tokens
+constexpr int kWidestStrip = 32;  // of any ISA
 
 using States = Array<float, 3>;
 
@@ -134,7 +154,7 @@ Result<float> scan(Cpu& cpu, const Floats3& q, const Floats3& k, const Floats3& 
   require(heads > 0 && key_heads > 0 && heads % key_heads == 0,
           "the heads are no multiple of the key heads");
   const int64_t head_size = int64_t{key_dim} * value_dim;
-  const auto [least_step, most_step] = nb::cast<std::tuple<double, double>>(decay.attr("limits"));
+  const auto [least_step, most_step] = nb::cast<std::tuple<float, float>>(decay.attr("limits"));
   const auto out = cpu.result<float>({v.shape(0), v.shape(1), v.shape(2)});
   const ScanArgs args{
       .q = grid_of(q, "q", {tokens, key_heads, key_dim}),
@@ -147,13 +167,15 @@ Result<float> scan(Cpu& cpu, const Floats3& q, const Floats3& k, const Floats3& 
       .skip = skip ? contiguous(*skip, "skip", {heads}) : nullptr,
       .out = grid_of(out),
       .sequences = read_sequences(batch, tokens, state, heads * head_size, keep),
-      .least_step = static_cast<float>(least_step),
-      .most_step = static_cast<float>(std::min<double>(most_step, FLT_MAX)),
+      .least_step = least_step,
+      .most_step = most_step,
       .heads = heads,
       .group = heads / key_heads,
       .key_dim = key_dim,
       .value_dim = value_dim,
-      .parts = std::min(divide_up(4 * cpu.pool.threads(), heads), divide_up(value_dim, 32)),
+      .parts =
+          std::min(divide_up(4 * cpu.pool.threads(), heads), divide_up(value_dim, kWidestStrip)),
+      .interleaved = field<int>(batch, "max_queries") > kFewQueries,
   };
   cpu.dispatch(args, args.sequences.count * heads * args.parts, head_size * sizeof(float));
   return out;

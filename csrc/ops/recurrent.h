@@ -68,6 +68,9 @@ struct ScanArgs {
   float least_step, most_step;
   int heads, group, key_dim, value_dim;  // `group` heads share a key head
   int parts;
+  // Whether consecutive tasks are of different requests, so that every thread starts with its share
+  // of a prompt. If not, a thread reads each state from end to end.
+  bool interleaved;
 };
 
 #ifndef WHIMBREL_ISA

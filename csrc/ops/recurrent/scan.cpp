@@ -87,20 +87,27 @@ template <bool Delta, class Width>
                                                 const Factors& factors, int first, Width width,
                                                 const float* from, float* to) {
   const int key_head = head / args.group, size = args.key_dim;
+  // A DeltaNet decode passes over the strip twice, and the second pass reads only L1. To keep
+  // memory busy, the first and the last pass each fetch half of the next strip. Mamba-2 needs no
+  // help.
+  const auto fetch_next_strip = [&, from](int half, ptrdiff_t row) {
+    prefetch_stream(from, ((2 + half) * ptrdiff_t{size} + row) * width * sizeof(float) / 2);
+  };
   Product recalled;
   if constexpr (Delta) {
     const float* k = args.k[rows.begin][key_head];
     for_rows(size, [&](ptrdiff_t row, int parity) {
+      fetch_next_strip(0, row);
       for_vectors(width, [&](int i, int lane, int left) {
         Floats& sum = recalled.sums[parity][i];
         sum = fma(load_first(from + row * width + lane, left), splat(k[row]), sum);
       });
     });
   }
-  for (int t = 0; t < rows.size(); ++t, from = to) {
+  const auto step = [&](int t, auto is_last) {
     const int token = rows.begin + t;
     const float *q = args.q[token][key_head], *k = args.k[token][key_head];
-    const float* next_k = args.k[min(token + 1, rows.end - 1)][key_head];
+    const float* next_k = is_last ? k : args.k[token + 1][key_head];
     const float* v = args.v[token][head] + first;
     const Floats fade = splat(factors.fade[t]);
     Floats u[kStripVectors] = {};
@@ -115,11 +122,13 @@ template <bool Delta, class Width>
     recalled = {};
     for_rows(size, [&](ptrdiff_t row, int parity) {
       const Floats key = splat(k[row]), query = splat(q[row]), next_key = splat(next_k[row]);
+      if (Delta && is_last) fetch_next_strip(1, row);
       for_vectors(width, [&](int i, int lane, int left) {
         const Floats s = fma(key, u[i], fade * load_first(from + row * width + lane, left));
         store_first(to + row * width + lane, left, s);
         output.sums[parity][i] = fma(s, query, output.sums[parity][i]);
-        if constexpr (Delta) recalled.sums[parity][i] = fma(s, next_key, recalled.sums[parity][i]);
+        if (Delta && !is_last)
+          recalled.sums[parity][i] = fma(s, next_key, recalled.sums[parity][i]);
       });
     });
     for_vectors(width, [&](int i, int lane, int left) {
@@ -127,7 +136,10 @@ template <bool Delta, class Width>
                              : fma(load_first(v + lane, left), splat(args.skip[head]), output[i]);
       store_first(args.out[token][head] + first + lane, left, y);
     });
-  }
+    from = to;
+  };
+  for (int t = 0; t + 1 < rows.size(); ++t) step(t, Constant<false>{});
+  step(rows.size() - 1, Constant<true>{});
 }
 
 // Runs `rows` through some `values` of a head, whose state is read from `from`, or is zero if that
@@ -160,11 +172,12 @@ void scan(const ScanArgs& args, int head, Span values, Span rows, const float* f
 
 template <>
 void kernel(const ScanArgs& args, int task, std::byte* scratch) {
-  // Requests vary fastest, so that every thread starts with its share of a long prompt.
-  const int requests = args.sequences.count, head = task / requests / args.parts;
-  const auto [rows, kept, resumes, page] = args.sequences[task % requests];
+  const int requests = args.sequences.count, each = args.heads * args.parts;
+  const int request = args.interleaved ? task % requests : task / each;
+  const int part = args.interleaved ? task / requests : task % each, head = part / args.parts;
+  const auto [rows, kept, resumes, page] = args.sequences[request];
   const Split parts{divide_up(args.value_dim, kStrip), args.parts};
-  const Span strips = parts[task / requests % args.parts];
+  const Span strips = parts[part % args.parts];
   const Span values{strips.begin * kStrip, min(strips.end * kStrip, args.value_dim)};
   if (rows.size() == 0 || strips.size() == 0) return;
 
