@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.backends.cuda.gpu import Gpu, power_of_two
 from whimbrel.backends.cuda.kernels import entries
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.indexer import IndexFormat
-from whimbrel.ops.mla import PartialRope
+from whimbrel.ops.mla import LATENT_GROUP, PartialRope
 from whimbrel.ops.norm import Norm
 
 HEADS = 16
@@ -21,19 +21,23 @@ def store_entries(
     x: Tensor,
     norm: Norm,
     rope: PartialRope,
-    vector: entries.Vector,
     values: Tensor,
     scales: Tensor | None,
     batch: Batch,
     ratio: int,
-    block: int,
+    format: IndexFormat | None = None,
 ) -> None:
-    """Norm, rotate and store `x` `[tokens, width]` as cache entries, one for `ratio` tokens."""
+    """Norm, rotate and store `x` `[tokens, width]` as cache entries, one for `ratio` tokens.
+
+    They are the indexer's keys if there is a `format`, and latents otherwise.
+    """
+    width = format.width if format else x.shape[1]
+    block = width if format else max(power_of_two(width), LATENT_GROUP)
     gpu.launch(
         entries.store_entries, (len(x),), x, batch.positions, batch.slots, rope.cos_sin,
         norm.weight, norm.bias, values, scales, x.stride(0), len(norm.weight), float(norm.eps),
         *values.stride()[:2], *((0, 0) if scales is None else scales.stride()[:2]),
-        vector, norm.centered, ratio, page_size, block,
+        vector_of(width, rope, format), norm.centered, ratio, page_size, block,
         num_warps=max(block // 256, 1), enable_fp_fusion=False,
     )  # fmt: skip
 

@@ -24,10 +24,8 @@ class CudaHyperConnection(HyperConnectionOps):
         self, streams: Tensor, logits: Tensor, mixing: Mixing
     ) -> tuple[Tensor, Tensor]:
         gpu, (tokens, n, width) = self.gpu, streams.shape
-        out, routes = (
-            gpu.empty(tokens, width, dtype=streams.dtype),
-            gpu.empty(tokens, logits.shape[1] - n),
-        )
+        out = gpu.empty(tokens, width, dtype=streams.dtype)
+        routes = gpu.empty(tokens, logits.shape[1] - n)
         gpu.launch(
             read_streams, (tokens,), streams, logits, mixing.scales, mixing.bias,
             out, routes if routes.shape[1] else None, logits.stride(0), width,

@@ -38,8 +38,7 @@ class CudaSpeculation(SpeculationOps):
     def place_frontier(self, tree: Tree, batch: Batch) -> None:
         k = tree.shape.topk
         self.gpu.launch(
-            place_frontier, (len(tree.rows),), tree.tokens, tree.frontier,
-            tree.frontier_masks,
+            place_frontier, (len(tree.rows),), tree.tokens, tree.frontier, tree.frontier_masks,
             batch.tokens, batch.positions, tree.shape.draft_tokens, k, max(power_of_two(k), 2),
             num_warps=1,
         )  # fmt: skip

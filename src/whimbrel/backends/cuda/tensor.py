@@ -45,10 +45,8 @@ class CudaTensor(TensorOps):
 
 def store_rows(gpu: Gpu, x: Tensor, target: Tensor, rows: Tensor | None, *, adds: bool) -> None:
     """Write or add `x` to the `rows` of `target`, or to its first rows."""
-    grid, sizes = (
-        (len(x) * blocks(x.shape[1], PIECE),),
-        (x.stride(0), target.stride(0), x.shape[1]),
-    )
+    grid = (len(x) * blocks(x.shape[1], PIECE),)
+    sizes = x.stride(0), target.stride(0), x.shape[1]
     gpu.launch(put_rows, grid, x, rows, target, *sizes, adds, PIECE)
 
 

@@ -61,20 +61,8 @@ class CudaIndexer(IndexerOps):
         ratio: int = 1,
     ) -> None:
         assert keys.scales is not None
-        vector, scales = vector_of(format.width, rope, format), keys.scales.view(torch.int32)
-        store_entries(
-            self.gpu,
-            self.page_size,
-            x,
-            norm,
-            rope,
-            vector,
-            keys.values,
-            scales,
-            batch,
-            ratio,
-            format.width,
-        )
+        stored = keys.values, keys.scales.view(torch.int32)
+        store_entries(self.gpu, self.page_size, x, norm, rope, *stored, batch, ratio, format)
 
     def index_logits(
         self,
@@ -88,13 +76,8 @@ class CudaIndexer(IndexerOps):
         out = self.gpu.empty(len(weights), columns.count)
         if columns.clean:
             out.fill_(-torch.inf)
-        _fill(
-            self.gpu,
-            *_as_fp8(self.gpu, q, weights, keys, format, ranges, columns),
-            ranges,
-            columns,
-            out,
-        )
+        operands = _as_fp8(self.gpu, q, weights, keys, format, ranges, columns)
+        _fill(self.gpu, *operands, ranges, columns, out)
         return out
 
     def select(
@@ -107,11 +90,8 @@ class CudaIndexer(IndexerOps):
         count: int,
     ) -> Tensor:
         """Select the top keys a few rows at a time, which bounds the memory for logits."""
-        gpu = self.gpu
-        tokens, columns = (
-            len(weights),
-            Columns(blocks(max(ranges.limit, 1), _ALIGNMENT) * _ALIGNMENT),
-        )
+        gpu, tokens = self.gpu, len(weights)
+        columns = Columns(blocks(max(ranges.limit, 1), _ALIGNMENT) * _ALIGNMENT)
         queries, weights, keys, format = _as_fp8(gpu, q, weights, keys, format, ranges, columns)
         listed = min(max(2 * power_of_two(count), 1024), _MOST_LISTED)
         most = max(_SCRATCH_BYTES // (4 * (columns.count + listed)) // _ALIGNMENT, 1) * _ALIGNMENT

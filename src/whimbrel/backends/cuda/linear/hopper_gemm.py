@@ -47,10 +47,8 @@ def stage_inputs(
     width = blocks(columns, PANEL) * PANEL
     out = gpu.empty(rows, width, dtype=torch.uint8 if tile.fp8_inputs else x.dtype)
     scales, block = gpu.empty(rows) if tile.fp8_inputs else None, power_of_two(width)
-    share, height = (
-        1 if order is None else len(order) // len(x),
-        1 if table is None else tile.tokens,
-    )
+    share = 1 if order is None else len(order) // len(x)
+    height = 1 if table is None else tile.tokens
     gpu.launch(
         weights.stage_inputs, (rows,), x, out, scales, table, order, columns, width, x.stride(0),
         share, height, block, num_warps=min(max(block // 1024, 1), 16),

@@ -158,7 +158,12 @@ def multiply(
         return
     tile = rule.tile(gpu, weight, len(x), x.itemsize)
     if rule.kernel == "gemv":
-        _gemv(gpu, x, weight, out, tile, epilogue, experts, share)
+        prefetch = tuning.l2_prefetch(gpu, weight, epilogue) if experts is None else L2Prefetch()
+        gpu.launch(
+            products.gemv, (blocks(weight.rows, tile.rows), len(out)),
+            x, weight.values, weight.bias, out, experts, weight.rows, weight.columns, x.stride(0),
+            share, epilogue, tile.rows, tile.columns, prefetch, num_warps=tile.warps, num_stages=1,
+        )  # fmt: skip
     elif rule.kernel == "gemm":
         gemm(gpu, x, weight, out, tile, epilogue)
     else:
@@ -170,25 +175,6 @@ def multiply(
             hopper.fp8_gemv(gpu, x, weight, out, tile, epilogue, experts, share)
         else:
             hopper.int4_gemv(gpu, x, weight, out, epilogue)
-
-
-def _gemv(
-    gpu: Gpu,
-    x: Tensor,
-    weight: Matrix,
-    out: Tensor,
-    tile: tuning.Tile,
-    epilogue: Epilogue,
-    experts: Tensor | None,
-    share: int,
-) -> None:
-    prefetch = tuning.l2_prefetch(gpu, weight, epilogue) if experts is None else L2Prefetch()
-    gpu.launch(
-        products.gemv, (blocks(weight.rows, tile.rows), len(out)),
-        x, weight.values, weight.bias, out, experts,
-        weight.rows, weight.columns, x.stride(0),
-        share, epilogue, tile.rows, tile.columns, prefetch, num_warps=tile.warps, num_stages=1,
-    )  # fmt: skip
 
 
 def gemm(

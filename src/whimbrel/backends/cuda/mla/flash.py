@@ -1,6 +1,7 @@
 """Multi-head latent attention through FlashInfer."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,8 +22,13 @@ class FlashInferLatent:
     """Absorbed attention for the steps that are not recorded."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._wrapper = gpu, None
+        self._gpu = gpu
         self._planned: Tensor | None = None  # the positions of that step's batch
+
+    @cached_property
+    def _wrapper(self) -> Any:
+        workspace = torch.zeros(WORKSPACE, dtype=torch.uint8, device=self._gpu.device)
+        return import_flashinfer().mla.BatchMLAPagedAttentionWrapper(workspace)
 
     @staticmethod
     def check(keys: Sequence[Latents], format: LatentFormat) -> None:
@@ -37,18 +43,12 @@ class FlashInferLatent:
         self, plain: Tensor, rotary: Tensor, cache: Tensor, scale: float, batch: Batch
     ) -> Tensor:
         (_, heads, width), page = plain.shape, cache.shape[1]
-        wrapper: Any = self._wrapper
-        if wrapper is None:
-            workspace = torch.zeros(WORKSPACE, dtype=torch.uint8, device=self._gpu.device)
-            wrapper = self._wrapper = import_flashinfer().mla.BatchMLAPagedAttentionWrapper(
-                workspace
-            )
         if batch.positions is not self._planned:
             offsets, pages = compact_page_tables(batch, page)
             tables = batch.query_starts, offsets.to(pages.device), pages, batch.key_lengths
-            wrapper.plan(
+            self._wrapper.plan(
                 *tables, heads, width, rotary.shape[2], page, True, scale, plain.dtype, cache.dtype
             )
             self._planned = batch.positions
-        mixed: Tensor = wrapper.run(plain, rotary, cache[..., :width], cache[..., width:])
+        mixed: Tensor = self._wrapper.run(plain, rotary, cache[..., :width], cache[..., width:])
         return mixed

@@ -18,15 +18,7 @@ from whimbrel.backends.cuda.mla.kernels import compressor
 from whimbrel.backends.cuda.tensor import store_rows
 from whimbrel.backends.pytorch.key_ranges import key_ranges_of, some_tokens
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.mla import (
-    LATENT_GROUP,
-    KeyRanges,
-    LatentFormat,
-    Latents,
-    MlaOps,
-    PartialRope,
-    UpProjection,
-)
+from whimbrel.ops.mla import KeyRanges, LatentFormat, Latents, MlaOps, PartialRope, UpProjection
 from whimbrel.ops.norm import Norm
 
 
@@ -61,20 +53,7 @@ class CudaMla(MlaOps):
         batch: Batch,
         ratio: int = 1,
     ) -> None:
-        block = max(power_of_two(x.shape[1]), LATENT_GROUP)
-        store_entries(
-            self.gpu,
-            self.page_size,
-            x,
-            norm,
-            rope,
-            vector_of(x.shape[1], rope),
-            cache,
-            None,
-            batch,
-            ratio,
-            block,
-        )
+        store_entries(self.gpu, self.page_size, x, norm, rope, cache, None, batch, ratio)
 
     def attend(
         self,
@@ -105,9 +84,8 @@ class CudaMla(MlaOps):
         if self.flash and batch.spans:
             self.flash.check([keys], format)
             absorbed = self.linear.grouped_linear(plain, up.keys)
-            return self.linear.grouped_linear(
-                self.flash(absorbed, rotary, keys.cache, scale, batch), up.values
-            )
+            latents = self.flash(absorbed, rotary, keys.cache, scale, batch)
+            return self.linear.grouped_linear(latents, up.values)
 
         def expands(tokens: int) -> bool:
             return dispatch.choose(self.gpu, "mla_prompt", tokens).kernel == "expanded"
@@ -141,9 +119,8 @@ class CudaMla(MlaOps):
         gpu, (ratio, width), groups = self.gpu, bias.shape, 2 if overlap else 1
         for x, target in zip((values, gates), state.flatten(0, 1).chunk(2, dim=1), strict=True):
             store_rows(gpu, x, target, batch.slots, adds=False)
-        ranges = batch.memo.get(KeyRanges) or batch.memo.setdefault(
-            KeyRanges, self.key_ranges(batch)
-        )
+        if (ranges := batch.memo.get(KeyRanges)) is None:
+            ranges = batch.memo[KeyRanges] = self.key_ranges(batch)
         size, step = width // groups, 4096 // (groups * ratio)
         out = gpu.empty(len(values), size, dtype=values.dtype)
         gpu.launch(

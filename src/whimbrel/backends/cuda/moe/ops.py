@@ -10,7 +10,7 @@ from whimbrel.backends.cuda import dispatch
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.linear.ops import choose_kernel, gemm, multiply, reorder
-from whimbrel.backends.cuda.moe.kernels import routing
+from whimbrel.backends.cuda.moe.kernels import routing as kernels
 from whimbrel.backends.cuda.packing import Matrix, pack
 from whimbrel.backends.cuda.tuning import Tile
 from whimbrel.core.settings import Quantization
@@ -40,7 +40,15 @@ class CudaMoe(MoeOps):
     def route(
         self, logits: Tensor, routing: Routing, tokens: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return _route(self.gpu, logits, routing, tokens)
+        gpu, (count, experts), top_k, groups = self.gpu, logits.shape, routing.top_k, routing.groups
+        weights, ids = gpu.empty(count, top_k), gpu.empty(count, top_k, dtype=torch.int32)
+        scoring = routing.normalize, routing.scoring, routing.scale
+        gpu.launch(
+            kernels.route, (count,), logits, routing.bias, routing.table, tokens, weights, ids,
+            logits.stride(0), kernels.Rule(experts, top_k, *scoring, groups, routing.kept_groups),
+            *map(power_of_two, (groups, experts // groups, top_k)), num_warps=1,
+        )  # fmt: skip
+        return weights, ids
 
     def experts(
         self,
@@ -54,21 +62,13 @@ class CudaMoe(MoeOps):
     ) -> Tensor:
         weights, ids = weights.contiguous(), ids.contiguous()
         terms = _expert_terms(self.gpu, x, gate_up, down, ids, activation)
-        return _combine(self.gpu, terms, weights, ids, shared)
-
-
-def _route(gpu: Gpu, logits: Tensor, how: Routing, tokens: Tensor | None) -> tuple[Tensor, Tensor]:
-    count, experts = logits.shape
-    weights, ids = gpu.empty(count, how.top_k), gpu.empty(count, how.top_k, dtype=torch.int32)
-    rule = routing.Rule(
-        experts, how.top_k, how.normalize, how.scoring, how.scale, how.groups, how.kept_groups
-    )
-    gpu.launch(
-        routing.route, (count,), logits, how.bias, how.table, tokens, weights, ids,
-        logits.stride(0), rule, *map(power_of_two, (how.groups, experts // how.groups, how.top_k)),
-        num_warps=1,
-    )  # fmt: skip
-    return weights, ids
+        (tokens, top_k), width = ids.shape, terms.shape[1]
+        out = self.gpu.empty(tokens, width, dtype=terms.dtype)
+        self.gpu.launch(
+            kernels.combine, (tokens, blocks(width, _BLOCK)), terms, weights, ids, shared, out,
+            0 if shared is None else shared.stride(0), width, top_k, _BLOCK,
+        )  # fmt: skip
+        return out
 
 
 def choose_expert_kernel(
@@ -117,19 +117,7 @@ def _group_by_expert(gpu: Gpu, ids: Tensor, experts: int, tokens: int) -> tuple[
     table = gpu.empty(pairs // tokens + experts, 3, dtype=torch.int32)
     order = gpu.empty(pairs, dtype=torch.int32)
     gpu.launch(
-        routing.group_by_expert, (experts,), ids, order, table, pairs, len(table), tokens,
+        kernels.group_by_expert, (experts,), ids, order, table, pairs, len(table), tokens,
         256 if pairs <= 1024 else 4096, num_warps=8,
     )  # fmt: skip
     return table, order
-
-
-def _combine(
-    gpu: Gpu, terms: Tensor, weights: Tensor, ids: Tensor, shared: Tensor | None
-) -> Tensor:
-    (tokens, top_k), width = ids.shape, terms.shape[1]
-    out = gpu.empty(tokens, width, dtype=terms.dtype)
-    gpu.launch(
-        routing.combine, (tokens, blocks(width, _BLOCK)), terms, weights, ids, shared, out,
-        0 if shared is None else shared.stride(0), width, top_k, _BLOCK,
-    )  # fmt: skip
-    return out

@@ -19,16 +19,8 @@ class CudaSampling(SamplingOps):
     gpu: Gpu
 
     def fill_pending(self, tokens: Tensor, req_indices: Tensor, state: SamplerState) -> None:
-        grid = (blocks(len(req_indices), _REQUESTS),)
-        self.gpu.launch(
-            sampling.fill_pending,
-            grid,
-            tokens,
-            req_indices,
-            state.last_tokens,
-            len(req_indices),
-            _REQUESTS,
-        )
+        grid, sizes = (blocks(len(req_indices), _REQUESTS),), (len(req_indices), _REQUESTS)
+        self.gpu.launch(sampling.fill_pending, grid, tokens, req_indices, state.last_tokens, *sizes)
 
     def sample(
         self, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
