@@ -21,7 +21,7 @@ from cpu import MODELS
 from whimbrel import LLM, SamplingParams, kernels
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.core.request import Request
-from whimbrel.ops.indexer import IndexFormat, IndexVectors
+from whimbrel.ops.indexer import IndexFormat, IndexOperands, IndexVectors
 from whimbrel.ops.mla import KeyRanges, LatentFormat, Latents
 from whimbrel.ops.tensor import FLOAT8
 
@@ -105,8 +105,8 @@ def sparse() -> None:
     q, weights = (normal(1, 128, 512), normal(1, 128, 64)), normal(1, HEADS)
 
     def attend(selects: bool) -> None:
-        index = queries, weights, stored, IndexFormat(WIDTH, "fp8"), ranges, 2048
-        chosen = ops.indexer.select(*index) if selects else None
+        index = IndexOperands(queries, weights, stored, IndexFormat(WIDTH, "fp8"), ranges)
+        chosen = ops.indexer.select(index, 2048) if selects else None
         ops.mla.attend(*q, [Latents(cache, ranges, chosen)], format, 192**-0.5)
 
     report(

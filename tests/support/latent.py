@@ -12,7 +12,7 @@ from whimbrel.backends.reference.entries import decode_index, decode_latents
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.hyper_connection import Mixing
-from whimbrel.ops.indexer import IndexFormat, IndexVectors
+from whimbrel.ops.indexer import IndexFormat, IndexOperands, IndexVectors
 from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import BFLOAT16
@@ -151,7 +151,7 @@ class Attention:
                 q, weights, batch.positions, rope_for(ops, 8), format, (1.0, 1.0)
             )
             keys = stored_keys(ops, format, requests, ratio)
-            chosen = ops.indexer.select(*queries, keys, format, ranges, self.count)
+            chosen = ops.indexer.select(IndexOperands(*queries, keys, format, ranges), self.count)
         return Latents(self.cache(ops, requests, ratio), ranges, chosen)
 
     def run(self, ops, requests, sets=((1, None),), sinks=None, **columns):

@@ -30,7 +30,7 @@ from whimbrel.core.cache import CacheSpec
 from whimbrel.core.step import NOT_FINITE, PENDING
 from whimbrel.ops.activation import GELU_TANH, SILU, Activation
 from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
-from whimbrel.ops.indexer import Columns, IndexFormat
+from whimbrel.ops.indexer import Columns, IndexFormat, IndexOperands
 from whimbrel.ops.moe import Routing
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState
@@ -222,19 +222,19 @@ class Suite(latent.Suite, recurrent.Suite):
     def test_the_indexer(self, ops, encoding):
         format, requests = IndexFormat(64, encoding), [(90, 1), (0, 3)]
 
-        def arguments(ops, window=None):
+        def operands(ops, window=None):
             batch, weights = batch_for(ops, requests), ops.upload(numbers(1, 4, 8))
             q, rope = inputs(ops, batch, 0, 8, 64), rope_for(ops, 8)
             queries = ops.indexer.index_queries(q, weights, batch.positions, rope, format, (2, 0.3))
             ranges = ops.mla.key_ranges(batch, window=window)
-            return *queries, stored_keys(ops, format, requests), format, ranges
+            return IndexOperands(*queries, stored_keys(ops, format, requests), format, ranges)
 
         def logits(ops, columns, window=None):
-            out = ops.indexer.index_logits(*arguments(ops, window), uploaded(ops, columns))
+            out = ops.indexer.index_logits(operands(ops, window), uploaded(ops, columns))
             return np.nan_to_num(host(ops, out), nan=np.nan, neginf=-99)
 
         def chosen(ops):
-            return [ops.upload(np.sort(host(ops, ops.indexer.select(*arguments(ops), 7))))]
+            return [ops.upload(np.sort(host(ops, ops.indexer.select(operands(ops), 7))))]
 
         blocks = np.array([[5, 1]] + [[0, 2]] * 3, np.int32)
         # A GPU's FP8 matrix instructions sum with fewer bits than float32 has.

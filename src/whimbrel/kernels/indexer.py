@@ -6,7 +6,7 @@ from numbers import Real
 import numpy as np
 
 from whimbrel.kernels.tensors import FLOATS, Device, check, check_count, device_of, type_of
-from whimbrel.ops.indexer import Columns, IndexFormat, IndexVectors
+from whimbrel.ops.indexer import Columns, IndexFormat, IndexOperands, IndexVectors
 from whimbrel.ops.mla import SCALE_BYTES, KeyRanges, PartialRope
 from whimbrel.ops.tensor import FLOAT8, Tensor
 
@@ -46,14 +46,10 @@ def fused_indexer_q_rope_quant(
         problem = f"positions must be from 0 to {len(cos_sin) - 1}"
         ctx.require(lambda: (places >= 0) & (places < len(cos_sin)), problem)
         queries = ctx.view(q) if ctx.on_gpu or type_of(q) == "float32" else ctx.convert(q)
-        (values, scales), folded = ctx.ops.indexer.index_queries(
-            queries,
-            ctx.convert(weights, "float32"),
-            ctx.convert(positions, "int32"),
-            PartialRope(ctx.convert(cos_sin, "float32")),
-            format,
-            (float(softmax_scale), float(head_scale)),
-        )
+        inputs = queries, ctx.convert(weights, "float32"), ctx.convert(positions, "int32")
+        rope = PartialRope(ctx.convert(cos_sin, "float32"))
+        factors = float(softmax_scale), float(head_scale)
+        (values, scales), folded = ctx.ops.indexer.index_queries(*inputs, rope, format, factors)
         values = ctx.export(values, q, None if fp4 else FLOAT8.name)
         scales = ctx.export(scales, q, "int32")[..., 0] if fp4 else None
         return (values, scales), ctx.export(folded, q)
@@ -123,9 +119,8 @@ def fp8_fp4_paged_mqa_logits(
         if each != 1:  # on a GPU every step here is a kernel, and a twentieth of a short call
             tables = tables[call.multiples(requests * each, 1) // max(each, 1)]
         ranges = KeyRanges(lens.reshape(-1), limit, None, tables, table.reshape(-1), run=each)
-        return call.logits(
-            keys, ranges, call.candidates(blocks, block_size) or Columns(int(max_context_len))
-        )
+        columns = call.candidates(blocks, block_size) or Columns(int(max_context_len))
+        return call.logits(keys, ranges, columns)
 
 
 def indexer_topk(
@@ -137,9 +132,8 @@ def indexer_topk(
     """
     check_count("k", k, 1)
     with _IndexerCall(q_out, weights, rank=3) as call:
-        keys, ranges = call.dense(kv, ks, ke)
-        chosen = call.ops.indexer.select(call.q, call.weights, keys, call.format, ranges, int(k))
-        return call.export(chosen, weights)
+        operands = call.operands(*call.dense(kv, ks, ke))
+        return call.export(call.ops.indexer.select(operands, int(k)), weights)
 
 
 def _format(width: int, heads: int, *, fp4: bool, hadamard: bool = False) -> IndexFormat:
@@ -182,13 +176,8 @@ class _IndexerCall(Device):
         if device_of("keys", values) and type_of(values) not in self._types:
             raise TypeError(f"q is {self.format.encoding}, but the keys are {type_of(values)}")
         check("keys", values, self.device, self._types, (None, size))
-        check(
-            "key_scales",
-            scales,
-            self.device,
-            ("int32" if self._fp4 else "float32",),
-            (len(values),),
-        )
+        scale_type = "int32" if self._fp4 else "float32"
+        check("key_scales", scales, self.device, (scale_type,), (len(values),))
         for name, bound in ("ks", ks), ("ke", ke):
             check(name, bound, self.device, ("int32",), (self._tokens,))
         count = len(values)
@@ -224,10 +213,11 @@ class _IndexerCall(Device):
             blocks.shape[1] * size, blocks=self.convert(blocks, "int32"), block_size=int(size)
         )
 
+    def operands(self, keys: IndexVectors, ranges: KeyRanges) -> IndexOperands:
+        return IndexOperands(self.q, self.weights, keys, self.format, ranges)
+
     def logits(self, keys: IndexVectors, ranges: KeyRanges, columns: Columns) -> Tensor:
-        out = self.ops.indexer.index_logits(
-            self.q, self.weights, keys, self.format, ranges, columns
-        )
+        out = self.ops.indexer.index_logits(self.operands(keys, ranges), columns)
         return self.export(out, self._like)
 
     def multiples(self, count: int, step: int) -> Tensor:

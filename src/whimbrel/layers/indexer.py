@@ -8,7 +8,7 @@ from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.indexer import IndexEncoding, IndexFormat, IndexVectors
+from whimbrel.ops.indexer import IndexEncoding, IndexFormat, IndexOperands, IndexVectors
 from whimbrel.ops.mla import KeyRanges, MlaOps, PartialRope
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Tensor
@@ -60,11 +60,9 @@ class Indexer:
         ops.indexer.store_index_keys(keys, self._norm, rope, format, stored, batch, shape.ratio)
         q = ops.view(self._query(query_latent), (keys.shape[0], shape.heads, shape.head_dim))
         scales = shape.head_dim**-0.5, shape.heads**-0.5
-        queries, weights = ops.indexer.index_queries(
-            q, weights, batch.positions, rope, format, scales
-        )
+        queries = ops.indexer.index_queries(q, weights, batch.positions, rope, format, scales)
         ranges = key_ranges_of(ops.mla, batch, shape.ratio)
-        return ops.indexer.select(queries, weights, stored, format, ranges, shape.top_k)
+        return ops.indexer.select(IndexOperands(*queries, stored, format, ranges), shape.top_k)
 
 
 def _choose_format(scope: Scope, shape: IndexerShape) -> IndexFormat:

@@ -42,6 +42,16 @@ class IndexVectors(NamedTuple):
     scales: Tensor | None  # 4 of uint8: a float32, or MXFP4's exponents
 
 
+class IndexOperands(NamedTuple):
+    """The queries and keys that the indexer scores against each other."""
+
+    q: IndexVectors
+    weights: Tensor  # float32 [tokens, heads]; `index_queries` returns both
+    keys: IndexVectors
+    format: IndexFormat
+    ranges: KeyRanges
+
+
 @dataclass(frozen=True)
 class Columns:
     """How a row of the indexer's logits is laid out. By default, column `c` is key `c`.
@@ -93,27 +103,11 @@ class IndexerOps(ABC):
         """
 
     @abstractmethod
-    def index_logits(
-        self,
-        q: IndexVectors,
-        weights: Tensor,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        columns: Columns,
-    ) -> Tensor:
+    def index_logits(self, operands: IndexOperands, columns: Columns) -> Tensor:
         """Score keys as `Σ weights · max(0, q · key)` over heads: float32 `[tokens, columns]`."""
 
     @abstractmethod
-    def select(
-        self,
-        q: IndexVectors,
-        weights: Tensor,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        count: int,
-    ) -> Tensor:
+    def select(self, operands: IndexOperands, count: int) -> Tensor:
         """Choose each token's `count` keys with the largest logits: int32 `[tokens, count]`.
 
         The earlier key wins a tie. Keys are counted from the start of the token's range, and

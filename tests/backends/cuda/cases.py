@@ -16,7 +16,7 @@ from whimbrel.backends.pytorch.arrays import torch_type
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import SILU
 from whimbrel.ops.attention import PLAIN
-from whimbrel.ops.indexer import Columns, IndexFormat, IndexVectors
+from whimbrel.ops.indexer import Columns, IndexFormat, IndexOperands, IndexVectors
 from whimbrel.ops.mla import KeyRanges, LatentFormat, Latents
 from whimbrel.ops.recurrent import Convolution, Decay
 
@@ -229,17 +229,16 @@ def index_logits(heads, *, paged):
             )
             weights = normal(ops, tokens, heads, dtype=torch.float32)
             paging = {"tables": starts, "pages": table, "run": tokens} if paged else {}
-            arguments = (
+            operands = IndexOperands(
                 IndexVectors(q.view(torch.uint8), None), weights, IndexVectors(*stored),
                 IndexFormat(128, "fp8"), KeyRanges(starts + length, length, **paging),
-                Columns(length),
             )  # fmt: skip
 
             def expected():
                 scores = (q.float() @ (values.float() * scales).T).relu()
                 return torch.einsum("th,thk->tk", weights, scores)
 
-            return Trial(lambda: ops.indexer.index_logits(*arguments), expected)
+            return Trial(lambda: ops.indexer.index_logits(operands, Columns(length)), expected)
 
         return trial
 

@@ -38,7 +38,7 @@ from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import GELU_TANH, SILU
 from whimbrel.ops.attention import Rotary, Variant
 from whimbrel.ops.hyper_connection import Mixing
-from whimbrel.ops.indexer import IndexFormat, IndexVectors
+from whimbrel.ops.indexer import IndexFormat, IndexOperands, IndexVectors
 from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
 from whimbrel.ops.moe import Routing
 from whimbrel.ops.norm import Norm
@@ -171,8 +171,9 @@ def deepseek(ops):
         queries = ops.indexer.index_queries(
             q[..., :128], x[:, :64], batch.positions, rope, format, (1, 1)
         )
-        chosen = ops.indexer.select(*queries, keys, format, ranges, 128)
-        ops.indexer.select(*queries, keys, format, replace(ranges, masks=batch.tokens), 128)
+        operands = IndexOperands(*queries, keys, format, ranges)
+        chosen = ops.indexer.select(operands, 128)
+        ops.indexer.select(operands._replace(ranges=replace(ranges, masks=batch.tokens)), 128)
     for dtype, own in ("bfloat16", None), ("float8_e4m3fn", chosen):
         format = LatentFormat(512, 64, dtype)
         keys = Latents(ops.attention.allocate_cache(format.spec(), 16), ranges, own)

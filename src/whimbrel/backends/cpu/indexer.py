@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from whimbrel import _native
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.indexer import Columns, IndexerOps, IndexFormat, IndexVectors
-from whimbrel.ops.mla import KeyRanges, PartialRope
+from whimbrel.ops.indexer import Columns, IndexerOps, IndexFormat, IndexOperands, IndexVectors
+from whimbrel.ops.mla import PartialRope
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Array
 
@@ -40,24 +40,8 @@ class CpuIndexer(IndexerOps):
     ) -> None:
         self.native.store_index_keys(x, norm, rope, format, keys, batch, ratio)
 
-    def index_logits(
-        self,
-        q: IndexVectors,
-        weights: Array,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        columns: Columns,
-    ) -> Array:
-        return self.native.index_logits(q, weights, keys, format, ranges, columns)
+    def index_logits(self, operands: IndexOperands, columns: Columns) -> Array:
+        return self.native.index_logits(*operands, columns)
 
-    def select(
-        self,
-        q: IndexVectors,
-        weights: Array,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        count: int,
-    ) -> Array:
-        return self.native.select(q, weights, keys, format, ranges, count)
+    def select(self, operands: IndexOperands, count: int) -> Array:
+        return self.native.select(*operands, count)

@@ -12,7 +12,7 @@ from whimbrel.backends.pytorch.mla import apply_rope, rotary_part, rows_to_store
 from whimbrel.backends.pytorch.ranking import top_indices
 from whimbrel.backends.pytorch.rounding import divide
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.indexer import Columns, IndexerOps, IndexFormat, IndexVectors
+from whimbrel.ops.indexer import Columns, IndexerOps, IndexFormat, IndexOperands, IndexVectors
 from whimbrel.ops.mla import SCALE_BYTES, SMALLEST_PEAK, KeyRanges, PartialRope
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import FLOAT8_MAX
@@ -61,17 +61,10 @@ class TorchIndexer(TorchOps, IndexerOps):
 
         self.context.host_callback(work, x)
 
-    def index_logits(
-        self,
-        q: IndexVectors,
-        weights: Tensor,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        columns: Columns,
-    ) -> Tensor:
-        queries, out = _decode(q, format), weights.new_empty(len(weights), columns.count)
-        column, size = self.arange(columns.count), columns.block_size
+    def index_logits(self, operands: IndexOperands, columns: Columns) -> Tensor:
+        q, weights, keys, format, ranges = operands
+        out: Tensor = weights.new_empty(len(weights), columns.count)
+        queries, column, size = _decode(q, format), self.arange(columns.count), columns.block_size
         for rows in pieces(len(out), columns.count * max(queries.shape[1:])):
             part = some_tokens(ranges, rows)
             starts, _ = spans(part)
@@ -83,16 +76,9 @@ class TorchIndexer(TorchOps, IndexerOps):
             out[rows] = _logits(queries[rows], weights[rows], keys, format, part, wanted)
         return out
 
-    def select(
-        self,
-        q: IndexVectors,
-        weights: Tensor,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        count: int,
-    ) -> Tensor:
-        out = weights.new_empty(len(weights), count, dtype=torch.int32)
+    def select(self, operands: IndexOperands, count: int) -> Tensor:
+        q, weights, keys, format, ranges = operands
+        out: Tensor = weights.new_empty(len(weights), count, dtype=torch.int32)
 
         def work(q: IndexVectors, weights: Tensor, out: Tensor) -> None:
             queries, longest = _decode(q, format), longest_span(ranges)

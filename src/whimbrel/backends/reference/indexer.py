@@ -7,8 +7,8 @@ import numpy as np
 from whimbrel.backends.reference import entries
 from whimbrel.backends.reference.mla import key_span, locate, rows_to_store
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.indexer import Columns, IndexerOps, IndexFormat, IndexVectors
-from whimbrel.ops.mla import KeyRanges, PartialRope
+from whimbrel.ops.indexer import Columns, IndexerOps, IndexFormat, IndexOperands, IndexVectors
+from whimbrel.ops.mla import PartialRope
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import Array
 
@@ -53,15 +53,8 @@ class ReferenceIndexer(IndexerOps):
         for stored, encoded in zip(keys, entries.encode_index(x, format), strict=True):
             np.asarray(stored)[places] = encoded
 
-    def index_logits(
-        self,
-        q: IndexVectors,
-        weights: Array,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        columns: Columns,
-    ) -> Array:
+    def index_logits(self, operands: IndexOperands, columns: Columns) -> Array:
+        q, weights, keys, format, ranges = operands
         out = np.full((len(weights), columns.count), -np.inf, np.float32)
         for token, heads in enumerate(entries.decode_index(q, format)):
             start, end = key_span(ranges, token)
@@ -73,26 +66,16 @@ class ReferenceIndexer(IndexerOps):
                 wanted += start
             seen = (wanted >= max(start, 0)) & (wanted < end)
             places = locate(ranges, token, wanted[seen], keys.values.shape[1])
-            k = entries.decode_index(
-                IndexVectors(*(np.asarray(part)[places] for part in keys)), format
-            )
+            stored = IndexVectors(*(np.asarray(part)[places] for part in keys))
+            k = entries.decode_index(stored, format)
             out[token, seen] = weights[token] @ np.maximum(heads @ k.T, 0)
         return out
 
-    def select(
-        self,
-        q: IndexVectors,
-        weights: Array,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        count: int,
-    ) -> Array:
-        chosen = np.full((len(weights), count), -1, np.int32)
-        for token, row in enumerate(
-            self.index_logits(q, weights, keys, format, ranges, Columns(ranges.limit))
-        ):
-            start, end = key_span(ranges, token)
+    def select(self, operands: IndexOperands, count: int) -> Array:
+        logits = self.index_logits(operands, Columns(operands.ranges.limit))
+        chosen = np.full((len(logits), count), -1, np.int32)
+        for token, row in enumerate(logits):
+            start, end = key_span(operands.ranges, token)
             seen = np.arange(max(start, 0), end)
             best = np.sort(seen[np.argsort(-row[seen], kind="stable")[:count]])
             chosen[token, : len(best)] = best - start

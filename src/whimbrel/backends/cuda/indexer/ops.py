@@ -13,8 +13,8 @@ from whimbrel.backends.cuda.kernels import entries
 from whimbrel.backends.cuda.key_ranges import as_argument, paging
 from whimbrel.backends.pytorch.key_ranges import some_tokens
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.indexer import Columns, IndexerOps, IndexFormat, IndexVectors
-from whimbrel.ops.mla import SCALE_BYTES, KeyRanges, PartialRope
+from whimbrel.ops.indexer import Columns, IndexerOps, IndexFormat, IndexOperands, IndexVectors
+from whimbrel.ops.mla import SCALE_BYTES, PartialRope
 from whimbrel.ops.norm import Norm
 
 _SCRATCH_BYTES = 2**29
@@ -64,35 +64,18 @@ class CudaIndexer(IndexerOps):
         stored = keys.values, keys.scales.view(torch.int32)
         store_entries(self.gpu, self.page_size, x, norm, rope, *stored, batch, ratio, format)
 
-    def index_logits(
-        self,
-        q: IndexVectors,
-        weights: Tensor,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        columns: Columns,
-    ) -> Tensor:
-        out = self.gpu.empty(len(weights), columns.count)
+    def index_logits(self, operands: IndexOperands, columns: Columns) -> Tensor:
+        out = self.gpu.empty(len(operands.weights), columns.count)
         if columns.clean:
             out.fill_(-torch.inf)
-        operands = _as_fp8(self.gpu, q, weights, keys, format, ranges, columns)
-        _fill(self.gpu, *operands, ranges, columns, out)
+        _fill(self.gpu, _as_fp8(self.gpu, operands, columns), columns, out)
         return out
 
-    def select(
-        self,
-        q: IndexVectors,
-        weights: Tensor,
-        keys: IndexVectors,
-        format: IndexFormat,
-        ranges: KeyRanges,
-        count: int,
-    ) -> Tensor:
+    def select(self, operands: IndexOperands, count: int) -> Tensor:
         """Select the top keys a few rows at a time, which bounds the memory for logits."""
-        gpu, tokens = self.gpu, len(weights)
+        gpu, tokens, ranges = self.gpu, len(operands.weights), operands.ranges
         columns = Columns(blocks(max(ranges.limit, 1), _ALIGNMENT) * _ALIGNMENT)
-        queries, weights, keys, format = _as_fp8(gpu, q, weights, keys, format, ranges, columns)
+        q, weights, keys, format, _ = _as_fp8(gpu, operands, columns)
         listed = min(max(2 * power_of_two(count), 1024), _MOST_LISTED)
         most = max(_SCRATCH_BYTES // (4 * (columns.count + listed)) // _ALIGNMENT, 1) * _ALIGNMENT
         scratch = gpu.empty(min(tokens, most), columns.count)
@@ -103,7 +86,8 @@ class CudaIndexer(IndexerOps):
             rows = slice(first, min(first + most, tokens))
             part = some_tokens(ranges, rows)
             if ranges.limit > count:
-                _fill(gpu, queries[rows], weights[rows], keys, format, part, columns, scratch)
+                queries = IndexVectors(q.values[rows], None), weights[rows]
+                _fill(gpu, IndexOperands(*queries, keys, format, part), columns, scratch)
             gpu.launch(
                 selection.select, (rows.stop - first,), scratch, as_argument(part), marks, lists,
                 out[rows], columns.count, count, listed, num_warps=tuning.selection_warps(listed),
@@ -111,26 +95,23 @@ class CudaIndexer(IndexerOps):
         return out
 
 
-def _as_fp8(
-    gpu: Gpu,
-    q: IndexVectors,
-    weights: Tensor,
-    keys: IndexVectors,
-    format: IndexFormat,
-    ranges: KeyRanges,
-    columns: Columns,
-) -> tuple[Tensor, Tensor, IndexVectors, IndexFormat]:
-    """Convert MXFP4 queries to FP8, and keys too if many queries will read them."""
+def _as_fp8(gpu: Gpu, operands: IndexOperands, columns: Columns) -> IndexOperands:
+    """Convert MXFP4 queries to FP8, and keys too if many queries will read them.
+
+    The result's `format` is that of its keys.
+    """
+    q, weights, keys, format, ranges = operands
     weights, queries = weights.contiguous(), q.values.contiguous()
     if format.encoding != "mxfp4":
-        return queries, weights, keys, format
+        return IndexOperands(IndexVectors(queries, None), weights, keys, format, ranges)
     assert q.scales is not None and keys.scales is not None
     codes, folded = _widen(gpu, queries.flatten(0, 1), q.scales.flatten(0, 1), weights)
     if ranges.tables is None and columns.blocks is None:
         values, scales = _widen(gpu, keys.values[0], keys.scales[0], None)
         keys = IndexVectors(values[None], scales[None, :, None].view(torch.uint8))
         format = replace(format, encoding="fp8")
-    return codes.view(*weights.shape, format.width), folded.view(weights.shape), keys, format
+    q = IndexVectors(codes.view(*weights.shape, format.width), None)
+    return IndexOperands(q, folded.view(weights.shape), keys, format, ranges)
 
 
 def _widen(
@@ -145,16 +126,9 @@ def _widen(
     return codes, scales
 
 
-def _fill(
-    gpu: Gpu,
-    queries: Tensor,
-    weights: Tensor,
-    keys: IndexVectors,
-    format: IndexFormat,
-    ranges: KeyRanges,
-    columns: Columns,
-    out: Tensor,
-) -> None:
+def _fill(gpu: Gpu, operands: IndexOperands, columns: Columns, out: Tensor) -> None:
+    """Write the logits of `operands`, which come from `_as_fp8`, to `out`."""
+    (queries, _), weights, keys, format, ranges = operands
     assert keys.scales is not None
     (tokens, heads), values, scales = weights.shape, keys.values, keys.scales.view(torch.int32)
     if not (tokens and ranges.limit and columns.count):
