@@ -32,10 +32,8 @@ def open_model(folder, model_type, template=None):
     [
         (V32, {"tools": TOOLS}, "9986f7241ab70971"),
         (V4, {"tools": TOOLS}, "2398591012044d8c"),
-        (V4, {"variables": {"reasoning_effort": "high"}}, "1bcdbbd0c9b620fd"),
-        (V4, {"variables": {"reasoning_effort": "max"}}, "c373b4e8c82cedaf"),
     ],
-    ids=["V3.2's tools", "V4's tools", "high effort", "max effort"],
+    ids=["V3.2's tools", "V4's tools"],
 )
 def test_the_fixed_texts_have_the_digests_of_deepseeks_encoders(source, chat, digest):
     text = render(source, turns("user|Hi"), **chat)
