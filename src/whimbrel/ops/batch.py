@@ -41,6 +41,15 @@ class GroupPages(NamedTuple):
     max_keys: int | None = None
 
 
+class OutputQueries(NamedTuple):
+    """A batch's output rows, each as a request of one query. The fields are as in `Batch`."""
+
+    positions: Tensor
+    query_starts: Tensor
+    key_lengths: Tensor
+    page_starts: Mapping[CacheKind, Tensor]
+
+
 @dataclass(frozen=True)
 class Batch:
     """The tokens of all requests, packed along one axis. Every tensor is int32.
@@ -72,6 +81,7 @@ class Batch:
     masks: Tensor | None = None
     # The fields above are those of the full group. Without `groups`, they serve every cache.
     groups: Mapping[CacheKind, GroupPages] = field(default_factory=dict)
+    output_queries: OutputQueries | None = None  # if `output_rows` are all requests' last rows
     dp_metadata: DpMetadata | None = None  # if there are other replicas
     micro_batches: tuple[MicroBatch, ...] = ()  # two, if they are to overlap
     # What layers work out once for a forward pass.
@@ -80,6 +90,25 @@ class Batch:
     def fresh(self) -> "Batch":
         """The same tensors, with an empty memo."""
         return replace(self)
+
+    def for_outputs(self) -> "Batch":
+        """The output rows alone, as decodes, for layers that read KV caches and write none.
+
+        `tokens`, `slots` and `output_rows` stay those of the whole batch.
+        """
+        assert self.output_queries
+        positions, query_starts, key_lengths, starts = self.output_queries
+        return replace(
+            self,
+            positions=positions,
+            query_starts=query_starts,
+            key_lengths=key_lengths,
+            page_starts=starts["full"],
+            decodes=positions.shape[0],
+            max_queries=1,
+            spans=(),
+            groups={k: group._replace(page_starts=starts[k]) for k, group in self.groups.items()},
+        )
 
     def for_group(self, kind: CacheKind) -> "Batch":
         """The same queries, with the slots and pages of one cache group."""

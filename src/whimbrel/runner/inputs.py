@@ -13,7 +13,7 @@ from whimbrel.core.cache import RESERVED_PAGE, GroupCapacity
 from whimbrel.core.settings import Capacity
 from whimbrel.core.step import Chunks
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.batch import Batch, GroupPages
+from whimbrel.ops.batch import Batch, GroupPages, OutputQueries
 from whimbrel.ops.tensor import Tensor
 from whimbrel.runner.page_tables import PageTables
 
@@ -28,6 +28,11 @@ class Shape(NamedTuple):
     decodes: int
     samples: int
     targets: int
+
+    @property
+    def has_output_queries(self) -> bool:
+        """Whether only some rows need logits, and each of those is its request's last."""
+        return self.samples < self.tokens and not self.targets
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,10 @@ class InputBuffer:
     def __init__(self, ops: Backend, capacity: Capacity, page_tables: PageTables) -> None:
         self._ops, self._capacity, self._page_tables = ops, capacity, page_tables
         requests, tokens = capacity.max_num_seqs, capacity.step_tokens
-        largest = Shape(tokens, requests, requests, requests, tokens)
-        self._buffer = ops.zeros((_offsets(self._lengths(largest))[-1],), np.int32)
+        scoring = Shape(tokens, requests, requests, requests, tokens)
+        sampling = Shape(tokens + 1, requests, requests, requests, 0)  # has output queries
+        size = max(_offsets(self._lengths(shape))[-1] for shape in (scoring, sampling))
+        self._buffer = ops.zeros((size,), np.int32)
 
     def fill(self, chunks: Chunks) -> Shape:
         """Write the columns for `chunks`, once the work before them is done."""
@@ -79,11 +86,14 @@ class InputBuffer:
         ]
         for group in self._capacity.groups:
             columns += self._group_columns(group, req_indices, owners, positions)
+        shape = Shape(len(positions), len(chunks), decodes, len(sampled_rows), len(targets))
+        if shape.has_output_queries:
+            columns += self._output_columns(chunks)
         flat = array("i")
         for column in columns:
             flat.fromlist(column + [0] * (-len(column) % _ALIGNMENT))
         self._ops.write(self._buffer[: len(flat)], np.frombuffer(flat, np.int32))
-        return Shape(len(positions), len(chunks), decodes, len(sampled_rows), len(targets))
+        return shape
 
     def inputs(
         self, shape: Shape, max_queries: int, max_keys: int, spans: Sequence[tuple[int, int]] = ()
@@ -102,6 +112,11 @@ class InputBuffer:
             if group.kind == "encoder":
                 pages = pages._replace(key_lengths=own_lengths, max_keys=group.length)
             groups[group.kind] = pages
+        output_queries = None
+        if shape.has_output_queries:
+            starts, ends, *tables = views
+            by_kind = dict(zip(groups, tables, strict=True))
+            output_queries = OutputQueries(sampling[2], starts, ends, by_kind)
         every_row = shape.samples == shape.tokens and not shape.targets
         batch = Batch(
             tokens=tokens,
@@ -117,6 +132,7 @@ class InputBuffer:
             max_keys=max_keys,
             spans=tuple(spans),
             groups=groups,
+            output_queries=output_queries,
         )
         return Inputs(batch, *sampling)
 
@@ -139,6 +155,14 @@ class InputBuffer:
             key_lengths = [0 if pages[at] == RESERVED_PAGE else group.length for at in page_starts]
         return [slots, [*page_starts, 0], key_lengths]
 
+    def _output_columns(self, chunks: Chunks) -> list[list[int]]:
+        """The `query_starts`, `key_lengths` and each group's `page_starts` of `OutputQueries`."""
+        owners = list(compress(chunks.req_indices, chunks.samples))
+        ends = compress(map(add, chunks.starts, chunks.lengths), chunks.samples)
+        widths = (self._page_tables[group.kind].width for group in self._capacity.groups)
+        tables = ([*(owner * width for owner in owners), 0] for width in widths)
+        return [list(range(len(owners) + 1)), list(ends), *tables]
+
     def _lengths(self, shape: Shape) -> list[int]:
         """The length of each column in `fill`."""
         tokens, requests, decodes, samples, targets = shape
@@ -146,6 +170,8 @@ class InputBuffer:
         lengths += [decodes, samples, samples, targets]
         for group in self._capacity.groups:
             lengths += [tokens, requests + 1, requests if group.kind == "encoder" else 0]
+        if shape.has_output_queries:
+            lengths += [samples + 1, samples] + [samples + 1] * len(self._capacity.groups)
         return lengths
 
 
