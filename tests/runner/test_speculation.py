@@ -29,7 +29,9 @@ def with_draft(folder, family="llama", noise=0.01):
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "llama4_text", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma3_text", "gemma4_text", "llama4_text", "deepseek_v32"]
+)
 def test_a_tree(tmp_path, family, device):
     model, flags = with_draft(tmp_path, family)
     prompts = [random_prompt(50), random_prompt(1, 1)]

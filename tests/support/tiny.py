@@ -42,11 +42,31 @@ EXPERT_FAMILIES = {
 _WINDOW = {"sliding_window": 20}
 _GEMMA = _WINDOW | {"head_dim": 16, "query_pre_attn_scalar": 9, "final_logit_softcapping": 4.0}
 _TWO_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = _WINDOW | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "final_logit_softcapping": 4.0,
+}
 VARIANT_FAMILIES = {
     "cohere": {"use_qk_norm": True, "logit_scale": 0.7},
     "cohere2": _WINDOW | _TWO_KINDS | {"logit_scale": 0.7},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | _TWO_KINDS,
+    # The features of every published shape at once. The last two layers share the others' caches.
+    "gemma4_text": _GEMMA4 | {
+        "num_hidden_layers": 4,
+        "layer_types": _TWO_KINDS["layer_types"] * 2,
+        "attention_k_eq_v": True,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 256,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
     "gpt_oss": _WINDOW | {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 16},
     "granite": {key: value for key, value in _GRANITE.items() if key != "num_local_experts"},
     "llama4_text": {
@@ -61,7 +81,7 @@ VARIANT_FAMILIES = {
     },
     "mistral": _WINDOW,
     "smollm3": {"no_rope_layer_interval": 2},
-}
+}  # fmt: skip
 _EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = _EXPERTS | {
     "num_key_value_heads": 4,
@@ -134,6 +154,8 @@ def randomized(model):
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0, 0.2)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.4, 0.9)
             elif name.endswith("tid2eid"):
                 buffer.copy_(torch.rand(len(buffer), 8).argsort()[:, : buffer.shape[1]])
         for name, parameter in model.named_parameters():
@@ -141,6 +163,10 @@ def randomized(model):
                 parameter.uniform_(-6, 0)
             elif parameter.ndim > 1:
                 parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+            elif "Gemma4" in type(model).__name__ and name.endswith("q_norm.weight"):
+                parameter.normal_(0.25, 0.08)  # in place of a scale on the scores
+            elif ".router." in name and name.endswith("scale"):
+                parameter.normal_(1 if "per_expert" in name else len(parameter) ** 0.5, 0.3)
             else:
                 parameter.normal_(1 if "norm" in name else 0, 0.3)
     return model.eval()

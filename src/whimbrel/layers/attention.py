@@ -47,6 +47,8 @@ class AttentionShape:
     output_gate: bool = False  # whether `q_proj` also gives a sigmoid gate, after each head
     head_norm: NormKind | None = None  # of each query and key head, before RoPE
     norm_per_head: bool = False  # whether each head has weights of its own for that
+    value_norm_eps: float | None = None  # if given, each value head gets an RMSNorm with no weight
+    has_v_proj: bool = True  # if not, values are the keys before their norm and RoPE
     causal: bool = True
     window: int | None = None  # this and the next two are as in `Variant`
     chunk: int | None = None
@@ -101,7 +103,8 @@ class Attention:
         own = {"q": queries, "k": keys, "v": keys}
         self._heads = [span.stop - span.start for span in own.values()]
         inputs = math.prod(input_norm.weight.shape)
-        parts = [_projection(scope, name, span, inputs, shape) for name, span in own.items()]
+        names = "qkv" if shape.has_v_proj else "qk"
+        parts = [_projection(scope, name, own[name], inputs, shape) for name in names]
         if shape.output_gate:
             parts.append(_projection(scope, "gate", queries, inputs, shape))
         self._qkv = Projections(scope, parts)
@@ -109,6 +112,7 @@ class Attention:
         output = scope.find("o_proj", "out_proj")
         self._output = OutputProjection(output, *sizes, bias=shape.output_bias)
 
+        self._value_norm = _value_norm(scope, shape, self._heads[2])
         self._norms = _head_norms(scope, shape, own)
         cos_sin = scope.rope_table(shape.rope, shape.rotary_dim) if shape.rope else None
         self._rotary = Rotary(cos_sin, *() if shape.norm_per_head else self._norms)
@@ -121,14 +125,23 @@ class Attention:
             sinks = (scope / "sinks").array(shape.heads)[queries]
             variant = replace(variant, sinks=scope.ops.upload(sinks))
         if scope.kv_cache_dtype == "fp8":
-            variant = replace(variant, scales=self._scales(scope, input_norm, *parts[1:3]))
+            variant = replace(variant, scales=self._scales(scope, input_norm, parts[1 : len(names)]))
         self._variant = variant
         self._cache = cache or self._declare_cache(scope)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Cache the tokens' keys and values, and attend: `[tokens, hidden]` → the same."""
         batch, parts = self._cache.view(batch), self._qkv(x)
+        if not self._shape.has_v_proj:
+            parts.insert(2, parts[1])
         return self._attend(self._store(parts[:3], batch), batch, *parts[3:])
+
+    def read_cache(self, q: Tensor, batch: Batch) -> Tensor:
+        """Attend from another layer's queries `[tokens, heads, head_dim]` → the same."""
+        cache, scale = self._cache, self._shape.scale
+        return self._ops.attention.attention(
+            q, cache.storage, cache.view(batch), scale, self._variant
+        )
 
     def _declare_cache(self, scope: Scope) -> Cache:
         entry, variant = (2, self._heads[1], self._shape.head_dim), self._variant
@@ -138,6 +151,8 @@ class Attention:
     def _store(self, parts: list[Tensor], batch: Batch) -> Tensor:
         """Cache k and v of the projected `parts`, and return q as `[tokens, heads, head_dim]`."""
         ops = self._ops
+        if self._value_norm:
+            parts[2] = ops.norm.rms_norm(parts[2], self._value_norm)
         if self._shape.norm_per_head:
             parts[:2] = map(ops.norm.rms_norm, parts, self._norms)
         q, k, v = (
@@ -157,14 +172,16 @@ class Attention:
             mixed = self._ops.activation.multiply(gate, mixed, sigmoid=True)
         return self._output(mixed)
 
-    def _scales(self, scope: Scope, norm: Norm, keys: Weight, values: Weight) -> CacheScales:
+    def _scales(self, scope: Scope, norm: Norm, weights: list[Weight]) -> CacheScales:
         """Return the FP8 cache's scales: the checkpoint's, or else ones that cannot saturate."""
+        keys, values = weights[0], weights[-1]  # one matrix may give both
         key, value = (stored_scale(scope, letter) for letter in "kv")
         if key is None:
             source = (self._norms[1], None) if self._norms else (norm, keys)
             rope_gain = math.sqrt(2) * self._shape.rope.amplitude if self._shape.rope else 1
             key = safe_scale(largest_output(scope.ops, *source) * rope_gain)
-        return CacheScales(key, value or safe_scale(largest_output(scope.ops, norm, values)))
+        source = (self._value_norm, None) if self._value_norm else (norm, values)
+        return CacheScales(key, value or safe_scale(largest_output(scope.ops, *source)))
 
 
 def _projection(scope: Scope, name: str, own: slice, inputs: int, shape: AttentionShape) -> Weight:
@@ -177,6 +194,14 @@ def _projection(scope: Scope, name: str, own: slice, inputs: int, shape: Attenti
         return weight
     within = np.arange(shape.head_dim, width) if name == "gate" else shape.pair_order
     return take_rows(weight, np.arange(weight.shape[0]).reshape(-1, width)[:, within].ravel())
+
+
+def _value_norm(scope: Scope, shape: AttentionShape, heads: int) -> Norm | None:
+    """Make the norm of each of this rank's value heads, if the layer has one."""
+    if shape.value_norm_eps is None:
+        return None
+    ones = np.ones((heads, shape.head_dim), np.float32)
+    return Norm(scope.ops.upload(ones), shape.value_norm_eps)
 
 
 def _head_norms(scope: Scope, shape: AttentionShape, own: dict[str, slice]) -> list[Norm]:

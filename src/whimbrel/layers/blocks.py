@@ -48,7 +48,7 @@ class Block(ABC):
         self._ops, self._scale, hidden = layer.ops, scale, spec.mixer.hidden
         self._input_norm = input_norm or (layer / "input_layernorm").norm(hidden, norm)
         self._norms = [(layer / name).norm(hidden, norm) for name in self.norm_names]
-        self._mixer = spec.mixer.build(layer, self._input_norm)
+        self.mixer = spec.mixer.build(layer, self._input_norm)
         self._mlp = spec.mlp.build(layer)
 
     def __call__(
@@ -56,11 +56,11 @@ class Block(ABC):
     ) -> tuple[Tensor, Tensor]:
         return self.run_branches(self.norm_input(x, residual), residual, batch, rows)
 
-    def norm_input(self, x: Tensor | None, residual: Tensor) -> Tensor:
-        """Add the previous block's output `x` to `residual` in place, and return the sum's norm."""
+    def norm_input(self, x: Tensor | None, residual: Tensor, scale: float = 1.0) -> Tensor:
+        """Add `scale` times the previous block's output `x` to `residual`, and norm the sum."""
         if x is None:
             return self._ops.norm.rms_norm(residual, self._input_norm)
-        return self._ops.norm.add_rms_norm(x, residual, self._input_norm, self._scale)
+        return self._ops.norm.add_rms_norm(x, residual, self._input_norm, self._scale * scale)
 
     def run_branches(
         self, x: Tensor, residual: Tensor, batch: Batch, rows: Tensor | None
@@ -69,7 +69,7 @@ class Block(ABC):
 
         If `rows` is given, all other rows are dropped once the mixer has cached them.
         """
-        mixed = self._mixer(x, batch)
+        mixed = self.mixer(x, batch)
         if rows is not None:
             take = self._ops.tensor.take_rows
             x, mixed, residual = take(x, rows), take(mixed, rows), take(residual, rows)
@@ -97,6 +97,7 @@ class LayerSpec(NamedTuple):
     mixer: MixerShape
     mlp: MlpShape | ExpertShape
     block: type[Block] = PreNormBlock
+    cache_of: int | None = None  # an earlier layer with the same attention, whose cache it reads
 
     def check(self) -> None:
         """Raise `ValueError` if a branch's sizes contradict each other."""

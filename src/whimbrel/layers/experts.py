@@ -22,7 +22,7 @@ class ExpertShape(StackShape):
     correction_bias: bool = False  # whether the router stores a bias for ranking the experts
     weighs_inputs: bool = False  # whether the routing weight scales the input, not the output
     shared_inner: int = 0  # the width of an expert that every token uses; 0 if there is none
-    names: tuple[str, ...] = ("mlp",)  # what checkpoints call its module in a layer
+    names: tuple[str, ...] = ("mlp",)  # what checkpoints call its module in a layer, if it has one
     router_names: tuple[str, ...] = ("gate",)  # and the router in that module
     shared_name: str = "mlp.shared_experts"  # the shared expert's path in a layer
     shared_gate_name: str | None = None  # and that of a sigmoid gate on its output, if it has one
@@ -66,7 +66,7 @@ class Experts:
     """A mixture of experts. `--ep` divides the experts among ranks; `--tp` shards their width."""
 
     def __init__(self, layer: Scope, shape: ExpertShape) -> None:
-        modules = [layer / name for name in shape.names]
+        modules = [layer / name for name in shape.names] or [layer]
         scope = next((m for m in modules if m.find(*shape.router_names).is_stored), modules[0])
         router = scope.find(*shape.router_names)
         self._ops, self._shape, self._ranks = scope.ops, shape, scope.ranks

@@ -20,7 +20,7 @@ _NEUTRAL = {"extrapolation_factor": 1, "llama_4_scaling_beta": 0}  # values that
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     """A model's RoPE settings, under the names of transformers' `rope_parameters`."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     rope_theta: Positive
     max_position_embeddings: int
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)]
@@ -28,6 +28,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     divisors: tuple[Positive, ...] | None = None  # one for each pair's frequency, from GGUF
     gain: Positive = 1.0  # multiplies the amplitude, from GGUF
+    # proportional: its `partial_rotary_factor`. Pairs span the whole head, and this share rotates.
+    proportion: float = 1.0
     # llama3
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -74,13 +76,15 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         match self.rope_type:
             case "default":
                 stretched = 0.0
-            case "linear":
+            case "linear" | "proportional":
                 stretched = 1.0
             case "llama3":
                 stretched = 1 - _ramp(rotations, self.low_freq_factor, self.high_freq_factor)
             case "yarn":
                 stretched = _ramp(pair, *self._yarn_pairs(head_dim))
         frequencies: Array = plain * (1 - stretched + stretched / self.factor)
+        if self.rope_type == "proportional":
+            frequencies[int(self.proportion * head_dim // 2) :] = 0
         frequencies /= np.array(self.divisors or 1)
         return frequencies.astype(np.float32)
 
@@ -137,6 +141,9 @@ def read_rope(
         rope = msgspec.convert(fields, Rope, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json has unsupported RoPE settings: {error}") from error
+    if rope.rope_type == "proportional":
+        share = rope.partial_rotary_factor
+        return msgspec.structs.replace(rope, proportion=share, partial_rotary_factor=1.0)
     if rope.partial_rotary_factor != 1 and not rotary_factor:
         raise CheckpointError("config.json: a partial_rotary_factor other than 1 is not supported")
     if "factor" not in fields and rope.rope_type != "default":

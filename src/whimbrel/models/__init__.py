@@ -18,6 +18,8 @@ _MODELS = {
     "deepseek_v4": "deepseek_v4.DeepseekV4Config",
     "gemma2": "gemma.Gemma2Config",
     "gemma3_text": "gemma.Gemma3Config",
+    "gemma4_text": "gemma4.Gemma4Config",
+    "gemma4_unified_text": "gemma4.Gemma4UnifiedConfig",
     "glm_moe_dsa": "deepseek.GlmDsaConfig",
     "gpt_oss": "gpt_oss.GptOssConfig",
     "granite": "granite.GraniteConfig",
@@ -40,6 +42,8 @@ _MODELS = {
 # Multimodal models whose text part runs unchanged without images, and its usual type.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "llama4": "llama4_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",

@@ -1,15 +1,16 @@
 """The decoder that builds and runs a list of layer specs, and the config that lists them."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import ClassVar, Literal, NamedTuple
 
 from whimbrel.checkpoint.base import Json
-from whimbrel.layers.attention import AttentionShape
+from whimbrel.layers.attention import Attention, AttentionShape
 from whimbrel.layers.blocks import Block, LayerSpec
 from whimbrel.layers.experts import ExpertShape
 from whimbrel.layers.linear import MlpShape
 from whimbrel.layers.rope import Rope, read_rope
 from whimbrel.layers.scope import NormKind, Scope
+from whimbrel.layers.shared_kv import SharedKvShape
 from whimbrel.layers.vocabulary import Vocabulary
 from whimbrel.models.base import LayerCount, Model, ModelConfig, Size, Tap
 from whimbrel.ops.batch import Batch
@@ -110,9 +111,13 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     def build(self, scope: Scope) -> Model:
         return Decoder(self, scope)
 
-    def build_block(self, layer: Scope, index: int) -> Block:
-        """Load layer `index` alone, from the tensors under `layer`."""
+    def build_block(self, layer: Scope, index: int, earlier: Sequence[Block] = ()) -> Block:
+        """Load layer `index` from the tensors under `layer`. Only `cache_of` needs `earlier`."""
         spec = self.layer(index)
+        if spec.cache_of is not None:
+            source = earlier[spec.cache_of].mixer
+            assert isinstance(spec.mixer, AttentionShape) and isinstance(source, Attention)
+            spec = spec._replace(mixer=SharedKvShape(spec.mixer, source))
         return spec.block(layer, spec, self.norm, self.scales.branch)
 
 
@@ -152,8 +157,9 @@ class Decoder(Model):
             config.hidden_size,
             tied=config.tie_word_embeddings,
         )
-        layers = range(config.num_hidden_layers)
-        self._blocks = [config.build_block(body / "layers" / index, index) for index in layers]
+        self._blocks: list[Block] = []
+        for index in range(config.num_hidden_layers):
+            self._blocks.append(config.build_block(body / "layers" / index, index, self._blocks))
         self._norm = (body / "norm").norm(config.hidden_size, config.norm)
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:

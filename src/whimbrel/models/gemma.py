@@ -102,17 +102,9 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
     @classmethod
     def derive(cls, config: Json) -> Json:
         """Read the two RoPEs. That of the windowed layers ignores `rope_scaling`."""
-        both = config.get("rope_parameters")
-        both = both if isinstance(both, dict) else {}
-        # Some releases of transformers save a flat group's defaults beside the two.
-        given = {name for name, value in both.items() if value not in (None, "default")}
-        if unknown := given - {"full_attention", "sliding_attention"}:
-            raise CheckpointError(
-                f"config.json: rope_parameters has {min(unknown)!r:.60}, where Gemma 3 needs "
-                "full_attention and sliding_attention"
-            )
-        full = config | {"rope_parameters": both.get("full_attention")}
-        local = config | {"rope_parameters": both.get("sliding_attention"), "rope_scaling": None}
+        full, local = rope_groups(config)
+        full = config | {"rope_parameters": full}
+        local = config | {"rope_parameters": local, "rope_scaling": None}
         local["rope_theta"] = config.get("rope_local_base_freq")
         return {
             "rope": read_rope(full, 1_000_000.0, 131_072),
@@ -130,3 +122,17 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
             head_norm=self.norm,
         )
         return LayerSpec(attention, self.mlp, SandwichBlock)
+
+
+def rope_groups(config: Json) -> tuple[Json | None, Json | None]:
+    """Return the `rope_parameters` of the full layers, and those of the windowed layers."""
+    both = config.get("rope_parameters")
+    both = both if isinstance(both, dict) else {}
+    # Some releases of transformers save a flat group's defaults beside the two.
+    given = {name for name, value in both.items() if value not in (None, "default")}
+    if unknown := given - {"full_attention", "sliding_attention"}:
+        raise CheckpointError(
+            f"config.json: rope_parameters has {min(unknown)!r:.60}, where Gemma needs "
+            "full_attention and sliding_attention"
+        )
+    return both.get("full_attention"), both.get("sliding_attention")

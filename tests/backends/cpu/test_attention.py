@@ -68,6 +68,8 @@ class Layer:
         ("float32", 2, 2, 18, True),
         ("float32", 14, 1, 16, False),
         ("float32", 7, 7, 16, False),
+        ("float32", 16, 1, 512, False),  # Gemma 4 12B
+        ("bfloat16", 16, 2, 512, True),  # Gemma 4 26B-A4B
         ("bfloat16", 3, 1, 80, True),
         ("float16", 4, 2, 32, False),
     ],

@@ -26,6 +26,7 @@ HEADS = {
     "Llama-3.1-8B": (32, 8, 128, PLAIN),
     "gpt-oss": (64, 8, 64, Variant(window=128)),
     "Gemma-3-4B": (8, 4, 256, PLAIN),
+    "Gemma-4-26B-A4B": (16, 2, 512, PLAIN),
 }
 MIXERS = {
     "Qwen3.5-27B": ("gated_delta_rule", 16, 48, 128, 128),
