@@ -125,7 +125,9 @@ class Attention:
             sinks = (scope / "sinks").array(shape.heads)[queries]
             variant = replace(variant, sinks=scope.ops.upload(sinks))
         if scope.kv_cache_dtype == "fp8":
-            variant = replace(variant, scales=self._scales(scope, input_norm, parts[1 : len(names)]))
+            variant = replace(
+                variant, scales=self._scales(scope, input_norm, parts[1 : len(names)])
+            )
         self._variant = variant
         self._cache = cache or self._declare_cache(scope)
 

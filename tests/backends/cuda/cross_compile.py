@@ -263,7 +263,7 @@ def main(name):
         products(ops, ["dense", "int4"], [1])
     experts(ops, ["dense", "int4"])
     host_experts(ops)
-    attention(ops, [64, 128, 256])
+    attention(ops, [64, 128, 256, 512])
     every_variant_at_once(ops)
     the_rest(ops)
     deepseek(ops)
@@ -280,7 +280,7 @@ def main(name):
 
     exact, _ = open_compiler(name, "float32")
     products(exact, ["dense", "int4"], [16])
-    attention(exact, [128])
+    attention(exact, [128, 512])
     recurrent(exact)
 
 

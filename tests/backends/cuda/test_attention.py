@@ -114,6 +114,12 @@ def test_odd_shapes(half, heads, kv_heads, dim):
     check_attention(half, [(66, 1), (60, 7)], heads, kv_heads, dim, norms=True)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "queries"), [(16, 1, 3), (16, 2, 33)])
+def test_heads_of_512(half, heads, kv_heads, queries):
+    """Those of Gemma 4 12B and 26B-A4B, on a few queries and on a prompt."""
+    check_attention(half, [(66, 1), (9, queries)], heads, kv_heads, 512, norms=True)
+
+
 @pytest.mark.parametrize(
     "requests", [FEW, [(256, 1), (190, 70)], on_gpu(LONG)], ids=["few", "many", "long"]
 )

@@ -128,6 +128,8 @@ def _hopper_tile(gpu: Gpu, weight: Matrix, height: int, fp8_inputs: bool = False
 
 
 def prefill_tile(gpu: Gpu, head_dim: int, size: int) -> AttentionTile:
+    if head_dim > 256:
+        return _wide_head_tile(32, size)
     if head_dim * size > 256:
         return AttentionTile(32, 16, 4, 2)
     if "large_shared_memory" in gpu.features:
@@ -137,9 +139,18 @@ def prefill_tile(gpu: Gpu, head_dim: int, size: int) -> AttentionTile:
 
 def decode_tile(rows: int, head_dim: int, size: int, cached_size: int) -> AttentionTile:
     """The tile for `rows` queries of one KV head, heads and tokens together."""
+    if head_dim > 256:
+        return _wide_head_tile(rows, size)
     keys, most = (64, 64) if head_dim * size <= 256 else (16, 32)
     stages = 3 if cached_size == 1 else 2
     return AttentionTile(min(max(power_of_two(rows), 16), most), keys, 4, stages)
+
+
+def _wide_head_tile(rows: int, size: int) -> AttentionTile:
+    """The tile for heads of 512, whose sums spill from registers past four rows to a warp."""
+    if size == 4:
+        return AttentionTile(16, 16, 8, 1)  # more would not fit in 99 KiB of shared memory
+    return AttentionTile(32, 16, 8, 2) if rows > 16 else AttentionTile(16, 16, 4, 2)
 
 
 def decode_splits(gpu: Gpu, sequences: int, page_size: int) -> tuple[int, int]:
