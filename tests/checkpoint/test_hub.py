@@ -13,11 +13,13 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import _http
 
+from tests.support.engine import open_engine
 from tests.support.tiny import edit_config, save, tiny_model
-from whimbrel.checkpoint import open_checkpoint
+from whimbrel import LLM
+from whimbrel.checkpoint import open_checkpoint, open_config
 from whimbrel.checkpoint.hub import locate
 from whimbrel.core.errors import CheckpointError
-from whimbrel.models import find_model
+from whimbrel.quantize.job import Job
 
 NAME, COMMIT = "someone/tiny", "0" * 40
 TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -209,14 +211,37 @@ def test_a_missing_path_is_not_taken_for_a_name(hub, path):
     ("changes", "text"),
     [
         ({"model_type": "mamba"}, "mamba"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"clip_qkv": 8}, "clip_qkv"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )
-def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub, changes, text):
-    edit_config(hub.repository, **changes)
-    with pytest.raises(CheckpointError, match=text):
-        open_checkpoint(NAME, check=find_model)
+@pytest.mark.parametrize("role", ["model", "draft", "model with that draft", "quantize"])
+def test_what_cannot_run_is_refused_before_its_weights_are_fetched(
+    hub, tmp_path, changes, text, role
+):
+    sound, bad = tmp_path / "sound", tmp_path / "bad"
+    for folder in sound, bad:
+        shutil.copytree(hub.repository, folder)
+    edit_config(bad if role == "model with that draft" else hub.repository, **changes)
+    with pytest.raises(CheckpointError, match=f"{text}|already quantised"):
+        match role:
+            case "model":
+                LLM(NAME)
+            case "draft":
+                open_engine(sound, speculative=NAME, device="reference")
+            case "model with that draft":
+                LLM(NAME, speculative=bad)
+            case "quantize":
+                Job(NAME)
     assert not list(hub.snapshot.glob("*.safetensors"))
+
+
+def test_a_check_of_the_config_fetches_nothing_else(hub):
+    assert open_config(NAME).config["model_type"] == "llama"
+    assert files_in(hub.snapshot) == {"config.json"}
+    open_checkpoint(NAME)
+    assert files_in(hub.snapshot) == hub.wanted
 
 
 @pytest.mark.parametrize("config", [None, '{"model_type": "llama"}'])

@@ -20,7 +20,7 @@ from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.executor.starting import AnyEngine, start_engine
 from whimbrel.frontend.processor import InputProcessor
-from whimbrel.models import find_model
+from whimbrel.models import read_config
 from whimbrel.ops.tensor import Array
 
 _STREAMS = (2, 8, 16, 24, 60, 100, 256)
@@ -60,7 +60,7 @@ def default_tolerance(checkpoint: Checkpoint, settings: EngineSettings) -> float
 def start_exact(model: str, settings: EngineSettings) -> AnyEngine:
     """An engine on the CPU in float32. It rounds weights as `settings` say, and nothing else."""
     checkpoint = open_checkpoint(model, settings.load_format)
-    config = find_model(checkpoint.config).read(checkpoint.config)
+    config = read_config(checkpoint.config)
     context = min(settings.max_model_len or config.context, config.context, _PROMPTS[-1] + _ANSWER)
     exact = EngineSettings(
         device="cpu",

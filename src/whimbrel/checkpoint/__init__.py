@@ -6,12 +6,12 @@ from pathlib import Path
 from whimbrel.checkpoint.base import Checkpoint, Json
 from whimbrel.checkpoint.dummy import DummyCheckpoint
 from whimbrel.checkpoint.folder import FolderCheckpoint
-from whimbrel.checkpoint.formats import open_format
 from whimbrel.checkpoint.hub import locate
+from whimbrel.checkpoint.shapes import ShapeCheckpoint
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import LoadFormat
 
-__all__ = ["Checkpoint", "open_checkpoint"]
+__all__ = ["Checkpoint", "open_checkpoint", "open_config"]
 
 
 def open_checkpoint(
@@ -28,17 +28,27 @@ def open_checkpoint(
     """
 
     def check_settings(folder: Path) -> None:
-        config = FolderCheckpoint(folder).config
+        checkpoint = FolderCheckpoint(folder)
         if check:
-            check(config)
+            check(checkpoint.config)
         if load_format != "dummy":
-            open_format(config.get("quantization_config"))
+            checkpoint.check_format()
 
     path = locate(model, weights=load_format != "dummy", check=check_settings, is_draft=is_draft)
     if path.is_dir():
         return DummyCheckpoint(path) if load_format == "dummy" else FolderCheckpoint(path)
     if load_format == "dummy":
         raise SettingsError(f"load_format dummy needs a folder with a config.json, not {path}")
+    return _open_gguf(path)
+
+
+def open_config(model: str) -> Checkpoint:
+    """Open a model for its config and its shapes, downloading neither weights nor a tokenizer."""
+    path = locate(model, config_only=True)
+    return ShapeCheckpoint(path) if path.is_dir() else _open_gguf(path)
+
+
+def _open_gguf(path: Path) -> Checkpoint:
     from whimbrel.checkpoint.gguf import GgufCheckpoint  # its imports take a tenth of a second
 
     return GgufCheckpoint(path)

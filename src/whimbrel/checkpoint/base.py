@@ -63,6 +63,9 @@ class Checkpoint(ABC):
         Batch outputs record it, so changing what it covers needs a new version of their rows.
         """
 
+    def check_format(self) -> None:  # noqa: B027 (optional)
+        """Refuse quantisation settings that are not supported, without reading any weight."""
+
     @abstractmethod
     def check_unchanged(self) -> None:
         """Refuse files that were replaced, cut or written to since they were opened."""

@@ -22,9 +22,9 @@ _DEVIATION = 0.02
 class DummyCheckpoint(FolderCheckpoint):
     """A folder's config with random weights. All matrices are views of one repeating buffer."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, warns: bool = True) -> None:
         super().__init__(folder)
-        if self.is_quantized:
+        if warns and self.is_quantized:
             logger.warning("dummy weights are floats unless --quantization rounds them")
         self._run = np.random.default_rng(0).normal(0, _DEVIATION, _PERIOD).astype(BFLOAT16)
 

@@ -65,6 +65,9 @@ class FolderCheckpoint(Checkpoint):
                 digest.update(file.read(0, file.size))
         return digest.digest()
 
+    def check_format(self) -> None:
+        formats.open_format(self.config.get("quantization_config"))
+
     def check_unchanged(self) -> None:
         for file in self._opened:
             file.check_unchanged()

@@ -16,9 +16,9 @@ from whimbrel.core.errors import CheckpointError
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _FETCHED = ("*.json", "*.jinja", "LICENSE*", TIKTOKEN_FILE, _TEMPLATES)
 # Of those, the ones that we read. A cached copy that lacks one of them is not complete.
-_DRAFT_FILES = ("config.json", "quant_config.json", "quantize_config.json")
+_CONFIG_FILES = ("config.json", "hf_quant_config.json", "quant_config.json", "quantize_config.json")
 _MODEL_FILES = (
-    *_DRAFT_FILES,
+    *_CONFIG_FILES,
     "generation_config.json",
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", _TEMPLATES, TIKTOKEN_FILE),
@@ -34,13 +34,15 @@ def locate(
     weights: bool = True,
     check: Callable[[Path], object] | None = None,
     is_draft: bool = False,
+    config_only: bool = False,
 ) -> Path:
     """Return a local path unchanged, or the folder of a hub model's snapshot.
 
     A cached copy that is known to be complete needs no network.
 
     `check` may refuse a download by its settings, before the weights are fetched. A draft needs no
-    tokenizer, and may have its weights in PyTorch's format.
+    tokenizer, and may have its weights in PyTorch's format. With `config_only`, the folder may hold
+    nothing but config.json and the quantisation settings.
     """
     try:
         if model and (path := Path(model).expanduser()).exists():
@@ -53,16 +55,17 @@ def locate(
     is_path = model.startswith((".", "/", "~")) or model.count("/") > 1 or model.endswith(".gguf")
     if is_path or not model:
         raise CheckpointError(f"there is no file or folder {model!r}")
-    return _Repository(model, weights, is_draft).snapshot(check)
+    return _Repository(model, weights and not config_only, is_draft, config_only).snapshot(check)
 
 
 class _Repository:
     """A model on the hub, and its copy in the cache, which other programs may have part-filled."""
 
-    def __init__(self, name: str, weights: bool, is_draft: bool) -> None:
+    def __init__(self, name: str, weights: bool, is_draft: bool, config_only: bool) -> None:
         from huggingface_hub import constants
 
         self._name, self._needs_weights, self._is_draft = name, weights, is_draft
+        self._config_only = config_only
         cache = Path(constants.HF_HUB_CACHE).expanduser()
         self._root = cache / f"models--{name.replace('/', '--')}"
 
@@ -108,7 +111,8 @@ class _Repository:
         return [*names, INDEX] if any(snapshot.glob("model-*-of-*.safetensors")) else names
 
     def _missing(self, snapshot: Path, listing: Collection[str]) -> list[str]:
-        needed = _matching(listing, _DRAFT_FILES if self._is_draft else _MODEL_FILES)
+        is_bare = self._is_draft or self._config_only
+        needed = _matching(listing, _CONFIG_FILES if is_bare else _MODEL_FILES)
         if self._needs_weights:
             needed += self._weights(snapshot, listing) or [SINGLE]
         return [name for name in needed if not (snapshot / name).exists()]
@@ -151,6 +155,8 @@ class _Repository:
         self, commit: str, listing: list[str], check: Callable[[Path], object] | None
     ) -> Path:
         self._require("config.json" in listing, "config.json")
+        if self._config_only:
+            return self._fetch(commit, _matching(listing, _CONFIG_FILES))
         folder = self._fetch(commit, _matching(listing, _FETCHED))
         if check:
             check(folder)

@@ -62,7 +62,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 def run(args: argparse.Namespace) -> None:
     """Run a parsed command. Under `torchrun` only rank 0 does; the other ranks serve it."""
-    if getattr(args, "tp", 1) == 1 or not args.model:
+    if getattr(args, "tp", 1) == 1 or not args.model or getattr(args, "config_only", False):
         args.run(args)
         return
     from whimbrel.executor.starting import follow_unless_rank_0, release_followers

@@ -29,8 +29,7 @@ def run(args: Namespace) -> None:
     """Answer an OpenAI batch file. Running it again resumes where it stopped."""
     import asyncio
 
-    from whimbrel.checkpoint import open_checkpoint
-    from whimbrel.models import find_model
+    from whimbrel.loader.support import open_model
     from whimbrel.server.batch import Origin, Output, answer_lines, read_lines
     from whimbrel.server.service import open_service
 
@@ -41,7 +40,7 @@ def run(args: Namespace) -> None:
     lines = read_lines(text, input_file, *names)
     if output_file.exists() and output_file.samefile(input_file):
         raise SettingsError("the output must not be the input file")
-    checkpoint = open_checkpoint(model, settings.load_format, find_model)
+    checkpoint = open_model(model, settings)
     origin = Origin.of(checkpoint, settings, " ".join(names), template)
     with closing(Output(output_file, origin)) as output:
         missing = output.resume(lines)

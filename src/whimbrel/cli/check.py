@@ -6,6 +6,7 @@ from contextlib import closing
 from whimbrel.cli import options
 from whimbrel.cli.parser import in_range
 from whimbrel.cli.terminal import note
+from whimbrel.core.settings import EngineSettings
 
 _MEAN_SHARE = 0.1  # of the tolerance; a fault that is small but everywhere shows in the mean
 
@@ -17,19 +18,59 @@ def add_arguments(parser: ArgumentParser) -> None:
         "Default: 2 with quantised weights or an FP8 cache, else 1, or 0.02 in float32."
     )
     parser.add_argument("--tolerance", type=in_range(float, 0), metavar="X", help=meaning)
+    meaning = "Only say whether the model is supported and what memory it needs, from its config."
+    parser.add_argument("--config-only", action="store_true", help=meaning)
     options.add_engine_flags(parser)
 
 
 def run(args: Namespace) -> None:
     """Compare logprobs, at several batch sizes and lengths, with the exact float32 path."""
-    from whimbrel.bench.accuracy import compare, default_tolerance, start_exact
-    from whimbrel.checkpoint import open_checkpoint
-    from whimbrel.executor.starting import start_engine
-    from whimbrel.models import find_model
+    settings = options.engine_settings(args)
+    if args.config_only:
+        _check_config(args.model, settings)
+    else:
+        _check_logprobs(args.model, settings, args.tolerance)
 
-    model, settings = args.model, options.engine_settings(args)
-    checkpoint = open_checkpoint(model, settings.load_format, find_model)
-    tolerance = args.tolerance
+
+def _check_config(model: str, settings: EngineSettings) -> None:
+    from whimbrel.checkpoint import open_config
+    from whimbrel.loader.device import open_backend
+    from whimbrel.loader.estimate import estimate
+    from whimbrel.loader.support import check_with_draft
+
+    checkpoint = open_config(model)
+    config = check_with_draft(checkpoint.config, settings)
+    checkpoint.check_format()
+    with closing(open_backend(settings, checkpoint)) as ops:
+        needs, free = estimate(checkpoint, config, settings, ops), ops.free_memory()
+    least = needs.weights + needs.per_request
+    whole = least + needs.per_token * needs.context
+    each = f" on each of {settings.tp} ranks" if settings.tp > 1 else ""
+    fixed = f", and {_size(needs.per_request)} for each request" if needs.per_request else ""
+    if free < least:
+        verdict = "which is too little"
+    elif free < whole:
+        verdict = f"which is enough for at most {(free - least) // needs.per_token} tokens"
+    else:
+        verdict = "which is enough" + " for one rank" * (settings.tp > 1)
+    print(f"supported: {checkpoint.config['model_type']}")
+    print(f"weights: at least {_size(needs.weights)}{each}")
+    print(f"cache: {_size(needs.per_token)} for each token{fixed}")
+    print(f"total: at least {_size(whole)}{each}, with one request of {needs.context} tokens")
+    print(f"free: {_size(free)} ({ops.description}), {verdict}")
+
+
+def _size(count: int) -> str:
+    power = 1 + (count >= 2**20) + (count >= 2**30)
+    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB"
+
+
+def _check_logprobs(model: str, settings: EngineSettings, tolerance: float | None) -> None:
+    from whimbrel.bench.accuracy import compare, default_tolerance, start_exact
+    from whimbrel.executor.starting import start_engine
+    from whimbrel.loader.support import open_model
+
+    checkpoint = open_model(model, settings)
     if tolerance is None:
         tolerance = default_tolerance(checkpoint, settings)
     # The engine under test comes first, so that its flags are refused without a wait.

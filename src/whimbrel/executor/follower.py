@@ -7,7 +7,6 @@ import threading
 import time
 from typing import NoReturn
 
-from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.heartbeat import NOTICE_SECONDS, Heartbeat
@@ -15,6 +14,7 @@ from whimbrel.distributed.ranks import Place
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.executor.messages import Start, Unpacker
 from whimbrel.executor.rank import Rank
+from whimbrel.loader.support import open_model
 
 logger = logging.getLogger("whimbrel.engine")
 
@@ -31,7 +31,7 @@ def follow(
         os._exit(1 if reason else 0)  # the main thread may be deep in a collective
 
     try:
-        checkpoint = open_checkpoint(model, settings.load_format)
+        checkpoint = open_model(model, settings)
         if not rendezvous.arrive():
             end(True)
         Heartbeat(rendezvous, end)

@@ -11,7 +11,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.engine.engine import Engine
 from whimbrel.loader.device import open_backend
-from whimbrel.loader.loading import check_model
+from whimbrel.loader.support import check_config
 
 if TYPE_CHECKING:
     from whimbrel.executor.leader import Leader
@@ -29,7 +29,7 @@ def start_engine(
 
     The other ranks open `model` for themselves. `on_loss` is called as soon as one of them ends.
     """
-    check_model(checkpoint, settings)
+    check_config(checkpoint.config, settings)
     if settings.tp == 1:
         return Engine(checkpoint, settings, open_backend(settings, checkpoint), Ranks())
     _require_extra()

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.generation import Generation
@@ -15,8 +14,8 @@ from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.processor import InputProcessor, Prompt
 from whimbrel.frontend.transcriber import Transcriber
+from whimbrel.loader.support import open_model
 from whimbrel.media.transcript import Transcript
-from whimbrel.models import find_model
 from whimbrel.text.chat import Chat
 
 logger = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ class Frontend:
     ) -> None:
         self.client, started = client, time.perf_counter()
         # Before the launch, so that only one process downloads.
-        checkpoint = open_checkpoint(client.model, client.settings.load_format, find_model)
+        checkpoint = open_model(client.model, client.settings)
         client.launch()
         try:
             self.processor = InputProcessor(checkpoint, chat_template)

@@ -13,6 +13,7 @@ from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.linear import ReferenceLinear
 from whimbrel.backends.reference.moe import ReferenceMoe
 from whimbrel.checkpoint import Checkpoint
+from whimbrel.checkpoint.shapes import Placeholder
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import Quantization
 from whimbrel.layers.scope import Scope
@@ -80,6 +81,8 @@ class _Counter(ReferenceLinear):
             self.bits += count * math.prod(part.shape) * self._bits_each(part, quantization)
 
     def _bits_each(self, weight: Weight, quantization: Quantization | None) -> int:
+        if isinstance(weight, Placeholder) and weight.bits:
+            return weight.bits
         if not isinstance(weight, Dense):
             return 8 if isinstance(weight, BlockFp8) else 4
         if quantization:

@@ -13,7 +13,7 @@ from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
 from whimbrel.loader.footprint import check_fit
 from whimbrel.loader.sizing import allocate_caches, wanted_capacity
-from whimbrel.models import find_model
+from whimbrel.models import read_config
 from whimbrel.ops.backend import Backend
 from whimbrel.runner import Runner
 from whimbrel.runner.speculation import Speculator, load_speculation
@@ -29,19 +29,9 @@ class Loaded(NamedTuple):
     limits: Limits
 
 
-def check_model(checkpoint: Checkpoint, settings: EngineSettings) -> None:
-    """Refuse a family or a combination of flags that cannot run, from the config alone."""
-    config = find_model(checkpoint.config).read(checkpoint.config)
-    settings.check_combinations(
-        has_experts=config.has_experts,
-        has_encoder=config.has_encoder,
-        compresses_cache=config.compresses_cache,
-    )
-
-
 def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks) -> Loaded:
     started = time.perf_counter()
-    config = find_model(checkpoint.config).read(checkpoint.config)
+    config = read_config(checkpoint.config)
     wanted = wanted_capacity(settings, ops, config.context)
     checkpoint.rename(config.tensor_name)
 

@@ -6,7 +6,7 @@ from whimbrel.checkpoint.base import Json, text_config
 from whimbrel.core.errors import CheckpointError
 from whimbrel.models.base import Model, ModelConfig
 
-__all__ = ["Model", "find_model"]
+__all__ = ["Model", "find_model", "read_config"]
 
 # The module and config class for each `model_type`. A module is imported only when it is needed.
 _MODELS = {
@@ -49,6 +49,11 @@ _MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+
+
+def read_config(config: Json) -> ModelConfig:
+    """Parse a config.json as its family's, or refuse the architecture or an option by name."""
+    return find_model(config).read(config)
 
 
 def find_model(config: Json) -> type[ModelConfig]:

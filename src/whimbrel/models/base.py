@@ -9,6 +9,7 @@ import msgspec
 from whimbrel.checkpoint.base import Json, text_config
 from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.scope import Scope
+from whimbrel.models.options import Options, check_options
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Array, Tensor
 
@@ -25,6 +26,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     """A model family: the keys of config.json that it reads, with transformers' defaults."""
 
     nullable: ClassVar[tuple[str, ...]] = ()  # keys whose null turns something off
+    fixed: ClassVar[Options] = {}  # keys that it builds with these values only, and has no use for
     has_encoder: ClassVar[bool] = False
     compresses_cache: ClassVar[bool] = False  # whether a cache entry may cover several tokens
     overflows_float16: ClassVar[bool] = False  # whether trained activations pass 65,504
@@ -40,9 +42,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         config = text_config(config)
         given = {k: v for k, v in config.items() if v is not None or k in cls.nullable}
         try:
-            return msgspec.convert(given | cls.derive(config), cls)
+            model = msgspec.convert(given | cls.derive(config), cls)
         except msgspec.ValidationError as error:
             raise CheckpointError(f"config.json: {error}") from error
+        check_options(given, cls.__struct_fields__, cls.fixed, has_experts=model.has_experts)
+        return model
 
     @classmethod
     def derive(cls, config: Json) -> Json:

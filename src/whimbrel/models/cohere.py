@@ -8,6 +8,7 @@ from whimbrel.layers.rope import Positive
 from whimbrel.layers.scope import NormKind
 from whimbrel.models.base import Size
 from whimbrel.models.decoder import Scales, WindowedConfig
+from whimbrel.models.options import Options
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Tensor
 
@@ -21,6 +22,11 @@ class ParallelBlock(Block):
 
 
 class CohereConfig(WindowedConfig, frozen=True, kw_only=True):
+    fixed: ClassVar[Options] = {
+        "order_of_interleaved_layers": ("local_attn_first",),
+        "position_embedding_type": ("rope_gptj",),
+        "use_parallel_block": (True,),
+    }
     default_theta: ClassVar[float] = 500_000.0
     default_positions: ClassVar[int] = 8192
 

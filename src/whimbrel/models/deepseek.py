@@ -16,11 +16,13 @@ from whimbrel.layers.linear import MlpShape
 from whimbrel.layers.scope import Scope
 from whimbrel.models.base import Count, Model, Size
 from whimbrel.models.decoder import DecoderConfig
+from whimbrel.models.options import Options
 from whimbrel.ops.moe import Routing
 
 
 class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
     nullable: ClassVar[tuple[str, ...]] = ("q_lora_rank",)
+    fixed: ClassVar[Options] = {"norm_topk_prob": (False,)}
 
     q_lora_rank: Size | None = 1536
     kv_lora_rank: Size = 512
@@ -92,6 +94,7 @@ class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
 
 
 class DeepseekV3Config(DeepseekV2Config, frozen=True, kw_only=True):
+    fixed: ClassVar[Options] = {"topk_method": ("noaux_tc",)}
     default_positions: ClassVar[int] = 4096
 
     first_k_dense_replace: Count = 3
@@ -121,6 +124,7 @@ class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
     index_topk: Size = 2048
     index_head_dim: Size = 128
     index_n_heads: Size = 64
+    indexer_rope_interleave: bool = False
 
     def layer(self, index: int) -> LayerSpec:
         mla = replace(self.mla, indexer=self.indexer)
@@ -135,7 +139,7 @@ class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
             heads=self.index_n_heads,
             head_dim=self.index_head_dim,
             top_k=self.index_topk,
-            interleaved=False,
+            interleaved=self.indexer_rope_interleave,
         )
 
 
@@ -149,6 +153,7 @@ class GlmDsaConfig(DeepseekV32Config, frozen=True, kw_only=True):
     n_group: Size = 1
     topk_group: Size = 1
     index_n_heads: Size = 32
+    indexer_rope_interleave: bool = True
     indexer_types: tuple[Literal["full", "shared"], ...] = ()
     index_topk_pattern: str | tuple[Literal["full", "shared"], ...] = ()  # or F and S
     index_topk_freq: Size = 1
@@ -163,7 +168,7 @@ class GlmDsaConfig(DeepseekV32Config, frozen=True, kw_only=True):
         if self._reuses_topk(index):
             mla = replace(self.mla, reuses_topk=True)
         else:
-            mla = replace(self.mla, indexer=replace(self.indexer, interleaved=True))
+            mla = replace(self.mla, indexer=self.indexer)
         return LayerSpec(mla, self.mlp_or_experts(index, self.routing))
 
     def _reuses_topk(self, index: int) -> bool:

@@ -17,6 +17,7 @@ from whimbrel.layers.rope import Positive, Rope, read_rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.layers.vocabulary import Vocabulary
 from whimbrel.models.base import Count, Model, ModelConfig, Size, Tap
+from whimbrel.models.options import Options
 from whimbrel.ops.activation import Activation
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.hyper_connection import Mixing
@@ -54,6 +55,13 @@ _RENAMES = [
 
 
 class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
+    fixed: ClassVar[Options] = {
+        "hidden_act": ("silu",),
+        "n_shared_experts": (1,),
+        "num_key_value_heads": (1,),
+        "rope_interleave": (True,),
+        "topk_method": ("noaux_tc",),
+    }
     compresses_cache: ClassVar[bool] = True
 
     hidden_size: Size

@@ -10,11 +10,13 @@ from whimbrel.layers.linear import MlpShape
 from whimbrel.layers.scope import NormKind
 from whimbrel.models.base import Size
 from whimbrel.models.decoder import DecoderConfig
+from whimbrel.models.options import Options
 from whimbrel.ops.moe import Routing
 
 
 class Llama4Config(DecoderConfig, frozen=True, kw_only=True):
     nullable: ClassVar[tuple[str, ...]] = ("attention_chunk_size",)
+    fixed: ClassVar[Options] = {"norm_topk_prob": (False,), "scoring_func": ("sigmoid",)}
     default_theta: ClassVar[float] = 500_000.0
     default_positions: ClassVar[int] = 131_072
 

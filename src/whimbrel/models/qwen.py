@@ -3,11 +3,20 @@
 from dataclasses import replace
 from typing import ClassVar
 
+import msgspec
+
 from whimbrel.layers.blocks import LayerSpec
 from whimbrel.layers.experts import ExpertShape
 from whimbrel.models.base import Count, Size
 from whimbrel.models.decoder import WindowedConfig
 from whimbrel.ops.moe import Routing
+
+
+class DualChunks(msgspec.Struct, frozen=True):
+    """The settings of dual chunk attention, which is plain attention up to both of these sizes."""
+
+    chunk_size: Size
+    original_max_position_embeddings: Size | None = None
 
 
 class QwenConfig(WindowedConfig, frozen=True, kw_only=True):
@@ -17,6 +26,14 @@ class QwenConfig(WindowedConfig, frozen=True, kw_only=True):
 
     use_sliding_window: bool = False
     max_window_layers: Count = 28  # despite its name, the leading layers that have no window
+    dual_chunk_attention_config: DualChunks | None = None
+
+    @property
+    def context(self) -> int:
+        """The context length, up to where dual chunk attention would begin: that is not built."""
+        chunks = self.dual_chunk_attention_config
+        sizes = msgspec.structs.astuple(chunks) if chunks else ()
+        return min([self.rope.context, *filter(None, sizes)])
 
     def slides(self, index: int, *, default: bool) -> bool:
         return self.use_sliding_window and super().slides(index, default=default)

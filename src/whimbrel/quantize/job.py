@@ -38,10 +38,10 @@ class Job:
     def __init__(self, model: str, group_size: int | None = None) -> None:
         if group_size not in (None, *GROUP_SIZES):
             raise SettingsError(f"the group size must be 32, 64 or 128, not {group_size}")
-        if not (folder := locate(model, check=_family)).is_dir():
+        if not (folder := locate(model, check=_read_config)).is_dir():
             raise CheckpointError(f"{model} is a file, but quantize needs a checkpoint folder")
         self._checkpoint = checkpoint = LabellingCheckpoint(folder)
-        self._config = config = _family(folder).read(checkpoint.config)
+        self._config = config = _read_config(folder)
         self._sample_tokens = min(calibration.SAMPLE_TOKENS, config.context)
 
         self._outside = self._read_outside_layers()
@@ -131,7 +131,7 @@ class Job:
         return config | dict.fromkeys(dtypes, self._dtype.name) | {"quantization_config": settings}
 
 
-def _family(folder: Path) -> type[DecoderConfig]:
+def _read_config(folder: Path) -> DecoderConfig:
     checkpoint = FolderCheckpoint(folder)
     if checkpoint.is_quantized:
         raise CheckpointError("this model is already quantised: start from its float weights")
@@ -139,7 +139,7 @@ def _family(folder: Path) -> type[DecoderConfig]:
     if checkpoint.config["model_type"] not in _FAMILIES or not issubclass(family, DecoderConfig):
         name = family.__name__.removesuffix("Config")
         raise CheckpointError(f"quantize does not support {name} models")
-    return family
+    return family.read(checkpoint.config)
 
 
 def _fitting_group_size(shapes: dict[str, tuple[int, int]], wanted: int | None) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from whimbrel.checkpoint.base import Json
+from whimbrel.checkpoint.base import Json, text_config
 from whimbrel.checkpoint.formats.awq import Awq
 from whimbrel.checkpoint.formats.compressed import CompressedTensors
 from whimbrel.checkpoint.formats.fp8 import Fp8
@@ -39,14 +39,20 @@ _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 def find_settings(folder: Path, config: Json) -> Json:
     """Return `quantization_config`, also from the files and key names that older tools used."""
-    settings = config.get("quantization_config") or config.get("compression_config") or {}
+    settings = config.get("quantization_config") or config.get("compression_config")
+    settings = settings or text_config(config).get("quantization_config") or {}
     if not isinstance(settings, dict):
         raise CheckpointError("config.json: quantization_config must be an object")
     if "quant_method" not in settings:
         for name in _OLD_FILES:
             settings = read_json(folder / name, optional=True) | settings
+        match read_json(folder / "hf_quant_config.json", optional=True):
+            case {"quantization": {"quant_algo": str(name)}} | {"quant_algo": str(name)}:
+                settings = {"quant_algo": name} | settings
     if settings and "quant_method" not in settings:
-        if settings.keys() & {"zero_point", *_OLD_KEYS}:
+        if "quant_algo" in settings:
+            settings = settings | {"quant_method": "modelopt"}
+        elif settings.keys() & {"zero_point", *_OLD_KEYS}:
             settings = settings | {"quant_method": "awq"}
         elif settings.keys() & {"desc_act", "sym", "damp_percent"}:
             settings = settings | {"quant_method": "gptq"}
@@ -59,8 +65,9 @@ def open_format(settings: Json | None) -> Format | None:
     name = settings.get("quant_method")
     method = _METHODS.get(str(name).lower().replace("_", "-"))
     if method is None:
+        variant = f" ({settings['quant_algo']!s:.40})" if "quant_algo" in settings else ""
         raise CheckpointError(
-            f"quantization_config: quant_method {name!r} is not supported; "
+            f"quantization_config: quant_method {name!r}{variant} is not supported; "
             f"Whimbrel reads {', '.join(_METHODS)}"
         )
     try:

@@ -92,10 +92,17 @@ class CompressedTensors(Format, frozen=True, kw_only=True):
         if self.transform_config:
             raise ValueError("transform_config (rotated weights) is not supported")
 
+    @property
+    def least_bits(self) -> int:
+        return min((scheme.num_bits for scheme in self._schemes()), default=16)
+
+    def _schemes(self) -> list[Scheme]:
+        return [group.weights for group in self.config_groups.values() if group.weights]
+
     def read(self, module: StoredModule) -> Weight | None:
         packed = module.has("weight_packed") or module.has("weight_shape")
         part = "weight_packed" if packed else "weight"
-        schemes = [group.weights for group in self.config_groups.values() if group.weights]
+        schemes = self._schemes()
         if not schemes or (not packed and module.dtype_of(part).itemsize > 1):
             if self.format == "dense":  # calibrated, but saved with its weights not yet rounded
                 module.skip("weight_scale", "weight_zero_point", "weight_g_idx")

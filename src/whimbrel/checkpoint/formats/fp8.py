@@ -19,10 +19,16 @@ class Fp8(Format, frozen=True, kw_only=True):
     fmt: str = "e4m3"
     activation_scheme: str = "dynamic"
     weight_block_size: tuple[int, int] | None = None
+    quant_algo: str = "FP8"  # ModelOpt keeps this method's name when it adds NVFP4 experts
 
     def __post_init__(self) -> None:
         require("fmt", self.fmt, "e4m3", "e4m3fn", "float8_e4m3fn")
+        require("quant_algo", self.quant_algo, "FP8")
         require("activation_scheme", self.activation_scheme, "dynamic", "static")
+
+    @property
+    def least_bits(self) -> int:
+        return 8
 
     def read(self, module: StoredModule) -> Weight | None:
         dtype = module.dtype_of("weight")

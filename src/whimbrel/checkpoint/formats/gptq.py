@@ -42,6 +42,10 @@ class Gptq(Format, frozen=True, kw_only=True):
         require("rotation", self.rotation, None)
         require("adapter", self.adapter, None)
 
+    @property
+    def least_bits(self) -> int:
+        return min(bits for bits, _ in self._schemes())
+
     def read(self, module: StoredModule) -> GroupedInt | None:
         if not any(map(module.has, ("qweight", "qzeros", "scales"))):
             return None

@@ -101,6 +101,11 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
     A subclass refuses unsupported variants in `__post_init__`.
     """
 
+    @property
+    def least_bits(self) -> int:
+        """The width of the narrowest weights that these settings describe."""
+        return 4
+
     def read(self, module: StoredModule) -> Weight | None:
         """Read the module's weight, or return `None` if it was left in float."""
         raise NotImplementedError

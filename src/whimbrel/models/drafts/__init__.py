@@ -3,13 +3,14 @@
 import json
 from dataclasses import replace
 
-from whimbrel.checkpoint import Checkpoint, open_checkpoint
+from whimbrel.checkpoint import Checkpoint, open_checkpoint, open_config
+from whimbrel.checkpoint.base import Json
 from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.core.settings import LoadFormat
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
-from whimbrel.models import find_model
+from whimbrel.models import find_model, read_config
 from whimbrel.models.base import ModelConfig
 from whimbrel.models.decoder import DecoderConfig
 from whimbrel.models.deepseek import DeepseekV2Config
@@ -17,7 +18,24 @@ from whimbrel.models.drafts import eagle
 from whimbrel.models.drafts.base import Draft, SmallerModel
 from whimbrel.models.drafts.mtp import Mtp
 
-__all__ = ["Draft", "load_draft"]
+__all__ = ["Draft", "check_draft", "load_draft"]
+
+
+def check_draft(name: str) -> None:
+    """Refuse a draft checkpoint by its config, which is all that is downloaded."""
+    try:
+        checkpoint = open_config(name)
+        _check_config(checkpoint.config)
+        checkpoint.check_format()
+    except CheckpointError as error:
+        raise CheckpointError(f"the draft {name}: {error}") from error
+
+
+def _check_config(config: Json) -> None:
+    if eagle.may_be_head(config):
+        eagle.HeadConfig.of(config)
+    else:
+        read_config(config)
 
 
 def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: Scope) -> Draft:
@@ -26,7 +44,7 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
         if not (isinstance(config, DeepseekV2Config) and config.num_nextn_predict_layers):
             raise SettingsError("speculative is mtp, but this model has no MTP layer that we read")
         return Mtp(config, scope)
-    checkpoint = open_checkpoint(name, load_format, is_draft=True)
+    checkpoint = open_checkpoint(name, load_format, _check_config, is_draft=True)
     try:
         # It is small, so every rank runs all of it.
         own = replace(scope, checkpoint=checkpoint, kv_cache_dtype="auto", ranks=Ranks())

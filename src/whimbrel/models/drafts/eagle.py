@@ -178,11 +178,23 @@ class Eagle3(Head):
         return hidden, hidden if config.norm_output else residual
 
 
-def recognize(checkpoint: Checkpoint) -> type[Eagle] | type[Eagle3] | None:
-    """Return the checkpoint's class of EAGLE head, if it is one, and rename its tensors to suit."""
-    kind = checkpoint.config.get("speculators_model_type")
+def may_be_head(config: Json) -> bool:
+    """Whether a config may be an EAGLE head's. Only their tensors tell the oldest from a Llama."""
+    names = f"{config.get('model_type')} {config.get('architectures')}".lower()
+    is_marked = _speculators_kind(config) or "draft_vocab_size" in config or "eagle" in names
+    return bool(is_marked) or config.get("num_hidden_layers") == 1
+
+
+def _speculators_kind(config: Json) -> str | None:
+    kind: str | None = config.get("speculators_model_type")
     if kind not in (None, "eagle", "eagle3"):
         raise CheckpointError(f"speculators_model_type {kind!r} is not supported")
+    return kind
+
+
+def recognize(checkpoint: Checkpoint) -> type[Eagle] | type[Eagle3] | None:
+    """Return the checkpoint's class of EAGLE head, if it is one, and rename its tensors to suit."""
+    kind = _speculators_kind(checkpoint.config)
     is_eagle3 = kind == "eagle3" or "draft_vocab_size" in checkpoint.config
     if not (kind or is_eagle3 or checkpoint.shape_of("fc.weight")):
         return None

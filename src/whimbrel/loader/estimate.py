@@ -1,0 +1,68 @@
+"""Estimates the memory that a model needs, from its config alone."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.cache import CacheSpec
+from whimbrel.core.settings import EngineSettings
+from whimbrel.distributed.ranks import Group, Place, Ranks, Transport
+from whimbrel.layers.scope import Cache, Scope
+from whimbrel.loader.footprint import least_bytes
+from whimbrel.loader.sizing import wanted_capacity
+from whimbrel.models.base import ModelConfig
+from whimbrel.models.drafts import load_draft
+from whimbrel.ops.backend import Backend
+
+
+class Estimate(NamedTuple):
+    """The memory that one rank needs, in bytes."""
+
+    weights: int  # without the scales of quantised ones
+    per_token: int  # of the caches that grow with a request
+    per_request: int  # of those that do not: windows, recurrent state and an encoder's output
+    context: int  # the tokens in the longest request
+
+
+def estimate(
+    checkpoint: Checkpoint, config: ModelConfig, settings: EngineSettings, ops: Backend
+) -> Estimate:
+    """Build rank 0's share of the model without values, which also refuses what loading would."""
+    context = wanted_capacity(settings, ops, config.context).context
+    caches: list[Cache] = []
+
+    def build(scope: Scope) -> None:
+        scope = replace(
+            scope,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            indexer_dtype=settings.indexer_dtype,
+            caches=caches,
+        )
+        if settings.speculative == "mtp":
+            load_draft("mtp", settings.load_format, config, scope)
+        config.build(scope)
+
+    checkpoint.rename(config.tensor_name)
+    scope = Scope(ops, checkpoint, settings.quantization, 1, ranks=_first_rank(settings))
+    weights = least_bytes(build, scope)
+
+    def page_bytes(spec: CacheSpec) -> int:
+        return spec.page_elements(ops.page_size) * np.dtype(spec.dtype).itemsize
+
+    def pages(spec: CacheSpec) -> int:
+        tokens = min(spec.length, context) if spec.kind == "window" else spec.length
+        return 1 if spec.kind == "state" else -(-tokens // ops.page_size)
+
+    specs = [cache.spec for cache in caches]
+    per_page = sum(page_bytes(spec) for spec in specs if spec.kind == "full")
+    per_request = sum(pages(spec) * page_bytes(spec) for spec in specs if spec.kind != "full")
+    return Estimate(weights, per_page // ops.page_size, per_request, context)
+
+
+def _first_rank(settings: EngineSettings) -> Ranks:
+    """Rank 0's place in each group, with no connection to the other ranks."""
+    world, replica = Group(), Group()
+    world.place, replica.place = Place(0, settings.tp), Place(0, settings.tp // settings.dp)
+    return Ranks(world, replica, Transport(world), Transport(world), settings.ep)

@@ -1,0 +1,37 @@
+"""Refuses a model that cannot run from its config, before any weight is downloaded."""
+
+from functools import partial
+
+from whimbrel.checkpoint import Checkpoint, open_checkpoint
+from whimbrel.checkpoint.base import Json
+from whimbrel.core.settings import EngineSettings
+from whimbrel.models import read_config
+from whimbrel.models.base import ModelConfig
+
+
+def open_model(model: str, settings: EngineSettings) -> Checkpoint:
+    """Open a model's checkpoint. Its weights are only downloaded if `check_with_draft` passes."""
+    return open_checkpoint(
+        model, settings.load_format, partial(check_with_draft, settings=settings)
+    )
+
+
+def check_config(config: Json, settings: EngineSettings) -> ModelConfig:
+    """Read config.json, refusing a family, an option or a combination of flags that cannot run."""
+    model = read_config(config)
+    settings.check_combinations(
+        has_experts=model.has_experts,
+        has_encoder=model.has_encoder,
+        compresses_cache=model.compresses_cache,
+    )
+    return model
+
+
+def check_with_draft(config: Json, settings: EngineSettings) -> ModelConfig:
+    """Run `check_config`, and check the config of any draft that `settings` name."""
+    from whimbrel.models.drafts import check_draft  # which imports several families
+
+    model = check_config(config, settings)
+    if settings.speculative and settings.speculative not in ("ngram", "mtp"):
+        check_draft(settings.speculative)
+    return model
