@@ -25,7 +25,7 @@ _INTEGERS = {
     "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
 }
-_REALS = {
+_FLOATS = {
     "rope.freq_base": "rope_theta",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.scale": "attention_multiplier",
@@ -67,7 +67,7 @@ def _export(checkpoint: FolderCheckpoint, path: Path) -> None:
     config = checkpoint.config
     family, pre_tokenizer = _FAMILIES[config["model_type"]]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family])
-    for keys, add in ((_INTEGERS, writer.add_uint32), (_REALS, writer.add_float32)):
+    for keys, add in ((_INTEGERS, writer.add_uint32), (_FLOATS, writer.add_float32)):
         for key, source in keys.items():
             if source in config:
                 add(f"{writer.arch}.{key}", config[source])

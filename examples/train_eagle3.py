@@ -72,7 +72,7 @@ class Head(nn.Module):
 
 
 def own_answers(name, count, length):
-    """Greedy, since those are the tokens that the head will have to guess."""
+    """Greedy, since those are the tokens that the head will have to draft."""
     topics = [" ".join(topic.split()) for topic in TOPICS.split(",")]
     subjects = topics + [f"{a} and {b}" for a, b in itertools.combinations(topics, 2)]
     random.Random(0).shuffle(singles := list(itertools.product(TASKS, topics)))
@@ -128,7 +128,7 @@ def train(model, answers, folder, *, vocabulary=8192, epochs=6, rate=2e-3, repor
                 hits.append(right)
             nn.utils.clip_grad_norm_(head.parameters(), 1.0)
             optimizer.step(), schedule.step(), optimizer.zero_grad()
-        report(f"epoch {epoch + 1}: {sum(hits) / len(hits):.0%} of first guesses were right")
+        report(f"epoch {epoch + 1}: {sum(hits) / len(hits):.0%} of first draft tokens were right")
 
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {
@@ -149,7 +149,7 @@ def train(model, answers, folder, *, vocabulary=8192, epochs=6, rate=2e-3, repor
 
 
 def _loss(head, embedding, output, start, tokens, tapped, final, steps):
-    """A second step starts from the head's own features, as deeper guesses will."""
+    """A second step starts from the head's own features, as deeper draft tokens will."""
     wanted = (2 * final[start:].float() @ output.T).softmax(-1)  # sharpened towards greedy
     features, losses = head.fuse(tapped[None].float()), []
     for step in range(1, steps + 1):

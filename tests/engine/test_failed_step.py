@@ -25,7 +25,7 @@ def engine(request, tmp_path):
 def test_a_waiting_request_runs_after_the_step_that_failed(engine, stage, good_steps):
     (expected,) = run(engine, [[3]], **PARAMS)
     params, masks = SamplingParams(**PARAMS), (TokenMask([5], only=False),)
-    engine.add(Request(-1, [1], params, script=masks))
+    engine.add(Request(-1, [1], params, mask_schedule=masks))
     engine.add(Request(-2, [2], params))
     engine.add(Request(-3, [3], params))
     for _ in range(good_steps):

@@ -87,15 +87,15 @@ def test_the_timestamp_rules_equal_transformers():
     )
     theirs = transformers.WhisperTimeStampLogitsProcessor(config, begin_index=0)
     choices = TokenMask([first - 1], only=False, timestamps=TimestampRules(end, first, first + 5))
-    request = Request(0, [1], SamplingParams(), script=(choices,))
+    request = Request(0, [1], SamplingParams(), mask_schedule=(choices,))
     plan = StepPlan(Chunks.uniform([0], [0], [1]), [request])
     ops, rng = SimpleNamespace(read=lambda array: lambda: array), np.random.default_rng(0)
     forced = 0
     for _ in range(30):
-        script, tokens = MaskSchedule(request.script, size), []
+        schedule, tokens = MaskSchedule(request.mask_schedule, size), []
         for _ in range(12):
             logits = rng.normal(0, 2, (1, size)).astype(np.float32)
-            masks = {0: script.allowed()}
+            masks = {0: schedule.allowed()}
             narrower = timestamp_masks(ops, plan, masks, logits)
             forced += len(narrower)
             flags = np.unpackbits((masks | narrower)[0].view(np.uint8), bitorder="little")[:size]
@@ -103,7 +103,7 @@ def test_the_timestamp_rules_equal_transformers():
             assert flags.tolist() == expected[0].isfinite().tolist()
             allowed = np.flatnonzero(flags)
             tokens.append(int(rng.choice(allowed[(allowed <= end) | (allowed >= first)])))
-            script.accept(tokens[-1])
+            schedule.accept(tokens[-1])
     assert forced > 10
 
 

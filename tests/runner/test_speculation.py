@@ -105,12 +105,14 @@ def test_sampling_keeps_the_models_distribution_with_a_bad_draft(tmp_path):
 @pytest.mark.parametrize("tree", [{}, TREE])
 def test_a_constraint_follows_the_accepted_path(tmp_path, tree):
     _, flags = with_draft(tmp_path, noise=0)
-    script = tuple(TokenMask(list(range(step % 5, 203, 5)), only=False) for step in range(30))
+    masks = tuple(TokenMask(list(range(step % 5, 203, 5)), only=False) for step in range(30))
 
     def answer(engine):
-        for id, own in enumerate([script, ()]):
+        for id, own in enumerate([masks, ()]):
             engine.add(
-                Request(id, [7, id], SamplingParams(max_tokens=30, temperature=0), script=own)
+                Request(
+                    id, [7, id], SamplingParams(max_tokens=30, temperature=0), mask_schedule=own
+                )
             )
         tokens = [], []
         while engine.busy:

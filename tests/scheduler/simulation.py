@@ -53,10 +53,10 @@ class Device:
                 assert all(page < self.groups[kind].pages for page in pages)
                 self.tables[kind] |= {(req_index, i): page for i, page in enumerate(pages, first)}
             group.table_updates.clear()
-            for req_index, source in group.to_encode:
+            for req_index, encoder_input in group.to_encode:
                 self.encoded += 1
                 for position in range(self.groups[kind].length):
-                    self.memory[kind][self.slot(kind, req_index, position)] = source
+                    self.memory[kind][self.slot(kind, req_index, position)] = encoder_input
             for source, target in group.page_copies:
                 self.memory[kind][target, 0] = self.memory[kind].get((source, 0))
             group.page_copies.clear()
@@ -103,13 +103,13 @@ class Device:
         def length(kind):
             return self.groups[kind].length if kind in self.groups else 0
 
-        history = ((request.cache_salt, request.source),)
+        history = ((request.cache_salt, request.encoder_input),)
         for position in range(start):
             assert read("full", position)[:-1] == history
             history = read("full", position)
             if position > start - length("window"):
                 assert read("window", position) == history
-        assert all(read("encoder", i) == request.source for i in range(length("encoder")))
+        assert all(read("encoder", i) == request.encoder_input for i in range(length("encoder")))
         if "state" in self.groups and start and updates_state:
             assert read("state", 0) == history
         for position, token in enumerate(tokens, start):
@@ -133,9 +133,9 @@ class Simulation:
         self.device = Device(capacity)
         self.in_flight, self.updates, self.plans = deque(), {}, []
 
-    def add(self, prompt, salt=None, waits=False, source=None, borders=(), **params):
+    def add(self, prompt, salt=None, waits=False, encoder_input=None, borders=(), **params):
         params = SamplingParams(**params)
-        request = Request(len(self.updates), prompt, params, salt, source, borders=borders)
+        request = Request(len(self.updates), prompt, params, salt, encoder_input, borders=borders)
         self.updates[request.id] = []
         self.scheduler.add(request, waits_for_host=waits)
         return request

@@ -124,7 +124,7 @@ def test_long_answers_do_not_push_out_their_system_prompt():
 def test_an_input_is_encoded_once(prefix_cache):
     simulation = Simulation(sizes(ENCODER, step_tokens=64), 1, prefix_cache)
     for prompt in [1], [2], [3, 4]:
-        simulation.add(prompt, source=b"sound", max_tokens=3)
+        simulation.add(prompt, encoder_input=b"sound", max_tokens=3)
     simulation.finish()
     assert simulation.device.encoded == (1 if prefix_cache else 3)
 
@@ -132,7 +132,12 @@ def test_an_input_is_encoded_once(prefix_cache):
 def test_an_evicted_encoder_output_does_not_limit_a_hit():
     simulation = Simulation(sizes(ENCODER))
     inputs = b"a", b"b", b"c", b"a"
-    assert [simulation.cached_tokens(TEXT[:10], source=each) for each in inputs] == [0, 0, 0, 8]
+    assert [simulation.cached_tokens(TEXT[:10], encoder_input=each) for each in inputs] == [
+        0,
+        0,
+        0,
+        8,
+    ]
     assert simulation.device.encoded == 4
 
 
@@ -140,6 +145,6 @@ def test_an_evicted_encoder_output_does_not_limit_a_hit():
 def test_encoding_spends_the_budget(step_tokens, together):
     simulation = Simulation(sizes(GroupCapacity("encoder", 41, 20), step_tokens=step_tokens))
     for each in range(5):
-        simulation.add([1, 2], source=bytes([each]), max_tokens=1)
+        simulation.add([1, 2], encoder_input=bytes([each]), max_tokens=1)
     simulation.finish()
     assert len(simulation.plans[0]) == together

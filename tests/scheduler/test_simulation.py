@@ -29,7 +29,7 @@ def random_request(simulation, rng, stems):
     return simulation.add(
         prompt,
         salt=rng.choice([None, None, "salt"]),
-        source=rng.choice([b"a", b"a", b"a", b"b", b"c", b"d"]) if has_encoder else None,
+        encoder_input=rng.choice([b"a", b"a", b"a", b"b", b"c", b"d"]) if has_encoder else None,
         waits=rng.random() < 0.1,
         borders=(rng.randint(0, len(prompt)),),
         max_tokens=rng.choice([None, 0, 1, rng.randint(2, 40 - len(prompt))]),

@@ -14,8 +14,8 @@ OVERLAP = {"two_batch_overlap": True}
 def busy_day(engine, crowd=24):
     """One request alone, a long prompt beside its decoding, and then a crowd that ends unevenly.
 
-    So replicas idle, extend while others decode, and have halves with one request, with a request
-    in both, and with none.
+    So replicas idle, extend while others decode, and have micro-batches with one request, with a
+    request in both, and with none.
     """
     shapes = {0: [(9, 30)], 3: [(150, 5)], 12: [(2 + n % 5, 6 + n % 25) for n in range(crowd)]}
     shapes[13] = [(10, 3), (80, 3), (10, 3)]

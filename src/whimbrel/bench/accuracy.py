@@ -105,9 +105,9 @@ def _compare_batch(
     requests, expected = [], []
     for length, passage in zip(lengths, itertools.cycle(passages)):
         prompt, answer = passage.tokens[:length], passage.tokens[length : length + _ANSWER]
-        script = tuple(TokenMask([token], only=True) for token in answer)
+        masks = tuple(TokenMask([token], only=True) for token in answer)
         id = next(_ids)
-        requests.append(Request(id, prompt, params, cache_salt=str(id), script=script))
+        requests.append(Request(id, prompt, params, cache_salt=str(id), mask_schedule=masks))
         first = 0 if len(lengths) == 1 else length - 1
         expected.append(passage.logprobs[first : length + _ANSWER - 1])
     try:

@@ -25,7 +25,7 @@ class TokenMask:
 
     tokens: list[int]
     only: bool
-    timestamps: TimestampRules | None = None  # narrows them further; for a script's last entry
+    timestamps: TimestampRules | None = None  # narrows them further; for a schedule's last mask
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +45,8 @@ class Request:
     prompt: list[int]
     params: SamplingParams
     cache_salt: str | None = None
-    source: bytes | None = None  # an encoder's float32 input
-    script: tuple[TokenMask, ...] = ()  # for each token of the answer; the last holds from there on
+    encoder_input: bytes | None = None  # float32
+    mask_schedule: tuple[TokenMask, ...] = ()  # for each token of the answer; the last repeats
     media: tuple[MediaSpan, ...] = ()
     adapter_digest: bytes | None = None  # of a LoRA adapter's content, since a name can be reused
     # The lengths of prompt prefixes that later prompts are likely to share, such as a system
@@ -115,14 +115,14 @@ class Limits:
 
     context: int
     vocab_size: int
-    source_bytes: int = 0  # that the model's encoder takes, if it has one
+    encoder_input_bytes: int = 0  # if the model has an encoder
 
-    def check(self, prompt: list[int], params: SamplingParams, source: bytes | None = None) -> None:
-        """Raise `RequestError` unless this request can run whole."""
-        if len(source or b"") != self.source_bytes:
+    def check(self, prompt: list[int], params: SamplingParams, audio: bytes | None = None) -> None:
+        """Raise `RequestError` unless this request can run whole. `audio` is its encoder input."""
+        if len(audio or b"") != self.encoder_input_bytes:
             raise RequestError(
                 "this model only transcribes: use whimbrel transcribe or /v1/audio/transcriptions"
-                if self.source_bytes
+                if self.encoder_input_bytes
                 else "this model takes no audio",
                 "model",
             )

@@ -28,10 +28,10 @@ def token_mask(choices: TokenMask, vocab_size: int) -> Array:
 
 
 class MaskSchedule:
-    """A constraint that applies one mask of `Request.script` to each token, and then the last."""
+    """A constraint that applies one of `masks` to each token, and then always the last."""
 
-    def __init__(self, script: Sequence[TokenMask], vocab_size: int) -> None:
-        *opening, last = script
+    def __init__(self, masks: Sequence[TokenMask], vocab_size: int) -> None:
+        *opening, last = masks
         self._masks = [token_mask(choices, vocab_size) for choices in reversed(opening)]
         self._flags, self._rules = _flags(last, vocab_size), last.timestamps
         self._tokens: list[int] = []  # chosen under the last entry

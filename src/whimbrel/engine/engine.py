@@ -57,11 +57,11 @@ class Engine:
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         """Queue a request, whose id must be new."""
-        self.limits.check(request.prompt, request.params, request.source)
+        self.limits.check(request.prompt, request.params, request.encoder_input)
         if request.id in self._scheduler:
             raise ValueError(f"request id {request.id} is in use")
-        if request.script:
-            constraint = MaskSchedule(request.script, self.limits.vocab_size)
+        if request.mask_schedule:
+            constraint = MaskSchedule(request.mask_schedule, self.limits.vocab_size)
         constraint = self._suppression.constrain(request.prompt, constraint)
         if constraint is not None:
             self._constraints[request.id] = constraint

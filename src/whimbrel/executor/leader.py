@@ -66,7 +66,7 @@ class Leader:
         )
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        self.limits.check(request.prompt, request.params, request.source)
+        self.limits.check(request.prompt, request.params, request.encoder_input)
         if request.id in self._router:
             raise ValueError(f"request id {request.id} is in use")
         request = _in_plain_types(request)

@@ -12,14 +12,14 @@ from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Limits
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.processor import InputProcessor
-from whimbrel.frontend.whisper_prompts import Attempt, Detection, Job, Phrase, Prompts
+from whimbrel.frontend.whisper_prompts import Attempt, Decoding, Detection, Phrase, Prompts
 from whimbrel.media.activity import FRAME, FRAMES_PER_SECOND
 from whimbrel.media.sound import RATE, read_sound, require_decoder
 from whimbrel.media.spectrogram import HOP, log_mel
 from whimbrel.media.transcript import Segment, Transcript
 from whimbrel.media.windows import Recording
 
-Groups = Iterator[list[Job]]
+Groups = Iterator[list[Decoding]]
 
 _WINDOWS_AT_ONCE = 16
 _LEAST_ROOM = 16  # tokens of context that an answer needs
@@ -63,19 +63,19 @@ class Transcriber:
         Run each group of requests to its end before asking for the next. The transcript is whole
         when the groups run out. `prompt` is text that is taken to come before each window.
         """
-        if not limits.source_bytes:
+        if not limits.encoder_input_bytes:
             raise RequestError("this model takes no audio: transcribing needs Whisper", "model")
         language = self._prompts.language(language)
         earlier = self._prompts.earlier_text(prompt, limits.context)
         params = SamplingParams(temperature=temperature, max_tokens=_LEAST_ROOM)
-        limits.check([*earlier, 0], params, bytes(limits.source_bytes))
+        limits.check([*earlier, 0], params, bytes(limits.encoder_input_bytes))
         samples = read_sound(data)
         bins = self._checkpoint.config.get("num_mel_bins", 80)
-        frames = limits.source_bytes // 4 // bins
+        frames = limits.encoder_input_bytes // 4 // bins
         work = _Transcription(
             prompts=self._prompts,
             recording=Recording(samples, longest=frames * HOP // FRAME),
-            source_shape=(frames, bins),
+            features_shape=(frames, bins),
             language=language,
             earlier=earlier,
             temperature=temperature,
@@ -98,7 +98,7 @@ class _Transcription:
 
     prompts: Prompts
     recording: Recording
-    source_shape: tuple[int, int]  # the encoder's frames and mel bins
+    features_shape: tuple[int, int]  # the encoder's frames and mel bins
     language: str | None
     earlier: list[int]
     temperature: float
@@ -109,20 +109,20 @@ class _Transcription:
 
     def fill(self, transcript: Transcript) -> Groups:
         self.waiting += self.recording.windows()
-        running: list[Iterator[Job]] = []
+        running: list[Iterator[Decoding]] = []
         while True:
-            jobs = {window: job for window in running if (job := next(window, None))}
-            while self.waiting and len(jobs) < _WINDOWS_AT_ONCE:
+            decodings = {window: each for window in running if (each := next(window, None))}
+            while self.waiting and len(decodings) < _WINDOWS_AT_ONCE:
                 window = self._transcribe(self.waiting.popleft())
-                jobs[window] = next(window)
-            if not jobs:
+                decodings[window] = next(window)
+            if not decodings:
                 break
-            running = list(jobs)
-            yield list(jobs.values())
+            running = list(decodings)
+            yield list(decodings.values())
         transcript.segments = sorted(self.segments, key=lambda each: each.start)
         transcript.language = self.language or _main_language(transcript.segments)
 
-    def _transcribe(self, window: range) -> Iterator[Job]:
+    def _transcribe(self, window: range) -> Iterator[Decoding]:
         detection, attempt = yield from self._decode(window)
         is_invented = window in self.passed_over and attempt.avg_logprob < _INVENTED_LOGPROB
         if is_invented or _is_noise(detection, attempt):
@@ -136,7 +136,7 @@ class _Transcription:
 
     def _decode_alone(
         self, passage: list[Phrase], around: range, theirs: Detection
-    ) -> Generator[Job, None, bool]:
+    ) -> Generator[Decoding, None, bool]:
         """Decode a passage alone, and keep the result if it is likelier and in another language."""
         window = around[passage[0].start : passage[-1].end]
         if len(window) < _SHORTEST_PASSAGE:
@@ -172,15 +172,15 @@ class _Transcription:
             if not attempt.ran_out:
                 self.passed_over.update(windows)
 
-    def _decode(self, window: range) -> Generator[Job, None, tuple[Detection, Attempt]]:
+    def _decode(self, window: range) -> Generator[Decoding, None, tuple[Detection, Attempt]]:
         """Decode a window, and again at rising temperatures for as long as its text loops."""
         prompts = self.prompts
-        source = log_mel(self.recording.sound(window), *self.source_shape).tobytes()
+        features = log_mel(self.recording.sound(window), *self.features_shape).tobytes()
         limit = min(self.room, _TOKENS_PER_SECOND * (len(window) // FRAMES_PER_SECOND + 2))
         detection = None
         if self.earlier or self.temperature:  # a prompt would sway the detection, as would chance
-            yield (job := prompts.detect(source, self.language))
-            detection = prompts.read_detection(job[1])
+            yield (decoding := prompts.detect(features, self.language))
+            detection = prompts.read_detection(decoding[1])
         attempts: list[Attempt] = []
         warmer = [each for each in _TEMPERATURES if each > self.temperature]
         for temperature in [self.temperature, *warmer]:
@@ -188,9 +188,9 @@ class _Transcription:
             params = SamplingParams(temperature=temperature, seed=seed, max_tokens=limit)
             language = detection.language if detection else self.language
             earlier = self.earlier if len(attempts) < _PROMPTED_ATTEMPTS else []
-            yield (job := prompts.decode(source, earlier, language, params))
-            detection = detection or prompts.read_detection(job[1])
-            attempts.append(attempt := prompts.read_attempt(job[1]))
+            yield (decoding := prompts.decode(features, earlier, language, params))
+            detection = detection or prompts.read_detection(decoding[1])
+            attempts.append(attempt := prompts.read_attempt(decoding[1]))
             if not _loops(attempt) or _is_noise(detection, attempt):
                 break
         assert detection

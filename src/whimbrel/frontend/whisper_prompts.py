@@ -1,6 +1,5 @@
 """Builds Whisper's requests from its special tokens, and parses their outputs."""
 
-import hashlib
 import math
 import re
 import zlib
@@ -16,7 +15,8 @@ from whimbrel.frontend.processor import InputProcessor, Prompt
 from whimbrel.frontend.request_state import RequestState
 from whimbrel.media.languages import LANGUAGE_CODES
 
-Job = tuple[Prompt, RequestState]
+Decoding = tuple[Prompt, RequestState]
+"""One request over one window of sound."""
 
 _ALTERNATIVES = 20  # among which the token for no speech is looked for
 _MULTILINGUAL_VOCABULARY = 51_865  # the English-only models have one token fewer
@@ -102,24 +102,24 @@ class Prompts:
             raise RequestError(message, "prompt")
         return [self._token("startofprev"), *words]
 
-    def detect(self, source: bytes, language: str | None) -> Job:
+    def detect(self, features: bytes, language: str | None) -> Decoding:
         """Build a one-token request, for `read_detection`."""
         params = SamplingParams(temperature=0, max_tokens=1, logprobs=_ALTERNATIVES)
-        return self._job([self._start], self._script(language), source, params)
+        return self._decoding([self._start], language, features, params)
 
     def decode(
-        self, source: bytes, earlier: list[int], language: str | None, params: SamplingParams
-    ) -> Job:
+        self, features: bytes, earlier: list[int], language: str | None, params: SamplingParams
+    ) -> Decoding:
         """Build a request for `read_attempt`. Without `earlier`, it serves `read_detection` too."""
         params = replace(params, logprobs=_ALTERNATIVES)
-        return self._job([*earlier, self._start], self._script(language), source, params)
+        return self._decoding([*earlier, self._start], language, features, params)
 
     def read_detection(self, answer: RequestState) -> Detection:
         logprob = dict(answer.logprobs[0].top).get(self._no_speech, -math.inf)
         return Detection(self._codes.get(answer.tokens[0], "en"), math.exp(logprob))
 
     def read_attempt(self, answer: RequestState) -> Attempt:
-        opening = len(answer.request.script) - 1  # the language and the task
+        opening = len(answer.request.mask_schedule) - 1  # the language and the task
         first = self._rules.first
         spans: list[list[int]] = []  # each a timestamp, text, and perhaps another timestamp
         scores = iter(answer.logprobs[opening:])
@@ -146,7 +146,7 @@ class Prompts:
             expects_more=len(spans) > 1 and len(spans[-1]) == 1,
         )
 
-    def _script(self, language: str | None) -> tuple[TokenMask, ...]:
+    def _mask_schedule(self, language: str | None) -> tuple[TokenMask, ...]:
         """Return the token masks for the language, the task and the text.
 
         Even a known language is sampled and not prompted, since that step also gives
@@ -162,18 +162,12 @@ class Prompts:
             text,
         )
 
-    def _job(
-        self,
-        tokens: list[int],
-        script: tuple[TokenMask, ...],
-        source: bytes,
-        params: SamplingParams,
-    ) -> Job:
-        prompt = Prompt(tokens)
-        (answer,) = self._processor.request_states(
-            prompt, params, hashlib.sha256(source).hexdigest()
-        )
-        answer.request = replace(answer.request, source=source, script=script)
+    def _decoding(
+        self, tokens: list[int], language: str | None, features: bytes, params: SamplingParams
+    ) -> Decoding:
+        prompt, masks = Prompt(tokens), self._mask_schedule(language)
+        (answer,) = self._processor.request_states(prompt, params)
+        answer.request = replace(answer.request, encoder_input=features, mask_schedule=masks)
         return prompt, answer
 
     def _named_language(self, checkpoint: Checkpoint) -> str | None:

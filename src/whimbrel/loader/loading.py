@@ -63,5 +63,5 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     adaptive = settings.speculative_adaptive
     speculator = Speculator(speculation, runner, adaptive=adaptive) if speculation else None
     return Loaded(
-        runner, speculator, Limits(capacity.context, config.vocab_size, model.source_bytes)
+        runner, speculator, Limits(capacity.context, config.vocab_size, model.encoder_input_bytes)
     )

@@ -75,7 +75,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 class Model(ABC):
     """A model with its weights on a device, as the runner calls it."""
 
-    source_bytes = 0  # of the input to its encoder, if it has one
+    encoder_input_bytes = 0  # if it has an encoder
 
     @abstractmethod
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
@@ -85,6 +85,6 @@ class Model(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """Apply the LM head: `[rows, hidden]` → float32 `[rows, vocab]`."""
 
-    def encode(self, source: Array, batch: Batch) -> None:
+    def encode(self, encoder_input: Array, batch: Batch) -> None:
         """Run the encoder, and store its keys and values in the slots of `batch`."""
         raise NotImplementedError

@@ -81,10 +81,10 @@ class Encoder:
             self._stack.append(_mlp(layer, hidden, config.encoder_ffn_dim))
         self.norm = (scope / "layer_norm").norm(hidden, _NORM)
 
-    def __call__(self, source: Array) -> Tensor:
+    def __call__(self, features: Array) -> Tensor:
         """Encode flattened log-mel frames `[frames · mel_bins]` → `[frames / 2, hidden]`."""
         ops, batch = self._ops, self._batch
-        frames = np.pad(source.reshape(-1, self._bins), ((2, 1), (0, 0)))
+        frames = np.pad(features.reshape(-1, self._bins), ((2, 1), (0, 0)))
         windows = np.concatenate([frames[:-2], frames[1:-1], frames[2:]], axis=1)
         x = ops.linear.linear(ops.upload(windows.astype(ops.activation_dtype)), self._first)
         x = ops.tensor.take_rows(
@@ -102,7 +102,7 @@ class Whisper(Model):
 
     def __init__(self, config: WhisperConfig, scope: Scope) -> None:
         self._ops, decoder, hidden = scope.ops, scope / "model.decoder", config.d_model
-        self.source_bytes = 4 * 2 * config.max_source_positions * config.num_mel_bins
+        self.encoder_input_bytes = 4 * 2 * config.max_source_positions * config.num_mel_bins
         self._encoder = Encoder(config, scope / "model.encoder")
         self._vocabulary = Vocabulary(
             decoder / "embed_tokens", scope / "proj_out", config.vocab_size, hidden, tied=True
@@ -125,8 +125,8 @@ class Whisper(Model):
             ]
         self._norm = (decoder / "layer_norm").norm(hidden, _NORM)
 
-    def encode(self, source: Array, batch: Batch) -> None:
-        encoded = self._encoder(source)
+    def encode(self, encoder_input: Array, batch: Batch) -> None:
+        encoded = self._encoder(encoder_input)
         for attention in self._cross_attentions:
             attention.write(encoded, batch)
 

@@ -22,7 +22,7 @@ def timestamp_masks(
     `logits` is `[samples, vocab]`. It is read, and so waited for, only for Whisper's requests.
     """
     requests = list(compress(plan.requests, plan.chunks.samples)) if masks else []
-    rules = [request.script[-1].timestamps if request.script else None for request in requests]
+    rules = [each.mask_schedule[-1].timestamps if each.mask_schedule else None for each in requests]
     if not any(rules):
         return {}
     narrower = {}

@@ -44,7 +44,7 @@ class PromptHasher:
         self._last_pages: list[bytes] = []
 
     def __call__(self, request: Request) -> PageHashes:
-        covered = request.cache_salt, request.adapter_digest, request.source
+        covered = request.cache_salt, request.adapter_digest, request.encoder_input
         hashes = PageHashes(self._page_size, _root(*covered), request.media, [])
         key = hashes.root, request.media, list(request.prompt)
         if key != self._last_key:

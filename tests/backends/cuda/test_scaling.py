@@ -105,7 +105,7 @@ def test_cpu_experts_in_16_bits(tmp_path):
 
 
 @needs_gpu
-def test_cpu_experts_never_reach_the_card(tmp_path):
+def test_cpu_experts_never_reach_the_gpu(tmp_path):
     save(
         tiny_model("mixtral", intermediate_size=8192, hidden_size=512, num_local_experts=16),
         tmp_path,

@@ -37,7 +37,7 @@ _COUNTS = {
     "expert_shared_feed_forward_length": "shared_intermediate_size",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
 }
-_REALS = {
+_FLOATS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
 }
@@ -112,7 +112,7 @@ def read_config(header: Header) -> Json:
         "rope_theta": 10_000.0,
         **{name: header.get(f"{architecture}.{key}", Size) for key, name in _REQUIRED.items()},
         **_renamed(header, architecture, _COUNTS, int),
-        **_renamed(header, architecture, _REALS, float),
+        **_renamed(header, architecture, _FLOATS, float),
         **_storage(header),
     }
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
@@ -138,9 +138,9 @@ def read_config(header: Header) -> Json:
 
 def read_sampling(header: Header) -> Json:
     prefix = "general.sampling"
-    reals = _renamed(header, prefix, _SAMPLING, float, keep_zeros=True)
+    floats = _renamed(header, prefix, _SAMPLING, float, keep_zeros=True)
     counts = _renamed(header, prefix, {"top_k": "top_k"}, int)
-    return {name: round(value, 6) for name, value in reals.items()} | counts  # they were float32
+    return {name: round(value, 6) for name, value in floats.items()} | counts  # they were float32
 
 
 def _renamed(

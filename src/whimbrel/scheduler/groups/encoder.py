@@ -37,10 +37,11 @@ class EncoderGroup(CacheGroup):
         if output := self.pool.cached.get(sequence.hashes.root):
             self.pool.hold([output])
         else:
-            assert sequence.request.source
+            encoder_input = sequence.request.encoder_input
+            assert encoder_input
             output = self.pool.take()
             self._encoding.add(sequence)
-            plan.groups[self.kind].to_encode.append((sequence.req_index, sequence.request.source))
+            plan.groups[self.kind].to_encode.append((sequence.req_index, encoder_input))
             # This may overdraw the budget, or an input longer than a step could never run.
             plan.budget -= self._length
         self._outputs[sequence] = output
