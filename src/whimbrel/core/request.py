@@ -85,10 +85,9 @@ class EngineOutput:
 
     def exception(self) -> WhimbrelError:
         """What to raise in the caller of a request that failed."""
-        reason = str(self.error)
-        return (
-            RequestError(reason, self.error_field) if self.error_field else GenerationError(reason)
-        )
+        if self.error_field:
+            return RequestError(str(self.error), self.error_field)
+        return GenerationError(self.error)
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,9 +25,8 @@ class GrammarConstraint:
     def __init__(self, grammar: Grammar, matcher: LLMatcher, ends: Array) -> None:
         self._matcher, self._field, self._after = matcher, grammar.field, grammar.after
         self._ends, self._is_stuck = ends, False
-        self._stops = ends | token_mask(
-            TokenMask([*grammar.stop_tokens], only=True), 32 * len(ends)
-        )
+        stop_tokens = TokenMask([*grammar.stop_tokens], only=True)
+        self._stops = ends | token_mask(stop_tokens, 32 * len(ends))
 
     def allowed(self) -> Array:
         if self._after is not None:

@@ -38,9 +38,8 @@ class Leader:
         rendezvous: Rendezvous | None,
         on_loss: Callable[[str], object] | None,
     ) -> None:
-        self._processes = processes = RankProcesses(
-            rendezvous or Rendezvous.open(settings.tp), on_loss
-        )
+        rendezvous = rendezvous or Rendezvous.open(settings.tp)
+        self._processes = processes = RankProcesses(rendezvous, on_loss)
         self.shutdown = weakref.finalize(self, processes.shutdown)
         with ExitStack() as undo, processes.ending_all_on_error():
             undo.callback(torch.set_num_threads, torch.get_num_threads())  # which a rank sets
@@ -61,9 +60,8 @@ class Leader:
         return bool(self._rank_input) or any(replica.busy for replica in self._replicas)
 
     def load(self) -> SchedulerStats:
-        return SchedulerStats(
-            *map(sum, zip(*(astuple(each.stats) for each in self._replicas), strict=True))
-        )
+        counts = zip(*(astuple(each.stats) for each in self._replicas), strict=True)
+        return SchedulerStats(*map(sum, counts))
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         self.limits.check(request.prompt, request.params, request.encoder_input)

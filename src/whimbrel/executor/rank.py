@@ -68,9 +68,8 @@ class Rank:
     ) -> None:
         torch.set_num_threads(1)  # its pool would spin beside ours
         self._placement, self._replicas = Placement(rendezvous.host), settings.dp
-        self._replica, self._rank_in_replica = divmod(
-            rendezvous.world.at, settings.tp // settings.dp
-        )
+        replica_size = settings.tp // settings.dp
+        self._replica, self._rank_in_replica = divmod(rendezvous.world.at, replica_size)
         self._constraints: dict[int, _RemoteConstraint] = {}
         with self._placement.held():
             self._hosts = rendezvous.gloo("hosts", rendezvous.world)
@@ -95,9 +94,8 @@ class Rank:
                     self._constraints.pop(output.request_id, None)
             if self._replicas == 1:
                 return [result]
-            reports = self._hosts.gather_bytes(
-                b"" if self._rank_in_replica else msgspec.msgpack.encode(result)
-            )
+            own = b"" if self._rank_in_replica else msgspec.msgpack.encode(result)
+            reports = self._hosts.gather_bytes(own)
             return [msgspec.msgpack.decode(report, type=RankOutput) for report in reports]
 
     def _handle(self, rank_input: RankInput) -> None:

@@ -196,9 +196,8 @@ class InputProcessor:
         # A grammar over the whole answer decides by itself where that ends.
         is_free = prompt.reply and (prompt.grammar is None or prompt.reply.has_strict_tools)
         turn_end = self._turn_end.text if is_free and not request.params.ignore_eos else None
-        return RequestState(
-            request, detokenizer, prompt.reply, tokenizer.hidden_tokens(markers), turn_end
-        )
+        hidden = tokenizer.hidden_tokens(markers)
+        return RequestState(request, detokenizer, prompt.reply, hidden, turn_end)
 
     def _with_calls(self, grammar: Grammar | None, reply: ReplyFormat) -> Grammar | None:
         """Let the model choose a call in place of `grammar`, and enforce strict tools."""

@@ -97,12 +97,8 @@ class ThreadClient(EngineClient):
 
     def _other_thread(self) -> threading.Thread | None:
         """The engine's thread, if it runs and is not the caller."""
-        thread = self._thread
-        return (
-            thread
-            if thread and thread.is_alive() and thread is not threading.current_thread()
-            else None
-        )
+        thread, caller = self._thread, threading.current_thread()
+        return thread if thread and thread.is_alive() and thread is not caller else None
 
     def _load_and_serve(
         self, checkpoint: Checkpoint, gpu: int | None, loaded: SimpleQueue[BaseException | None]

@@ -156,11 +156,8 @@ class Prompts:
         if not self._languages:
             return (text,)
         languages = [self._languages[language]] if language else list(self._codes)
-        return (
-            TokenMask(languages, only=True),
-            TokenMask([self._token("transcribe")], only=True),
-            text,
-        )
+        task = TokenMask([self._token("transcribe")], only=True)
+        return TokenMask(languages, only=True), task, text
 
     def _decoding(
         self, tokens: list[int], language: str | None, features: bytes, params: SamplingParams

@@ -189,19 +189,17 @@ class _IndexerCall(Device):
 
     def paged(self, cache: Tensor) -> IndexVectors:
         size = self.format.value_bytes
-        check(
-            "cache", cache, self.device, ("uint8",), (None, None, 1, size + SCALE_BYTES), packed=3
-        )
+        shape = None, None, 1, size + SCALE_BYTES
+        check("cache", cache, self.device, ("uint8",), shape, packed=3)
         (pages, rows, *_), own = cache.shape, self.view(cache)
         if rows not in _PAGE_SIZES:
             raise ValueError(f"a page must hold 32, 64, 128 or 256 keys, not {rows}")
         if (own.stride(0) if self.on_gpu else own.strides[0]) % SCALE_BYTES:
             raise ValueError("the cache's pages must be a multiple of 4 bytes apart")
         flat = own.reshape(pages, rows * (size + SCALE_BYTES))
-        values, scales = flat[:, : rows * size], flat[:, rows * size :]
-        return IndexVectors(
-            values.reshape(pages, rows, size), scales.reshape(pages, rows, SCALE_BYTES)
-        )
+        values = flat[:, : rows * size].reshape(pages, rows, size)
+        scales = flat[:, rows * size :].reshape(pages, rows, SCALE_BYTES)
+        return IndexVectors(values, scales)
 
     def candidates(self, blocks: Tensor | None, size: int) -> Columns | None:
         if blocks is None:
@@ -209,9 +207,8 @@ class _IndexerCall(Device):
         if size not in (8, 16):
             raise ValueError(f"block_size must be 8 or 16, not {size!r}")
         check("blocks", blocks, self.device, ("int32",), (self._tokens, None))
-        return Columns(
-            blocks.shape[1] * size, blocks=self.convert(blocks, "int32"), block_size=int(size)
-        )
+        count = blocks.shape[1] * size
+        return Columns(count, blocks=self.convert(blocks, "int32"), block_size=int(size))
 
     def operands(self, keys: IndexVectors, ranges: KeyRanges) -> IndexOperands:
         return IndexOperands(self.q, self.weights, keys, self.format, ranges)

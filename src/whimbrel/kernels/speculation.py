@@ -17,9 +17,8 @@ def fill_bonus_tokens(
         _check_length("accept_tokens", tokens, len(lens) * stride)
         _check_length("bonus", out, len(lens))
         if not ctx.on_gpu:
-            ctx.require(
-                lambda: (lens >= 1) & (lens <= stride), f"accept_lens must be 1 to {stride}"
-            )
+            problem = f"accept_lens must be 1 to {stride}"
+            ctx.require(lambda: (lens >= 1) & (lens <= stride), problem)
         ctx.ops.speculation.fill_bonus_tokens(tokens, lens, out, int(stride))
 
 

@@ -58,10 +58,8 @@ class LatentAttention:
         self._format = LatentFormat(shape.kv_lora_rank, shape.rope_dim, scope.cache_dtype)
         self._cache = scope.declare_cache(self._format.spec())
 
-        width, row = (
-            shape.heads * (shape.nope_dim + shape.rope_dim),
-            shape.kv_lora_rank + shape.rope_dim,
-        )
+        width = shape.heads * (shape.nope_dim + shape.rope_dim)
+        row = shape.kv_lora_rank + shape.rope_dim
         heads = scope.ranks.replica.place.heads(shape.heads, "attention heads")
         queries = widen(heads, shape.nope_dim + shape.rope_dim)
         if rank := shape.q_lora_rank:

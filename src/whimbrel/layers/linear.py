@@ -110,10 +110,8 @@ class MlpShard:
     def __init__(self, scope: Scope, shape: MlpShape, place: Place) -> None:
         self._ops, self._activation = scope.ops, shape.activation
         hidden, inner, bias = shape.hidden, shape.inner, shape.bias
-        first, last = (
-            scope.find("gate_proj", "input_linear"),
-            scope.find("down_proj", "output_linear"),
-        )
+        first = scope.find("gate_proj", "input_linear")
+        last = scope.find("down_proj", "output_linear")
         down, own = last.columns(hidden, inner, scope.inner_span(inner, place), bias=bias)
         if first.name.endswith("input_linear"):
             parts = split_gate_up(first.matrix(2 * inner, hidden, bias=bias), own)

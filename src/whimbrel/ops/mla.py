@@ -155,9 +155,8 @@ class MlaOps(ABC):
 
         This default is the absorbed form, which never expands the keys.
         """
-        mixed = self.attend(
-            self.linear.grouped_linear(plain, up.keys), rotary, [keys], format, scale
-        )
+        absorbed = self.linear.grouped_linear(plain, up.keys)
+        mixed = self.attend(absorbed, rotary, [keys], format, scale)
         return self.linear.grouped_linear(mixed, up.values)
 
     @abstractmethod

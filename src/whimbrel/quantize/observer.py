@@ -124,11 +124,7 @@ class _ObservingLinear(ReferenceLinear):
         self.linears: list[FusedLinear] = []
 
     def pack(
-        self,
-        parts: Sequence[Any],
-        *,
-        gated: bool = False,
-        quantization: Quantization | None = None,
+        self, parts: Sequence[Any], *, gated: bool = False, quantization: Quantization | None = None
     ) -> Any:
         if parts[0].name.endswith("."):  # cut from a stack
             spelling = _MIXTRAL_NAMES if ".block_sparse_moe." in parts[0].name else _LLAMA_NAMES

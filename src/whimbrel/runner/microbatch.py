@@ -76,9 +76,8 @@ class Overlapped(Model):
         hidden = ops.tensor.scratch(batch.tokens.shape[0], states[0][1].shape[1])
         for tokens, state in states:
             ops.tensor.put_rows(state, hidden[tokens])
-        return (
-            hidden if batch.output_rows is None else ops.tensor.take_rows(hidden, batch.output_rows)
-        )
+        rows = batch.output_rows
+        return hidden if rows is None else ops.tensor.take_rows(hidden, rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)

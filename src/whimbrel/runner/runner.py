@@ -80,12 +80,11 @@ class Runner:
 
     def sample(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
         """Sample int32 `[rows]` from logits `[rows, vocab]`. The replica's rank 0 decides."""
-        tokens = self._ops.sampling.sample(
-            logits, req_indices, positions, self.sampling_states.state
-        )
+        state = self.sampling_states.state
+        tokens = self._ops.sampling.sample(logits, req_indices, positions, state)
         self.replica.broadcast(tokens)
         if self._ops.steps_ahead:
-            self.replica.broadcast(self.sampling_states.state.last_tokens)
+            self.replica.broadcast(state.last_tokens)
         return tokens
 
     def _encode(self, kind: CacheKind, req_index: int, encoder_input: bytes) -> None:

@@ -8,14 +8,7 @@ from operator import add
 
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import (
-    NOT_FINITE,
-    PENDING,
-    GroupPlan,
-    NewRequest,
-    StepPlan,
-    StepResult,
-)
+from whimbrel.core.step import NOT_FINITE, PENDING, GroupPlan, NewRequest, StepPlan, StepResult
 from whimbrel.scheduler.groups import build_groups
 from whimbrel.scheduler.hashing import PromptHasher
 from whimbrel.scheduler.sequence import Sequence

@@ -72,10 +72,8 @@ class Tokenizer:
         """Encode an added token's text as ordinary tokens, for the middle of a prompt."""
         if token not in self._as_text:
             plain = tokenizers.Tokenizer(self._inner.model)
-            plain.normalizer, plain.pre_tokenizer = (
-                self._inner.normalizer,
-                self._inner.pre_tokenizer,
-            )
+            plain.normalizer = self._inner.normalizer
+            plain.pre_tokenizer = self._inner.pre_tokenizer
             # Some vocabularies can also merge their way to the token, but not letter by letter.
             for pieces in ([token], token):
                 encode = partial(_after_newline, lambda text: plain.encode(text).ids)

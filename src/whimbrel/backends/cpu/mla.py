@@ -20,10 +20,8 @@ class CpuMla(MlaOps):
 
     def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
         starts, ends, tables = self.native.key_ranges(batch, ratio, window or 0)
-        stride = max(ratio // _native.PAGE_SIZE, 1)
-        return KeyRanges(
-            ends, batch.max_keys // ratio, starts, tables, batch.pages, stride, batch.masks
-        )
+        limit, stride = batch.max_keys // ratio, max(ratio // _native.PAGE_SIZE, 1)
+        return KeyRanges(ends, limit, starts, tables, batch.pages, stride, batch.masks)
 
     def rotate(
         self, x: Array, positions: Array, rope: PartialRope, *, inverse: bool = False
@@ -59,6 +57,5 @@ class CpuMla(MlaOps):
     def compress(
         self, values: Array, gates: Array, bias: Array, state: Array, batch: Batch, *, overlap: bool
     ) -> Array:
-        return self.native.compress(
-            values, gates, bias, state, batch.slots, self.key_ranges(batch), overlap
-        )
+        ranges = self.key_ranges(batch)
+        return self.native.compress(values, gates, bias, state, batch.slots, ranges, overlap)

@@ -68,9 +68,8 @@ class ReferenceAttention(AttentionOps):
             seen = visible.any(axis=0)  # the others may hold anything
             entries = cache[slots[seen]].astype(np.float32).transpose(1, 2, 0, 3)
             k, v = np.repeat(entries, q.shape[1] // cache.shape[2], axis=1)  # [heads, keys, dim]
-            scores = (
-                q[rows].transpose(1, 0, 2) @ k.transpose(0, 2, 1) * (scale * variant.scales.key)
-            )
+            queries = q[rows].transpose(1, 0, 2)
+            scores = queries @ k.transpose(0, 2, 1) * (scale * variant.scales.key)
             scores = np.where(visible[:, seen], apply_soft_cap(scores, variant.soft_cap), -np.inf)
             out[rows] = (softmax(scores, sinks) @ v).transpose(1, 0, 2)
         return out * np.float32(variant.scales.value)

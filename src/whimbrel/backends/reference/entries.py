@@ -58,9 +58,8 @@ def decode_index(vectors: IndexVectors, format: IndexFormat) -> Array:
     if format.encoding == "mxfp4":
         assert scales is not None
         exponents = np.repeat(scales.astype(np.int32) - _EXPONENT_BIAS, MXFP4_GROUP, axis=-1)
-        return np.asarray(
-            np.ldexp(MXFP4_VALUES[unpack_nibbles(values)], exponents[..., : format.width])
-        )
+        unscaled = MXFP4_VALUES[unpack_nibbles(values)]
+        return np.asarray(np.ldexp(unscaled, exponents[..., : format.width]))
     decoded = values.view(FLOAT8 if format.encoding == "fp8" else np.float32).astype(np.float32)
     return np.asarray(decoded if scales is None else decoded * scales.view(np.float32))
 

@@ -43,13 +43,10 @@ class ReferenceLinear(LinearOps):
         elif isinstance(first, Mxfp4):
             group = MXFP4_GROUP
         biases = [np.zeros(p.shape[0]) if p.bias is None else p.bias for p in parts]
-        columns = slice(None) if order is None else order
-        return Matrix(
-            np.concatenate([part.dequantize() for part in parts]),
-            np.concatenate(biases).astype(np.float32),
-            None if self.dtype == np.float32 else group,
-            columns,
-        )
+        values = np.concatenate([part.dequantize() for part in parts])
+        bias = np.concatenate(biases).astype(np.float32)
+        group = None if self.dtype == np.float32 else group
+        return Matrix(values, bias, group, slice(None) if order is None else order)
 
     def pack_stack(
         self,

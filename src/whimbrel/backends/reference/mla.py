@@ -63,6 +63,7 @@ class ReferenceMla(MlaOps):
     ) -> Array:
         q = np.concatenate([plain, rotary], axis=2)
         out = np.zeros(q.shape, np.float32)
+        sink_scores = -np.inf if sinks is None else sinks[:, None]
         for token, heads in enumerate(q):
             rows = []
             for cache, ranges, chosen in keys:
@@ -71,9 +72,7 @@ class ReferenceMla(MlaOps):
                     seen = chosen[token][chosen[token] != -1]
                 rows.append(cache[locate(ranges, token, seen, cache.shape[1])])
             k = entries.decode_latents(np.concatenate(rows), format)
-            out[token] = (
-                softmax(heads @ k.T * scale, -np.inf if sinks is None else sinks[:, None]) @ k
-            )
+            out[token] = softmax(heads @ k.T * scale, sink_scores) @ k
         return out if whole_values else out[..., : format.plain]
 
     def compress(

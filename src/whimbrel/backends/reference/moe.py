@@ -63,9 +63,8 @@ class ReferenceMoe(MoeOps):
         for expert in np.unique(ids[ids != -1]):
             tokens, slots = np.nonzero(ids == expert)
             inner = self.linear.gated_linear(x[tokens], gate_up[expert], activation)
-            terms[tokens, slots] = (
-                self.linear.linear(inner, down[expert]) * weights[tokens, slots, None]
-            )
+            outputs = self.linear.linear(inner, down[expert])
+            terms[tokens, slots] = outputs * weights[tokens, slots, None]
         out: Array = terms.sum(axis=1)
         return out if shared is None else out + shared
 

@@ -18,9 +18,8 @@ class ReferenceSampling(SamplingOps):
         self, logits: Array, req_indices: Array, positions: Array, state: SamplerState
     ) -> Array:
         for row, req_index, position in zip(logits, req_indices, positions, strict=True):
-            token = (
-                sample_row(row, state, req_index, int(position)) if np.isfinite(row).all() else 0
-            )
+            is_finite = np.isfinite(row).all()
+            token = sample_row(row, state, req_index, int(position)) if is_finite else 0
             state.last_tokens[req_index] = token
             if state.ints[req_index, IntParam.USES] & Uses.COUNTS:
                 state.counts[req_index, token] += 2
@@ -43,9 +42,8 @@ def sample_row(logits: Array, state: SamplerState, req_index: int, position: int
     if floats[FloatParam.TEMPERATURE] == 0:
         return int(np.argmax(scores))
     scores = (scores - scores.max()) / floats[FloatParam.TEMPERATURE]
-    kept = scores >= cutoff(
-        scores, floats[FloatParam.MIN_P], ints[IntParam.TOP_K], floats[FloatParam.TOP_P]
-    )
+    filters = floats[FloatParam.MIN_P], ints[IntParam.TOP_K], floats[FloatParam.TOP_P]
+    kept = scores >= cutoff(scores, *filters)
     # The largest of score + Gumbel noise is an exact draw, and needs no sum over the vocabulary.
     seed = ints[[IntParam.SEED_LOW, IntParam.SEED_HIGH]].view(np.uint32)
     noise = -np.log(-np.log(uniforms(seed, position, len(logits))))

@@ -37,10 +37,7 @@ _COUNTS = {
     "expert_shared_feed_forward_length": "shared_intermediate_size",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
 }
-_FLOATS = {
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "rope.freq_base": "rope_theta",
-}
+_FLOATS = {"attention.layer_norm_rms_epsilon": "rms_norm_eps", "rope.freq_base": "rope_theta"}
 _GRANITE_SCALES = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",

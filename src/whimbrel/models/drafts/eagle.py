@@ -64,10 +64,8 @@ class Head(Draft):
         ops, config, self.width = scope.ops, self._config, self._config.hidden_size
         if config.vocab_size != target.vocab_size:
             raise CheckpointError(f"its vocab_size is {config.vocab_size}, not {target.vocab_size}")
-        expected, has_own = (
-            config.target_hidden_size or self.width,
-            (scope / "embed_tokens").is_stored,
-        )
+        expected = config.target_hidden_size or self.width
+        has_own = (scope / "embed_tokens").is_stored
         if expected != target.hidden_size or not (has_own or self.width == expected):
             raise CheckpointError(
                 f"it is for a hidden_size of {expected}, but the model's is {target.hidden_size}"
