@@ -5,6 +5,8 @@
 namespace whimbrel::WHIMBREL_ISA {
 namespace {
 
+WHIMBREL_INLINE Floats relu2(Floats x) { return x < 0 ? Floats{} : x * x; }
+
 // GELU, with Abramowitz and Stegun's formula 7.1.26 for erfc, which is right to within 1.5e-7.
 WHIMBREL_INLINE Floats gelu(Floats x) {
   const Floats z = abs(x) * 0.707106781f, t = 1.0f / fma(z, splat(0.3275911f), splat(1.0f));
@@ -26,8 +28,9 @@ void kernel(const GateArgs& args, int task, std::byte*) {
     for (int i = 0; i < args.width; i += kLanes) {
       const int left = args.width - i;
       const Floats gate = load_first(args.gate[row] + i, left);
-      const Floats up = load_first(args.up[row] + i, left);
-      store_first(args.out[row] + i, left, activate(gate, up, args.activation));
+      store_first(args.out[row] + i, left,
+                  args.up.data ? activate(gate, load_first(args.up[row] + i, left), args.activation)
+                               : relu2(gate));
     }
   }
 }
@@ -90,6 +93,15 @@ Result<float> gate(Cpu& cpu, const Floats2& gate, const Floats2& up, nb::handle 
   return out;
 }
 
+Result<float> relu2(Cpu& cpu, const Floats2& x) {
+  const int rows = extent(x, 0), width = extent(x, 1);
+  const auto out = cpu.result<float>({x.shape(0), x.shape(1)});
+  const GateArgs args{rows_of(x, "x", {rows, width}), {}, rows_of(out), {}, width,
+                      cpu.split(rows, width)};
+  cpu.dispatch(args, args.rows.parts);
+  return out;
+}
+
 Result<float> gelu(Cpu& cpu, const Floats2& x) { return map_rows(cpu, x, {}); }
 
 }  // namespace
@@ -111,6 +123,7 @@ Activation read_activation(nb::handle activation) {
 void bind_activation(nb::class_<Cpu>& cpu) {
   cpu.def("gate", gate, "gate"_as_is, "up"_as_is, "activation"_a)
       .def("multiply", multiply, "gate"_as_is, "x"_as_is, "sigmoid"_a)
+      .def("relu2", relu2, "x"_as_is)
       .def("gelu", gelu, "x"_as_is);
 }
 

@@ -10,7 +10,7 @@ struct Activation {
   float slope, cubic, limit, shift;
 };
 
-// `out = activation(gate) * up`.
+// `out = activation(gate) * up` or, if `up` is null, the squared ReLU of `gate`.
 struct GateArgs {
   Rows<const float> gate, up;
   Rows<float> out;

@@ -185,9 +185,12 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
                       const OwnedMatrix& down, const Floats2& weights,
                       const Array<const int32_t, 2>& ids, nb::handle activation,
                       const std::optional<Floats2>& shared) {
-  const int count = gate_up.layout.experts, inner = gate_up.layout.rows / 2;
+  const int parts = activation.is_none() ? 1 : 2;  // without a gate, it is the squared ReLU
+  const int count = gate_up.layout.experts, inner = gate_up.layout.rows / parts;
   const int width = down.layout.rows, tokens = extent(x, 0), top_k = extent(ids, 1);
-  require(gate_up.layout.rows == 2 * inner, "the first stack must have as many gate as up rows");
+  require(gate_up.layout.rows == parts * inner,
+          "the first stack must have as many gate as up rows");
+  require(parts == 2 || !gate_up.layout.gated, "a gated stack needs a gated activation");
   require(!down.layout.gated, "the second stack cannot be gated");
   require(down.layout.experts == count, "the two stacks have different numbers of experts");
   require(down.layout.columns == inner, "the second stack does not take the first one's outputs");
@@ -214,8 +217,9 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
   const int stride = gate_up.layout.outputs() + kPanel, term_stride = width + kPanel;
   const auto hidden = cpu.temporary<float>(size_t{1} * rows * stride);
   const auto terms = cpu.temporary<float>(size_t{1} * rows * term_stride);
-  const Rows<const float> gates{hidden.get(), stride}, ups{hidden.get() + inner, stride};
-  const Epilogue epilogue{.activation = read_activation(activation)};
+  const Rows<const float> gates{hidden.get(), stride},
+      ups{parts == 2 ? hidden.get() + inner : nullptr, stride};
+  const Epilogue epilogue{.activation = parts == 2 ? read_activation(activation) : Activation{}};
   first.submit(input, {hidden.get(), stride}, epilogue,
                {token_of, expert_of, segments.get(), tasks});
   if (!gate_up.layout.gated) {  // packed as a plain matrix, so the GEMM applied no activation
@@ -245,7 +249,7 @@ Result<float> experts(Cpu& cpu, const Floats2& x, const OwnedMatrix& gate_up,
 void bind_moe(nb::class_<Cpu>& cpu) {
   cpu.def("route", route_tokens, "logits"_as_is, "routing"_a, "tokens"_as_is.none())
       .def("experts", experts, "x"_as_is, "gate_up"_a, "down"_a, "weights"_as_is, "ids"_as_is,
-           "activation"_a, "shared"_as_is.none());
+           "activation"_a.none(), "shared"_as_is.none());
 }
 
 }  // namespace whimbrel

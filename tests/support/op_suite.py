@@ -28,7 +28,7 @@ from tests.support.op_coverage import covers
 from tests.support.weights import random_weight, width_for
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.step import NOT_FINITE, PENDING
-from whimbrel.ops.activation import GELU_TANH, SILU, Activation
+from whimbrel.ops.activation import GELU_TANH, RELU2, SILU, Activation
 from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
 from whimbrel.ops.indexer import Columns, IndexFormat, IndexOperands
 from whimbrel.ops.moe import Routing
@@ -149,12 +149,13 @@ class Suite(latent.Suite, recurrent.Suite):
         agree(ops, run)
 
     @each_count
-    @covers("activation.gate", "activation.multiply", "activation.gelu")
+    @covers("activation.gate", "activation.multiply", "activation.relu2", "activation.gelu")
     def test_activations(self, ops, tokens):
         def pair(ops):
             return (strided(ops, seed, tokens, 37) for seed in (0, 1))
 
         agree(ops, lambda ops: ops.activation.gelu(next(pair(ops))))
+        agree(ops, lambda ops: ops.activation.relu2(next(pair(ops))))
         for each in SILU, GELU_TANH, CLIPPED:
             agree(ops, lambda ops, each=each: ops.activation.gate(*pair(ops), each))
         for sigmoid in False, True:
@@ -257,20 +258,23 @@ class Suite(latent.Suite, recurrent.Suite):
         equal(ops, lambda ops: run(ops)[1:])
 
     @each_count
-    @pytest.mark.parametrize("has_shared", [False, True])
+    @pytest.mark.parametrize(
+        ("activation", "has_shared"), [(CLIPPED, False), (CLIPPED, True), (RELU2, True)], ids=str
+    )
     @covers("moe.pack_experts", "moe.experts")
-    def test_experts(self, ops, tokens, has_shared):
+    def test_experts(self, ops, tokens, activation, has_shared):
         def weight(seed, *shape):
             return Dense(numbers(seed, *shape) / 8, numbers(seed, shape[0]))
 
         def run(ops):
-            pairs = ([weight(e, 24, 32), weight(4 + e, 24, 32)] for e in range(4))
-            gate_up = ops.moe.pack_experts(4, pairs, gated=True)
+            gated = activation != RELU2
+            parts = ([weight(e, 24, 32), weight(4 + e, 24, 32)][: 1 + gated] for e in range(4))
+            gate_up = ops.moe.pack_experts(4, parts, gated=gated)
             down = ops.moe.pack_experts(4, ([weight(8 + e, 32, 24)] for e in range(4)))
             ids = ints(ops, [[3, 0], [-1, 3], [-1, -1]])[:tokens]
             x, weights = strided(ops, 0, tokens, 32), ops.upload(numbers(1, tokens, 2))
             shared = given(ops, numbers(2, tokens, 32)) if has_shared else None
-            return ops.moe.experts(x, gate_up, down, weights, ids, CLIPPED, shared)
+            return ops.moe.experts(x, gate_up, down, weights, ids, activation, shared)
 
         agree(ops, run)
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from whimbrel.ops.tensor import Tensor
 
@@ -24,6 +24,11 @@ SILU = Activation()
 
 GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
+RELU2: Final = "relu2"
+"""The squared ReLU, `max(u, 0)²`, of an MLP that has no gate projection."""
+
+MlpActivation = Activation | Literal["relu2"]
+
 
 class ActivationOps(ABC):
     """Activations that are not fused into a GEMM."""
@@ -38,6 +43,10 @@ class ActivationOps(ABC):
     @abstractmethod
     def multiply(self, gate: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
         """Compute `gate · x`, or `sigmoid(gate) · x`, from two tensors `[tokens, width]`."""
+
+    @abstractmethod
+    def relu2(self, x: Tensor) -> Tensor:
+        """Apply the squared ReLU, `max(x, 0)²`, to `[tokens, width]`."""
 
     @abstractmethod
     def gelu(self, x: Tensor) -> Tensor:

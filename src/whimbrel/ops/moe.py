@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from whimbrel.core.settings import Quantization
-from whimbrel.ops.activation import Activation
+from whimbrel.ops.activation import MlpActivation
 from whimbrel.ops.tensor import Tensor
 from whimbrel.ops.weights import Packed, Weight
 
@@ -65,11 +65,11 @@ class MoeOps(ABC):
         down: Packed,
         weights: Tensor,
         ids: Tensor,
-        activation: Activation,
+        activation: MlpActivation,
         shared: Tensor | None = None,
     ) -> Tensor:
         """Run each token through its experts, and add their weighted outputs to `shared`.
 
         `x`, `shared` and the result are `[tokens, hidden]`. The outputs are summed in the order of
-        `ids`, and an id of −1 adds nothing.
+        `ids`, and an id of −1 adds nothing. With `RELU2`, `gate_up` holds only up projections.
         """

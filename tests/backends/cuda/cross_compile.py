@@ -142,6 +142,7 @@ def the_rest(ops):
     ops.norm.add_rms_norm(x, x, Norm(ops.zeros((4096,), np.float32), 0.1))
     ops.activation.gate(x, x, GELU_TANH)
     ops.activation.multiply(x, x, sigmoid=True)
+    ops.activation.relu2(x)
     ops.activation.gelu(x)
     ops.tensor.scale_rows(x, logits[:, :1])
     ops.moe.route(logits[:, :256], Routing(8, True, "sigmoid", 2.5, 8, 4, logits[0]))

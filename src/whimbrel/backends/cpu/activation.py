@@ -17,5 +17,8 @@ class CpuActivation(ActivationOps):
     def multiply(self, gate: Array, x: Array, sigmoid: bool = False) -> Array:
         return self.native.multiply(gate, x, sigmoid)
 
+    def relu2(self, x: Array) -> Array:
+        return self.native.relu2(x)
+
     def gelu(self, x: Array) -> Array:
         return self.native.gelu(x)

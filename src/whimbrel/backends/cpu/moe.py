@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from whimbrel import _native
 from whimbrel.backends.cpu.packing import Packer
 from whimbrel.core.settings import Quantization
-from whimbrel.ops.activation import Activation
+from whimbrel.ops.activation import RELU2, MlpActivation
 from whimbrel.ops.moe import MoeOps, Routing
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Weight
@@ -39,7 +39,8 @@ class CpuMoe(MoeOps):
         down: _native.Matrix,
         weights: Array,
         ids: Array,
-        activation: Activation,
+        activation: MlpActivation,
         shared: Array | None = None,
     ) -> Array:
-        return self.native.experts(x, gate_up, down, weights, ids, activation, shared)
+        gated = None if activation == RELU2 else activation
+        return self.native.experts(x, gate_up, down, weights, ids, gated, shared)

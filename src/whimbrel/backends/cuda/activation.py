@@ -26,6 +26,11 @@ class CudaActivation(ActivationOps):
         self.gpu.launch(multiply, grid, gate, x, out, *sizes, sigmoid, 2 * PIECE)
         return out
 
+    def relu2(self, x: Tensor) -> Tensor:
+        out, grid = pieces(self.gpu, len(x), x, 2 * PIECE)
+        self.gpu.launch(relu2, grid, x, out, x.stride(0), x.shape[1], 2 * PIECE)
+        return out
+
     def gelu(self, x: Tensor) -> Tensor:
         out, grid = pieces(self.gpu, len(x), x)
         self.gpu.launch(gelu, grid, x, out, x.stride(0), x.shape[1], PIECE)
@@ -64,6 +69,14 @@ def multiply(
     if SIGMOID:
         factors = tl.sigmoid(factors)
     tl.store(out + row * width + i, factors * values, i < width)
+
+
+@triton.jit
+def relu2(x, out, x_stride, width, BLOCK: tl.constexpr, SM: tl.constexpr):
+    pdl.follow(SM)
+    row, i = piece(width, BLOCK)
+    values = tl.load(x + row * x_stride + i, i < width, 0.0).to(tl.float32)
+    tl.store(out + row * width + i, epilogue.relu2(values), i < width)
 
 
 @triton.jit

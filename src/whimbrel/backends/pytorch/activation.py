@@ -16,6 +16,9 @@ class TorchActivation(TorchOps, ActivationOps):
     def multiply(self, gate: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
         return ((gate.float().sigmoid() if sigmoid else gate.float()) * x).to(x.dtype)
 
+    def relu2(self, x: Tensor) -> Tensor:
+        return x.float().relu().square().to(x.dtype)
+
     def gelu(self, x: Tensor) -> Tensor:
         return torch.nn.functional.gelu(x.float()).to(x.dtype)
 

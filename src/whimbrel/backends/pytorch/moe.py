@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from whimbrel.backends.pytorch.activation import TorchActivation
 from whimbrel.backends.pytorch.context import TorchOps
 from whimbrel.backends.pytorch.linear import TorchLinear
 from whimbrel.backends.pytorch.packing import Matrix, pack
 from whimbrel.backends.pytorch.ranking import top_indices
 from whimbrel.core.settings import Quantization
-from whimbrel.ops.activation import Activation
+from whimbrel.ops.activation import RELU2, MlpActivation
 from whimbrel.ops.moe import MoeOps, Routing
 from whimbrel.ops.weights import Weight
 
@@ -52,7 +53,7 @@ class TorchMoe(TorchOps, MoeOps):
         down: list[Matrix],
         weights: Tensor,
         ids: Tensor,
-        activation: Activation,
+        activation: MlpActivation,
         shared: Tensor | None = None,
     ) -> Tensor:
         linear, out = TorchLinear(self.context), x.new_empty(len(x), down[0].rows)
@@ -61,7 +62,11 @@ class TorchMoe(TorchOps, MoeOps):
             terms = weights.new_zeros(*ids.shape, out.shape[1])
             for expert in set(ids.flatten().tolist()) - {-1}:
                 tokens, slots = torch.nonzero(ids == expert, as_tuple=True)
-                inner = linear.gated_linear(x[tokens], gate_up[expert], activation)
+                if activation == RELU2:
+                    up = linear.linear(x[tokens], gate_up[expert])
+                    inner = TorchActivation(self.context).relu2(up)
+                else:
+                    inner = linear.gated_linear(x[tokens], gate_up[expert], activation)
                 factors = weights[tokens, slots][:, None]
                 terms[tokens, slots] = linear.linear(inner, down[expert]) * factors
             out.copy_(terms.sum(dim=1) + (0 if shared is None else shared))

@@ -21,6 +21,10 @@ class ReferenceActivation(ActivationOps):
             product: Array = x / (1 + np.exp(-gate)) if sigmoid else gate * x
         return product
 
+    def relu2(self, x: Array) -> Array:
+        squared: Array = np.square(np.maximum(x, 0))
+        return squared
+
     def gelu(self, x: Array) -> Array:
         share: Array = np.vectorize(math.erfc, [np.float32])(-x / math.sqrt(2)) / 2
         return np.multiply(x, share, out=share)

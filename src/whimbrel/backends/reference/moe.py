@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whimbrel.backends.reference.activation import softmax
+from whimbrel.backends.reference.activation import ReferenceActivation, softmax
 from whimbrel.backends.reference.linear import Matrix, ReferenceLinear
 from whimbrel.core.settings import Quantization
-from whimbrel.ops.activation import Activation
+from whimbrel.ops.activation import RELU2, MlpActivation
 from whimbrel.ops.moe import MoeOps, Routing
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Weight
@@ -56,13 +56,16 @@ class ReferenceMoe(MoeOps):
         down: list[Matrix],
         weights: Array,
         ids: Array,
-        activation: Activation,
+        activation: MlpActivation,
         shared: Array | None = None,
     ) -> Array:
         terms = np.zeros((*ids.shape, len(down[0].values)), np.float32)
         for expert in np.unique(ids[ids != -1]):
             tokens, slots = np.nonzero(ids == expert)
-            inner = self.linear.gated_linear(x[tokens], gate_up[expert], activation)
+            if activation == RELU2:
+                inner = ReferenceActivation().relu2(self.linear.linear(x[tokens], gate_up[expert]))
+            else:
+                inner = self.linear.gated_linear(x[tokens], gate_up[expert], activation)
             outputs = self.linear.linear(inner, down[expert])
             terms[tokens, slots] = outputs * weights[tokens, slots, None]
         out: Array = terms.sum(axis=1)

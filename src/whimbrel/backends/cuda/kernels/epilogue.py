@@ -15,6 +15,7 @@ class Epilogue:
     activation: Activation | None = None  # for a gated matrix
     scale: float = 1.0
     soft_cap: float | None = None
+    relu2: bool = False
 
 
 @triton.jit
@@ -26,6 +27,8 @@ def apply(y, EPILOGUE: tl.constexpr):
     y *= EPILOGUE.scale
     if EPILOGUE.soft_cap is not None:
         y = soft_cap(y, EPILOGUE.soft_cap)
+    if EPILOGUE.relu2:
+        y = relu2(y)
     return y
 
 
@@ -41,6 +44,12 @@ def activate(gate, up, EPILOGUE: tl.constexpr):
     if EPILOGUE.activation.cubic != 0:
         argument += gate * gate * gate * EPILOGUE.activation.cubic
     return gate / (1 + tl.exp(-argument)) * up
+
+
+@triton.jit
+def relu2(x):
+    """`max(x, 0)²`. NaN stays NaN."""
+    return tl.where(x < 0, 0.0, x * x)
 
 
 @triton.jit

@@ -28,13 +28,13 @@ def experts(
     down: Matrix,
     terms: Tensor,
     tile: Tile,
-    gated: Epilogue,
+    first: Epilogue,
     groups: tuple[Tensor, Tensor],
 ) -> None:
     """`[tokens, hidden]` → `terms` `[pairs, hidden]`. `groups` come from `group_by_expert`."""
     table, order = groups
     inner = gpu.empty(len(table) * tile.tokens, down.columns, dtype=x.dtype)
-    _multiply(gpu, *stage_inputs(gpu, x, tile, table, order), gate_up, inner, tile, gated, table)
+    _multiply(gpu, *stage_inputs(gpu, x, tile, table, order), gate_up, inner, tile, first, table)
     inputs = stage_inputs(gpu, inner, tile, table) if tile.fp8_inputs else (inner, None)
     _multiply(gpu, *inputs, down, terms, tile, Epilogue(), table, order)
 

@@ -10,7 +10,7 @@ from whimbrel.backends.cuda.gpu import blocks
 from whimbrel.backends.cuda.moe.kernels import staging
 from whimbrel.backends.cuda.moe.ops import CudaMoe
 from whimbrel.core.settings import Quantization
-from whimbrel.ops.activation import Activation
+from whimbrel.ops.activation import MlpActivation
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.weights import Packed, Weight
 
@@ -46,7 +46,7 @@ class HostMoe(CudaMoe):
         down: Packed,
         weights: Tensor,
         ids: Tensor,
-        activation: Activation,
+        activation: MlpActivation,
         shared: Tensor | None = None,
     ) -> Tensor:
         gpu, (tokens, width), top_k = self.gpu, x.shape, ids.shape[1]

@@ -14,7 +14,7 @@ from whimbrel.backends.cuda.moe.kernels import routing as kernels
 from whimbrel.backends.cuda.packing import Matrix, pack
 from whimbrel.backends.cuda.tuning import Tile
 from whimbrel.core.settings import Quantization
-from whimbrel.ops.activation import Activation
+from whimbrel.ops.activation import RELU2, MlpActivation
 from whimbrel.ops.moe import MoeOps, Routing
 from whimbrel.ops.weights import Weight
 
@@ -57,7 +57,7 @@ class CudaMoe(MoeOps):
         down: Matrix,
         weights: Tensor,
         ids: Tensor,
-        activation: Activation,
+        activation: MlpActivation,
         shared: Tensor | None = None,
     ) -> Tensor:
         weights, ids = weights.contiguous(), ids.contiguous()
@@ -81,10 +81,11 @@ def choose_expert_kernel(
 
 
 def _expert_terms(
-    gpu: Gpu, x: Tensor, gate_up: Matrix, down: Matrix, ids: Tensor, activation: Activation
+    gpu: Gpu, x: Tensor, gate_up: Matrix, down: Matrix, ids: Tensor, activation: MlpActivation
 ) -> Tensor:
     """Run the chosen experts: `[tokens, hidden]` → `[tokens · top_k, hidden]`."""
-    gate_up, down, gated = gate_up.paired(x.dtype), down.paired(x.dtype), Epilogue(activation)
+    gate_up, down = gate_up.paired(x.dtype), down.paired(x.dtype)
+    epilogue = Epilogue(relu2=True) if activation == RELU2 else Epilogue(activation)
     pairs, top_k, count = ids.numel(), ids.shape[1], down.experts
     terms = gpu.empty(pairs, down.rows, dtype=x.dtype)
     if not pairs:
@@ -95,17 +96,17 @@ def _expert_terms(
 
         tile = min(first, second, key=lambda tile: tile.stages)
         groups = _group_by_expert(gpu, ids, count, tile.tokens)
-        hopper_gemm.experts(gpu, x, gate_up, down, terms, tile, gated, groups)
+        hopper_gemm.experts(gpu, x, gate_up, down, terms, tile, epilogue, groups)
         return terms
 
     inner = gpu.empty(pairs, down.columns, dtype=x.dtype)
     if rule.kernel != "gemm":
-        multiply(gpu, rule, x, gate_up, inner, gated, experts=ids, share=top_k)
+        multiply(gpu, rule, x, gate_up, inner, epilogue, experts=ids, share=top_k)
         multiply(gpu, rule, inner, down, terms, Epilogue(), experts=ids)
         return terms
     groups = _group_by_expert(gpu, ids, count, first.tokens)
     x = reorder(gpu, x, gate_up.input_order, ids, top_k)
-    gemm(gpu, x, gate_up, inner, first, gated, groups, share=pairs // len(x))
+    gemm(gpu, x, gate_up, inner, first, epilogue, groups, share=pairs // len(x))
     inner = reorder(gpu, inner, down.input_order, ids)
     gemm(gpu, inner, down, terms, second, Epilogue(), groups)
     return terms
