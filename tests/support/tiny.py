@@ -132,11 +132,42 @@ _QWEN_EXPERTS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 128,
 }
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 HYBRID_FAMILIES = {
+    "granitemoehybrid": _GRANITE | {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "shared_intermediate_size": 128,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 24,
+        "mamba_chunk_size": 32,
+    },
+    "lfm2": _LFM2 | {"intermediate_size": 200, "block_multiple_of": 64},
+    "lfm2_moe": _LFM2 | {
+        "num_dense_layers": 1,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "routed_scaling_factor": 1.5,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "M-*ME",
+        "head_dim": 32,
+        "mamba_num_heads": 12,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 24,
+        "chunk_size": 32,
+        "n_routed_experts": 6,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 128,
+        "routed_scaling_factor": 1.5,
+    },
     "qwen3_5_text": _QWEN_HYBRID,
     "qwen3_5_moe_text": _QWEN_HYBRID | _QWEN_EXPERTS,
     "qwen3_next": _QWEN_HYBRID | _QWEN_EXPERTS,
-}
+}  # fmt: skip
 FAMILIES = EXPERT_FAMILIES | VARIANT_FAMILIES | DEEPSEEK_FAMILIES
 
 
@@ -152,7 +183,7 @@ def tiny_model(model_type, seed=0, **overrides):
 def randomized(model):
     with torch.no_grad():
         for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
+            if name.endswith(("correction_bias", "expert_bias")):
                 buffer.normal_(0, 0.2)
             elif name.endswith("layer_scalar"):
                 buffer.uniform_(0.4, 0.9)

@@ -55,6 +55,7 @@ class AttentionShape:
     soft_cap: float | None = None
     sinks: bool = False
     temperature: Temperature | None = None
+    name: str = "self_attn"  # of its module in a layer
 
     def check(self) -> None:
         if self.heads % self.kv_heads:
@@ -67,7 +68,7 @@ class AttentionShape:
             raise ValueError(f"partial_rotary_factor leaves RoPE {self.rotary_dim} values to pair")
 
     def build(self, layer: Scope, input_norm: Norm) -> "Attention":
-        return Attention(layer / "self_attn", self, input_norm)
+        return Attention(layer / self.name, self, input_norm)
 
     @property
     def rotary_dim(self) -> int:

@@ -15,6 +15,11 @@ Branch = Callable[[Tensor, Batch], Tensor]
 """A mixer or an MLP: `[tokens, hidden]` → the same, to be added to the residual stream."""
 
 
+def _absent(x: Tensor, batch: Batch) -> Tensor:
+    """Stand in for a branch that a layer lacks."""
+    return x
+
+
 class MixerShape(Protocol):
     """The sizes and options of the branch that mixes tokens, such as attention."""
 
@@ -45,11 +50,11 @@ class Block(ABC):
         scale: float = 1.0,
         input_norm: Norm | None = None,  # for a layer that stores none
     ) -> None:
-        self._ops, self._scale, hidden = layer.ops, scale, spec.mixer.hidden
+        self._ops, self._scale, hidden = layer.ops, scale, spec.hidden
         self._input_norm = input_norm or (layer / "input_layernorm").norm(hidden, norm)
         self._norms = [(layer / name).norm(hidden, norm) for name in self.norm_names]
-        self.mixer = spec.mixer.build(layer, self._input_norm)
-        self._mlp = spec.mlp.build(layer)
+        self.mixer = spec.mixer.build(layer, self._input_norm) if spec.mixer else _absent
+        self._mlp = spec.mlp.build(layer) if spec.mlp else _absent
 
     def __call__(
         self, x: Tensor | None, residual: Tensor, batch: Batch, rows: Tensor | None
@@ -91,16 +96,28 @@ class PreNormBlock(Block):
         return self._mlp(x, batch)
 
 
+class OneBranchBlock(Block):
+    """A block that is one norm and either a mixer or an MLP, as in Nemotron-H."""
+
+    def _after_mixer(self, x: Tensor, mixed: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        return self._mlp(mixed, batch)
+
+
 class LayerSpec(NamedTuple):
     """One layer of a decoder, as plain data: its two branches, and the block that joins them."""
 
-    mixer: MixerShape
-    mlp: MlpShape | ExpertShape
+    mixer: MixerShape | None  # only a `OneBranchBlock` may lack this or the next
+    mlp: MlpShape | ExpertShape | None
     block: type[Block] = PreNormBlock
     cache_of: int | None = None  # an earlier layer with the same attention, whose cache it reads
 
+    @property
+    def hidden(self) -> int:
+        return next(branch.hidden for branch in (self.mixer, self.mlp) if branch)
+
     def check(self) -> None:
         """Raise `ValueError` if a branch's sizes contradict each other."""
-        self.mixer.check()
+        if self.mixer:
+            self.mixer.check()
         if isinstance(self.mlp, ExpertShape):
             self.mlp.check()

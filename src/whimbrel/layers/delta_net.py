@@ -45,7 +45,7 @@ class DeltaNetShape:
         """The widths of q, k and v for one key head."""
         return self.key_dim, self.key_dim, self.group * self.value_dim
 
-    def channels(self, own: slice) -> Array:
+    def channels(self, own: slice) -> slice | Array:
         """List the channels of `[q | k | v]` that belong to the key heads `own`."""
         return shard_rows((self.key_heads * width, widen(own, width)) for width in self.widths)
 

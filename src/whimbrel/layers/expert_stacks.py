@@ -10,6 +10,7 @@ from whimbrel.checkpoint.sharding import take_columns
 from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.linear import can_fuse, split_gate_up
 from whimbrel.layers.scope import Scope
+from whimbrel.ops.activation import RELU2, SILU, MlpActivation
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Dense, GroupedInt, Packed, Weight, take_rows
 
@@ -19,6 +20,9 @@ _STACKED: list[tuple[str, ...]] = [
     ("input_linear", "output_linear"),
     ("experts.gate_up_proj", "experts.down_proj"),
 ]
+# The same for experts that have no gate.
+_UNGATED_SEPARATE: list[tuple[str, ...]] = [("up_proj", "down_proj")]
+_UNGATED_STACKED: list[tuple[str, ...]] = [("experts.up_proj", "experts.down_proj")]
 
 Reader = Callable[[int], list[Weight]]
 """Reads one expert, by index: its gate and up projections, or its down projection."""
@@ -31,6 +35,7 @@ class StackShape:
     hidden: int
     inner: int  # one expert's intermediate size
     num_experts: int
+    activation: MlpActivation = SILU
     transposed: bool = False  # whether float stacks are `[experts, inputs, outputs]`
     alternating: bool = False  # whether their gate and up rows are interleaved
 
@@ -46,7 +51,8 @@ def load_stacks(
         if index not in owned:  # its own rank reads it, and checks it
             (scope / "experts" / index).skip()
     gate_up, down = _find_experts(scope, shape, span)
-    return _pack(scope, owned, gate_up, gated=True), _pack(scope, owned, down, gated=False)
+    gated = shape.activation != RELU2
+    return _pack(scope, owned, gate_up, gated=gated), _pack(scope, owned, down, gated=False)
 
 
 def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader, Reader]:
@@ -56,8 +62,10 @@ def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader,
     def stored(parent: Scope, spellings: list[tuple[str, ...]]) -> tuple[str, ...] | None:
         return next((names for names in spellings if parent.find(*names).is_stored), None)
 
-    stacks = stored(scope, _STACKED)
-    *firsts, last = stacks or stored(experts / 0, _SEPARATE) or _SEPARATE[0]
+    gated = shape.activation != RELU2
+    stacks = stored(scope, _STACKED if gated else _UNGATED_STACKED)
+    separate = _SEPARATE if gated else _UNGATED_SEPARATE
+    *firsts, last = stacks or stored(experts / 0, separate) or separate[0]
     from_stack = partial(Scope.stacked, count=shape.num_experts, transposed=shape.transposed)
 
     def down(index: int) -> tuple[Weight, slice | Array]:
@@ -69,6 +77,8 @@ def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader,
         own = span if span == slice(0, inner) else down(index)[1]
         if not stacks:
             return [(experts / index / name).matrix(inner, hidden, outputs=own) for name in firsts]
+        if not gated:
+            return [take_rows(from_stack(scope / firsts[0], inner, hidden, index), own)]
         both = from_stack(scope / firsts[0], 2 * inner, hidden, index)
         if shape.alternating and isinstance(both, Dense):  # other formats sort them as they read
             return [take_rows(take_rows(both, slice(start, None, 2)), own) for start in (0, 1)]
@@ -94,7 +104,7 @@ def _pack(scope: Scope, owned: range, read: Reader, *, gated: bool) -> Packed:
                     layout = wider
                     raise _RepackError
             if not can_fuse(parts) or _stack_kind(parts[0]) != _stack_kind(layout):
-                which = "gate and up projections" if gated else "down projections"
+                which = "gate and up projections" if gated else "down or up projections"
                 raise CheckpointError(
                     f"{scope.name}.experts.{index}: the {which} of a layer's experts "
                     "must all be stored in one format"

@@ -1,13 +1,12 @@
-"""A mixture of experts: a router chooses a few gated MLPs for each token."""
+"""A mixture of experts: a router chooses a few MLPs for each token."""
 
 from dataclasses import dataclass, replace
 
 from whimbrel.core.errors import SettingsError
 from whimbrel.distributed.ranks import Rows
 from whimbrel.layers.expert_stacks import StackShape, load_stacks
-from whimbrel.layers.linear import MlpShape, MlpShard
+from whimbrel.layers.linear import Linear, MlpShape, MlpShard
 from whimbrel.layers.scope import Scope
-from whimbrel.ops.activation import SILU, Activation
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.moe import Routing
 from whimbrel.ops.tensor import Tensor
@@ -18,9 +17,9 @@ class ExpertShape(StackShape):
     """The sizes and options of a mixture of experts, and the names of its modules."""
 
     routing: Routing
-    activation: Activation = SILU
     correction_bias: bool = False  # whether the router stores a bias for ranking the experts
     weighs_inputs: bool = False  # whether the routing weight scales the input, not the output
+    latent: int | None = None  # the width of the routed experts' inputs, if that is not `hidden`
     shared_inner: int = 0  # the width of an expert that every token uses; 0 if there is none
     names: tuple[str, ...] = ("mlp",)  # what checkpoints call its module in a layer, if it has one
     router_names: tuple[str, ...] = ("gate",)  # and the router in that module
@@ -28,6 +27,8 @@ class ExpertShape(StackShape):
     shared_gate_name: str | None = None  # and that of a sigmoid gate on its output, if it has one
 
     def check(self) -> None:
+        if not self.routing.top_k:
+            raise ValueError("num_experts_per_tok is 0")
         if self.routing.top_k > self.num_experts:
             raise ValueError(f"num_experts_per_tok is more than the {self.num_experts} experts")
         groups, kept = self.routing.groups, self.routing.kept_groups
@@ -40,7 +41,17 @@ class ExpertShape(StackShape):
             raise ValueError("num_experts_per_tok other than 1 is not supported in this family")
 
     def build(self, layer: Scope) -> "Experts":
-        return Experts(layer, self)
+        return LatentExperts(layer, self) if self.latent else Experts(layer, self)
+
+    @property
+    def shared(self) -> MlpShape:
+        """The shared expert."""
+        return MlpShape(
+            hidden=self.hidden,
+            inner=self.shared_inner,
+            activation=self.activation,
+            name=self.shared_name,
+        )
 
 
 class SharedExpert:
@@ -48,8 +59,7 @@ class SharedExpert:
 
     def __init__(self, layer: Scope, shape: ExpertShape) -> None:
         self._ops, self._gate = layer.ops, None
-        mlp = MlpShape(hidden=shape.hidden, inner=shape.shared_inner, activation=shape.activation)
-        self._mlp = MlpShard(layer / shape.shared_name, mlp, layer.ranks.experts.place)
+        self._mlp = MlpShard(layer / shape.shared_name, shape.shared, layer.ranks.experts.place)
         if name := shape.shared_gate_name:
             self._gate = layer.ops.linear.pack([(layer / name).matrix(1, shape.hidden)])
 
@@ -84,14 +94,17 @@ class Experts:
         self._router = scope.ops.linear.pack([router.matrix(shape.num_experts, shape.hidden)])
         self._owned = owner.span(shape.num_experts)
         share = range(shape.num_experts)[self._owned], scope.inner_span(shape.inner, place)
-        self._gate_up, self._down = load_stacks(scope, shape, *share)
+        routed = replace(shape, hidden=shape.latent or shape.hidden)
+        self._gate_up, self._down = load_stacks(scope, routed, *share)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Route each token, and sum its experts' outputs: `[tokens, hidden]` → the same."""
+        return self._ranks.experts(self._routed_rows(x, batch), batch, self._compute, self._shared)
+
+    def _routed_rows(self, x: Tensor, batch: Batch) -> Rows:
         logits = self._ops.linear.logits(x, self._router)
         route = self._ops.moe.route(logits, self._routing, batch.tokens)
-        rows = Rows(x, *route, self._shape.num_experts)
-        return self._ranks.experts(rows, batch, self._compute, self._shared)
+        return Rows(x, *route, self._shape.num_experts)
 
     def _compute(self, rows: Rows, shared: Tensor | None) -> Tensor:
         """Run this rank's experts on the rows sent to it, and add the `shared` expert's output."""
@@ -103,3 +116,25 @@ class Experts:
             weights, _ = ops.moe.route(weights, Routing(1, normalize=True))  # all ones
         stacks = self._gate_up, self._down
         return ops.moe.experts(x, *stacks, weights, ids, shape.activation, shared)
+
+
+class LatentExperts(Experts):
+    """Experts that run on narrower rows, between two projections that every rank holds whole.
+
+    The router and the shared expert read the full rows.
+    """
+
+    def __init__(self, layer: Scope, shape: ExpertShape) -> None:
+        assert shape.latent
+        super().__init__(layer, replace(shape, shared_inner=0))
+        scope = layer / shape.names[0]
+        self._narrow = Linear(scope / "fc1_latent_proj", shape.latent, shape.hidden)
+        self._widen = Linear(scope / "fc2_latent_proj", shape.hidden, shape.latent)
+        self._shared_mlp = shape.shared.build(layer) if shape.shared_inner else None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        rows = self._routed_rows(x, batch)._replace(x=self._narrow(x))
+        out = self._widen(self._ranks.experts(rows, batch, self._compute))
+        if self._shared_mlp:
+            self._ops.tensor.add(self._shared_mlp(x, batch), out)
+        return out

@@ -1,4 +1,4 @@
-"""Linear layers, and the gated MLP."""
+"""Linear layers, and the MLP."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from itertools import accumulate, groupby, pairwise
 from whimbrel.core.errors import SettingsError
 from whimbrel.distributed.ranks import Place, Rows
 from whimbrel.layers.scope import Scope
-from whimbrel.ops.activation import SILU, Activation
+from whimbrel.ops.activation import RELU2, SILU, MlpActivation
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.ops.weights import Weight, take_rows
@@ -92,20 +92,20 @@ class Projections:
 
 @dataclass(frozen=True, kw_only=True)
 class MlpShape:
-    """The sizes and options of a gated MLP, `down(activation(gate(x)) · up(x))`."""
+    """The sizes and options of an MLP: `down(activation(gate(x)) · up(x))`, or with no gate."""
 
     hidden: int
     inner: int  # the intermediate size
-    activation: Activation = SILU
+    activation: MlpActivation = SILU
     bias: bool = False
     name: str = "mlp"  # of its module in a layer
 
-    def build(self, layer: Scope) -> "GatedMlp":
-        return GatedMlp(layer / self.name, self)
+    def build(self, layer: Scope) -> "Mlp":
+        return Mlp(layer / self.name, self)
 
 
 class MlpShard:
-    """One rank's shard of a gated MLP. The outputs of all shards sum to the MLP's."""
+    """One rank's shard of an MLP. The outputs of all shards sum to the MLP's."""
 
     def __init__(self, scope: Scope, shape: MlpShape, place: Place) -> None:
         self._ops, self._activation = scope.ops, shape.activation
@@ -113,7 +113,9 @@ class MlpShard:
         first = scope.find("gate_proj", "input_linear")
         last = scope.find("down_proj", "output_linear")
         down, own = last.columns(hidden, inner, scope.inner_span(inner, place), bias=bias)
-        if first.name.endswith("input_linear"):
+        if shape.activation == RELU2:
+            parts = [(scope / "up_proj").matrix(inner, hidden, bias=bias, outputs=own)]
+        elif first.name.endswith("input_linear"):
             parts = split_gate_up(first.matrix(2 * inner, hidden, bias=bias), own)
         else:
             both = first, scope / "up_proj"
@@ -121,22 +123,25 @@ class MlpShard:
         self._unfused = None if can_fuse(parts) else Projections(scope, parts)
         if self._unfused is None:
             self._gate_up = scope.ops.linear.pack(
-                parts, gated=True, quantization=scope.quantization
+                parts, gated=shape.activation != RELU2, quantization=scope.quantization
             )
         self._down = scope.ops.linear.pack([down], quantization=scope.quantization)
 
     def __call__(self, x: Tensor) -> Tensor:
-        ops = self._ops
+        return self._ops.linear.linear(self._activate(x), self._down)
+
+    def _activate(self, x: Tensor) -> Tensor:
+        ops, activation = self._ops, self._activation
+        if activation == RELU2:
+            return ops.activation.relu2(ops.linear.linear(x, self._gate_up))
         if self._unfused is None:
-            return ops.linear.linear(
-                ops.linear.gated_linear(x, self._gate_up, self._activation), self._down
-            )
+            return ops.linear.gated_linear(x, self._gate_up, activation)
         gate, up = self._unfused(x)
-        return ops.linear.linear(ops.activation.gate(gate, up, self._activation), self._down)
+        return ops.activation.gate(gate, up, activation)
 
 
-class GatedMlp:
-    """A gated MLP, `[tokens, hidden]` → the same, sharded over ranks by its intermediate size."""
+class Mlp:
+    """An MLP, `[tokens, hidden]` → the same, sharded over ranks by its intermediate size."""
 
     def __init__(self, scope: Scope, shape: MlpShape) -> None:
         self._transport = scope.ranks.mlp

@@ -17,13 +17,16 @@ def declare_state(scope: Scope, *shape: int) -> Cache:
     return scope.declare_cache(CacheSpec((math.prod(shape),), "float32", kind="state"))
 
 
-def shard_rows(parts: Iterable[tuple[int, slice]]) -> Array:
-    """List a rank's rows of a fused tensor, given each part's length and the rank's span of it."""
+def shard_rows(parts: Iterable[tuple[int, slice]]) -> slice | Array:
+    """List a rank's rows of a fused tensor, given each part's length and the rank's span of it.
+
+    All rows come as a slice, which selects them without a copy.
+    """
     rows, start = [], 0
     for length, own in parts:
         rows.append(np.arange(start, start + length)[own])
         start += length
-    return np.concatenate(rows)
+    return slice(0, start) if sum(map(len, rows)) == start else np.concatenate(rows)
 
 
 def load_decay(

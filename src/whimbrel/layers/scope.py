@@ -91,8 +91,6 @@ class Scope:
         self, rows: int, columns: int, *, bias: bool = False, outputs: slice | Array | None = None
     ) -> Weight:
         """Read a linear layer's weight `[rows, columns]`, or only the rows in `outputs`."""
-        if isinstance(outputs, np.ndarray) and np.array_equal(outputs, np.arange(rows)):
-            outputs = None  # which spares a copy
         only = Share(outputs, slice(0, columns)) if isinstance(outputs, slice) else None
         weight = self.checkpoint.matrix(self.name, rows, columns, bias=bias, only=only)
         return weight if outputs is None or weight.shape[0] < rows else take_rows(weight, outputs)

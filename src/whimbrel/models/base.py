@@ -1,5 +1,6 @@
 """The interfaces of a family's config and of the model that it builds."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Annotated, ClassVar, Self
@@ -27,6 +28,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     nullable: ClassVar[tuple[str, ...]] = ()  # keys whose null turns something off
     fixed: ClassVar[Options] = {}  # keys that it builds with these values only, and has no use for
+    aliases: ClassVar[dict[str, str]] = {}  # keys that stand for a field, and override it
     has_encoder: ClassVar[bool] = False
     compresses_cache: ClassVar[bool] = False  # whether a cache entry may cover several tokens
     overflows_float16: ClassVar[bool] = False  # whether trained activations pass 65,504
@@ -40,7 +42,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         A `ValueError` from `__post_init__` becomes a `CheckpointError`.
         """
         config = text_config(config)
-        given = {k: v for k, v in config.items() if v is not None or k in cls.nullable}
+        for alias, field in cls.aliases.items():
+            if config.get(alias) is not None:
+                config = config | {field: config[alias], alias: None}
+        given = {k: _floats(v) for k, v in config.items() if v is not None or k in cls.nullable}
         try:
             model = msgspec.convert(given | cls.derive(config), cls)
         except msgspec.ValidationError as error:
@@ -70,6 +75,13 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     def context(self) -> int:
         """The most tokens that the model can attend to."""
         raise NotImplementedError
+
+
+def _floats(value: object) -> object:
+    """Decode the object that transformers writes for infinity, also inside a list."""
+    if isinstance(value, list):
+        return [_floats(each) for each in value]
+    return math.inf if value == {"__float__": "Infinity"} else value
 
 
 class Model(ABC):

@@ -11,6 +11,7 @@ from whimbrel.layers.linear import MlpShape
 from whimbrel.layers.scope import NormKind
 from whimbrel.models.base import Count, Size, Taps
 from whimbrel.models.decoder import DecoderConfig
+from whimbrel.models.options import Options
 from whimbrel.ops.moe import Routing
 
 
@@ -18,10 +19,10 @@ class Qwen35Config(DecoderConfig, frozen=True, kw_only=True):
     default_positions: ClassVar[int] = 32_768
     default_rotary_factor: ClassVar[float | None] = 0.25
     interleaves_projections: ClassVar[bool] = False
+    fixed: ClassVar[Options] = {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
 
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256
-    attn_output_gate: bool = True
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
     full_attention_interval: Size = 4
     linear_conv_kernel_dim: Taps = 4
@@ -29,11 +30,8 @@ class Qwen35Config(DecoderConfig, frozen=True, kw_only=True):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
-    output_gate_type: Literal["silu", "swish"] = "silu"  # two names for DeltaNet's gate
 
     def __post_init__(self) -> None:
-        if not self.attn_output_gate:
-            raise ValueError("attn_output_gate false is not supported")
         self.check_per_layer(layer_types=self.layer_types)
         super().__post_init__()
 
