@@ -57,7 +57,10 @@ def test_a_layout(tmp_path, kind, layout):
     "family",
     [
         "deepseek_v4",
-        *(pytest.param(name, marks=slow) for name in ("gpt_oss", "llama4_text", "glm_moe_dsa")),
+        *(
+            pytest.param(name, marks=slow)
+            for name in ("gemma4_text", "gpt_oss", "llama4_text", "glm_moe_dsa")
+        ),
     ],
 )
 def test_a_family_with_everything(tmp_path, family):

@@ -42,6 +42,14 @@ def test_eagle(tmp_path, kind, speculators, flags):
     check(head, save(target, tmp_path), head.save(tmp_path / "head", speculators=speculators))
 
 
+def test_eagle_taps_a_layer_that_shares_its_cache(tmp_path):
+    """That layer must then run on every row, and its input be scaled as in transformers."""
+    target, llama = tiny_model("gemma4_text"), tiny_model("llama")
+    llama.forward, llama.model.embed_tokens = target.forward, target.model.embed_tokens
+    head = RandomHead(llama, "eagle3")  # a Llama layer, which drafts from Gemma's states
+    check(head, save(target, tmp_path), head.save(tmp_path / "head"))
+
+
 def test_mtp(tmp_path):
     head = RandomHead(target := tiny_model("deepseek_v3"), "mtp")
     check(head, tmp_path, head.save_into(save(target, tmp_path)))
