@@ -102,6 +102,23 @@ def test_speculation(tmp_path, drafter, layout):
     assert dp_metadata.verified > 0
 
 
+@pytest.mark.parametrize(
+    ("speculates", "layout"),
+    [
+        (True, LAYOUTS[4]),
+        *(pytest.param(*it, marks=slow) for it in [(False, LAYOUTS[4]), (True, LAYOUTS[0])]),
+    ],
+    ids=str,
+)
+def test_a_hybrid(tmp_path, speculates, layout):
+    """Each micro-batch must store its own requests' accepted rows, so the draft errs at times."""
+    save(model := tiny_model("qwen3_next"), tmp_path)
+    model.lm_head.weight.data[::3] *= 0.9
+    draft = {"speculative": save(model, tmp_path / "draft"), "speculative_adaptive": False}
+    _, load = check_layout(tmp_path, FLAGS | (draft if speculates else {}), layout)
+    assert (2 < load.accept_length < 5) == speculates
+
+
 def test_ranks_agree_on_the_depth_and_on_unseeded_draws(tmp_path):
     folder = build("llama", tmp_path)
     with closing(open_engine(folder, **FLAGS, tp=2, speculative=str(folder))) as engine:

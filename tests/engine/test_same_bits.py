@@ -26,6 +26,7 @@ PROMPTS += [PROMPTS[0][:150] + random_prompt(20), PROMPTS[1]]
         ("qwen2", {"quantization": "int8", "dtype": "float16"}),
         ("granitemoe", {"quantization": "int4"}),
         ("mixtral", {"quantization": "fp8"}),
+        ("qwen3_5_moe_text", {"quantization": "int4"}),
     ],
     ids=lambda case: "-".join([case[0], *case[1].values()]),
 )

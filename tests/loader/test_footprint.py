@@ -8,7 +8,7 @@ import pytest
 from tests.support.engine import open_engine
 from tests.support.gpu import open_gpu
 from tests.support.quantized import SCHEMES, quantized_checkpoint
-from tests.support.tiny import save, tiny_model
+from tests.support.tiny import HYBRID, save, tiny_model
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import SettingsError
@@ -39,6 +39,13 @@ def test_every_matrix_counts_once(tmp_path, model_type, tied):
     assert weigh(save(model, tmp_path)) == 2 * weights(model)
 
 
+def test_recurrent_state_counts_too(tmp_path):
+    model = tiny_model(HYBRID)
+    state = 2 * 4 * (8 * 24 * 16 + 3 * (2 * 4 * 24 + 8 * 16))  # two layers, in float32
+    matrices = weights(model) - weights(model, "conv1d.weight")
+    assert weigh(save(model, tmp_path)) == 2 * matrices + 2 * state
+
+
 def test_quantised_weights_count_by_their_codes(tmp_path):
     folder, oracle = quantized_checkpoint(tmp_path, SCHEMES["awq"])
     layers = weights(oracle, "proj.weight")
@@ -59,7 +66,7 @@ def test_a_gpu_refuses_with_the_numbers(tmp_path, monkeypatch):
 
 def test_a_cpu_refuses_too(tmp_path, monkeypatch):
     monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: 10**5)
-    with pytest.raises(SettingsError, match=r"the weights need at least .*int4"):
+    with pytest.raises(SettingsError, match=r"the model needs at least .*int4"):
         open_engine(save(tiny_model("llama"), tmp_path), device="cpu")
 
 

@@ -8,7 +8,6 @@ import pytest
 from tests.support.engine import open_engine, random_prompt, run
 from tests.support.gpu import open_gpu
 from whimbrel.core.cache import CacheSpec
-from whimbrel.core.errors import SettingsError
 from whimbrel.models.base import Model, ModelConfig
 
 VOCAB, MODULUS = 200, 65521  # float32 holds such a state exactly, and 16 bits do not
@@ -80,8 +79,3 @@ def test_requests_resume_from_copies_of_a_snapshot(folder, device):
         answers = run(engine, prompts, max_tokens=3, temperature=0)
         assert [answer.tokens for answer in answers] == [answer_alone(p, 3) for p in prompts]
         assert [answer.cached_tokens for answer in answers] == cached
-
-
-def test_speculation_is_refused(folder):
-    with pytest.raises(SettingsError, match="recurrent state"):
-        open_engine(folder, device="cpu", load_format="dummy", speculative="ngram")

@@ -39,11 +39,11 @@ def random_prompt(length, seed=0, vocab=200):
     return random.Random(seed).choices(range(vocab), k=length)
 
 
-def run(engine, prompts, **params):
+def run(engine, prompts, masks=(), **params):
     """Answer `prompts` together."""
     answers = {}
     for prompt in prompts:
-        request = Request(next(_ids), prompt, SamplingParams(**params))
+        request = Request(next(_ids), prompt, SamplingParams(**params), mask_schedule=masks)
         engine.add(request)
         answers[request.id] = Answer()
     while engine.busy:

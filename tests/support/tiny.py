@@ -133,6 +133,7 @@ _QWEN_EXPERTS = {
     "shared_expert_intermediate_size": 128,
 }
 _LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+HYBRID = "qwen3_5_text"  # for tests that need any one of them
 HYBRID_FAMILIES = {
     "granitemoehybrid": _GRANITE | {
         "num_hidden_layers": 3,

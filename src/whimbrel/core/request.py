@@ -115,6 +115,7 @@ class Limits:
     context: int
     vocab_size: int
     encoder_input_bytes: int = 0  # if the model has an encoder
+    wants_borders: bool = False  # whether `Request.borders` has any effect
 
     def check(self, prompt: list[int], params: SamplingParams, audio: bytes | None = None) -> None:
         """Raise `RequestError` unless this request can run whole. `audio` is its encoder input."""

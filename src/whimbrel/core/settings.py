@@ -126,7 +126,12 @@ class EngineSettings:
         return name if kind == "torch" and isinstance(self.device, str) else ""
 
     def check_combinations(
-        self, *, has_experts: bool = True, has_encoder: bool = False, compresses_cache: bool = False
+        self,
+        *,
+        has_experts: bool = True,
+        has_encoder: bool = False,
+        compresses_cache: bool = False,
+        has_state: bool = False,
     ) -> None:
         """Refuse flags that conflict with each other or with the model, before anything loads."""
         max_num_seqs, budget = self.max_num_seqs, self.max_num_batched_tokens
@@ -153,6 +158,8 @@ class EngineSettings:
             "the model or draft compresses its cache: speculative_topk must be 1": (
                 compresses_cache and topk > 1
             ),
+            "the model or draft has recurrent layers, which run no trees: speculative_topk must "
+            "be 1": has_state and topk > 1,
             f"{given} speculative_tokens must be {most}": all(tree) and topk == 1 and nodes != most,
             f"{given} speculative_tokens must be from 2 to {most}": (
                 all(tree) and not 2 <= nodes <= most

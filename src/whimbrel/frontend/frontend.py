@@ -85,10 +85,10 @@ class Frontend:
         self.client.close()
 
     def _prompts(self, request: Generation) -> Iterator[Prompt]:
-        context = self.client.limits.context
+        context, borders = self.client.limits.context, self.client.limits.wants_borders
         for given in request.prompts:
             if isinstance(given, Chat):
-                yield self.processor.chat(given, context, request.grammar)
+                yield self.processor.chat(given, context, request.grammar, find_borders=borders)
             else:
                 prompt = self.processor.prompt(given, context, special=request.add_special_tokens)
                 yield replace(prompt, grammar=request.grammar)

@@ -17,6 +17,7 @@ from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.frontend.borders import message_borders
 from whimbrel.frontend.request_state import RequestState
 from whimbrel.text.chat import Chat
 from whimbrel.text.chat_format import ChatFormat
@@ -44,6 +45,7 @@ class Prompt:
     reply: ReplyFormat | None = None  # of a chat
     grammar: Grammar | None = None
     max_tokens: int | None = None  # for a request that sets no limit
+    borders: tuple[int, ...] = ()  # as in `Request`
 
     def stopping_at(self, params: SamplingParams) -> Self:
         """Return a copy whose grammar forbids the stop tokens of `params` until it has matched."""
@@ -127,7 +129,9 @@ class InputProcessor:
                 return self._prompt(list(map(operator.index, ids)), limit)
         raise RequestError("a prompt must be a string or a list of token ids", "prompt")
 
-    def chat(self, chat: Chat, limit: int, grammar: Grammar | None = None) -> Prompt:
+    def chat(
+        self, chat: Chat, limit: int, grammar: Grammar | None = None, *, find_borders: bool = False
+    ) -> Prompt:
         """Render and tokenise a chat. `grammar` binds the answer, which a tool call may replace."""
         if chat.tool_choice == "required":
             several = chat.parallel_tool_calls and chat.tool_name is None
@@ -150,9 +154,12 @@ class InputProcessor:
             control.encode(text) if escape.found else self.tokenizer.encode(text, special=False)
         )
         opens_turn = not chat.continue_final_message
-        return self._prompt(
+        prompt = self._prompt(
             tokens, limit, text=shown, opens_turn=opens_turn, reply=reply, grammar=grammar
         )
+        if not (find_borders and 0 < len(tokens) <= limit):
+            return prompt
+        return replace(prompt, borders=message_borders(chat, form, self.tokenizer, shown, tokens))
 
     def request_states(
         self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None
@@ -171,7 +178,9 @@ class InputProcessor:
             if params.seed is not None:
                 changes["seed"] = (int(params.seed) + index * _SEED_STRIDE) % 2**64
             own = replace(params, **changes)
-            request = Request(next(self._ids), prompt.tokens, own, cache_salt)
+            request = Request(
+                next(self._ids), prompt.tokens, own, cache_salt, borders=prompt.borders
+            )
             states.append(self._request_state(request, prompt))
         return states
 

@@ -6,7 +6,13 @@ import numpy as np
 
 from whimbrel.distributed.ranks import widen
 from whimbrel.layers.linear import OutputProjection, Projections
-from whimbrel.layers.recurrent import CausalConv, declare_state, load_decay, shard_rows
+from whimbrel.layers.recurrent import (
+    CausalConv,
+    RecurrentShape,
+    declare_state,
+    load_decay,
+    shard_rows,
+)
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.activation import SILU
 from whimbrel.ops.batch import Batch
@@ -16,7 +22,7 @@ from whimbrel.ops.weights import Weight, take_rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaNetShape:
+class DeltaNetShape(RecurrentShape):
     """The sizes and options of one Gated DeltaNet layer."""
 
     hidden: int
@@ -79,17 +85,15 @@ class DeltaNet:
         mixed = ops.view(self._recur(qkv, beta, dt, batch), z.shape)
         return self._output(ops.activation.gate(z, ops.norm.rms_norm(mixed, self._norm), SILU))
 
-    def _recur(
-        self, qkv: Tensor, beta: Tensor, dt: Tensor, batch: Batch, keep: Tensor | None = None
-    ) -> Tensor:
+    def _recur(self, qkv: Tensor, beta: Tensor, dt: Tensor, batch: Batch) -> Tensor:
         """Run all that has state, on the projected inputs: → `[tokens, heads, value_dim]`."""
         ops, shape, state = self._ops, self._shape, self._state
-        qkv, width = self._conv(qkv, batch, keep), self._key_heads * shape.key_dim
+        qkv, width = self._conv(qkv, batch), self._key_heads * shape.key_dim
         keys = qkv.shape[0], self._key_heads, shape.key_dim
         q, k = ops.view(qkv[:, :width], keys), ops.view(qkv[:, width : 2 * width], keys)
         v = ops.view(qkv[:, 2 * width :], (*dt.shape, shape.value_dim))
         return ops.recurrent.gated_delta_rule(
-            q, k, v, dt, beta, self._decay, state.storage, state.view(batch), keep
+            q, k, v, dt, beta, self._decay, state.storage, state.view(batch)
         )
 
 

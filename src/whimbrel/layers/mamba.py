@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from whimbrel.distributed.ranks import widen
 from whimbrel.layers.linear import OutputProjection, Projections
-from whimbrel.layers.recurrent import CausalConv, declare_state, load_decay, shard_rows
+from whimbrel.layers.recurrent import (
+    CausalConv,
+    RecurrentShape,
+    declare_state,
+    load_decay,
+    shard_rows,
+)
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.activation import SILU
 from whimbrel.ops.batch import Batch
@@ -15,7 +21,7 @@ from whimbrel.ops.weights import take_rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class MambaShape:
+class MambaShape(RecurrentShape):
     """The sizes and options of one Mamba-2 layer."""
 
     hidden: int

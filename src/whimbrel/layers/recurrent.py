@@ -12,6 +12,10 @@ from whimbrel.ops.recurrent import Convolution, Decay
 from whimbrel.ops.tensor import Array, Tensor
 
 
+class RecurrentShape:
+    """Marks the shape of a mixer that has state, so that a config alone tells of it."""
+
+
 def declare_state(scope: Scope, *shape: int) -> Cache:
     """Declare a cache that holds float32 `shape` for each request."""
     return scope.declare_cache(CacheSpec((math.prod(shape),), "float32", kind="state"))
@@ -49,9 +53,7 @@ class CausalConv:
         self._conv = Convolution(ops.upload(weight), shift, silu)
         self._state = declare_state(scope, taps - 1, weight.shape[1])
 
-    def __call__(self, x: Tensor, batch: Batch, keep: Tensor | None = None) -> Tensor:
-        """Convolve `[tokens, own]` → the same. `keep` is as in `RecurrentOps`."""
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """Convolve `[tokens, own]` → the same."""
         state = self._state
-        return self._ops.recurrent.causal_conv(
-            x, self._conv, state.storage, state.view(batch), keep
-        )
+        return self._ops.recurrent.causal_conv(x, self._conv, state.storage, state.view(batch))

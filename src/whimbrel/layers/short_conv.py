@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from whimbrel.layers.linear import OutputProjection, Projections
-from whimbrel.layers.recurrent import CausalConv
+from whimbrel.layers.recurrent import CausalConv, RecurrentShape
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.norm import Norm
@@ -12,7 +12,7 @@ from whimbrel.ops.weights import take_rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShortConvShape:
+class ShortConvShape(RecurrentShape):
     """The sizes and options of one short convolution layer."""
 
     hidden: int

@@ -27,19 +27,21 @@ def check_fit(build: Callable[[Scope], object], scope: Scope) -> None:
     if 2 * scope.checkpoint.nbytes > free and (needed := least_bytes(build, scope)) > free:
         smaller = scope.quantization != "int4" and not scope.checkpoint.is_quantized
         raise SettingsError(
-            f"the weights need at least {needed / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB is "
+            f"the model needs at least {needed / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB is "
             f"free ({scope.ops.description}): use {'--quantization int4, ' if smaller else ''}"
             "a smaller model, or --tp over more GPUs or hosts"
         )
 
 
 def least_bytes(build: Callable[[Scope], object], scope: Scope) -> int:
-    """A lower bound on the weights' bytes: it omits scales, and counts integers as four bits."""
+    """A lower bound on weights and recurrent state. It omits scales, and gives integers 4 bits."""
     counter = _Counter(scope.ops.dtype)
     ops = ReferenceBackend(scope.ops.dtype, linear=counter)
     ops.moe = _ExpertCounter(_Counter(ops.dtype) if scope.ops.moe.is_offloaded else counter)
-    build(Scope(ops, _sampled(scope.checkpoint), scope.quantization, 1, ranks=scope.ranks))
-    return counter.bits // 8
+    own = Scope(ops, _sampled(scope.checkpoint), scope.quantization, 1, ranks=scope.ranks)
+    build(own)
+    floats = sum(cache.spec.page_elements(1) for cache in own.caches if cache.spec.kind == "state")
+    return counter.bits // 8 + 2 * 4 * floats  # a request's state, and the reserved one
 
 
 class _ExpertCounter(ReferenceMoe):

@@ -62,6 +62,6 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     runner = new_runner(capacity)
     adaptive = settings.speculative_adaptive
     speculator = Speculator(speculation, runner, adaptive=adaptive) if speculation else None
-    return Loaded(
-        runner, speculator, Limits(capacity.context, config.vocab_size, model.encoder_input_bytes)
-    )
+    snapshots = settings.prefix_cache and "state" in runner.page_tables
+    limits = Limits(capacity.context, config.vocab_size, model.encoder_input_bytes, snapshots)
+    return Loaded(runner, speculator, limits)

@@ -23,6 +23,7 @@ def check_config(config: Json, settings: EngineSettings) -> ModelConfig:
         has_experts=model.has_experts,
         has_encoder=model.has_encoder,
         compresses_cache=model.compresses_cache,
+        has_state=model.has_state,
     )
     return model
 

@@ -72,6 +72,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return False
 
     @property
+    def has_state(self) -> bool:
+        """Whether any layer is recurrent."""
+        return False
+
+    @property
     def context(self) -> int:
         """The most tokens that the model can attend to."""
         raise NotImplementedError

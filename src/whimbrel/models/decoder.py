@@ -8,6 +8,7 @@ from whimbrel.layers.attention import Attention, AttentionShape
 from whimbrel.layers.blocks import Block, LayerSpec
 from whimbrel.layers.experts import ExpertShape
 from whimbrel.layers.linear import MlpShape
+from whimbrel.layers.recurrent import RecurrentShape
 from whimbrel.layers.rope import Rope, read_rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.layers.shared_kv import SharedKvShape
@@ -107,6 +108,10 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     @property
     def has_experts(self) -> bool:
         return any(isinstance(spec.mlp, ExpertShape) for spec in self.layers)
+
+    @property
+    def has_state(self) -> bool:
+        return any(isinstance(spec.mixer, RecurrentShape) for spec in self.layers)
 
     def build(self, scope: Scope) -> Model:
         return Decoder(self, scope)

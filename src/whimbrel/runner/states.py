@@ -18,6 +18,7 @@ class StatePages:
     def __init__(self, ops: Backend, caches: list[Cache], capacity: Capacity) -> None:
         self._ops, self._stacks = ops, []
         pages = sum(group.pages for group in capacity.groups if group.kind == "state")
+        self.draft_rows = [0] * pages  # by page: the tokens that a hybrid draft's part has taken in
         by_size = defaultdict(list)
         for cache in caches:
             if cache.spec.kind == "state":
@@ -34,4 +35,5 @@ class StatePages:
             source, target = copies[0]
             for stack in self._stacks:
                 self._ops.tensor.put_rows(stack[:, source], stack[:, target])
+            self.draft_rows[target] = self.draft_rows[source]
             del copies[0]  # only now, so that a step that fails loses no copy and repeats none

@@ -9,15 +9,29 @@ import torch
 import transformers
 
 from tests.support.drafts import RandomHead, first_draft_tokens
-from tests.support.engine import assert_engine_matches, open_engine, random_prompt, run
+from tests.support.engine import (
+    assert_engine_matches,
+    assert_same_answers,
+    open_engine,
+    random_prompt,
+    run,
+)
 from tests.support.gpu import HALF, HAS_GPU, needs_gpu, on_gpu
 from tests.support.quantized import SCHEMES, quantized_checkpoint
-from tests.support.tiny import FAMILIES, oracle_logprobs, randomized, rounded, save, tiny_model
+from tests.support.tiny import (
+    FAMILIES,
+    HYBRID,
+    oracle_logprobs,
+    randomized,
+    rounded,
+    save,
+    tiny_model,
+)
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import SettingsError
-from whimbrel.core.request import Request
+from whimbrel.core.request import Request, TokenMask
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.loader.device import open_backend
@@ -101,8 +115,14 @@ def test_format_of_experts(tmp_path, name):
 
 
 @needs_gpu
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "deepseek_v32", "gemma3_text"])
-def test_replay_equals_eager_amid_nan(tmp_path, monkeypatch, model_type):
+@pytest.mark.parametrize(
+    ("model_type", "speculates"),
+    [
+        *((name, False) for name in ("llama", "qwen3_moe", "deepseek_v32", "gemma3_text", HYBRID)),
+        (HYBRID, True),
+    ],
+)
+def test_replay_equals_eager_amid_nan(tmp_path, monkeypatch, model_type, speculates):
     """A large batch, then small padded ones. All fresh memory, pages included, holds NaN."""
     save(tiny_model(model_type, head_dim=8 if "deepseek" in model_type else 64), tmp_path)
     empty = Gpu.empty
@@ -112,7 +132,8 @@ def test_replay_equals_eager_amid_nan(tmp_path, monkeypatch, model_type):
         return tensor.fill_(np.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
 
     def answers():
-        engine = open_engine(tmp_path, device="cuda", dtype=HALF, max_total_tokens=8192)
+        flags = {"speculative": tmp_path, "speculative_adaptive": False} if speculates else {}
+        engine = open_engine(tmp_path, device="cuda", dtype=HALF, max_total_tokens=8192, **flags)
         params = {"max_tokens": 9, "seed": 0, "top_p": 0.9, "logprobs": 2}
         return [
             run(engine, [random_prompt(50 + 3 * i, i) for i in range(count)], **params)
@@ -162,6 +183,34 @@ def test_speculation(tmp_path, family, draft):
         open_engine(tmp_path, device="reference"), prompts, **params
     )
     assert engine.load().accept_length > (1.5 if draft == "tree" else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("constrained", [False, on_gpu(True)])
+def test_a_hybrid_speculates_over_a_page_border_and_resumes_there(tmp_path, constrained):
+    """With a constraint, accepted rows are stored eagerly, from inputs that a graph has left."""
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 1}
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = tiny_model(HYBRID, **({} if HAS_GPU else heads | layers | {"intermediate_size": 32}))
+    save(model, tmp_path)
+    model.lm_head.weight.data[::2] = 0  # so that the draft errs at times
+    flags = {"speculative": save(model, tmp_path / "draft"), "speculative_steps": 2}
+    engine = open_engine(
+        tmp_path, device="cuda", dtype="float32", speculative_adaptive=False, **flags, **SMALL
+    )
+    reference = open_engine(tmp_path, device="reference")
+    prompts = [random_prompt(61 - i, i) for i in range(3 if HAS_GPU else 1)]
+    params = {
+        "temperature": 0,
+        "logprobs": 0,
+        "masks": (TokenMask([7], only=False),) * constrained,
+    }
+    for hit, count in (0, 40 if HAS_GPU else 7), (64, 2):
+        answers = run(engine, prompts, max_tokens=count, **params)
+        assert_same_answers(answers, run(reference, prompts, max_tokens=count, **params))
+        assert {answer.cached_tokens for answer in answers} == {hit}
+        prompts = [own + answer.tokens for own, answer in zip(prompts, answers, strict=True)]
+    assert 1 < engine.load().accept_length < 3
 
 
 @needs_gpu

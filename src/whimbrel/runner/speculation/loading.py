@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from whimbrel.core.cache import CacheSpec
-from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.layers.scope import Cache, Scope
 from whimbrel.models import Model
@@ -24,6 +23,7 @@ class Speculation:
     caches: list[Cache]  # that verification writes
     draft: Draft | None = None
     features: Cache | None = None
+    draft_has_state: bool = False
 
 
 def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope) -> Speculation:
@@ -33,34 +33,48 @@ def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope
     if settings.speculative != "ngram":
         own = replace(scope, frees_windows=False)  # since a draft may catch up from far back
         draft = load_draft(settings.speculative, settings.load_format, config, own)
+    draft_has_state, first = _has_state(scope), len(scope.caches)
+    _checked_shape(settings, draft, scope)
+
+    model = config.build(scope)
+    caches = scope.caches[first:]
+    shape = _checked_shape(settings, draft, scope)  # now with the model's caches
+    if draft:
+        draft.target = model
+    if not (draft and draft.width):
+        return Speculation(model, shape, caches, draft, draft_has_state=draft_has_state)
+    assert not draft_has_state, "a head that reads features has no recurrent layer"
+    features = scope.declare_cache(CacheSpec((draft.width,), scope.ops.activation_dtype.name))
+    keeper = FeatureKeeper(model, draft, scope.ops, features)
+    return Speculation(keeper, shape, [*caches, features], draft, features)
+
+
+def _has_state(scope: Scope) -> bool:
+    return any(cache.spec.kind == "state" for cache in scope.caches)
+
+
+def _checked_shape(settings: EngineSettings, draft: Draft | None, scope: Scope) -> TreeShape:
+    """The tree to draft, or a refusal if the caches declared so far cannot hold it."""
     shape = _shape(settings, _usual_shape(settings, draft, scope))
     replace(
         settings,
         speculative_steps=shape.steps,
         speculative_topk=shape.topk,
         speculative_tokens=shape.nodes,
-    ).check_combinations(compresses_cache=any(c.spec.tokens_per_entry > 1 for c in scope.caches))
-
-    first = len(scope.caches)
-    model = config.build(scope)
-    caches = scope.caches[first:]
-    if any(cache.spec.kind == "state" for cache in scope.caches):
-        # Verification would leave the rejected draft tokens in the state.
-        raise SettingsError("speculative does not apply to models with recurrent state")
-    if draft:
-        draft.target = model
-    if not (draft and draft.width):
-        return Speculation(model, shape, caches, draft)
-    features = scope.declare_cache(CacheSpec((draft.width,), scope.ops.activation_dtype.name))
-    keeper = FeatureKeeper(model, draft, scope.ops, features)
-    return Speculation(keeper, shape, [*caches, features], draft, features)
+    ).check_combinations(
+        compresses_cache=any(cache.spec.tokens_per_entry > 1 for cache in scope.caches),
+        has_state=_has_state(scope),
+    )
+    return shape
 
 
 def _usual_shape(settings: EngineSettings, draft: Draft | None, scope: Scope) -> TreeShape:
     if draft is None:
         return _NGRAM
     rows_are_cheap = draft.width and scope.ops.free_rows >= 4 * _TREE.nodes
-    topk = settings.speculative_topk or (_TREE.topk if rows_are_cheap else 1)
+    topk = settings.speculative_topk or (
+        _TREE.topk if rows_are_cheap and not _has_state(scope) else 1
+    )
     usual = _TREE if topk > 1 else _CHAIN
     return usual._replace(steps=draft.steps or usual.steps)
 

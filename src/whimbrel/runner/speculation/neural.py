@@ -17,7 +17,7 @@ from whimbrel.models.drafts import Draft
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.speculation import Tree, TreeShape
-from whimbrel.ops.tensor import Array, Tensor
+from whimbrel.ops.tensor import Tensor
 from whimbrel.runner.graph_runner import GraphRunner
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.speculation.drafter import Drafter
@@ -71,8 +71,8 @@ class NeuralDrafter(Drafter):
         self._behind = int(features is not None)
         self._widest = 1  # the rows of a request that the coming cycle may have to catch up on
         self._done: dict[int, int] = {}  # by request index: the rows in the draft's cache
-        # By page: whether the draft's cache holds a row for each of its tokens.
-        self._filled = np.zeros(capacity.groups[0].pages, bool)
+        # By page: for how many of its tokens the draft's cache holds a row.
+        self._filled = np.zeros(capacity.groups[0].pages, np.int16)
         rows = capacity.max_num_seqs * shape.topk, draft.width
         self._carried = ops.zeros(rows, ops.activation_dtype)  # between levels
         self._zeros = ops.zeros(rows[:1], "int32")
@@ -91,22 +91,14 @@ class NeuralDrafter(Drafter):
             # A page that the step starts to write in has lost what it held before.
             first, end = -(-start // size), -(-(start + length + plan.tail) // size)
             if first < end:
-                self._filled[self._table.row(req_index)[first:end]] = False
+                self._filled[self._table.row(req_index)[first:end]] = 0
 
     def prepare(self, chunks: Chunks, depth: int) -> bool:
-        step_tokens, ends = self._graphs.capacity.step_tokens, self._ends(chunks)
+        ends = self._ends(chunks)
         self._widest = min(depth + 1, *ends)
         for req_index, end in zip(chunks.req_indices, ends, strict=True):
-            done = self._done[req_index]
-            filled = self._filled[self._full_pages(req_index, done)]
-            if not filled.all():  # whoever computed that prefix drafted nothing
-                done = int(filled.argmin()) * self._page_size
-            if end - done > self._widest:
-                for start in range(done, end - 1, step_tokens):
-                    tokens = self._tokens(req_index, start, min(start + step_tokens, end - 1))
-                    self._graphs.run(Chunks.uniform([req_index], [start], tokens), self._extend)
-                done = end - 1
-            self._advance(req_index, done)
+            done = self._valid_rows(req_index)
+            self._catch_up(req_index, done, end - 1 if end - done > self._widest else done)
         return True
 
     def draft(self, chunks: Chunks, tree: Tree) -> None:
@@ -140,12 +132,27 @@ class NeuralDrafter(Drafter):
         tokens = self._histories[req_index][start + self._behind : end + self._behind]
         return [min(token, self._draft.last_id) for token in tokens]
 
-    def _full_pages(self, req_index: int, rows: int) -> Array:
-        return self._table.row(req_index)[: rows // self._page_size]
+    def _valid_rows(self, req_index: int) -> int:
+        """The rows that the draft's cache holds. Whoever computed a shared page may have none."""
+        done, size = self._done[req_index], self._page_size
+        filled = self._filled[self._table.row(req_index)[: done // size + 1]]
+        whole = int((filled < size).argmax())
+        return done if filled[whole] == size else min(done, whole * size + int(filled[whole]))
+
+    def _catch_up(self, req_index: int, done: int, end: int) -> None:
+        """Run the rows `[done, end)` through the draft, eagerly."""
+        step_tokens = self._graphs.capacity.step_tokens
+        for start in range(done, end, step_tokens):
+            tokens = self._tokens(req_index, start, min(start + step_tokens, end))
+            self._graphs.run(Chunks.uniform([req_index], [start], tokens), self._extend)
+        self._advance(req_index, end)
 
     def _advance(self, req_index: int, done: int) -> None:
         self._done[req_index] = done
-        self._filled[self._full_pages(req_index, done)] = True
+        pages, (whole, rest) = self._table.row(req_index), divmod(done, self._page_size)
+        self._filled[pages[:whole]] = self._page_size
+        if rest:
+            self._filled[pages[whole]] = max(self._filled[pages[whole]], rest)
 
     def _extend(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         batch, kept = inputs.batch, self._features
@@ -167,8 +174,12 @@ class NeuralDrafter(Drafter):
             )
         if self._features and level + 1 < shape.steps:
             ops.tensor.put_rows(carried, self._carried[: carried.shape[0]])
+        self._grow(tree, level, hidden)
+
+    def _grow(self, tree: Tree, level: int, hidden: Tensor) -> None:
+        ops, logits = self._ops, self._draft.logits(hidden)
         zeros = self._zeros[: hidden.shape[0]]  # the op scores one given token too
-        ids, logprobs, _ = ops.sampling.logprobs(self._draft.logits(hidden), zeros, shape.topk)
+        ids, logprobs, _ = ops.sampling.logprobs(logits, zeros, tree.shape.topk)
         ops.speculation.grow(tree, level, ids[:, 1:], logprobs[:, 1:], self._draft.vocabulary)
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,14 +21,24 @@ from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.runner import Runner
 from whimbrel.runner.scores import assign_logprobs, max_top_logprobs, score
 from whimbrel.runner.speculation.drafter import Drafter, NgramDrafter
+from whimbrel.runner.speculation.hybrid import HybridDrafter
 from whimbrel.runner.speculation.loading import Speculation
 from whimbrel.runner.speculation.neural import NeuralDrafter
 from whimbrel.runner.speculation.policy import Policy
+from whimbrel.runner.speculation.recurrence import RecurrentCall, commit_rows, keeping_rows
 
 _LONGEST_PAUSE = 16  # steps
 
 Advance = Callable[[int, int], Array]
 """A function that gives a request's constraint a token, and returns the next token mask."""
+
+
+class _Scored(NamedTuple):
+    """The model's pass over a tree."""
+
+    batch: Batch
+    logits: Tensor  # [requests · nodes, vocab]
+    recurrent_calls: tuple[RecurrentCall, ...]
 
 
 class Speculator:
@@ -40,8 +51,14 @@ class Speculator:
         self._policy = Policy(self._shapes, self._ops.free_rows) if adaptive else None
         self._misses = self._pause = 0
         self._trees: dict[tuple[int, TreeShape], Tree] = {}
+        requests = self._graphs.capacity.max_num_seqs
+        self._zeros = self._ops.zeros((requests,), np.int32)
+        self._has_state = "state" in runner.page_tables
+        self._cut_parents = self._ops.zeros((requests * full.nodes,), np.int32)
         self._drafter: Drafter = NgramDrafter(self._ops)
-        if speculation.draft:
+        if speculation.draft and speculation.draft_has_state:
+            self._drafter = HybridDrafter(speculation.draft, self._graphs, runner.state_pages, full)
+        elif speculation.draft:
             self._drafter = NeuralDrafter(
                 speculation.draft, speculation.features, self._graphs, full
             )
@@ -70,6 +87,7 @@ class Speculator:
     def observe(self, plan: StepPlan) -> None:
         """Take note of a plan that is about to run, with or without speculation."""
         self._runner.page_tables.apply(plan)
+        self._runner.state_pages.apply(plan)
         self._drafter.observe(plan)
 
     def run(
@@ -88,14 +106,17 @@ class Speculator:
             self._trees[size, shape] = _new_tree(self._ops, size, shape)
         tree = self._trees[size, shape]
         self._drafter.draft(chunks, tree)
+        if self._has_state:
+            self._cut_chains(plan, tree)
 
         self._runner.sampling_states.allow(plan, masks)
         tokens = [0] * (len(chunks) * shape.nodes)
         tokens[:: shape.nodes] = chunks.tokens  # the roots; the device fills in the rest
         nodes = self._graphs.pad(Chunks.uniform(chunks.req_indices, chunks.starts, tokens), size)
         if masks:
-            batch, logits = self._graphs.replay(nodes, partial(self._score, tree), ("score", shape))
-            self._accept(tree, batch, logits, partial(self._follow_grammars, plan, masks, advance))
+            scored = self._graphs.replay(nodes, partial(self._score, tree), ("score", shape))
+            self._accept(tree, scored, partial(self._follow_grammars, plan, masks, advance))
+            logits = scored.logits
         else:
             logits = self._graphs.replay(nodes, partial(self._verify, tree), ("verify", shape))
         result = self._collect(plan, tree, logits)
@@ -108,32 +129,46 @@ class Speculator:
         in_budget = requests * (1 + shape.tail) <= self._graphs.capacity.step_tokens
         return in_budget and self._ops.recorded_size(requests * shape.nodes) is not None
 
-    def _verify(self, tree: Tree, inputs: Inputs) -> Tensor:
-        batch, logits = self._score(tree, inputs)
-        self._accept(tree, batch, logits)
-        return logits
+    def _cut_chains(self, plan: StepPlan, tree: Tree) -> None:
+        """Link each chain's nodes only up to its request's accept limit, which ends the walk."""
+        parents = np.tile(np.arange(tree.shape.nodes, dtype=np.int32) - 1, (len(tree.rows), 1))
+        for row, req_index in zip(parents, plan.chunks.req_indices, strict=False):
+            row[plan.accept_limits.get(req_index, len(row)) :] = -1
+        self._ops.write(self._as_cut(tree).node_parents, parents)
 
-    def _score(self, tree: Tree, inputs: Inputs) -> tuple[Batch, Tensor]:
-        masks = self._ops.view(tree.masks, (-1,)) if tree.shape.topk > 1 else None
+    def _as_cut(self, tree: Tree) -> Tree:
+        """`tree`, with the parents that `_cut_chains` writes."""
+        parents = self._cut_parents[: len(tree.rows) * tree.shape.nodes]
+        return replace(tree, node_parents=self._ops.view(parents, (-1, tree.shape.nodes)))
+
+    def _verify(self, tree: Tree, inputs: Inputs) -> Tensor:
+        scored = self._score(tree, inputs)
+        self._accept(tree, scored)
+        return scored.logits
+
+    def _score(self, tree: Tree, inputs: Inputs) -> _Scored:
+        ops, model = self._ops, self._runner.model
+        masks = ops.view(tree.masks, (-1,)) if tree.shape.topk > 1 else None
         batch = replace(inputs.batch, masks=masks, output_rows=None)
-        self._ops.speculation.place_nodes(tree, batch, inputs.sample_indices)
-        return batch, self._runner.model.logits(self._runner.model(batch))
+        ops.speculation.place_nodes(tree, batch, inputs.sample_indices)
+        with keeping_rows(ops, batch, self._zeros) as calls:
+            hidden = model(batch)
+        return _Scored(batch, model.logits(hidden), tuple(calls))
 
     def _accept(
-        self,
-        tree: Tree,
-        batch: Batch,
-        logits: Tensor,
-        between: Callable[[Tree, Tensor], None] | None = None,
+        self, tree: Tree, scored: _Scored, between: Callable[[Tree, Tensor], None] | None = None
     ) -> None:
         ops, trees, sample = self._ops, self._ops.speculation, self._runner.sample
+        batch, logits, recurrent_calls = scored
+        walked = self._as_cut(tree) if self._has_state else tree
         for depth in range(tree.shape.steps + 1):
             sampled = sample(
                 ops.tensor.take_rows(logits, tree.rows), tree.req_indices, tree.positions
             )
-            trees.walk(tree, depth, batch, sampled, self._graphs.capacity.max_num_seqs)
+            trees.walk(walked, depth, batch, sampled, self._graphs.capacity.max_num_seqs)
             if between:
                 between(tree, sampled)
+        commit_rows(recurrent_calls, tree.accept_lens)
         if tree.shape.topk == 1:  # a chain is in its place already
             return
         for kind, group in batch.groups.items():
