@@ -50,8 +50,9 @@ def test_eagle_taps_a_layer_that_shares_its_cache(tmp_path):
     check(head, save(target, tmp_path), head.save(tmp_path / "head"))
 
 
-def test_mtp(tmp_path):
-    head = RandomHead(target := tiny_model("deepseek_v3"), "mtp")
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite"])
+def test_mtp(tmp_path, family):
+    head = RandomHead(target := tiny_model(family), "mtp")
     check(head, tmp_path, head.save_into(save(target, tmp_path)))
 
 

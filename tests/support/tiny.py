@@ -79,6 +79,13 @@ VARIANT_FAMILIES = {
         "floor_scale": 16,
         "attn_scale": 0.5,
     },
+    "mimo_v2_flash": _WINDOW | _TWO_KINDS | {
+        "head_dim": 48,
+        "v_head_dim": 32,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
     "mistral": _WINDOW,
     "smollm3": {"no_rope_layer_interval": 2},
 }  # fmt: skip
@@ -169,7 +176,32 @@ HYBRID_FAMILIES = {
     "qwen3_5_moe_text": _QWEN_HYBRID | _QWEN_EXPERTS,
     "qwen3_next": _QWEN_HYBRID | _QWEN_EXPERTS,
 }  # fmt: skip
-FAMILIES = EXPERT_FAMILIES | VARIANT_FAMILIES | DEEPSEEK_FAMILIES
+_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
+# These call no kernel in a way that the families above do not.
+DERIVED_FAMILIES = {
+    "glm4_moe": _EXPERTS | {
+        "head_dim": 32,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+    },
+    "glm4_moe_lite": {key: _LATENT[key] for key in _LATENT.keys() - {"n_group", "topk_group"}},
+    "minimax_m2": {
+        "head_dim": 32,
+        "rotary_dim": 8,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+    },
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": _YARN | {"rope_theta": 500.0, "llama_4_scaling_beta": 0.5},
+    },
+    "olmo2": {},
+    "olmo3": _WINDOW | _TWO_KINDS | {"rope_scaling": _YARN | {"attention_factor": 1.2}},
+}  # fmt: skip
+FAMILIES = EXPERT_FAMILIES | VARIANT_FAMILIES | DEEPSEEK_FAMILIES | DERIVED_FAMILIES
 
 
 def tiny_model(model_type, seed=0, **overrides):

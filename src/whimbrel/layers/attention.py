@@ -20,14 +20,15 @@ from whimbrel.ops.weights import Weight, take_rows
 
 
 class Temperature(NamedTuple):
-    """Llama 4's attention temperature: q is scaled by `1 + gain · ln(1 + (p + 1) // step)`."""
+    """Llama 4's attention temperature: q is scaled by `1 + gain · ln(1 + (p + shift) // step)`."""
 
     gain: float
     step: int  # positions
+    shift: int = 1
 
     def factors(self, positions: Array) -> Array:
         """Compute the query's factor at each position p: `[positions]` → the same."""
-        factors: Array = 1 + self.gain * np.log1p((positions + 1) // self.step)
+        factors: Array = 1 + self.gain * np.log1p((positions + self.shift) // self.step)
         return factors
 
 
@@ -42,11 +43,15 @@ class AttentionShape:
     scale: float
     rope: Rope | None
     interleaved: bool = False  # whether RoPE rotates pairs (2i, 2i + 1)
+    value_dim: int | None = None  # of a value head, if it is less than `head_dim`
+    value_scale: float = 1.0  # on values; the block applies it, to the output
+    fused_qkv: bool = False  # whether one `qkv_proj` holds all of q, then of k, then of v
     qkv_bias: bool = False
     output_bias: bool = False
     output_gate: bool = False  # whether `q_proj` also gives a sigmoid gate, after each head
     head_norm: NormKind | None = None  # of each query and key head, before RoPE
     norm_per_head: bool = False  # whether each head has weights of its own for that
+    norm_spans_heads: bool = False  # whether it is instead one norm, over all heads together
     value_norm_eps: float | None = None  # if given, each value head gets an RMSNorm with no weight
     has_v_proj: bool = True  # if not, values are the keys before their norm and RoPE
     causal: bool = True
@@ -62,6 +67,8 @@ class AttentionShape:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
         if self.rope and self.rope.divisors and 2 * len(self.rope.divisors) != self.rotary_dim:
             raise ValueError("RoPE's divisors are not one for each pair of a head")
+        if self.value_dim and self.value_dim > self.head_dim:
+            raise ValueError("a v_head_dim above head_dim is not supported")
         if self.head_dim % 2:
             raise ValueError(f"RoPE needs an even head_dim, not {self.head_dim}")
         if self.rotary_dim % 2 or not self.rotary_dim:
@@ -109,14 +116,16 @@ class Attention:
         if shape.output_gate:
             parts.append(_projection(scope, "gate", queries, inputs, shape))
         self._qkv = Projections(scope, parts)
-        sizes = shape.hidden, shape.heads * shape.head_dim, widen(queries, shape.head_dim)
+        self._group, value_dim = scope.ranks.replica, shape.value_dim or shape.head_dim
+        sizes = shape.hidden, shape.heads * value_dim, widen(queries, value_dim)
         output = scope.find("o_proj", "out_proj")
         self._output = OutputProjection(output, *sizes, bias=shape.output_bias)
 
         self._value_norm = _value_norm(scope, shape, self._heads[2])
         self._norms = _head_norms(scope, shape, own)
         cos_sin = scope.rope_table(shape.rope, shape.rotary_dim) if shape.rope else None
-        self._rotary = Rotary(cos_sin, *() if shape.norm_per_head else self._norms)
+        is_fused = not (shape.norm_per_head or shape.norm_spans_heads)
+        self._rotary = Rotary(cos_sin, *self._norms if is_fused else ())
         if temperature := shape.temperature:
             factors = scope.tables.get(temperature, scope.ops, scope.positions, temperature.factors)
             self._rotary = replace(self._rotary, query_scales=factors)
@@ -158,6 +167,8 @@ class Attention:
             parts[2] = ops.norm.rms_norm(parts[2], self._value_norm)
         if self._shape.norm_per_head:
             parts[:2] = map(ops.norm.rms_norm, parts, self._norms)
+        elif self._shape.norm_spans_heads:
+            parts[:2] = map(self._norm_over_ranks, parts, self._norms)
         q, k, v = (
             ops.view(part, (part.shape[0], heads, self._shape.head_dim))
             for part, heads in zip(parts, self._heads, strict=True)
@@ -165,12 +176,22 @@ class Attention:
         storage, scales = self._cache.storage, self._variant.scales
         return ops.attention.rope_store(q, k, v, self._rotary, storage, batch, scales)
 
+    def _norm_over_ranks(self, x: Tensor, norm: Norm) -> Tensor:
+        """Norm this rank's heads `[tokens, heads · head_dim]` together with every other rank's."""
+        width = x.shape[1] * self._group.place.size
+        normed = self._ops.norm.rms_norm(self._group.join(x, width), norm)
+        return normed[:, self._group.place.span(width)]
+
     def _attend(self, q: Tensor, batch: Batch, gate: Tensor | None = None) -> Tensor:
         """Attend to the cache, and project: `[tokens, heads, head_dim]` → `[tokens, hidden]`."""
         mixed = self._ops.attention.attention(
             q, self._cache.storage, batch, self._shape.scale, self._variant
         )
-        mixed = self._ops.view(mixed, (q.shape[0], q.shape[1] * q.shape[2]))
+        tokens, heads, width = q.shape
+        if (value_dim := self._shape.value_dim or width) < width:
+            padded = self._ops.view(mixed, (tokens * heads, width))
+            mixed = self._ops.tensor.join([padded[:, :value_dim]])
+        mixed = self._ops.view(mixed, (tokens, heads * value_dim))
         if gate is not None:
             mixed = self._ops.activation.multiply(gate, mixed, sigmoid=True)
         return self._output(mixed)
@@ -179,6 +200,7 @@ class Attention:
         """Return the FP8 cache's scales: the checkpoint's, or else ones that cannot saturate."""
         keys, values = weights[0], weights[-1]  # one matrix may give both
         key, value = (stored_scale(scope, letter) for letter in "kv")
+        value = value and value / self._shape.value_scale  # it was measured on scaled values
         if key is None:
             source = (self._norms[1], None) if self._norms else (norm, keys)
             rope_gain = math.sqrt(2) * self._shape.rope.amplitude if self._shape.rope else 1
@@ -192,10 +214,18 @@ def _projection(scope: Scope, name: str, own: slice, inputs: int, shape: Attenti
     module, heads, width = scope / f"{name}_proj", shape.kv_heads, shape.head_dim
     if name in ("q", "gate"):
         module, heads, width = scope / "q_proj", shape.heads, width * (1 + shape.output_gate)
+    if name == "v":
+        width = shape.value_dim or width
+    if shape.fused_qkv:
+        first = {"q": 0, "k": shape.heads, "v": shape.heads + shape.kv_heads}[name]
+        module, heads = scope / "qkv_proj", shape.heads + 2 * shape.kv_heads
+        own = slice(first + own.start, first + own.stop)
     weight = module.matrix(heads * width, inputs, bias=shape.qkv_bias, outputs=widen(own, width))
-    if name == "v" or not (shape.interleaved or width > shape.head_dim):
+    if width == shape.head_dim and (name == "v" or not shape.interleaved):
         return weight
-    within = np.arange(shape.head_dim, width) if name == "gate" else shape.pair_order
+    # Narrow values are padded with copies, since a cache has one width for keys and values.
+    rows = {"gate": np.arange(shape.head_dim, width), "v": np.arange(shape.head_dim) % width}
+    within = rows.get(name, shape.pair_order)
     return take_rows(weight, np.arange(weight.shape[0]).reshape(-1, width)[:, within].ravel())
 
 
@@ -211,6 +241,17 @@ def _head_norms(scope: Scope, shape: AttentionShape, own: dict[str, slice]) -> l
     """Load the q norm and the k norm, if the layer has them."""
     if (kind := shape.head_norm) is None:
         return []
+    if shape.norm_spans_heads:
+        # A rank keeps only its own part of the norm's output, so any weights do for the rest.
+        # Where ranks hold copies of a head, all heads repeat alike, and the mean is unchanged.
+        ranks = scope.ranks.replica.place.size
+        parts = (
+            (scope / f"{name}_norm.weight")
+            .array(heads * shape.head_dim)
+            .reshape(heads, -1)[own[name]]
+            for name, heads in (("q", shape.heads), ("k", shape.kv_heads))
+        )
+        return [Norm(scope.ops.upload(np.tile(part.ravel(), ranks)), kind.eps) for part in parts]
     if not shape.norm_per_head:
         return [(scope / f"{name}_norm").norm(shape.head_dim, kind) for name in "qk"]
     weights = (

@@ -154,6 +154,20 @@ def read_rope(
     return rope
 
 
+def rope_groups(config: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return the `rope_parameters` of the full layers, and those of the windowed layers."""
+    both = config.get("rope_parameters")
+    both = both if isinstance(both, dict) else {}
+    # Some releases of transformers save a flat group's defaults beside the two.
+    given = {name for name, value in both.items() if value not in (None, "default")}
+    if unknown := given - {"full_attention", "sliding_attention"}:
+        raise CheckpointError(
+            f"config.json: rope_parameters has {min(unknown)!r:.60}, where this family needs "
+            "full_attention and sliding_attention"
+        )
+    return both.get("full_attention"), both.get("sliding_attention")
+
+
 def _ramp(values: Array, low: float, high: float) -> Array:
     ramp: Array = np.clip((values - low) / (high - low or 1e-3), 0, 1)
     return ramp

@@ -1,8 +1,8 @@
 """DeepSeek-V2 and V3: multi-head latent attention (MLA), and routed experts beside shared ones.
 
 V3.2 adds an indexer, so that attention reads only the top-k keys. GLM's DSA models are V3.2 with
-interleaved RoPE in the indexer, and layers that reuse an earlier layer's top-k. Each config
-inherits the keys of the one before it, and changes their defaults.
+interleaved RoPE in the indexer, and layers that reuse an earlier layer's top-k. Kimi K2 is V3 at
+other sizes.
 """
 
 from dataclasses import replace
@@ -20,25 +20,19 @@ from whimbrel.models.options import Options
 from whimbrel.ops.moe import Routing
 
 
-class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
-    nullable: ClassVar[tuple[str, ...]] = ("q_lora_rank",)
-    fixed: ClassVar[Options] = {"norm_topk_prob": (False,)}
+class DeepseekMoeConfig(DecoderConfig, frozen=True, kw_only=True):
+    """The keys of DeepSeek-V3's experts and MTP layer, for any kind of attention."""
 
-    q_lora_rank: Size | None = 1536
-    kv_lora_rank: Size = 512
-    qk_nope_head_dim: Size = 128
-    qk_rope_head_dim: Size = 64
-    v_head_dim: Size = 128
-    rope_interleave: bool = True
+    fixed: ClassVar[Options] = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
 
-    first_k_dense_replace: Count = 0
+    first_k_dense_replace: Count = 3
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
     moe_layer_freq: Literal[1] = 1
-    moe_intermediate_size: Size = 1407
-    n_routed_experts: Size = 64
-    n_shared_experts: Count = 2
-    num_experts_per_tok: Size = 6
-    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    moe_intermediate_size: Size = 2048
+    n_routed_experts: Size = 256
+    n_shared_experts: Count = 1
+    num_experts_per_tok: Size = 8
+    norm_topk_prob: bool = True
     n_group: Size = 1
     topk_group: Size = 1
     routed_scaling_factor: float = 1.0
@@ -49,11 +43,50 @@ class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
         if self.num_nextn_predict_layers:
             self.layer(self.num_hidden_layers).check()  # the MTP layer
 
+    @property
+    def routing(self) -> Routing:
+        rule = self.num_experts_per_tok, self.norm_topk_prob
+        return Routing(*rule, "sigmoid", self.routed_scaling_factor, self.n_group, self.topk_group)
+
+    def mlp_or_experts(self, index: int) -> MlpShape | ExpertShape:
+        """A dense MLP for the first layers, and routed and shared experts for the others."""
+        types = self.mlp_layer_types
+        if types[index] == "dense" if index < len(types) else index < self.first_k_dense_replace:
+            return self.mlp
+        return ExpertShape(
+            hidden=self.hidden_size,
+            inner=self.moe_intermediate_size,
+            num_experts=self.n_routed_experts,
+            routing=self.routing,
+            correction_bias=self.routing.scoring == "sigmoid",
+            shared_inner=self.moe_intermediate_size * self.n_shared_experts,
+        )
+
+    def build(self, scope: Scope) -> Model:
+        # MTP layers follow the last. Find them by their tensors: configs often do not count them.
+        index = self.num_hidden_layers
+        while scope.checkpoint.shape_of(f"model.layers.{index}.enorm.weight"):
+            (scope / "model.layers" / index).skip()
+            index += 1
+        return super().build(scope)
+
+
+class DeepseekV3Config(DeepseekMoeConfig, frozen=True, kw_only=True):
+    nullable: ClassVar[tuple[str, ...]] = ("q_lora_rank",)
+    default_positions: ClassVar[int] = 4096
+
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_interleave: bool = True
+    n_group: Size = 8
+    topk_group: Size = 4
+    routed_scaling_factor: float = 2.5
+
     def layer(self, index: int) -> LayerSpec:
-        routing = Routing(self.num_experts_per_tok, False, scale=self.routed_scaling_factor)
-        if self.topk_method != "greedy":
-            routing = replace(routing, groups=self.n_group, kept_groups=self.topk_group)
-        return LayerSpec(self.mla, self.mlp_or_experts(index, routing))
+        return LayerSpec(self.mla, self.mlp_or_experts(index))
 
     @property
     def mla(self) -> LatentShape:
@@ -70,51 +103,27 @@ class DeepseekV2Config(DecoderConfig, frozen=True, kw_only=True):
             bias=self.attention_bias,
         )
 
-    def mlp_or_experts(self, index: int, routing: Routing) -> MlpShape | ExpertShape:
-        """A dense MLP for the first layers, and routed and shared experts for the others."""
-        types = self.mlp_layer_types
-        if types[index] == "dense" if index < len(types) else index < self.first_k_dense_replace:
-            return self.mlp
-        return ExpertShape(
-            hidden=self.hidden_size,
-            inner=self.moe_intermediate_size,
-            num_experts=self.n_routed_experts,
-            routing=routing,
-            correction_bias=routing.scoring == "sigmoid",
-            shared_inner=self.moe_intermediate_size * self.n_shared_experts,
-        )
 
-    def build(self, scope: Scope) -> Model:
-        # MTP layers follow the last. Find them by their tensors: configs often do not count them.
-        index = self.num_hidden_layers
-        while scope.checkpoint.shape_of(f"model.layers.{index}.enorm.weight"):
-            (scope / "model.layers" / index).skip()
-            index += 1
-        return super().build(scope)
+class DeepseekV2Config(DeepseekV3Config, frozen=True, kw_only=True):
+    fixed: ClassVar[Options] = {"norm_topk_prob": (False,), "scoring_func": ("softmax",)}
+    default_positions: ClassVar[int] = 2048
 
-
-class DeepseekV3Config(DeepseekV2Config, frozen=True, kw_only=True):
-    fixed: ClassVar[Options] = {"topk_method": ("noaux_tc",)}
-    default_positions: ClassVar[int] = 4096
-
-    first_k_dense_replace: Count = 3
-    moe_intermediate_size: Size = 2048
-    n_routed_experts: Size = 256
-    n_shared_experts: Count = 1
-    num_experts_per_tok: Size = 8
-    n_group: Size = 8
-    topk_group: Size = 4
-    routed_scaling_factor: float = 2.5
-    norm_topk_prob: bool = True
-    scoring_func: Literal["sigmoid"] = "sigmoid"
-
-    def layer(self, index: int) -> LayerSpec:
-        return LayerSpec(self.mla, self.mlp_or_experts(index, self.routing))
+    first_k_dense_replace: Count = 0
+    moe_intermediate_size: Size = 1407
+    n_routed_experts: Size = 64
+    n_shared_experts: Count = 2
+    num_experts_per_tok: Size = 6
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    n_group: Size = 1
+    topk_group: Size = 1
+    routed_scaling_factor: float = 1.0
 
     @property
     def routing(self) -> Routing:
-        rule = self.num_experts_per_tok, self.norm_topk_prob, self.scoring_func
-        return Routing(*rule, self.routed_scaling_factor, self.n_group, self.topk_group)
+        routing = Routing(self.num_experts_per_tok, False, scale=self.routed_scaling_factor)
+        if self.topk_method == "greedy":
+            return routing
+        return replace(routing, groups=self.n_group, kept_groups=self.topk_group)
 
 
 class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
@@ -128,7 +137,7 @@ class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
 
     def layer(self, index: int) -> LayerSpec:
         mla = replace(self.mla, indexer=self.indexer)
-        return LayerSpec(mla, self.mlp_or_experts(index, self.routing))
+        return LayerSpec(mla, self.mlp_or_experts(index))
 
     @property
     def indexer(self) -> IndexerShape:
@@ -169,7 +178,7 @@ class GlmDsaConfig(DeepseekV32Config, frozen=True, kw_only=True):
             mla = replace(self.mla, reuses_topk=True)
         else:
             mla = replace(self.mla, indexer=self.indexer)
-        return LayerSpec(mla, self.mlp_or_experts(index, self.routing))
+        return LayerSpec(mla, self.mlp_or_experts(index))
 
     def _reuses_topk(self, index: int) -> bool:
         kinds = self.indexer_types or self.index_topk_pattern

@@ -4,10 +4,9 @@ from dataclasses import replace
 from typing import ClassVar, Literal
 
 from whimbrel.checkpoint.base import Json
-from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.blocks import Block, LayerSpec
 from whimbrel.layers.linear import MlpShape
-from whimbrel.layers.rope import Positive, Rope, read_rope
+from whimbrel.layers.rope import Positive, Rope, read_rope, rope_groups
 from whimbrel.layers.scope import NormKind
 from whimbrel.models.base import LayerCount, Size
 from whimbrel.models.decoder import Scales, WindowedConfig
@@ -122,17 +121,3 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
             head_norm=self.norm,
         )
         return LayerSpec(attention, self.mlp, SandwichBlock)
-
-
-def rope_groups(config: Json) -> tuple[Json | None, Json | None]:
-    """Return the `rope_parameters` of the full layers, and those of the windowed layers."""
-    both = config.get("rope_parameters")
-    both = both if isinstance(both, dict) else {}
-    # Some releases of transformers save a flat group's defaults beside the two.
-    given = {name for name, value in both.items() if value not in (None, "default")}
-    if unknown := given - {"full_attention", "sliding_attention"}:
-        raise CheckpointError(
-            f"config.json: rope_parameters has {min(unknown)!r:.60}, where Gemma needs "
-            "full_attention and sliding_attention"
-        )
-    return both.get("full_attention"), both.get("sliding_attention")

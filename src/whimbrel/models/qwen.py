@@ -1,4 +1,7 @@
-"""Qwen2 is Llama with biased q, k and v. Qwen3 and Qwen3-MoE norm each q and k head instead."""
+"""Qwen2 is Llama with biased q, k and v. Qwen3 and Qwen3-MoE norm each q and k head instead.
+
+MiMo is Qwen2, with an MTP layer that is not read.
+"""
 
 from dataclasses import replace
 from typing import ClassVar

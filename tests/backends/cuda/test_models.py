@@ -19,6 +19,7 @@ from tests.support.engine import (
 from tests.support.gpu import HALF, HAS_GPU, needs_gpu, on_gpu
 from tests.support.quantized import SCHEMES, quantized_checkpoint
 from tests.support.tiny import (
+    DERIVED_FAMILIES,
     FAMILIES,
     HYBRID,
     oracle_logprobs,
@@ -56,7 +57,7 @@ def check(oracle, folder, dtype="float32", tolerance=1e-3, **flags):
         on_gpu("llama", {"attention_bias": True, "mlp_bias": True}),
         on_gpu("llama", {"hidden_size": 72, "intermediate_size": 50, "head_dim": 18}),
         on_gpu("qwen2", {"tie_word_embeddings": True}),
-        *(on_gpu(family, {}) for family in FAMILIES),
+        *(on_gpu(family, {}) for family in FAMILIES if family not in DERIVED_FAMILIES),
     ],
     ids=str,
 )

@@ -4,6 +4,7 @@ Activations are never rounded to FP8 by a stored scale, so `input_scale` is not 
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -49,12 +50,44 @@ def read_fp8(module: StoredModule, block: tuple[int, int] | None) -> BlockFp8:
     height, width = block
     if height < 1 or not is_group_size(width, columns):
         raise module.error(part, f"has blocks of {height} × {width}, which are not supported")
+    if (shared := _read_fused_kv_scales(module, part, block)) is not None:
+        return BlockFp8(values, width, shared)
     shape = -(-rows // height), -(-columns // width)
     if module.dtype_of(part) == np.uint8:
         scales = np.ldexp(np.float32(1), read_exponents(module, part, shape).astype(np.int32) - 127)
     else:
         scales = module.scales(part, shape).astype(np.float32)
     return BlockFp8(values, width, scales[np.arange(rows) // height])
+
+
+def _read_fused_kv_scales(module: StoredModule, part: str, block: tuple[int, int]) -> Array | None:
+    """Read the scales `[rows, groups]` of a `k_proj` or `v_proj` that share tiles, or else `None`.
+
+    MiMo-V2-Flash was rounded in shards of fused keys and values. So tiles start anew in each
+    shard, and the one that its keys leave part-filled, which is stored with them, goes on into
+    its values. The numbers of scales tell how many shards there were.
+    """
+    parent, _, name = module.name.rpartition(".")
+    both = [replace(module, name=f"{parent}.{each}") for each in ("k_proj", "v_proj")]
+    if name not in ("k_proj", "v_proj") or not all(each.has(part) for each in both):
+        return None
+    (height, width), shapes = block, [each.shape_of(part) for each in both]
+    keys, values = (math.prod(each.shape_of("weight")[:1]) for each in both)
+    groups = -(-module.columns // width)
+    if shapes[0] == (-(-keys // height), groups):
+        return None
+    for shards in range(2, math.gcd(keys, values) + 1):
+        own_keys, own_rows = keys // shards, (keys + values) // shards
+        key_tiles = -(-own_keys // height)
+        tiles = key_tiles, -(-own_rows // height) - key_tiles
+        if keys % shards == values % shards == 0 and shapes == [
+            (shards * n, groups) for n in tiles
+        ]:
+            stored = map(StoredModule.scales, both, (part, part), shapes)
+            scales = np.concatenate([each.reshape(shards, -1, groups) for each in stored], axis=1)
+            rows = np.arange(own_keys) if name == "k_proj" else np.arange(own_keys, own_rows)
+            return scales[:, rows // height].reshape(-1, groups).astype(np.float32)
+    return None
 
 
 def read_row_scales(module: StoredModule, part: str) -> Array:

@@ -13,7 +13,7 @@ from whimbrel.layers.scope import Scope
 from whimbrel.models import find_model, read_config
 from whimbrel.models.base import ModelConfig
 from whimbrel.models.decoder import DecoderConfig
-from whimbrel.models.deepseek import DeepseekV2Config
+from whimbrel.models.deepseek import DeepseekMoeConfig
 from whimbrel.models.drafts import eagle
 from whimbrel.models.drafts.base import Draft, SmallerModel
 from whimbrel.models.drafts.mtp import Mtp
@@ -41,7 +41,7 @@ def _check_config(config: Json) -> None:
 def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: Scope) -> Draft:
     """Load the draft `name` (`mtp`, or a checkpoint) for the target with `config` and `scope`."""
     if name == "mtp":
-        if not (isinstance(config, DeepseekV2Config) and config.num_nextn_predict_layers):
+        if not (isinstance(config, DeepseekMoeConfig) and config.num_nextn_predict_layers):
             raise SettingsError("speculative is mtp, but this model has no MTP layer that we read")
         return Mtp(config, scope)
     checkpoint = open_checkpoint(name, load_format, _check_config, is_draft=True)

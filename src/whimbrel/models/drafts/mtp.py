@@ -2,7 +2,7 @@
 
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.scope import Scope
-from whimbrel.models.deepseek import DeepseekV2Config
+from whimbrel.models.deepseek import DeepseekMoeConfig
 from whimbrel.models.drafts.base import Draft
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import Tensor
@@ -13,7 +13,7 @@ class Mtp(Draft):
 
     spans_replicas = True
 
-    def __init__(self, config: DeepseekV2Config, scope: Scope) -> None:
+    def __init__(self, config: DeepseekMoeConfig, scope: Scope) -> None:
         self._ops, self.width = scope.ops, config.hidden_size
         layer = scope / "model.layers" / config.num_hidden_layers
         self._token_norm, self._feature_norm, self._norm = (

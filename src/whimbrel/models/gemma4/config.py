@@ -10,11 +10,10 @@ from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.attention import AttentionShape
 from whimbrel.layers.blocks import LayerSpec
 from whimbrel.layers.linear import MlpShape
-from whimbrel.layers.rope import Positive, Rope, read_rope
+from whimbrel.layers.rope import Positive, Rope, read_rope, rope_groups
 from whimbrel.layers.scope import Scope
 from whimbrel.models.base import Count, LayerCount, Model, Size
 from whimbrel.models.decoder import Scales, WindowedConfig
-from whimbrel.models.gemma import rope_groups
 from whimbrel.models.gemma4.decoder import Gemma4Decoder
 from whimbrel.models.gemma4.layers import DenseBlock, MoeBlock, ParallelExpertShape
 from whimbrel.ops.activation import GELU_TANH
