@@ -74,6 +74,21 @@ try:
 except TimeoutError:
     assert not llm._engine.busy and text() == wanted
 """,
+    "closes it from a signal handler while it reads a stream": """
+from whimbrel.core.errors import EngineStopped
+from whimbrel.frontend.job import Job
+def interrupted_read(job):
+    time.sleep(0.2)  # the engine ends a step, and waits for this read
+    signal.raise_signal(signal.SIGTERM)
+    return []
+Job.read = interrupted_read
+signal.signal(signal.SIGTERM, lambda *_: llm.close())
+try:
+    list(llm.stream("Go", SamplingParams(max_tokens=4000, ignore_eos=True)))
+    sys.exit("it ran to its end")
+except EngineStopped:
+    assert threading.active_count() == 1
+""",
     "is interrupted while a model loads": """
 def load_for_ever(*_):
     os.kill(os.getpid(), signal.SIGINT)

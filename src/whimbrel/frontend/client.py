@@ -15,6 +15,8 @@ from whimbrel.frontend.job import Job
 from whimbrel.frontend.processor import InputProcessor
 from whimbrel.frontend.request_state import RequestState
 
+POLL_SECONDS = 0.1  # how often a wait for another thread checks that it can still end
+
 
 class EngineClient(ABC):
     """Sends jobs to an engine loop, and feeds its outputs into their `RequestState`s.
@@ -93,9 +95,15 @@ class EngineClient(ABC):
         match event:
             case Report(outputs, stats):
                 self.stats = stats
-                with self._lock:
+                # A signal handler may interrupt a reader that has the lock, and wait in `close`.
+                while not self._lock.acquire(timeout=POLL_SECONDS):
+                    if self.stopped:
+                        return
+                try:
                     for output in outputs:
                         self._deliver(output)
+                finally:
+                    self._lock.release()
             case Accepted(request_id) if entry := self._open.get(request_id):
                 entry[1].on_accepted()
             case Ready():

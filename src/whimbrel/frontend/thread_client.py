@@ -18,15 +18,13 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.executor.loop import EngineLoop
 from whimbrel.executor.messages import Add, Cancel, Ready
 from whimbrel.executor.starting import AnyEngine, start_engine
-from whimbrel.frontend.client import EngineClient
+from whimbrel.frontend.client import POLL_SECONDS, EngineClient
 from whimbrel.frontend.processor import InputProcessor
 
 if TYPE_CHECKING:
     from whimbrel.engine.grammars import GrammarCompiler
 
 logger = logging.getLogger("whimbrel.engine")
-
-_POLL_SECONDS = 0.1
 
 
 class ThreadClient(EngineClient):
@@ -74,7 +72,7 @@ class ThreadClient(EngineClient):
         try:
             if thread := self._other_thread():
                 self._inbox.put(pause)
-                while thread.is_alive() and not arrived.wait(_POLL_SECONDS):
+                while thread.is_alive() and not arrived.wait(POLL_SECONDS):
                     pass
             engine = self._engine
             self.check()
