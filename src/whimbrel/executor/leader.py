@@ -38,8 +38,8 @@ class Leader:
         rendezvous: Rendezvous | None,
         on_loss: Callable[[str], object] | None,
     ) -> None:
-        rendezvous = rendezvous or Rendezvous.open(settings.tp)
-        self._processes = processes = RankProcesses(rendezvous, on_loss)
+        processes = RankProcesses(rendezvous or Rendezvous.open(settings.tp), on_loss)
+        self._processes = processes
         self.shutdown = weakref.finalize(self, processes.shutdown)
         with ExitStack() as undo, processes.ending_all_on_error():
             undo.callback(torch.set_num_threads, torch.get_num_threads())  # which a rank sets
