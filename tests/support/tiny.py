@@ -87,6 +87,15 @@ VARIANT_FAMILIES = {
         "moe_intermediate_size": 32,
     },
     "mistral": _WINDOW,
+    "phi3": {
+        "original_max_position_embeddings": 100,
+        "partial_rotary_factor": 0.75,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 2.5],
+            "long_factor": [1.5, 3.0, 5.0, 9.0, 20.0, 40.0],
+        },
+    },
     "smollm3": {"no_rope_layer_interval": 2},
 }  # fmt: skip
 _EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

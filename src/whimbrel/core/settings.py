@@ -209,6 +209,9 @@ class Capacity:
     step_tokens: int  # the budget of one step
     max_num_seqs: int  # requests that may run at once
     groups: tuple[GroupCapacity, ...]  # at most one of each kind; the first is the full one
+    # With LongRoPE, the length past which a request uses other frequencies for all of its tokens.
+    # Its positions are then raised by this much, to reach their rows in RoPE's table.
+    rope_switch: int = 0
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

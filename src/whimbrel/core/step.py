@@ -58,6 +58,7 @@ class NewRequest:
     request: Request
     req_index: int
     history: Sequence[int]  # its confirmed tokens: the scheduler's own list, which goes on growing
+    position_offset: int = 0  # see `Capacity.rope_switch`
 
     @property
     def answer(self) -> Sequence[int]:

@@ -65,7 +65,9 @@ class AttentionShape:
     def check(self) -> None:
         if self.heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if self.rope and self.rope.divisors and 2 * len(self.rope.divisors) != self.rotary_dim:
+        rope = self.rope
+        lists = (rope.divisors, rope.short_factor, rope.long_factor) if rope else ()
+        if any(2 * len(divisors) != self.rotary_dim for divisors in lists if divisors):
             raise ValueError("RoPE's divisors are not one for each pair of a head")
         if self.value_dim and self.value_dim > self.head_dim:
             raise ValueError("a v_head_dim above head_dim is not supported")

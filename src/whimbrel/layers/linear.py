@@ -110,12 +110,12 @@ class MlpShard:
     def __init__(self, scope: Scope, shape: MlpShape, place: Place) -> None:
         self._ops, self._activation = scope.ops, shape.activation
         hidden, inner, bias = shape.hidden, shape.inner, shape.bias
-        first = scope.find("gate_proj", "input_linear")
+        first = scope.find("gate_proj", "input_linear", "gate_up_proj")
         last = scope.find("down_proj", "output_linear")
         down, own = last.columns(hidden, inner, scope.inner_span(inner, place), bias=bias)
         if shape.activation == RELU2:
             parts = [(scope / "up_proj").matrix(inner, hidden, bias=bias, outputs=own)]
-        elif first.name.endswith("input_linear"):
+        elif first.name.endswith(("input_linear", "gate_up_proj")):
             parts = split_gate_up(first.matrix(2 * inner, hidden, bias=bias), own)
         else:
             both = first, scope / "up_proj"

@@ -20,7 +20,9 @@ _NEUTRAL = {"extrapolation_factor": 1, "llama_4_scaling_beta": 0}  # values that
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     """A model's RoPE settings, under the names of transformers' `rope_parameters`."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional", "longrope"] = (
+        "default"
+    )
     rope_theta: Positive
     max_position_embeddings: int
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)]
@@ -43,6 +45,9 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     attn_factor: Positive = 1.0
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    # LongRoPE: a divisor for each pair, in requests up to the original length and in longer ones.
+    short_factor: tuple[Positive, ...] | None = None
+    long_factor: tuple[Positive, ...] | None = None
 
     @property
     def context(self) -> int:
@@ -61,20 +66,30 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return int(head_dim * self.partial_rotary_factor)
 
     def table(self, positions: Array, width: int) -> Array:
-        """Compute float32 `[positions, width]`: the cosines, then the sines."""
+        """Compute float32 `[positions, width]`: the cosines, then the sines.
+
+        LongRoPE's table has the short frequencies for the original length. The long ones follow,
+        and start again from position 0.
+        """
+        frequencies = self._frequencies(width, self.short_factor or self.divisors)
+        if self.long_factor:
+            is_long = positions >= (original := self.original_max_position_embeddings)
+            positions = np.where(is_long, positions - original, positions)
+            longer = self._frequencies(width, self.long_factor)
+            frequencies = np.where(is_long[:, None], longer, frequencies)
         # Float32 angles, as in training: far positions then round the way the model knows them.
-        angles = np.outer(positions, self._frequencies(width))
+        angles = positions[:, None] * frequencies
         table: Array = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         table *= self.amplitude
         return table
 
-    def _frequencies(self, head_dim: int) -> Array:
+    def _frequencies(self, head_dim: int, divisors: tuple[float, ...] | None) -> Array:
         pair = np.arange(head_dim // 2)
         plain = self.rope_theta ** (-2.0 * pair / head_dim)
         rotations = plain * self.original_max_position_embeddings / (2 * math.pi)
         stretched: Array | float  # 0 keeps a pair's frequency, 1 divides it by the factor
         match self.rope_type:
-            case "default":
+            case "default" | "longrope":
                 stretched = 0.0
             case "linear" | "proportional":
                 stretched = 1.0
@@ -85,7 +100,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         frequencies: Array = plain * (1 - stretched + stretched / self.factor)
         if self.rope_type == "proportional":
             frequencies[int(self.proportion * head_dim // 2) :] = 0
-        frequencies /= np.array(self.divisors or 1)
+        frequencies /= np.array(divisors or 1)
         return frequencies.astype(np.float32)
 
     def _yarn_pairs(self, head_dim: int) -> tuple[float, float]:
@@ -104,11 +119,15 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def amplitude(self) -> float:
         """The factor on the cosines and sines."""
-        return self.gain * (self._yarn_amplitude() if self.rope_type == "yarn" else 1.0)
+        is_stretched = self.rope_type in ("yarn", "longrope")
+        return self.gain * (self._stretched_amplitude() if is_stretched else 1.0)
 
-    def _yarn_amplitude(self) -> float:
+    def _stretched_amplitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
+        if self.rope_type == "longrope":
+            original = max(self.original_max_position_embeddings, 2)
+            return math.sqrt(1 + math.log(max(self.factor, 1), original))
         rise = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
             return self.attn_factor * (1 + rise * self.mscale) / (1 + rise * self.mscale_all_dim)
@@ -116,12 +135,18 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_rope(
-    config: Mapping[str, Any], theta: float, positions: int, rotary_factor: float | None = None
+    config: Mapping[str, Any],
+    theta: float,
+    positions: int,
+    rotary_factor: float | None = None,
+    *,
+    has_longrope: bool = False,
 ) -> Rope:
     """Gather the settings from a config's top level, `rope_parameters` and `rope_scaling`.
 
     The other arguments are the family's defaults. Without a `rotary_factor`, the family rotates
-    whole heads, and any other `partial_rotary_factor` is refused.
+    whole heads, and any other `partial_rotary_factor` is refused. So is LongRoPE in a family
+    that does not have it, since it needs `ModelConfig.rope_switch`.
     """
     fields: dict[str, Any] = {"rope_theta": theta, "max_position_embeddings": positions}
     fields["partial_rotary_factor"] = rotary_factor or 1.0
@@ -141,13 +166,17 @@ def read_rope(
         rope = msgspec.convert(fields, Rope, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json has unsupported RoPE settings: {error}") from error
+    if (is_longrope := rope.rope_type == "longrope") and not has_longrope:
+        raise CheckpointError("config.json: the RoPE type longrope is not supported in this family")
+    if not is_longrope == bool(rope.short_factor) == bool(rope.long_factor):
+        raise CheckpointError("config.json: longrope goes with both short_factor and long_factor")
     if rope.rope_type == "proportional":
         share = rope.partial_rotary_factor
         return msgspec.structs.replace(rope, proportion=share, partial_rotary_factor=1.0)
     if rope.partial_rotary_factor != 1 and not rotary_factor:
         raise CheckpointError("config.json: a partial_rotary_factor other than 1 is not supported")
     if "factor" not in fields and rope.rope_type != "default":
-        if rope.rope_type != "yarn":
+        if rope.rope_type not in ("yarn", "longrope"):
             raise CheckpointError(f"config.json: {rope.rope_type} RoPE needs a factor")
         factor = rope.max_position_embeddings / rope.original_max_position_embeddings
         rope = msgspec.structs.replace(rope, factor=factor)

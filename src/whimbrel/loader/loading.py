@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -33,13 +34,15 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     started = time.perf_counter()
     config = read_config(checkpoint.config)
     wanted = wanted_capacity(settings, ops, config.context)
+    if wanted.context > config.rope_switch:
+        wanted = replace(wanted, rope_switch=config.rope_switch)
     checkpoint.rename(config.tensor_name)
 
     scope = Scope(
         ops,
         checkpoint,
         settings.quantization,
-        positions=wanted.context,
+        positions=wanted.context + wanted.rope_switch,
         kv_cache_dtype=settings.kv_cache_dtype,
         indexer_dtype=settings.indexer_dtype,
         ranks=ranks,

@@ -44,6 +44,7 @@ _MODELS = {
     "nemotron_h": "nemotron_h.NemotronHConfig",
     "olmo2": "olmo.Olmo2Config",
     "olmo3": "olmo.Olmo3Config",
+    "phi3": "phi3.Phi3Config",
     "qwen2": "qwen.Qwen2Config",
     "qwen3": "qwen.Qwen3Config",
     "qwen3_5_moe_text": "qwen3_5.Qwen35MoeConfig",

@@ -77,6 +77,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return False
 
     @property
+    def rope_switch(self) -> int:
+        """The length past which a request uses LongRoPE's long frequencies; 0 without LongRoPE."""
+        return 0
+
+    @property
     def context(self) -> int:
         """The most tokens that the model can attend to."""
         raise NotImplementedError

@@ -60,7 +60,7 @@ class Batch:
     """
 
     tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens], for RoPE
+    positions: Tensor  # [tokens], for RoPE; with LongRoPE, see `Capacity.rope_switch`
     slots: Tensor  # [tokens], page · page_size + row: where each token's key is stored
     query_starts: Tensor  # [requests + 1], offsets into `tokens`
     key_lengths: Tensor  # [requests], this step's tokens included

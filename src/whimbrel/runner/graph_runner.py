@@ -92,7 +92,7 @@ class GraphRunner:
         if decision and recorded and key == PLAIN_DECODE:
             chunks = self.pad(chunks, decision.whole.tokens[0])
         keys = max(map(add, chunks.starts, chunks.lengths), default=1)
-        self.tables.reach(keys)
+        self.tables.reach(keys + self.capacity.rope_switch)
         shape = self._buffer.fill(chunks)
         splits = decision.micro_batches if decision else ()
         micro_batches = (

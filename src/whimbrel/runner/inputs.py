@@ -65,6 +65,12 @@ class InputBuffer:
         for index in range(decodes, len(chunks)):
             positions += range(starts[index], starts[index] + lengths[index])
             owners += [req_indices[index]] * lengths[index]
+        places = positions  # in the caches
+        if self._capacity.rope_switch:
+            offsets = self._page_tables.position_offsets
+            positions = [
+                place + offsets[owner] for place, owner in zip(places, owners, strict=True)
+            ]
         query_starts = list(accumulate(lengths, initial=0))
         sampled_rows = [end - 1 for end in compress(query_starts[1:], chunks.samples)]
         scored_rows: list[int] = []
@@ -85,7 +91,7 @@ class InputBuffer:
             targets,
         ]
         for group in self._capacity.groups:
-            columns += self._group_columns(group, req_indices, owners, positions)
+            columns += self._group_columns(group, req_indices, owners, places)
         shape = Shape(len(positions), len(chunks), decodes, len(sampled_rows), len(targets))
         if shape.has_output_queries:
             columns += self._output_columns(chunks)

@@ -41,11 +41,15 @@ class PageTables(dict[CacheKind, PageTable]):
     """A table for each cache group. The model and its draft share them."""
 
     def __init__(self, ops: Backend, capacity: Capacity) -> None:
+        # By request index: what is added to a token's place in its pages, to give its position.
+        self.position_offsets = [0] * (capacity.max_num_seqs + 1)
         for group in capacity.groups:
             self[group.kind] = PageTable(ops, capacity.max_num_seqs, capacity.table_width(group))
 
     def apply(self, plan: StepPlan) -> None:
         """Bring the tables up to date for `plan`. Steps in flight still see the old entries."""
+        for new_request in plan.new_requests:
+            self.position_offsets[new_request.req_index] = new_request.position_offset
         for kind, group in plan.groups.items():
             if group.table_updates:
                 self[kind].apply(group.table_updates)

@@ -20,7 +20,7 @@ class PageHashes:
     """
 
     page_size: int
-    root: bytes  # the first page's parent: covers the salt, the adapter and the encoder's input
+    root: bytes  # the first page's parent: covers whatever else changes the cached values
     media: tuple[MediaSpan, ...]
     pages: list[bytes]
 
@@ -43,9 +43,11 @@ class PromptHasher:
         self._last_key: object = None
         self._last_pages: list[bytes] = []
 
-    def __call__(self, request: Request) -> PageHashes:
-        covered = request.cache_salt, request.adapter_digest, request.encoder_input
-        hashes = PageHashes(self._page_size, _root(*covered), request.media, [])
+    def __call__(self, request: Request, *, long_rope: bool = False) -> PageHashes:
+        """With `long_rope`, the hashes are of pages computed with LongRoPE's long frequencies."""
+        root = _root(request.cache_salt, request.adapter_digest, request.encoder_input)
+        root = _digest(root + b"long") if long_rope else root
+        hashes = PageHashes(self._page_size, root, request.media, [])
         key = hashes.root, request.media, list(request.prompt)
         if key != self._last_key:
             hashes.extend(request.prompt, len(request.prompt))

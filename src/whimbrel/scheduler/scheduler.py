@@ -67,8 +67,11 @@ class Scheduler:
         stop_tokens = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_tokens |= self._end_tokens
-        tokens, hashes = list(request.prompt), self._hash_prompt(request)
-        sequence = Sequence(request, tokens, hashes, limit, stop_tokens, waits_for_host)
+        context, switch = self._capacity.context, self._capacity.rope_switch
+        tokens = list(request.prompt)
+        hashes = self._hash_prompt(request, long_rope=0 < switch < len(tokens))
+        max_cached = min(switch, context) if len(tokens) <= switch else context
+        sequence = Sequence(request, tokens, hashes, limit, stop_tokens, waits_for_host, max_cached)
         self._sequences[request.id] = sequence
         self._waiting.append(sequence)
 
@@ -110,7 +113,7 @@ class Scheduler:
         if (
             not plan.only_decodes
             or len(sequences) * tail > plan.budget
-            or any(each.planned + tail > self._capacity.context for each in sequences)
+            or any(each.planned + tail > each.max_cached for each in sequences)
         ):
             return
         plan.tail = tail
@@ -249,7 +252,9 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.planned
         self._running.append(sequence)
-        plan.new_requests.append(NewRequest(sequence.request, sequence.req_index, sequence.tokens))
+        tokens, switch = sequence.tokens, self._capacity.rope_switch
+        offset = switch if len(tokens) > switch else 0
+        plan.new_requests.append(NewRequest(sequence.request, sequence.req_index, tokens, offset))
 
     def _confirm(self, sequence: Sequence, end: int, new: list[int]) -> EngineOutput | None:
         """Record that the tokens up to `end` ran and gave `new`. A prefill reports when done."""
@@ -276,7 +281,16 @@ class Scheduler:
             output.finish_reason = "length"
         if output.finish_reason:
             self._end(sequence)
+        elif len(tokens) > sequence.max_cached:
+            self._switch_rope(sequence)
         return output
+
+    def _switch_rope(self, sequence: Sequence) -> None:
+        """Have a sequence computed again, since its keys have LongRoPE's short frequencies."""
+        self._requeue(sequence)
+        sequence.max_cached = self._capacity.context
+        sequence.hashes = self._hash_prompt(sequence.request, long_rope=True)
+        sequence.hashes.extend(sequence.tokens, sequence.computed)
 
     def _commit(self, sequence: Sequence) -> None:
         sequence.hashes.extend(sequence.tokens, sequence.computed)
@@ -292,12 +306,16 @@ class Scheduler:
         """
         if any(sequence.steps for sequence in self._sequences.values()):
             return False
-        sequence = self._running.pop()
+        self._requeue(self._running[-1])
+        self._preemptions += 1
+        return True
+
+    def _requeue(self, sequence: Sequence) -> None:
+        """Free a running sequence that has no step in flight, and put it first in the queue."""
+        self._running.remove(sequence)
         self._free(sequence)
         sequence.status = "waiting"
         self._waiting.appendleft(sequence)
-        self._preemptions += 1
-        return True
 
     def _end(self, sequence: Sequence) -> None:
         if sequence.status == "waiting":

@@ -20,6 +20,7 @@ class Sequence:
     limit: int  # the length at which it ends
     stop_tokens: frozenset[int]
     waits_for_host: bool  # its next step cannot be planned until the last token is confirmed
+    max_cached: int  # the context; or `Capacity.rope_switch`, until it is longer than that
 
     status: Status = "waiting"
     req_index: int = -1
@@ -43,7 +44,7 @@ class Sequence:
         known = len(self.tokens) + self.pending
         if known == self.limit > len(self.request.prompt):
             known -= 1  # the last token of an answer never has to run
-        return known - self.planned
+        return (known if known < self.max_cached else self.max_cached) - self.planned
 
     @property
     def is_scoring(self) -> bool:

@@ -64,6 +64,8 @@ def _load_smaller(target: ModelConfig, target_checkpoint: Checkpoint, scope: Sco
     if family.has_encoder:
         raise CheckpointError("a model with an encoder cannot draft")
     config = family.read(scope.checkpoint.config)
+    if config.rope_switch != target.rope_switch:
+        raise CheckpointError("it must have LongRoPE if the model has, from the same length on")
     texts = target_checkpoint.tokenizer_json(), scope.checkpoint.tokenizer_json()
     if config.vocab_size != target.vocab_size and not all(texts):  # else only padding differs
         raise CheckpointError(f"its vocab_size is {config.vocab_size}, not {target.vocab_size}")
