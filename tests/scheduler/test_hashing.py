@@ -29,7 +29,7 @@ def test_a_page_stands_for_its_whole_prefix():
 
 def test_salts_adapters_and_encoder_inputs_share_no_page():
     variants = [{}, {"cache_salt": ""}, {"cache_salt": "a"}, {"cache_salt": "\ud800"}]
-    variants += [{"adapter_digest": b"a"}, {"source": b"a"}]
+    variants += [{"adapter_digest": b"a"}, {"encoder_input": b"a"}]
     variants += [{"cache_salt": "a", "adapter_digest": b"b"}, {"cache_salt": "ab"}]
     hasher = PromptHasher(4)
     pages = {page for fields in variants for page in hashes(hasher=hasher, **fields).pages}
