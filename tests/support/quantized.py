@@ -4,7 +4,6 @@ The packers here are the layouts spelled out slowly, and share no code with the 
 tests/checkpoint/formats/test_makers.py holds them to the makers' own packages.
 """
 
-import json
 import re
 import zlib
 from collections.abc import Callable
@@ -56,9 +55,16 @@ def quantized_checkpoint(folder, scheme, model_type="llama", modules=LINEARS, **
     return folder, oracle
 
 
+def quantized_hybrid(folder, scheme, model_type):
+    """Write a hybrid as its makers do, with DeltaNet's tiny projections left in floats."""
+    modules = LINEARS + r"|in_proj_(qkv|z|qkvz)$"
+    sizes = {"mamba_num_heads": 16, "moe_latent_size": 64} if model_type == "nemotron_h" else {}
+    return quantized_checkpoint(folder, scheme, model_type, modules, **sizes)
+
+
 def load_oracle(folder, tensors):
     """The folder's model with these float tensors, which go by their published names."""
-    config = transformers.AutoConfig.for_model(**json.loads((folder / "config.json").read_text()))
+    config = transformers.AutoConfig.from_pretrained(folder)
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
