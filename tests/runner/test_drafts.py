@@ -50,10 +50,27 @@ def test_eagle_taps_a_layer_that_shares_its_cache(tmp_path):
     check(head, save(target, tmp_path), head.save(tmp_path / "head"))
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite"])
+@pytest.mark.parametrize(
+    "family",
+    ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"],
+)
 def test_mtp(tmp_path, family):
     head = RandomHead(target := tiny_model(family), "mtp")
     check(head, tmp_path, head.save_into(save(target, tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "tensor mtp.pre_fc_norm_embedding.weight is missing"),
+        ({"mtp_num_hidden_layers": 0}, "no MTP layer"),
+        ({"mtp_use_dedicated_embeddings": True}, "mtp_use_dedicated_embeddings"),
+    ],
+)
+def test_an_mtp_layer_that_cannot_be_read(tmp_path, changes, message):
+    edit_config(unloadable(tiny_model("qwen3_next"), tmp_path), **changes)
+    with pytest.raises(WhimbrelError, match=message):
+        open_engine(tmp_path, speculative="mtp", device="cpu")
 
 
 def test_a_distilled_head_is_accepted(tmp_path, request):

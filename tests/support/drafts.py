@@ -18,11 +18,13 @@ class RandomHead(nn.Module):
         self.kind, self.flags, self.targets = kind, flags, [target]
         config, width = copy.deepcopy(target.config), target.config.hidden_size
         index = config.num_hidden_layers - 1 if kind == "mtp" else 0
+        self.is_qwen = hasattr(config, "linear_num_key_heads")
+        if self.is_qwen:
+            config.layer_types[index] = "full_attention"
         self.layer = type(target.model.layers[0])(config, index)
         self.fc = nn.Linear((3 if kind == "eagle3" else 2) * width, width, bias=kind == "eagle")
-        self.norms = nn.ModuleList(
-            nn.RMSNorm(n * width, config.rms_norm_eps) for n in (1,) * 6 + (3,)
-        )
+        norm = type(target.model.norm) if self.is_qwen else nn.RMSNorm
+        self.norms = nn.ModuleList(norm(n * width, config.rms_norm_eps) for n in (1,) * 6 + (3,))
         self.ids = torch.arange(config.vocab_size)
         if kind == "eagle3":
             self.ids = self.ids[3::2]
@@ -85,9 +87,16 @@ class RandomHead(nn.Module):
         """As the MTP layer of the checkpoint in `folder`."""
         layer = f"model.layers.{self.targets[0].config.num_hidden_layers}."
         names = [layer + name for name in ("enorm", "hnorm", "shared_head.norm")]
-        path = folder / "model.safetensors"
-        save_file(load_file(path) | self._tensors(layer, f"{layer}eh_proj", names), path)
-        edit_config(folder, num_nextn_predict_layers=1)
+        tensors = self._tensors(layer, f"{layer}eh_proj", names)
+        if self.is_qwen:
+            names = [
+                f"mtp.{name}" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+            ]
+            tensors = self._tensors("mtp.layers.0.", "mtp.fc", names)
+        save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
+        if self.targets[0].config.model_type != "qwen3_next":  # which does not declare it
+            key = "mtp_num_hidden_layers" if self.is_qwen else "num_nextn_predict_layers"
+            edit_config(folder, **{key: 1})
         return "mtp"
 
     def save(self, folder, *, speculators=False):

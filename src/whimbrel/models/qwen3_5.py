@@ -30,6 +30,8 @@ class Qwen35Config(DecoderConfig, frozen=True, kw_only=True):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
+    mtp_num_hidden_layers: Count = 0
+    mtp_use_dedicated_embeddings: bool = False
 
     def __post_init__(self) -> None:
         self.check_per_layer(layer_types=self.layer_types)
@@ -60,7 +62,9 @@ class Qwen35Config(DecoderConfig, frozen=True, kw_only=True):
         return self.mlp
 
     def layer(self, index: int) -> LayerSpec:
-        if self.layer_types is None:
+        if index >= self.num_hidden_layers:  # the MTP layer
+            attends = True
+        elif self.layer_types is None:
             attends = (index + 1) % self.full_attention_interval == 0
         else:
             attends = self.layer_types[index] == "full_attention"
@@ -97,3 +101,4 @@ class Qwen3NextConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
 
     num_experts: Size = 512
     num_experts_per_tok: Size = 10
+    mtp_num_hidden_layers: Count = 1  # published files hold one, and do not declare it

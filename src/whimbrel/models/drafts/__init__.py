@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from whimbrel.checkpoint import Checkpoint, open_checkpoint, open_config
 from whimbrel.checkpoint.base import Json
-from whimbrel.core.errors import CheckpointError, SettingsError
+from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import LoadFormat
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.checks import checked_loading
@@ -13,10 +13,9 @@ from whimbrel.layers.scope import Scope
 from whimbrel.models import find_model, read_config
 from whimbrel.models.base import ModelConfig
 from whimbrel.models.decoder import DecoderConfig
-from whimbrel.models.deepseek import DeepseekMoeConfig
 from whimbrel.models.drafts import eagle
 from whimbrel.models.drafts.base import Draft, SmallerModel
-from whimbrel.models.drafts.mtp import Mtp
+from whimbrel.models.drafts.mtp import load_mtp
 
 __all__ = ["Draft", "check_draft", "load_draft"]
 
@@ -41,9 +40,7 @@ def _check_config(config: Json) -> None:
 def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: Scope) -> Draft:
     """Load the draft `name` (`mtp`, or a checkpoint) for the target with `config` and `scope`."""
     if name == "mtp":
-        if not (isinstance(config, DeepseekMoeConfig) and config.num_nextn_predict_layers):
-            raise SettingsError("speculative is mtp, but this model has no MTP layer that we read")
-        return Mtp(config, scope)
+        return load_mtp(config, scope)
     checkpoint = open_checkpoint(name, load_format, _check_config, is_draft=True)
     try:
         # It is small, so every rank runs all of it.
