@@ -13,8 +13,9 @@ from tests.support.quantized import (
     WITH_HEAD_AND_ROUTER,
     mxfp4_blocks_checkpoint,
     quantized_checkpoint,
+    quantized_hybrid,
 )
-from tests.support.tiny import FAMILIES, save, tiny_model
+from tests.support.tiny import FAMILIES, HYBRID_FAMILIES, save, tiny_model
 from whimbrel import WhimbrelError
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.checkpoint.sharding import Share, take_columns
@@ -73,6 +74,19 @@ def test_format(tmp_path, name, size):
         tmp_path, SCHEMES[name], "qwen3_moe", WITH_HEAD_AND_ROUTER, **sizes
     )
     check(folder, size)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-desc-act", "fp8-block"])
+@pytest.mark.parametrize("family", HYBRID_FAMILIES)
+def test_format_of_a_hybrid(tmp_path, family, name):
+    check(quantized_hybrid(tmp_path, SCHEMES[name], family)[0], 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "biases"), [("lfm2", ["conv_bias"]), ("nemotron_h", ["use_bias", "mlp_bias"])]
+)
+def test_a_hybrid_adds_each_bias_once(tmp_path, family, biases):
+    check(save(tiny_model(family, **dict.fromkeys(biases, True)), tmp_path), 2)
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K", "Q6_K", "F16"])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.engine import open_engine, random_prompt, run
 from tests.support.quantized import SCHEMES, quantized_checkpoint
-from tests.support.tiny import FAMILIES, HYBRID_FAMILIES, save, tiny_model
+from tests.support.tiny import FAMILIES, save, tiny_model
 
 STORED = ["awq", "gptq-desc-act", "compressed-int8", "compressed-mxfp4", "fp8-block"]
 
@@ -18,7 +18,7 @@ def folder_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", *FAMILIES, *HYBRID_FAMILIES])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", *FAMILIES])
 def test_a_float_checkpoint(folder_of, family, seed):
     rng = random.Random(f"{family}{seed}")
     check_a_mix(rng, folder_of(family), rng.choice([None, "int4", "int8", "fp8"]), seed)

@@ -1,13 +1,17 @@
 """The dense families against transformers, in float32."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from tests.support.engine import assert_engine_matches, open_engine
 from tests.support.tiny import edit_config, oracle_logprobs, save, tiny_model
+from whimbrel.layers.blocks import LayerSpec
+from whimbrel.models.llama import LlamaConfig
 
 DEVICES = ["reference", "cpu"]
 
@@ -71,6 +75,25 @@ def test_rope_settings_in_every_spelling(tmp_path, rope, spelling):
         scaling = {spelling if key == "rope_type" else key: value for key, value in rope.items()}
         edit_config(tmp_path, remove=["rope_parameters"], rope_theta=500, rope_scaling=scaling)
     check(model, tmp_path, "reference")
+
+
+def test_partial_rope_in_interleaved_pairs(tmp_path, monkeypatch):
+    """GLM-4's attention has it. Apart from that and a fused tensor, GLM-4 is Llama."""
+    model = tiny_model("glm", head_dim=20, attention_bias=False)
+    tensors = model.state_dict()
+    for name in [name for name in tensors if "gate_up" in name]:
+        for part, half in zip(("gate", "up"), tensors.pop(name).chunk(2), strict=True):
+            tensors[name.replace("gate_up", part)] = half.clone()
+    model.config.save_pretrained(tmp_path)
+    edit_config(tmp_path, model_type="llama")
+    save_file(tensors, tmp_path / "model.safetensors")
+
+    def layer(config, _):
+        return LayerSpec(replace(config.attention, interleaved=True), config.mlp)
+
+    monkeypatch.setattr(LlamaConfig, "default_rotary_factor", 1.0)
+    monkeypatch.setattr(LlamaConfig, "layer", layer)
+    check(model, tmp_path, "cpu")
 
 
 def test_real_smollm2():

@@ -45,7 +45,8 @@ def test_a_key_that_we_do_not_read_does_nothing_in_transformers(family):
         other = transformers.AutoModelForCausalLM.from_config(changed, attn_implementation="eager")
         if other.state_dict().keys() == model.state_dict().keys():  # else the tensors tell us
             other.load_state_dict(model.state_dict())
-            np.testing.assert_array_equal(oracle_logprobs(other.eval(), prompt), expected, key)
+            actual = oracle_logprobs(other.eval(), prompt)  # Mamba's chunk size moves the rounding
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5, err_msg=key)
             ignored.append(key)
     assert "use_cache" in ignored
 

@@ -210,12 +210,14 @@ DERIVED_FAMILIES = {
     "olmo2": {},
     "olmo3": _WINDOW | _TWO_KINDS | {"rope_scaling": _YARN | {"attention_factor": 1.2}},
 }  # fmt: skip
-FAMILIES = EXPERT_FAMILIES | VARIANT_FAMILIES | DEEPSEEK_FAMILIES | DERIVED_FAMILIES
+FAMILIES = (
+    EXPERT_FAMILIES | VARIANT_FAMILIES | DEEPSEEK_FAMILIES | HYBRID_FAMILIES | DERIVED_FAMILIES
+)
 
 
 def tiny_model(model_type, seed=0, **overrides):
     """A float32 model in which every tensor matters: transformers' own start has inert norms."""
-    sizes = copy.deepcopy(SIZES | (FAMILIES | HYBRID_FAMILIES).get(model_type, {}) | overrides)
+    sizes = copy.deepcopy(SIZES | FAMILIES.get(model_type, {}) | overrides)
     config = transformers.AutoConfig.for_model(model_type, **sizes)
     torch.manual_seed(seed)
     options = {"dtype": torch.float32, "attn_implementation": "eager"}  # which has every variant

@@ -35,7 +35,7 @@ from whimbrel.backends.cuda.linear.ops import gemm
 from whimbrel.backends.cuda.mla import latent_attention
 from whimbrel.backends.cuda.moe.host import HostMoe
 from whimbrel.core.cache import CacheSpec
-from whimbrel.ops.activation import GELU_TANH, SILU
+from whimbrel.ops.activation import GELU_TANH, RELU2, SILU
 from whimbrel.ops.attention import Rotary, Variant
 from whimbrel.ops.hyper_connection import Mixing
 from whimbrel.ops.indexer import IndexFormat, IndexOperands, IndexVectors
@@ -97,6 +97,7 @@ def experts(ops, formats):
         for tokens in (1, 512):
             weights, ids = ops.moe.route(ops.zeros((tokens, 4), np.float32), Routing(2, True))
             ops.moe.experts(normal(ops, tokens, 256)[0], gate_up, down, weights, ids, SILU)
+            ops.moe.experts(normal(ops, tokens, 256)[0], down, down, weights, ids, RELU2)
 
 
 def host_experts(ops):

@@ -8,7 +8,7 @@ import pytest
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
 from tests.support.gpu import assert_close, needs_gpu, on_gpu, strided
 from whimbrel.backends.reference import ReferenceBackend
-from whimbrel.ops.activation import SILU
+from whimbrel.ops.activation import RELU2, SILU
 from whimbrel.ops.moe import Routing
 
 reference = ReferenceBackend()
@@ -60,8 +60,10 @@ def test_a_row_of_nan_is_routed_to_experts_that_exist(half):
     assert half.read(ids)().tolist() == [[0, 1, 2]]
 
 
-def check_experts(ops, name, tokens, count=4, top_k=2, hidden=64, inner=32, slack=3):
-    gate_up = [gate_and_up(name, inner, hidden, seed, bias=True) for seed in range(count)]
+def check_experts(ops, name, tokens, count=4, top_k=2, hidden=64, inner=32, slack=3, gated=True):
+    gate_up = [
+        gate_and_up(name, inner, hidden, seed, bias=True)[: 1 + gated] for seed in range(count)
+    ]
     down = [[random_weight(name, hidden, inner, seed)] for seed in range(count)]
     random = np.random.default_rng(0)
     # Expert 0 is crowded, expert 1 is idle, and some slots are empty.
@@ -70,8 +72,12 @@ def check_experts(ops, name, tokens, count=4, top_k=2, hidden=64, inner=32, slac
     weights = random.random((tokens, top_k), np.float32)
 
     def run(ops, x, shared):
-        stacks = ops.moe.pack_experts(count, gate_up, gated=True), ops.moe.pack_experts(count, down)
-        return ops.moe.experts(x, *stacks, ops.upload(weights), ops.upload(ids), SILU, shared)
+        stacks = (
+            ops.moe.pack_experts(count, gate_up, gated=gated),
+            ops.moe.pack_experts(count, down),
+        )
+        routes = ops.upload(weights), ops.upload(ids)
+        return ops.moe.experts(x, *stacks, *routes, SILU if gated else RELU2, shared)
 
     (x, host), shared = strided(ops, tokens, hidden), strided(ops, tokens, hidden, seed=1)
     shared = shared if tokens % 2 else (None, None)
@@ -86,6 +92,14 @@ def test_format(half, name):
 @pytest.mark.parametrize("tokens", [0, 1, 2, 24, on_gpu(700)])
 def test_token_counts(ops, tokens):
     check_experts(ops, "dense", tokens)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, on_gpu(400)])
+@pytest.mark.parametrize("name", BASIC)
+def test_experts_without_a_gate(half, name, tokens):
+    """As in Nemotron 3 Nano, their width is an odd multiple of 64."""
+    slack = 30 if "fp8" in name else 6
+    check_experts(half, name, tokens, hidden=256, inner=192, slack=slack, gated=False)
 
 
 @needs_gpu

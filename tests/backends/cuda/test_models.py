@@ -57,6 +57,7 @@ def check(oracle, folder, dtype="float32", tolerance=1e-3, **flags):
         on_gpu("llama", {"attention_bias": True, "mlp_bias": True}),
         on_gpu("llama", {"hidden_size": 72, "intermediate_size": 50, "head_dim": 18}),
         on_gpu("qwen2", {"tie_word_embeddings": True}),
+        on_gpu("nemotron_h", {"moe_latent_size": 32}),
         *(on_gpu(family, {}) for family in FAMILIES if family not in DERIVED_FAMILIES),
     ],
     ids=str,
@@ -78,6 +79,15 @@ def test_a_float16_checkpoint_keeps_its_type_unless_it_would_overflow(tmp_path, 
     checkpoint = open_checkpoint(str(save(tiny_model(family).half(), tmp_path)))
     assert open_backend(EngineSettings(device="cuda"), checkpoint).dtype.name == dtype
     assert open_backend(EngineSettings(device="cpu"), checkpoint).dtype.name == "float16"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [HYBRID, "lfm2", "granitemoehybrid"])
+def test_a_hybrid_in_sixteen_bits(tmp_path, family):
+    """Prompts then run the chunked kernels. No experts, which rounding could swap."""
+    sizes = {"num_local_experts": 0} if family == "granitemoehybrid" else {}
+    model = rounded(tiny_model(family, **sizes), "float16")
+    check(model, save(model, tmp_path), "float16", 0.06, max_num_batched_tokens=160)
 
 
 def test_float16_is_refused_for_gemma_3(tmp_path):
