@@ -37,6 +37,7 @@ def actor(tmp_path_factory):
         ],
         ["@result", "Sunny", " today."],
         ["@spawn", '<tool_call>{"name": "team__spawn", "arguments": {}}</tool_call>'],
+        ["@patch", '<tool_call>{"name": "patch", "arguments": {"input": "-a\\n+b"}}</tool_call>'],
         ["@html", '<img src=x onerror="window.ran=1">', "<script>window.ran=1</script><b>&amp;"],
         ["@loop", " and on", " and on"],
     ]

@@ -108,6 +108,13 @@ class TestResponses:
         (call,) = ask("@spawn", tools=[space]).output
         assert (call.namespace, call.name) == ("team", "spawn")
 
+    def test_a_custom_tool_takes_text(self, ask):
+        tools = [{"type": "web_search"}, {"type": "custom", "name": "patch"}]
+        (call,) = ask("@patch", tools=tools).output
+        assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", "-a\n+b")
+        result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "@result"}
+        assert ask([user("@patch"), call, result], tools=tools).output_text == "Sunny today."
+
     def test_a_cut_answer_says_so(self, ask):
         response = ask("@loop", max_output_tokens=2)
         assert (response.output_text, response.status) == (" and on and on", "incomplete")
@@ -122,7 +129,7 @@ class TestResponses:
         [
             {"max_output_tokens": 10**6},
             {"previous_response_id": "resp_1"},
-            {"tools": [{"type": "web_search"}]},
+            {"tools": [{"type": "namespace", "tools": []}]},
         ],
     )
     def test_refusals_name_the_field(self, ask, fields):
@@ -222,6 +229,38 @@ def test_what_the_other_apis_say_reaches_the_prompt(babbler):
 
     assert size(is_error=False) == size() != size(is_error=True)
     assert size("x-anthropic-billing-header: cch=1;\nBe brief.") == size("Be brief.")
+
+
+def prompt_size(server, path, **fields):
+    limit = "max_output_tokens" if path == "responses" else "max_tokens"
+    usage = server.post(f"/v1/{path}", **fields, **{limit: 1})["usage"]
+    keys = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
+    return sum(usage.get(key, 0) for key in keys)
+
+
+@pytest.mark.parametrize(("path", "key"), [("responses", "input"), ("messages", "messages")])
+def test_a_hosted_tool_is_left_out_with_one_warning(babbler, path, key):
+    tools, given = [{"type": f"search_{path}", "name": "search"}], {key: [user("Hello")]}
+    sizes = {prompt_size(babbler, path, tools=it, **given) for it in (tools, tools, [])}
+    assert len(sizes) == 1
+    assert babbler.log.count(f"'search_{path}' cannot run here") == 1
+
+
+def test_an_image_in_a_result_becomes_a_line_on_every_route(babbler):
+    def chat(*parts):
+        result = {"role": "tool", "tool_call_id": "a", "content": parts}
+        return prompt_size(babbler, "chat/completions", messages=[user("Look."), result])
+
+    text = {"type": "text", "text": "A dot."}
+    line = {"type": "text", "text": "[An image was left out: this model reads only text.]"}
+    output = {"type": "function_call_output", "call_id": "a"}
+    output["output"] = [text, {"type": "input_image"}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [text, {"type": "image"}]}
+    assert {chat(text, line)} == {
+        chat(text, {"type": "image_url"}),
+        prompt_size(babbler, "responses", input=[user("Look."), output]),
+        prompt_size(babbler, "messages", messages=[user("Look."), user([result])]),
+    }
 
 
 def test_every_route_makes_the_same_prompt(babbler):

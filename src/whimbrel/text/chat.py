@@ -11,6 +11,11 @@ Json = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _FAILURE = "The tool call failed.\n"
+# An agent cannot take these back out of its history, so a refusal would end its conversation.
+_RESULT_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
+    **dict.fromkeys(("document", "file", "input_file"), "A file"),
+}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in theirs
 
 
@@ -70,7 +75,8 @@ def _plain(given: Mapping[str, Any], where: str) -> Json:
         raise RequestError(f"{where} has no content", "messages")
     if "function_call" in message:  # no template reads it
         raise RequestError(f"{where}: function_call is not supported, only tool_calls", "messages")
-    message["content"] = _text(message.get("content", message.get("refusal", "")), where)
+    content = message.get("content", message.get("refusal", ""))
+    message["content"] = _text(content, where, is_result=message["role"] == "tool")
     if message["role"] == "tool" and message.get("is_error") is True:
         message["content"] = f"{_FAILURE}{message['content']}"  # few templates read the flag
     if calls := message.pop("tool_calls", None):
@@ -82,7 +88,7 @@ def _plain(given: Mapping[str, Any], where: str) -> Json:
     return message
 
 
-def _text(content: object, where: str) -> str:
+def _text(content: object, where: str, *, is_result: bool) -> str:
     if isinstance(content, str):
         return content
     texts = []
@@ -90,6 +96,8 @@ def _text(content: object, where: str) -> str:
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": str(kind)} if is_result and kind in _RESULT_MEDIA:
+                texts.append(f"[{_RESULT_MEDIA[kind]} was left out: this model reads only text.]")
             case {"type": str(kind)} if kind != "text":
                 message = f"{where}: content of type {kind!r:.40} is not supported, only text"
                 raise RequestError(message, "messages")

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from whimbrel.core.errors import RequestError
 from whimbrel.server.api.fields import (
     Count,
     OutputFormat,
@@ -15,6 +14,7 @@ from whimbrel.server.api.fields import (
     function_tool,
     thinking_variables,
 )
+from whimbrel.server.api.hosted_tools import is_offered
 from whimbrel.server.limits import MAX_MESSAGES
 from whimbrel.text.chat import Chat, Json
 
@@ -66,7 +66,7 @@ class MessagesBody(SamplingBody, kw_only=True):
         last = messages[-1]
         return Chat(
             messages=messages,
-            tools=[_tool(tool) for tool in self.tools or ()],
+            tools=[_tool(tool) for tool in self.tools or () if is_offered(tool, (None, "custom"))],
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             tool_name=(choice.name or "") if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -117,7 +117,4 @@ def _messages(turn: Turn) -> Iterator[Json]:
 
 
 def _tool(tool: Json) -> Json:
-    if tool.get("type") not in (None, "custom"):
-        message = f"tools of type {tool['type']!r:.40} are not supported, only custom ones"
-        raise RequestError(message, "tools")
     return function_tool(*map(tool.get, ("name", "description", "input_schema", "strict")))

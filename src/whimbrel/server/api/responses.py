@@ -1,6 +1,7 @@
 """The adapter for OpenAI's Responses API, without stored state."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from whimbrel.frontend.generation import Generation
@@ -8,7 +9,7 @@ from whimbrel.frontend.job import Block, Delta
 from whimbrel.server.api.adapter import BlockAdapter, named_event
 from whimbrel.server.api.responses_request import ResponsesBody
 from whimbrel.server.errors import ApiError
-from whimbrel.text.chat import Json
+from whimbrel.text.chat import Json, parse_json
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
@@ -61,13 +62,18 @@ class Responses(BlockAdapter[ResponsesBody]):
             yield self._event("content_part.added", **_place(block), part=_part(block, ""))
 
     def grow_block(self, block: Block, text: str) -> bytes:
+        if self._is_custom(block):
+            return b""  # its input is known once the JSON around it is whole
         more: Json = {"logprobs": []} if block.kind == "text" else {}
         return self._event(f"{_STREAMS[block.kind]}.delta", **_place(block), delta=text, **more)
 
     def close_block(self, block: Block) -> Iterator[bytes]:
         done, place, text = f"{_STREAMS[block.kind]}.done", _place(block), block.text
-        if block.kind == "call":
-            yield self._event(done, **place, **self.body.address(block.name), arguments=text)
+        if self._is_custom(block):
+            yield self._event("custom_tool_call_input.delta", **place, delta=_custom_input(text))
+            yield self._event("custom_tool_call_input.done", **place, input=_custom_input(text))
+        elif block.kind == "call":
+            yield self._event(done, **place, **self._addresses[block.name], arguments=text)
         else:
             more: Json = {"logprobs": []} if block.kind == "text" else {}
             yield self._event(done, **place, text=text, **more)
@@ -86,6 +92,17 @@ class Responses(BlockAdapter[ResponsesBody]):
             "failed", response=self._response("failed") | {"error": detail}
         )
 
+    @cached_property
+    def _addresses(self) -> dict[str, Json]:
+        return self.body.addresses()
+
+    @cached_property
+    def _custom_tools(self) -> set[str]:
+        return self.body.custom_tools()
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and block.name in self._custom_tools
+
     def _event(self, kind: str, **fields: Any) -> bytes:
         self._events_sent += 1
         return named_event(f"response.{kind}", sequence_number=self._events_sent - 1, **fields)
@@ -98,8 +115,10 @@ class Responses(BlockAdapter[ResponsesBody]):
     def _item(self, block: Block, status: str, text: str | None) -> Json:
         item = {"id": _id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": f"call_{block.key}", "arguments": text or ""}
-            return {"type": "function_call", **item, **self.body.address(block.name), **call}
+            item |= self._addresses[block.name] | {"call_id": f"call_{block.key}"}
+            if self._is_custom(block):
+                return {"type": "custom_tool_call", **item, "input": _custom_input(text or "")}
+            return {"type": "function_call", **item, "arguments": text or ""}
         content = [] if text is None else [_part(block, text)]
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": content}
@@ -125,6 +144,14 @@ class Responses(BlockAdapter[ResponsesBody]):
             "parallel_tool_calls": body.parallel_tool_calls,
             "store": False,
         }
+
+
+def _custom_input(arguments: str) -> str:
+    """The text of a call to a custom tool. Arguments of another shape are passed on as written."""
+    match parse_json(arguments):
+        case {"input": str(text)}:
+            return text
+    return arguments
 
 
 def _id(block: Block) -> str:

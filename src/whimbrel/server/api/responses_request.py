@@ -15,13 +15,14 @@ from whimbrel.server.api.fields import (
     function_tool,
     thinking_variables,
 )
+from whimbrel.server.api.hosted_tools import is_offered
 from whimbrel.text.chat import Chat, Json
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text")
 
 
 class NamedFunction(Struct):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
 
@@ -64,7 +65,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
         thinking = thinking_variables(self.reasoning.effort if self.reasoning else None)
         return Chat(
             messages=messages,
-            tools=[_tool(tool, space) for tool, space in self._functions()],
+            tools=[_tool(tool, space) for tool, space in self._offered_tools()],
             tool_choice="required" if isinstance(choice, NamedFunction) else choice,
             tool_name=choice.name if isinstance(choice, NamedFunction) else None,
             parallel_tool_calls=self.parallel_tool_calls,
@@ -72,20 +73,33 @@ class ResponsesBody(SamplingBody, kw_only=True):
             may_reshape=True,
         )
 
-    def address(self, called: str) -> Json:
-        """The name, and any namespace, of the tool that the model knows as `called`."""
-        for tool, space in self._functions():
-            if space and _full_name(tool.get("name"), space) == called:
-                return {"name": tool["name"], "namespace": space}
-        return {"name": called}
+    def addresses(self) -> dict[str, Json]:
+        """The name, and any namespace, of each tool, by the name that the model knows."""
+        return {
+            _full_name(tool["name"], space): {"name": tool["name"]}
+            | ({"namespace": space} if space else {})
+            for tool, space in self._offered_tools()
+        }
 
-    def _functions(self) -> Iterator[tuple[Json, str | None]]:
+    def custom_tools(self) -> set[str]:
+        """The names, as the model knows them, of the tools that take free text."""
+        tools = self._offered_tools()
+        return {_full_name(it["name"], space) for it, space in tools if it["type"] == "custom"}
+
+    def _offered_tools(self) -> Iterator[tuple[Json, str | None]]:
         for tool in self.tools or ():
-            match tool:
-                case {"type": "namespace", "name": str(space), "tools": list(members)}:
-                    yield from ((it if isinstance(it, dict) else {}, space) for it in members)
-                case _:
-                    yield tool, None
+            members, space = _members(tool)
+            yield from ((it, space) for it in members if is_offered(it, ("function", "custom")))
+
+
+def _members(tool: Json) -> tuple[list[Json], str | None]:
+    """The tools in a namespace, and its name. Any other tool stands alone."""
+    match tool:
+        case {"type": "namespace", "name": str(space), "tools": list(members)}:
+            return [it if isinstance(it, dict) else {} for it in members], space
+        case {"type": "namespace"}:
+            raise RequestError("a namespace in tools needs a name and a list of tools", "tools")
+    return [tool], None
 
 
 def _add(messages: list[Json], item: Json) -> None:
@@ -111,7 +125,12 @@ def _add(messages: list[Json], item: Json) -> None:
             function = {"name": _full_name(name, item.get("namespace")), "arguments": arguments}
             call = {"id": id, "type": "function", "function": function}
             turn().setdefault("tool_calls", []).append(call)
-        case "function_call_output", {"call_id": str(id), "output": output}:
+        case "custom_tool_call", {"input": str(text)}:
+            _add(messages, item | {"type": "function_call", "arguments": {"input": text}})
+        case "function_call_output" | "custom_tool_call_output", {
+            "call_id": str(id),
+            "output": output,
+        }:
             messages.append({"role": "tool", "tool_call_id": id, "content": _parts(output)})
         case kind, _:
             message = f"input has an item of type {kind!r:.40} that is incomplete or not supported"
@@ -135,8 +154,12 @@ def _full_name(name: Any, space: Any) -> Any:
 
 
 def _tool(tool: Json, space: str | None) -> Json:
-    if tool.get("type") != "function":
-        message = f"tools of type {tool.get('type')!r:.40} are not supported, only function"
-        raise RequestError(message, "tools")
     name = _full_name(tool.get("name"), space)
-    return function_tool(name, *map(tool.get, ("description", "parameters", "strict")))
+    if tool["type"] == "function":
+        return function_tool(name, *map(tool.get, ("description", "parameters", "strict")))
+    text = {"type": "string"}
+    match tool.get("format"):
+        case {"syntax": str(syntax), "definition": str(definition)}:
+            text["description"] = f"Text that matches this {syntax} grammar:\n{definition}"
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return function_tool(name, tool.get("description"), parameters, strict=False)
