@@ -90,7 +90,11 @@ def test_a_step_that_raises_leaves_the_server_up(babbler_folder, tmp_path, monke
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=str)
 def test_a_signal_ends_every_process(babbler_folder, number):
-    with serving(babbler_folder) as server, closing(server.send("/v1/completions", LONG)) as busy:
+    flags = ["--drain-timeout=1"] if number == signal.SIGTERM else []
+    with (
+        serving(babbler_folder, *flags) as server,
+        closing(server.send("/v1/completions", LONG)) as busy,
+    ):
         until(lambda: server.metric("requests_running"))
         os.killpg(server.process.pid, number)  # as a terminal does
         status = server.process.wait(10)

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "whimbrel"]
 PATIENCE = 60  # seconds: only a hang takes this long
-_READY = re.compile(r"ready in .* at (\S+)\n")
+_READY = re.compile(r'ready in .* at ([^\s"]+)["\n]')
 
 
 def whimbrel(*words, **options):

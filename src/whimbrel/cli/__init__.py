@@ -14,6 +14,9 @@ from importlib import import_module
 from whimbrel.cli.options import engine_settings
 from whimbrel.cli.parser import Parser
 from whimbrel.core.errors import WhimbrelError
+from whimbrel.core.logs import LogSettings
+
+logger = logging.getLogger(__name__)
 
 _COMMANDS = (
     *("generate", "chat", "serve", "batch", "bench"),
@@ -24,14 +27,14 @@ _COMMANDS = (
 def main() -> None:
     # OpenBLAS starts threads when NumPy is imported, and they would spin beside our pool.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("whimbrel").setLevel(logging.INFO)
+    LogSettings().apply()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         run(parse(sys.argv[1:]))
         sys.stdout.flush()
     except WhimbrelError as error:
-        sys.exit(f"error: {error}")
+        logger.critical("error: %s", error)
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again

@@ -8,17 +8,19 @@ import signal
 import socket
 import sys
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from whimbrel.cli import options
+from whimbrel.cli import options, tls
 from whimbrel.cli.parser import in_range
 from whimbrel.core.errors import SettingsError
+from whimbrel.core.logs import LogSettings, request_logger
 
 logger = logging.getLogger(__name__)
 
 _KEY_VARIABLES = ("WHIMBREL_API_KEY", "VLLM_API_KEY")
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,31 +33,50 @@ def add_arguments(parser: ArgumentParser) -> None:
     meaning = "The web origins that may call the API, or *."
     add("--allowed-origins", action="append", metavar="ORIGINS", help=meaning)
     options.add_chat_template(parser)
+    meaning = "The seconds that open requests get after SIGTERM."
+    add("--drain-timeout", type=in_range(int, 0, 86400), default=30, metavar="N", help=meaning)
+    _add_log_flags(parser)
+    tls.add_flags(parser)
     options.add_engine_flags(parser)
+
+
+def _add_log_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("logging").add_argument
+    add("--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="What to show.")
+    add("--log-format", choices=("text", "json"), default="text", help="json is an object a line.")
+    add("--log-requests", action=BooleanOptionalAction, default=True, help="Log each request.")
 
 
 def run(args: Namespace) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     started = time.perf_counter()
+    LogSettings(getattr(logging, args.log_level.upper()), args.log_format == "json").apply()
+    request_logger.disabled = not args.log_requests
     host, port, api_key = args.host, args.port, _find_key(args.api_key)
     settings, template = options.engine_settings(args), options.read_template(args.chat_template)
     origins = [origin for given in args.allowed_origins or () for origin in _origins(given)]
+    context = tls.load_context(args)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     _allow_many_connections()
 
     with _bind(host, port) as listener, suppress(KeyboardInterrupt):
-        from whimbrel.server import http
         from whimbrel.server.app import build_app
+        from whimbrel.server.http import Server
         from whimbrel.server.service import open_service
 
         def announce() -> None:
-            url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            scheme, name = "https" if context else "http", f"[{host}]" if ":" in host else host
+            url = f"{scheme}://{name}:{listener.getsockname()[1]}"
             logger.info("ready in %.2f s at %s", time.perf_counter() - started, url)
 
         with open_service(args.model, settings, options.served_names(args), template) as service:
             with _address_errors(host, port):  # another server may have taken it meanwhile
                 listener.listen()
-            http.serve(build_app(service, api_key, origins), service.engine, listener, announce)
+            app, seconds = build_app(service, api_key, origins), args.drain_timeout
+            server = Server(
+                app, service.engine, tls=context, drain_seconds=seconds, on_ready=announce
+            )
+            server.serve_forever(listener)
 
 
 def _find_key(flag: str | None) -> str | None:

@@ -59,8 +59,7 @@ def main() -> None:
             return
     start: Start = messages[0]
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("whimbrel").setLevel(start.log_level)
+    start.logs.apply()
     port, rank = map(int, sys.argv[1:])
     rendezvous = Rendezvous.connect(port, Place(rank, start.settings.tp))
     follow(rendezvous, start.model, start.settings, logs_errors=False)

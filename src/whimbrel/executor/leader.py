@@ -13,6 +13,7 @@ import torch
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
+from whimbrel.core.logs import LogSettings
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.rendezvous import Rendezvous
@@ -44,7 +45,8 @@ class Leader:
         with ExitStack() as undo, processes.ending_all_on_error():
             undo.callback(torch.set_num_threads, torch.get_num_threads())  # which a rank sets
             if not rendezvous:
-                processes.spawn(Start(model, settings, logging.WARNING))
+                logs = LogSettings(logging.WARNING, LogSettings.current().as_json)
+                processes.spawn(Start(model, settings, logs))
             processes.wait_for_all()
             self._rank = Rank(processes.rendezvous, checkpoint, settings, processes.comms.append)
             self._undo = undo.pop_all()

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from whimbrel.core.grammar import Grammar
+from whimbrel.core.logs import LogSettings
 from whimbrel.core.request import EngineOutput, Limits, Request, SchedulerStats
 from whimbrel.core.settings import Capacity, EngineSettings
 
@@ -20,7 +21,7 @@ class Start(Message):
 
     model: str
     settings: EngineSettings
-    log_level: int
+    logs: LogSettings
 
 
 class EndTokens(Message):

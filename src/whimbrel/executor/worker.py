@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -53,7 +54,7 @@ class Worker:
             logger.exception("the engine failed")
 
     def _start(self, start: Start) -> EngineLoop:
-        logging.getLogger("whimbrel").setLevel(start.log_level)
+        start.logs.apply()
         checkpoint = open_checkpoint(start.model, start.settings.load_format)
         engine = start_engine(start.model, checkpoint, start.settings, self._on_rank_lost)
         if not isinstance(engine, Engine):
@@ -97,6 +98,7 @@ class Worker:
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
+    # systemd signals every process of a service, and the server needs this one while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # other ranks inherit it
     Worker(socket.socket(fileno=int(sys.argv[1]))).run()
     os._exit(1)  # without waiting for a grammar that is still compiling

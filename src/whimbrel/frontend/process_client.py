@@ -1,7 +1,6 @@
 """Runs the engine loop in a process of its own, for the server."""
 
 import asyncio
-import logging
 import socket
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import EngineStopped
+from whimbrel.core.logs import LogSettings
 from whimbrel.core.settings import EngineSettings
 from whimbrel.executor.messages import (
     Add,
@@ -45,8 +45,7 @@ class ProcessClient(EngineClient, asyncio.Protocol):
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the server, which ends the engine in turn
             )
-        level = logging.getLogger("whimbrel").getEffectiveLevel()
-        self._socket.sendall(pack(Start(self.model, self.settings, level)))
+        self._socket.sendall(pack(Start(self.model, self.settings, LogSettings.current())))
 
     def start(self, checkpoint: Checkpoint, processor: InputProcessor) -> None:
         with suppress(ConnectionError):  # if it has failed already, its reason is still to be read

@@ -21,6 +21,7 @@ from whimbrel.server.api.transcriptions import transcribe
 from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import GenerationRoute, error_response, json_response, with_body
 from whimbrel.server.guard import KeyGuard, OriginGuard
+from whimbrel.server.request_ids import HEADERS, RequestIds
 from whimbrel.server.service import Service
 from whimbrel.text.chat import Json
 
@@ -74,9 +75,9 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
     errors = (ApiError, WhimbrelError, HTTPException)
     app: ASGIApp = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refuse))
     app = OriginGuard(app, origins) if api_key is None else KeyGuard(app, api_key)
-    if origins:  # outermost, since a browser's preflight carries no key
-        app = CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    return app
+    if origins:  # outside the guard, since a browser's preflight carries no key
+        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=HEADERS)
+    return RequestIds(app)
 
 
 def _tokenizing(service: Service, path: str) -> Callable[[Request], Awaitable[Response]]:

@@ -1,7 +1,6 @@
 """One HTTP exchange: reading its body, and sending its reply whole or as a stream."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,18 +11,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from whimbrel.core.logs import request_logger
 from whimbrel.frontend.handle import Handle
+from whimbrel.frontend.job import Job
 from whimbrel.server.api.adapter import Adapter
 from whimbrel.server.body import decode_json
 from whimbrel.server.errors import ApiError
 from whimbrel.server.limits import MAX_BODY_BYTES
 from whimbrel.server.service import Service
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
 _SMALL_BODY = 2**12  # bytes: quicker to handle than to hand to a thread
+_LOGGED_PATH = 100  # characters
 _QUIET_SECONDS = 5  # then a comment keeps open a stream that is queued, or holds back a tool call
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -37,6 +37,9 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 def error_response(error: ApiError, path: str) -> Response:
+    """Log a request that failed, and return its reply."""
+    fields = {"path": path[:_LOGGED_PATH], "status": error.status}
+    request_logger.info("%s: %d %s", *fields.values(), error.message, extra={"fields": fields})
     response = json_response(error.shaped_for(path), error.status)
     if error.status == 429:
         response.headers["retry-after"] = "1"
@@ -96,11 +99,9 @@ class GenerationRoute:
                 lambda given: self._adapter_type(self._service, given, arrival),
             )
             response = await self._answer(adapter, receive, send)
-            _log(scope["path"], adapter)
+            _log_job(scope["path"], adapter.job)
         except Exception as failure:
-            error = ApiError.of(failure)
-            logger.info("%s: %d %a", scope["path"], error.status, error.message)
-            response = error_response(error, scope["path"])
+            response = error_response(ApiError.of(failure), scope["path"])
         if response:
             await response(scope, receive, send)
 
@@ -152,10 +153,14 @@ async def _stream(adapter: Adapter[Any], handle: Handle, send: Send) -> None:
     await send({"type": "http.response.body", "body": data})
 
 
-def _log(path: str, adapter: Adapter[Any]) -> None:
-    job = adapter.job
-    logger.info(
-        "%s: %d prompt tokens (%d cached), %d generated in %.2f s%s",
-        *(path, job.prompt_tokens, job.cached_tokens, job.completion_tokens),
-        *(time.perf_counter() - job.arrival, ", cut off" if job.open else ""),
-    )
+def _log_job(path: str, job: Job) -> None:
+    fields = {
+        "path": path,
+        "prompt_tokens": job.prompt_tokens,
+        "cached_tokens": job.cached_tokens,
+        "completion_tokens": job.completion_tokens,
+        "seconds": time.perf_counter() - job.arrival,
+    }
+    line = "%s: %d prompt tokens (%d cached), %d generated in %.2f s%s"
+    extra = {"fields": fields | {"status": 200, "cut_off": bool(job.open)}}
+    request_logger.info(line, *fields.values(), ", cut off" if job.open else "", extra=extra)

@@ -3,8 +3,11 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
 from collections.abc import Callable
+from ssl import SSLContext
+from types import FrameType
 
 import uvicorn
 import uvloop
@@ -15,11 +18,21 @@ from whimbrel.frontend.process_client import ProcessClient
 
 logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 3  # for open requests to finish, and for /health to tell of a dead engine
+_GRACE_SECONDS = 3  # for open requests after Ctrl-C, and for /health to tell of a dead engine
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, engine: ProcessClient, on_ready: Callable[[], None]) -> None:
+class Server(uvicorn.Server):
+    """Serves `app` over HTTP or HTTPS, and drains its open requests before it exits."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        engine: ProcessClient,
+        *,
+        tls: SSLContext | None,
+        drain_seconds: int,
+        on_ready: Callable[[], None],
+    ) -> None:
         config = uvicorn.Config(
             app,
             http="httptools",
@@ -33,9 +46,17 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=75,  # longer than clients keep theirs, so that we never close first
             timeout_graceful_shutdown=_GRACE_SECONDS + 1,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
-        self._engine, self._on_ready = engine, on_ready
-        self.engine_died = False
+        self._engine, self._drain_seconds, self._on_ready = engine, drain_seconds, on_ready
+        self._engine_died = False
+
+    def serve_forever(self, listener: socket.socket) -> None:
+        gc.freeze()  # what was imported is here to stay, and walking it would pause every stream
+        uvloop.run(self.serve([listener]))
+        if self._engine_died:
+            raise EngineStopped("the engine's process has died")
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._engine.on_death = self._on_engine_death
@@ -43,22 +64,24 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         self._on_ready()
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        seconds = self._drain_seconds
+        if sig != signal.SIGTERM:
+            seconds = min(seconds, _GRACE_SECONDS)
+        self.config.timeout_graceful_shutdown = seconds + 1  # for clients that have stopped reading
+        asyncio.get_running_loop().call_soon_threadsafe(self._stop_engine_after, seconds)
+        super().handle_exit(sig, frame)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._engine.stop)
         await super().shutdown(sockets)
         self._engine.stop()
 
+    def _stop_engine_after(self, seconds: int) -> None:
+        if count := self._engine.open_requests:
+            logger.info("draining: %d open answers have %d s to finish", count, seconds)
+        asyncio.get_running_loop().call_later(seconds, self._engine.stop)
+
     def _on_engine_death(self) -> None:
         logger.error("the engine's process has died; the server ends in %d s", _GRACE_SECONDS)
-        self.engine_died = True
+        self._engine_died = True
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, setattr, self, "should_exit", True)
-
-
-def serve(
-    app: ASGIApp, engine: ProcessClient, listener: socket.socket, on_ready: Callable[[], None]
-) -> None:
-    server = _Server(app, engine, on_ready)
-    gc.freeze()  # what was imported is here to stay, and walking it would pause every stream
-    uvloop.run(server.serve([listener]))
-    if server.engine_died:
-        raise EngineStopped("the engine's process has died")

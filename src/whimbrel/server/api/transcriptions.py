@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.logs import request_logger
 from whimbrel.frontend.job import Job
 from whimbrel.media.transcript import ResponseFormat
 from whimbrel.server.body import Body
@@ -49,6 +50,9 @@ async def transcribe(service: Service, request: Request) -> Response:
         if transcript.duration > _LONG_SECONDS:  # hold the semaphore while its samples fill memory
             await _run(service, request, jobs)
     await _run(service, request, jobs)
+    fields = {"path": request.scope["path"], "audio_seconds": transcript.duration}
+    extra = {"fields": fields | {"status": 200}}
+    request_logger.info("%s: %.1f s of audio", *fields.values(), extra=extra)
     media_type = "application/json" if body.response_format.endswith("json") else "text/plain"
     return Response(transcript.render(body.response_format), media_type=media_type)
 
