@@ -82,6 +82,21 @@ def test_ctrl_c_in_the_middle_of_a_step(llm, steps, monkeypatch, call):
 
 
 @pytest.mark.usefixtures("steps")
+@pytest.mark.parametrize("method", ["generate", "stream"])
+def test_ctrl_c_just_after_a_request_is_submitted(llm, monkeypatch, method):
+    submit = llm._frontend.submit
+
+    def interrupted(job):
+        submit(job)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(llm._frontend, "submit", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(getattr(llm, method)("a", LONG))
+    assert_idle(llm)
+
+
+@pytest.mark.usefixtures("steps")
 def test_a_closed_stream_frees_its_index_and_pages(llm):
     for _ in range(3):  # more than may run at once
         stream = llm.stream("Go", LONG)

@@ -151,17 +151,21 @@ class LLM:
         return self._frontend.prepare(Generation(prompts=prompts, params=each))
 
     def _finish(self, job: Job) -> None:
-        with self._frontend.submit(job) as handle:
-            handle.wait()
+        try:  # not `with`, since Ctrl-C may come before `submit` returns the handle
+            self._frontend.submit(job).wait()
+        finally:
+            self._client.cancel(job)
 
     def _run(self, job: Job) -> list[RequestOutput]:
         self._finish(job)
         return collect(self._frontend.processor, job)
 
     def _stream(self, job: Job) -> Generator[str, None, RequestOutput]:
-        with self._frontend.submit(job) as handle:
-            for deltas in handle:
+        try:
+            for deltas in self._frontend.submit(job):
                 yield from (delta.text for delta in deltas if delta.text)
+        finally:
+            self._client.cancel(job)
         return collect(self._frontend.processor, job)[0]
 
 

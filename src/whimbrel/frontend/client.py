@@ -62,7 +62,7 @@ class EngineClient(ABC):
         by_grammar = defaultdict[Grammar | None, list[Request]](list)  # each compiles only once
         for choice in job.choices:
             by_grammar[choice.prompt.grammar].append(choice.state.request)
-        handle = Handle(job, self._lock, self._cancel_job, len(by_grammar.keys() - {None}))
+        handle = Handle(job, self._lock, self.cancel, len(by_grammar.keys() - {None}))
         try:
             # Before the check, so that `stop` on another thread cannot miss them.
             self._open |= {each.state.request.id: (each.state, handle) for each in job.choices}
@@ -80,7 +80,8 @@ class EngineClient(ABC):
         for handle in {handle for _, handle in self._open.copy().values()}:
             handle.cancel(EngineStopped(self.stopped))
 
-    def _cancel_job(self, job: Job) -> None:
+    def cancel(self, job: Job) -> None:
+        """Drop what is left of a job, if it was submitted. Its handle is not told."""
         # This takes no lock: the garbage collector may close a stream on any thread, at any time.
         request_ids = [choice.state.request.id for choice in job.choices]
         self._cancel([id for id in request_ids if id in self._open])
