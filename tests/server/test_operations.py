@@ -1,4 +1,4 @@
-"""Draining, request ids, logs and HTTPS."""
+"""Draining, request ids, logs, metrics, HTTPS and containers."""
 
 import json
 import logging
@@ -12,6 +12,7 @@ from http.client import HTTPSConnection
 
 import anthropic
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.serving import serving, until, whimbrel
 from whimbrel import cli
@@ -31,7 +32,8 @@ def is_ready(server):
 
 def test_sigterm_drains_and_the_json_log_tells_of_it(babbler_folder):
     body = {"prompt": [5, 6], "max_tokens": 50, "ignore_eos": True}
-    with serving(babbler_folder, "--threads=1", "--log-format=json") as server:
+    flags = "--threads=1", "--log-format=json"
+    with serving(babbler_folder, *flags, KUBERNETES_SERVICE_HOST="127.0.0.1") as server:
         server.call("/v1/%0Aforged", headers={"x-request-id": 'a"b'})
         os.kill(server.engine_pid, signal.SIGSTOP)  # so that the answer outlasts the signal
         try:
@@ -50,6 +52,7 @@ def test_sigterm_drains_and_the_json_log_tells_of_it(babbler_folder):
     messages = [record["message"] for record in records]
     assert "draining: 1 open answers have 30 s to finish" in messages
     assert any(message.startswith("weights:") for message in messages)  # the engine's process
+    assert any("this container, give --host" in message for message in messages)
     by_id = {record.get("request_id"): record for record in records}
     assert (by_id['a"b']["path"], by_id['a"b']["status"]) == ("/v1/\nforged", 404)
     counts = {"level": "info", "prompt_tokens": 2, "completion_tokens": 50, "cut_off": False}
@@ -110,6 +113,49 @@ def test_the_level_hides_all_but_the_error_that_ends_the_start(babbler_folder):
     flags = ["--port=0", "--log-level=ERROR", "--log-format=json", "--max-model-len=99999"]
     result = whimbrel("serve", babbler_folder, *flags)
     assert result.returncode == 1 and json.loads(result.stderr)["level"] == "critical"
+
+
+def vllm_metrics(server):
+    """The samples that a query for the model finds, by name and any `finished_reason`."""
+    families = text_string_to_metric_families(server.call("/metrics").data.decode())
+    return {
+        sample.name.removeprefix("vllm:") + sample.labels.get("finished_reason", ""): sample.value
+        for family in families
+        for sample in family.samples
+        if sample.name.startswith("vllm:") and sample.labels["model_name"] == "m"
+    }
+
+
+def test_vllms_metrics_count_each_answer(babbler):
+    babbler.wait_until_idle()
+    before = vllm_metrics(babbler)
+    babbler.post("/v1/completions", prompt=[7] * 9, n=2, max_tokens=5, ignore_eos=True)
+    added = {name: value - before[name] for name, value in vllm_metrics(babbler).items()}
+
+    phases = [f"request_{phase}_time" for phase in ("queue", "prefill", "decode")]
+    times = [*phases, "e2e_request_latency", "time_to_first_token", "request_time_per_output_token"]
+    wanted = {f"{name}_seconds_count": 2 for name in times} | {
+        "inter_token_latency_seconds_count": 8,
+        "prompt_tokens_total": 9,
+        "generation_tokens_total": 10,
+        "request_success_totallength": 2,
+        "request_success_totalstop": 0,
+        "request_prompt_tokens_sum": 18,
+        "request_generation_tokens_sum": 10,
+        "request_max_num_generation_tokens_sum": 5,
+    }
+    assert {name: added[name] for name in wanted} == wanted
+    parts = [added[f"{phase}_seconds_sum"] for phase in phases]
+    assert min(parts) > 0 and sum(parts) == pytest.approx(added["e2e_request_latency_seconds_sum"])
+
+
+def test_vllms_gauges_show_the_load(babbler):
+    body = {"prompt": ["a"] * 999, "ignore_eos": True}
+    with closing(babbler.send("/v1/completions", body)):
+        busy = until(lambda: (now := vllm_metrics(babbler))["num_requests_running"] and now)
+    assert busy["num_requests_waiting"] > 0 and 0 < busy["kv_cache_usage_perc"] <= 1
+    babbler.wait_until_idle()
+    assert vllm_metrics(babbler)["kv_cache_usage_perc"] == 0
 
 
 @pytest.fixture(scope="module")

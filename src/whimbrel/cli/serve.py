@@ -11,6 +11,7 @@ import time
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from whimbrel.cli import options, tls
 from whimbrel.cli.parser import in_range
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _KEY_VARIABLES = ("WHIMBREL_API_KEY", "VLLM_API_KEY")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+_CONTAINER_FILES = (Path("/.dockerenv"), Path("/run/.containerenv"))  # Docker's and Podman's
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -68,6 +70,8 @@ def run(args: Namespace) -> None:
             scheme, name = "https" if context else "http", f"[{host}]" if ":" in host else host
             url = f"{scheme}://{name}:{listener.getsockname()[1]}"
             logger.info("ready in %.2f s at %s", time.perf_counter() - started, url)
+            if host == "127.0.0.1" and _is_in_container():
+                logger.warning("to be reached from outside this container, give --host 0.0.0.0")
 
         with open_service(args.model, settings, options.served_names(args), template) as service:
             with _address_errors(host, port):  # another server may have taken it meanwhile
@@ -116,6 +120,10 @@ def _origins(given: str) -> list[str]:
     except ValueError as error:
         raise SettingsError(f"--allowed-origins is not a JSON list: {error}") from error
     return [str(origin).strip().rstrip("/") for origin in listed]
+
+
+def _is_in_container() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ or any(map(Path.exists, _CONTAINER_FILES))
 
 
 def _allow_many_connections() -> None:

@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out. Token ids only: text lives in `whimbrel.text`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from whimbrel.core.errors import GenerationError, RequestError, WhimbrelError, describe
@@ -76,6 +76,8 @@ class EngineOutput:
     finish_reason: FinishReason | None = None
     error: str | None = None  # why the request failed; `finish_reason` is then "error"
     error_field: str | None = None  # set if the request itself is at fault
+    # In the first output: the time since the request's first step was planned.
+    prefill_seconds: float = field(default=0.0, compare=False)
 
     @classmethod
     def failure(cls, request_id: int, error: Exception) -> Self:

@@ -1,8 +1,10 @@
 """The front end's side of the engine loop, wherever that loop runs."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import EngineStopped
@@ -33,6 +35,8 @@ class EngineClient(ABC):
         self.model, self.settings = model, settings
         self.stopped: str | None = None  # why no more requests are taken
         self.generated_tokens = 0
+        # Called with the seconds between two outputs of one request.
+        self.on_token_gap: Callable[[float], None] | None = None
         self._open: dict[int, tuple[RequestState, Handle]] = {}
         self._lock = threading.Lock()  # held while a `RequestState` is fed or read
 
@@ -118,6 +122,8 @@ class EngineClient(ABC):
         if output.error:
             handle.cancel(output.exception())
             return
+        if self.on_token_gap and state.last_token_time:
+            self.on_token_gap(time.perf_counter() - state.last_token_time)
         try:
             is_finished = state.feed(output)
         except Exception as error:  # a fault in one request's text must not end the loop

@@ -32,7 +32,8 @@ class RequestState:
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
         self.first_token_time = 0.0  # from time.perf_counter(); 0 until it happens
-        self.finished_time = 0.0
+        self.last_token_time = self.finished_time = 0.0
+        self.prefill_seconds = 0.0
 
         self._detokenizer = detokenizer
         self._hidden = hidden or {}
@@ -54,8 +55,10 @@ class RequestState:
 
         If a stop string ended it, the caller must cancel the request.
         """
+        self.last_token_time = time.perf_counter()
         if not self.first_token_time:
-            self.first_token_time = time.perf_counter()
+            self.first_token_time = self.last_token_time
+            self.prefill_seconds = output.prefill_seconds
             self.cached_tokens = output.cached_tokens
             self.prompt_logprobs = list(output.prompt_logprobs)
         self.tokens += output.tokens

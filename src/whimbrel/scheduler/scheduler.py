@@ -1,6 +1,7 @@
 """Continuous batching under a token budget."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterable
 from itertools import repeat
@@ -250,7 +251,7 @@ class Scheduler:
         sequence.status, sequence.req_index = "running", self._free_indices.pop()
         sequence.next_commit = 0
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.planned
+            sequence.cached_tokens, sequence.admitted_time = sequence.planned, time.perf_counter()
         self._running.append(sequence)
         tokens, switch = sequence.tokens, self._capacity.rope_switch
         offset = switch if len(tokens) > switch else 0
@@ -271,8 +272,9 @@ class Scheduler:
             return None
 
         output = EngineOutput(request.id, new, sequence.cached_tokens or 0)
-        if sequence.scores and len(tokens) == len(request.prompt):
-            output.prompt_logprobs = sequence.scores
+        if len(tokens) == len(request.prompt):
+            output.prompt_logprobs = sequence.scores or ()
+            output.prefill_seconds = time.perf_counter() - sequence.admitted_time
         if new:
             tokens.append(new[-1])
         if new and new[-1] in sequence.stop_tokens:

@@ -34,6 +34,7 @@ class Sequence:
     next_commit: int = 0  # the value of `computed` at which groups next have work to do
 
     cached_tokens: int | None = None  # of the prompt, when it was first admitted
+    admitted_time: float = 0.0  # from time.perf_counter(), for metrics only
     scores: list[TokenLogprobs] = field(default_factory=list)  # of prompt tokens, so far
 
     @property

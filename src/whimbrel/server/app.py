@@ -49,7 +49,7 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         return json_response({"status": "ok"})
 
     async def metrics(_: Request) -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
 
     async def chat_page(_: Request) -> Response:
         html, policy = page.assemble()

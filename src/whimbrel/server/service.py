@@ -32,7 +32,7 @@ class Service:
         self.names, self.frontend, self.engine = names, frontend, engine
         self.name = names[0]  # which replies carry
         self.processor = frontend.processor
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(engine, self.name)
         self.decoding_sound = asyncio.Semaphore(MAX_DECODINGS)
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)
 
