@@ -3,6 +3,8 @@ import os
 import pytest
 
 from whimbrel.core.host import free_memory, usable_cores
+from whimbrel.distributed.placement import Placement
+from whimbrel.distributed.ranks import Place
 
 MEMINFO = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n"}
 
@@ -63,3 +65,24 @@ def test_cores_are_physical_and_within_the_quota(tmp_path, monkeypatch, files, e
 )
 def test_memory_is_within_every_limit(tmp_path, files, expected):
     assert free_memory(machine(tmp_path, MEMINFO | files)) == expected
+
+
+VM_STAT = """\
+Mach Virtual Memory Statistics: (page size of 16384 bytes)
+Pages free:                               100.
+Pages active:                            5000.
+Pages inactive:                            20.
+Pages speculative:                          3.
+Pages wired down:                         700.
+"""
+
+
+def test_macos_has_no_affinity_and_programs_for_its_figures(tmp_path, monkeypatch):
+    for name in ("sched_getaffinity", "sched_setaffinity"):
+        monkeypatch.delattr(os, name, raising=False)
+    assert usable_cores(tmp_path) == os.cpu_count()
+    for name, output in {"usr/sbin/sysctl": "6", "usr/bin/vm_stat": VM_STAT}.items():
+        (machine(tmp_path, {name: f"#!/bin/sh\necho '{output}'"}) / name).chmod(0o700)
+    assert (usable_cores(tmp_path), free_memory(tmp_path)) == (6, 123 * 16384)
+    with (placement := Placement(Place(0, 2), tmp_path)).held():
+        assert placement.threads == 3

@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from pathlib import Path
 def physical_cores(root: Path = Path("/")) -> list[list[int]]:
     """List the logical CPUs of each physical core that affinity allows, in NUMA node order."""
     cores: dict[tuple[str, object], list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
+    for cpu in _allowed_cpus(root):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
         node = min((path.name for path in folder.glob("node*")), default="")
         siblings = _read(folder / "topology/thread_siblings_list") or cpu
@@ -35,6 +37,10 @@ def free_memory(root: Path = Path("/")) -> int:
     """The bytes that can be taken without swapping or passing a cgroup limit."""
     if available := _fields(root / "proc/meminfo").get("MemAvailable:"):
         free = available * 1024
+    elif report := _output(root / "usr/bin/vm_stat"):  # macOS
+        page_size = re.findall(r"page size of (\d+)", report)[0]
+        pages = re.findall(r"^Pages (?:free|inactive|speculative): +(\d+)", report, re.MULTILINE)
+        free = int(page_size) * sum(map(int, pages))
     else:
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     for group in _cgroups(root, "memory"):
@@ -48,6 +54,14 @@ def free_memory(root: Path = Path("/")) -> int:
             )
             free = min(free, int(limit) - int(used) + files)  # cached files can be dropped
     return max(free, 0)
+
+
+def _allowed_cpus(root: Path) -> list[int]:
+    """List the CPUs that affinity allows. macOS has none, so there its performance cores count."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    count = _output(root / "usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu")
+    return list(range(int(count) if count.isdigit() else os.cpu_count() or 1))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -69,5 +83,12 @@ def _fields(path: Path) -> dict[str, int]:
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _output(*command: Path | str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
     except OSError:
         return ""

@@ -23,13 +23,13 @@ class Placement:
         cores = physical_cores(root)
         self.threads = max(usable_cores(root) // place.size, 1)
         self.cpus: set[int] = set()
-        if 1 < place.size <= len(cores):
+        if 1 < place.size <= len(cores) and hasattr(os, "sched_setaffinity"):  # macOS has none
             self.cpus = {cpu for core in cores[place.span(len(cores))] for cpu in core}
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Pin the calling thread to those cores meanwhile. Threads that it starts stay pinned."""
-        before = os.sched_getaffinity(0)
+        before = os.sched_getaffinity(0) if self.cpus else set()
         if self.cpus:
             try:
                 os.sched_setaffinity(0, self.cpus)

@@ -129,6 +129,9 @@ def _starting_batch_threads() -> Iterator[None]:
     Gloo's socket thread spins on a lock that the caller holds while sending. If it took the
     caller's core, every collective would last a time slice: 2 ms, in place of 0.15.
     """
+    if not hasattr(os, "SCHED_BATCH"):  # only Linux has it
+        yield
+        return
     policy = os.sched_getscheduler(0), os.sched_getparam(0)
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
