@@ -1,8 +1,10 @@
 """Finding a model by name, with a cache of the test's own and a hub on loopback."""
 
+import gc
 import hashlib
 import json
 import shutil
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
@@ -12,13 +14,14 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import _http
+from transformers import WhisperConfig
 
 from tests.support.engine import open_engine
 from tests.support.tiny import edit_config, save, tiny_model
 from whimbrel import LLM
 from whimbrel.checkpoint import open_checkpoint, open_config
 from whimbrel.checkpoint.hub import locate
-from whimbrel.core.errors import CheckpointError
+from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.quantize.job import Job
 
 NAME, COMMIT = "someone/tiny", "0" * 40
@@ -259,3 +262,61 @@ def test_a_repository_of_gguf_files_says_what_to_do(hub, config):
 def test_what_cannot_be_a_path(hub, text):
     with pytest.raises(CheckpointError, match=r"cannot open the model|neither a folder"):
         locate(text)
+
+
+def test_an_address_names_a_model(hub):
+    for site in ("https://huggingface.co", "http://www.huggingface.co", "huggingface.co", "hf.co"):
+        for rest in ("", "/", "?library=vllm", "#use", "/tree/main", "/blob/main/config.json"):
+            assert locate(f"{site}/{NAME}{rest}") == hub.snapshot
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        (f"{NAME}/tree/step-500", "main branch.*step-500"),
+        (f"{NAME}/resolve/main/tiny.gguf?download=true", "download tiny.gguf"),
+        (f"{NAME}/tree/main/checkpoint-500", "not the address of a model"),
+        ("datasets/squad", "not the address of a model"),
+        ("", "not the address of a model"),
+    ],
+)
+def test_an_address_of_something_else_is_refused(path, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        locate(f"https://huggingface.co/{path}")
+
+
+def test_no_progress_bar_is_drawn_after_a_download(hub, capsys, monkeypatch):
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # which shows them without a terminal
+    gc.disable()
+    try:
+        locate(NAME)
+        assert "Fetching" in capsys.readouterr().err
+    finally:
+        gc.enable()
+    gc.collect()
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "package", "advice"),
+    [
+        ({"device": "cuda"}, "triton", "cuda"),
+        ({"cpu_experts": True}, "torch", "cuda"),
+        ({"attention_backend": "flashinfer"}, "flashinfer", "flashinfer"),
+        ({"device": "torch:cpu"}, "torch", "torch"),
+        ({"tp": 2}, "greenlet", "distributed"),
+    ],
+)
+def test_a_missing_extra_is_named_before_any_download(hub, monkeypatch, flags, package, advice):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(SettingsError, match=f"package {package}: pip install .*{advice}"):
+        LLM(NAME, **flags)
+    assert hub.calls == 0
+
+
+def test_a_speech_model_is_not_downloaded_without_a_decoder(hub, monkeypatch):
+    WhisperConfig().save_pretrained(hub.repository)
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(SettingsError, match=r"whimbrel\[audio\]"):
+        LLM(NAME)
+    assert not list(hub.snapshot.glob("*.safetensors"))

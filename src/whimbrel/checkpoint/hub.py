@@ -2,10 +2,12 @@
 
 import glob
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from whimbrel.checkpoint.json_file import read_json
 from whimbrel.checkpoint.tensor_files import INDEX, PICKLED, SINGLE, indexed_files
@@ -26,6 +28,7 @@ _MODEL_FILES = (
 # Nearly every model has these, so with no list of its files they are assumed to exist.
 _USUAL_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
 _TIMEOUT_SECONDS = 10
+_ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^?#]*).*", re.IGNORECASE)
 
 
 def locate(
@@ -38,7 +41,8 @@ def locate(
 ) -> Path:
     """Return a local path unchanged, or the folder of a hub model's snapshot.
 
-    A cached copy that is known to be complete needs no network.
+    A hub model is given by its name or its address. A cached copy that is known to be complete
+    needs no network.
 
     `check` may refuse a download by its settings, before the weights are fetched. A draft needs no
     tokenizer, and may have its weights in PyTorch's format. With `config_only`, the folder may hold
@@ -52,10 +56,26 @@ def locate(
     except (OSError, RuntimeError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise CheckpointError(f"cannot open the model {model!r:.80}: {reason}") from error
+    if address := _ADDRESS.fullmatch(model):
+        model = _name_at(address[1])
     is_path = model.startswith((".", "/", "~")) or model.count("/") > 1 or model.endswith(".gguf")
     if is_path or not model:
         raise CheckpointError(f"there is no file or folder {model!r}")
     return _Repository(model, weights and not config_only, is_draft, config_only).snapshot(check)
+
+
+def _name_at(path: str) -> str:
+    """Return the model whose page, list of files or file is at `path` on huggingface.co."""
+    match path.strip("/").split("/"):
+        case ["" | "datasets" | "spaces" | "collections" | "models" | "docs" | "papers", *_]:
+            pass
+        case [*_, file] if file.endswith(".gguf"):
+            raise CheckpointError(f"download {file} from huggingface.co, and give its path")
+        case [_, _, "tree" | "blob" | "resolve" | "commit", revision, *_] if revision != "main":
+            raise CheckpointError(f"only a model's main branch can be named, not {revision!r}")
+        case [owner, name, "tree", _] | [owner, name, "blob" | "resolve", _, _] | [owner, name]:
+            return f"{owner}/{name}"
+    raise CheckpointError(f"huggingface.co/{path:.100} is not the address of a model")
 
 
 class _Repository:
@@ -175,8 +195,11 @@ class _Repository:
         from huggingface_hub import snapshot_download
 
         patterns = [glob.escape(name) for name in names]
-        with self._explaining():
-            folder = Path(snapshot_download(self._name, revision=commit, allow_patterns=patterns))
+        with self._explaining(), _closing_bars() as bar:
+            place = snapshot_download(
+                self._name, revision=commit, allow_patterns=patterns, tqdm_class=bar
+            )
+        folder = Path(place)
         for name in names:  # when the hub fails, that call may return whatever is cached
             if not (folder / name).exists():
                 raise CheckpointError(f"could not download {name} of {self._name!r}")
@@ -206,6 +229,24 @@ class _Repository:
         except Exception as error:  # the hub's transport errors share no base class
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             raise CheckpointError(f"could not download {name}: {reason}") from error
+
+
+@contextmanager
+def _closing_bars() -> Iterator[type[Any]]:
+    """Yield a class of progress bars that are all erased when the block ends.
+
+    The hub's client leaves its own open, and they are drawn again whenever they are collected.
+    """
+    from huggingface_hub.utils.tqdm import tqdm
+
+    with ExitStack() as bars:
+
+        class Bar(tqdm):
+            def __init__(self, *args: Any, **keywords: Any) -> None:
+                super().__init__(*args, **keywords | {"leave": False})  # type: ignore[no-untyped-call]
+                bars.callback(self.close)
+
+        yield Bar
 
 
 def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeAlias
 
 from whimbrel.checkpoint import Checkpoint
-from whimbrel.core.errors import SettingsError
+from whimbrel.core.extras import require_extra
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.engine.engine import Engine
@@ -32,7 +31,7 @@ def start_engine(
     check_config(checkpoint.config, settings)
     if settings.tp == 1:
         return Engine(checkpoint, settings, open_backend(settings, checkpoint), Ranks())
-    _require_extra()
+    require_extra("distributed", "tp")
     follow_unless_rank_0(model, settings)
     from whimbrel.distributed.rendezvous import Rendezvous
     from whimbrel.executor.leader import Leader
@@ -44,7 +43,7 @@ def start_engine(
 def follow_unless_rank_0(model: str, settings: EngineSettings) -> None:
     """Under `torchrun`, run as a follower and never return, unless this is rank 0."""
     if settings.tp > 1 and _torchrun_rank():
-        _require_extra()
+        require_extra("distributed", "tp")
         from whimbrel.distributed.rendezvous import Rendezvous
         from whimbrel.executor.follower import follow
 
@@ -66,11 +65,3 @@ def release_followers(settings: EngineSettings) -> None:
 def _torchrun_rank() -> int | None:
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
     return int(os.environ["RANK"]) if all(name in os.environ for name in names) else None
-
-
-def _require_extra() -> None:
-    for package in ("torch", "greenlet"):
-        if not find_spec(package):
-            raise SettingsError(
-                f'tp needs the package {package}: pip install "whimbrel[distributed]"'
-            )

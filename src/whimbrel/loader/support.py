@@ -1,9 +1,8 @@
 """Refuses a model that cannot run from its config, before any weight is downloaded."""
 
-from functools import partial
-
 from whimbrel.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.checkpoint.base import Json
+from whimbrel.core.extras import require_extra
 from whimbrel.core.settings import EngineSettings
 from whimbrel.models import read_config
 from whimbrel.models.base import ModelConfig
@@ -11,9 +10,25 @@ from whimbrel.models.base import ModelConfig
 
 def open_model(model: str, settings: EngineSettings) -> Checkpoint:
     """Open a model's checkpoint. Its weights are only downloaded if `check_with_draft` passes."""
-    return open_checkpoint(
-        model, settings.load_format, partial(check_with_draft, settings=settings)
-    )
+
+    def check(config: Json) -> None:
+        check_with_draft(config, settings)
+        if config.get("model_type") == "whisper":
+            require_extra("audio", "transcribing")
+
+    _check_extras(settings)
+    return open_checkpoint(model, settings.load_format, check)
+
+
+def _check_extras(settings: EngineSettings) -> None:
+    if settings.torch_device:
+        require_extra("torch", f"device {settings.device}")
+    elif settings.attention_backend == "flashinfer":
+        require_extra("flashinfer", "attention_backend flashinfer")
+    elif settings.device == "cuda" or settings.cpu_experts or settings.attention_backend != "auto":
+        require_extra("cuda", "the GPU")
+    if settings.tp > 1:
+        require_extra("distributed", "tp")
 
 
 def check_config(config: Json, settings: EngineSettings) -> ModelConfig:

@@ -6,13 +6,13 @@ from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from importlib.util import find_spec
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whimbrel.core.errors import RequestError, SettingsError
+from whimbrel.core.errors import RequestError
+from whimbrel.core.extras import require_extra
 from whimbrel.media.containers import Part, split_parts
 from whimbrel.ops.tensor import Array
 
@@ -45,8 +45,7 @@ _CORRELATED = 0.3  # below this, two channels have too little in common to cance
 
 
 def require_decoder() -> None:
-    if find_spec("av") is None:
-        raise SettingsError('transcribing needs the package av: pip install "whimbrel[audio]"')
+    require_extra("audio", "transcribing")
 
 
 def read_sound(data: bytes) -> Array:
