@@ -52,6 +52,11 @@ class LLM:
         """The context limit: the tokens that a prompt and its answer may have together."""
         return self._client.limits.context
 
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The fields of `SamplingParams` that the model sets, with their values."""
+        return dict(self._frontend.processor.defaults)
+
     def default_params(self, **changes: Any) -> SamplingParams:
         """Return the sampling settings that the model's authors recommend, with `changes`."""
         return self._frontend.default_params(**changes)

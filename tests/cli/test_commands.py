@@ -11,6 +11,8 @@ import transformers
 
 from tests.support import toy
 from tests.support.serving import serving, whimbrel
+from whimbrel import LLM
+from whimbrel.cli.options import answer_params
 
 TEXT = "Knots and ruffs — naïve 🐦\n" * 8
 
@@ -31,6 +33,38 @@ def test_generate_prints_only_the_answer_to_stdout(actor):
     assert whimbrel("generate", actor, "Hi", "--system=Be brief").stdout == "Two.\n"
     cut = whimbrel("generate", actor, "Hi #1", "--raw", "--max-tokens=1")
     assert cut.stdout == "One\n" and "cut at the length limit" in cut.stderr
+
+
+def test_generate_answers_all_of_a_pipe(model):
+    words = ["generate", model, "--temperature=0", "--max-tokens=8"]
+    piped, given = whimbrel(*words, input=TEXT), whimbrel(*words, TEXT, input="Unread")
+    assert (piped.returncode, piped.stdout) == (0, given.stdout)
+    assert re.search(r"prompt: \d+ tokens", given.stderr)[0] in piped.stderr
+
+
+@pytest.mark.parametrize(("text", "cause"), [("\n", "give a PROMPT"), ("naïve", "not valid UTF-8")])
+def test_a_pipe_is_checked_before_the_model_is_opened(text, cause):
+    result = whimbrel("generate", "./nowhere", input=text, encoding="latin-1")
+    assert result.returncode == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "wanted"),
+    [
+        ({"max_new_tokens": 9}, {}, {"temperature": 0.2}),
+        ({}, {"temperature": 1}, {"temperature": 1}),
+        ({"temperature": 1.0}, {}, {"temperature": 1.0}),
+        ({"top_p": 0.9}, {}, {"temperature": 1.0, "top_p": 0.9}),
+        ({"do_sample": False}, {"seed": 3}, {"temperature": 0.0, "seed": 3}),
+    ],
+)
+def test_answers_are_cool_unless_the_model_or_a_flag_says(tmp_path, capsys, config, flags, wanted):
+    (toy.babbler(tmp_path) / "generation_config.json").write_text(json.dumps(config))
+    with LLM(tmp_path, threads=1) as llm:
+        assert answer_params(llm, flags) == llm.default_params(**wanted)
+        assert llm.default_params().temperature != 0.2
+    shown = ", ".join(f"{name} {value}" for name, value in wanted.items())
+    assert f"sampling: {shown}\n" in capsys.readouterr().err
 
 
 def test_chat_keeps_the_conversation_and_survives_a_long_line(actor):

@@ -67,7 +67,7 @@ def test_served_names_leave_the_model_alone(line, names):
     [
         ("nonsense", "nonsense"),
         ("--nonsense", "--nonsense"),
-        ("generate m", "PROMPT"),
+        ("generate", "MODEL"),
         ("generate m p q", "q"),
         ("generate m '- a list'", "put -- before"),
         ("generate m p --temperatur 0", "the closest is --temperature"),

@@ -1,15 +1,18 @@
 """`whimbrel generate`."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 
 from whimbrel.cli import options
 from whimbrel.cli.terminal import show_answer
 from whimbrel.core.errors import SettingsError
+from whimbrel.core.text_file import decode_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help="What to answer.")
+    meaning = "What to answer. Default: all that is piped in."
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help=meaning)
     parser.add_argument("--raw", action="store_true", help="Skip the chat template.")
     options.add_answer_flags(parser)
     options.add_engine_flags(parser)
@@ -20,8 +23,16 @@ def run(args: Namespace) -> None:
     if args.raw and (args.system or args.chat_template):
         raise SettingsError("--raw skips the chat template, and so --system and --chat-template")
     sampling = options.sampling_flags(args)
+    prompt = _piped_prompt() if args.prompt is None else args.prompt
     messages = [{"role": "system", "content": args.system}] if args.system else []
-    messages.append({"role": "user", "content": args.prompt})
+    messages.append({"role": "user", "content": prompt})
     with options.open_llm(args) as llm:
-        params = llm.default_params(**sampling)
-        show_answer(llm.stream(args.prompt if args.raw else messages, params))
+        params = options.answer_params(llm, sampling)
+        show_answer(llm.stream(prompt if args.raw else messages, params))
+
+
+def _piped_prompt() -> str:
+    is_piped = sys.stdin is not None and not sys.stdin.isatty()
+    if is_piped and (text := decode_text(sys.stdin.buffer.read(), "the input")).strip():
+        return text
+    raise SettingsError("there is nothing to answer: give a PROMPT, or pipe one in")

@@ -5,6 +5,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from whimbrel.cli.terminal import note
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, choices_of
@@ -34,7 +35,7 @@ def add_answer_flags(parser: ArgumentParser) -> None:
     """Add the flags that `generate` and `chat` share."""
     add, own = parser.add_argument, "Default: the model's own"
     add("--max-tokens", type=int, metavar="N", help=f"The longest answer. {own}, or no limit.")
-    add("--temperature", type=float, metavar="T", help=f"0 is greedy. {own}.")
+    add("--temperature", type=float, metavar="T", help=f"0 is greedy. {own}, or 0.2.")
     add("--top-p", type=float, metavar="P", help=f"Nucleus sampling. {own}.")
     add("--seed", type=int, metavar="N", help="Makes sampling repeatable.")
     add("--system", metavar="TEXT", help="A system message.")
@@ -74,6 +75,15 @@ def sampling_flags(args: Namespace) -> dict[str, Any]:
     chosen["max_tokens"] = args.max_tokens
     SamplingParams(**chosen)
     return chosen
+
+
+def answer_params(llm: "LLM", flags: dict[str, Any]) -> SamplingParams:
+    """Choose the sampling settings of `generate` or `chat`, and show them."""
+    from whimbrel.text.generation_defaults import interactive_defaults
+
+    chosen = interactive_defaults(llm.sampling_defaults) | flags
+    note("sampling: " + ", ".join(f"{name} {value}" for name, value in given(**chosen).items()))
+    return llm.default_params(**chosen)
 
 
 def read_template(path: Path | None) -> str | None:

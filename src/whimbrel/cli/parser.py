@@ -63,7 +63,7 @@ class Parser(argparse.ArgumentParser):
         return known[name]
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
-        if action.nargs is None and arg_strings == ["--"]:  # a value, which Python 3.11 would drop
+        if action.nargs in (None, "?") and arg_strings == ["--"]:  # a value, which 3.11 would drop
             value = self._get_value(action, "--")
             self._check_value(action, value)
             return value

@@ -1,6 +1,7 @@
 """The sampling defaults in a checkpoint's generation_config.json."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from whimbrel.core.errors import RequestError
@@ -9,6 +10,9 @@ from whimbrel.core.sampling import SAMPLING_FIELDS, SamplingParams
 logger = logging.getLogger(__name__)
 
 _FIELDS = {field.config_key: field.name for field in SAMPLING_FIELDS if field.config_key}
+
+_RANDOMNESS = ("temperature", "top_p", "top_k", "min_p")
+_INTERACTIVE_TEMPERATURE = 0.2  # at the APIs' 1, small models ramble
 
 # Ways of decoding that are not built, each with the value that turns it off.
 _UNSUPPORTED = {
@@ -40,3 +44,9 @@ def sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
         if config.get(key) not in (None, off):
             logger.warning("generation_config.json sets %s, which is not supported", key)
     return defaults
+
+
+def interactive_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return how `chat`, `generate` and the page sample: as the model's `defaults` say, or cool."""
+    named = {name: defaults[name] for name in _RANDOMNESS if name in defaults}
+    return {"temperature": 1.0 if named else _INTERACTIVE_TEMPERATURE} | named
