@@ -24,6 +24,7 @@ from whimbrel.server.guard import KeyGuard, OriginGuard
 from whimbrel.server.request_ids import HEADERS, RequestIds
 from whimbrel.server.service import Service
 from whimbrel.text.chat import Json
+from whimbrel.text.generation_defaults import interactive_defaults
 
 
 def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> ASGIApp:
@@ -32,6 +33,7 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         "created": int(time.time()),
         "owned_by": "whimbrel",
         "max_model_len": service.engine.limits.context,
+        "interactive_defaults": interactive_defaults(service.processor.defaults),  # for the page
     }
 
     async def models(_: Request) -> Response:

@@ -9,10 +9,11 @@ from importlib.resources import files
 @cache
 def assemble() -> tuple[str, str]:
     """The HTML, and a content security policy under which only our own script can run."""
-    html, style, script = (
+    html, style, *scripts = (
         (files(__name__) / name).read_text("utf-8")
-        for name in ("index.html", "style.css", "chat.js")
+        for name in ("index.html", "style.css", "markdown.js", "saved.js", "chat.js")
     )
+    script = "\n".join(['"use strict";', *scripts])
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f"<script>{script}</script>")
     policy = (

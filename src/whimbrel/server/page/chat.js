@@ -1,11 +1,10 @@
-"use strict";
-
 // Whatever a model or the server says enters the page as a text node, never as HTML.
 
 const $ = (id) => document.getElementById(id);
 const CHART = { width: 240, height: 64, points: 60 };
 
-let conversation = [];
+let conversation; // the one that is shown
+let defaults = null; // the sampling settings for fields left empty, once the server has named them
 let running = null; // the AbortController of the answer being written
 
 async function call(path, options = {}) {
@@ -37,12 +36,18 @@ async function* chunks(response) {
   }
 }
 
-function request(messages) {
+function request(turns, question) {
   const system = $("system").value.trim();
+  const messages = turns.flatMap((turn) => [
+    { role: "user", content: turn.question },
+    { role: "assistant", content: turn.answer },
+  ]);
+  if (system) messages.unshift({ role: "system", content: system });
   const body = {
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+    messages: [...messages, { role: "user", content: question }],
     stream: true,
     stream_options: { include_usage: true, continuous_usage_stats: true },
+    ...defaults,
   };
   for (const [name, value] of new FormData($("settings"))) {
     if (value !== "") body[name] = Number(value);
@@ -50,17 +55,73 @@ function request(messages) {
   return JSON.stringify(body);
 }
 
-function add(parent, className, text = "") {
-  const element = parent.appendChild(document.createElement("div"));
-  element.className = className;
-  if (text) element.append(text);
-  return element;
+// Replaces only the blocks that changed, so that the others can be selected while an answer grows.
+function showMarkdown(parent, text) {
+  const [old, fresh] = [[...parent.children], renderMarkdown(text)];
+  fresh.forEach((node, index) => {
+    if (!old[index]) parent.append(node);
+    else if (!old[index].isEqualNode(node)) old[index].replaceWith(node);
+  });
+  old.slice(fresh.length).forEach((node) => node.remove());
 }
 
-// By appending, so that text can be selected while it grows.
-function grow(element, text) {
-  if (element.firstChild) element.firstChild.appendData(text.slice(element.firstChild.length));
-  else if (text) element.append(text);
+// Adds a question and its answer to the log, and returns a function that draws the answer again.
+function showTurn(turn) {
+  const div = (className, ...children) => element("div", { className }, children);
+  const [reasoning, answer, note] = ["reasoning", "answer", "note"].map((it) => div(it));
+  const fold = element("details", {}, [element("summary", {}, ["Reasoning"]), reasoning]);
+  $("log").append(div("turn user", turn.question), div("turn assistant", fold, answer, note));
+  function draw() {
+    fold.hidden = !turn.reasoning.trim();
+    showMarkdown(reasoning, turn.reasoning);
+    showMarkdown(answer, turn.answer);
+    note.textContent = turn.note;
+  }
+  draw();
+  return draw;
+}
+
+function showConversation(chosen) {
+  conversation = chosen;
+  markCurrent(chosen);
+  for (const [name, value] of Object.entries(chosen.settings ?? {})) {
+    $("settings").elements[name].value = value;
+  }
+  $("log").replaceChildren();
+  chosen.turns.forEach(showTurn);
+  $("log").scrollTop = $("log").scrollHeight;
+  showSaved();
+}
+
+function switchTo(chosen) {
+  running?.abort();
+  showError(null);
+  showConversation(chosen);
+}
+
+function showSaved() {
+  const rows = savedConversations().map(({ id, turns }) => {
+    const title = turns[0].question.slice(0, 80);
+    const open = element("button", { ariaCurrent: id === conversation.id }, [title]);
+    const remove = element("button", { ariaLabel: `Delete ${title}`, title: "Delete" }, ["×"]);
+    open.onclick = () => id === conversation.id || switchTo(loadConversation(id));
+    remove.onclick = () => {
+      const deleted = id === conversation.id ? conversation : { id };
+      if (deleted === conversation) switchTo(newConversation());
+      save(Object.assign(deleted, { turns: [] })); // so that an answer which ends does not restore it
+    };
+    return element("li", {}, [open, remove]);
+  });
+  $("saved").replaceChildren(...rows);
+}
+
+function save(changed) {
+  try {
+    saveConversation(changed);
+  } catch (error) {
+    showError(new Error(`This conversation could not be saved: ${error.message}`));
+  }
+  showSaved();
 }
 
 function showError(error) {
@@ -93,47 +154,54 @@ function showFigures(samples, usage) {
 }
 
 async function ask(question) {
-  const log = $("log");
-  const turns = conversation;
-  const asked = { role: "user", content: question };
-  const shown = [add(log, "turn user", question), add(log, "turn assistant")];
-  const [reasoning, answer, note] = ["reasoning", "answer", "note"].map((it) => add(shown[1], it));
+  const [log, owner] = [$("log"), conversation];
+  const options = { method: "POST", body: request(owner.turns, question), signal: running.signal };
+  const turn = { question, reasoning: "", answer: "", note: "" };
+  function saveAsStopped() {
+    turn.note = "Stopped.";
+    save(owner);
+  }
+  const drawTurn = showTurn(turn);
   const [sent, samples] = [performance.now(), []];
-  const said = { reasoning: "", answer: "", usage: null };
-  let frame = null;
+  let [frame, latestUsage] = [null, null];
   // Once a frame, however fast chunks come, or the page would have no time left for its buttons.
   function draw() {
     frame = null;
     const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-    grow(reasoning, said.reasoning);
-    grow(answer, said.answer);
+    drawTurn();
     if (follows) log.scrollTop = log.scrollHeight;
-    showFigures(samples, said.usage);
+    showFigures(samples, latestUsage);
   }
   log.scrollTop = log.scrollHeight;
+  owner.turns.push(turn);
+  owner.settings = { ...Object.fromEntries(new FormData($("settings"))), system: $("system").value };
+  save(owner);
+  addEventListener("pagehide", saveAsStopped);
   try {
-    const options = { method: "POST", body: request([...turns, asked]), signal: running.signal };
     for await (const { choices, usage } of chunks(await call("v1/chat/completions", options))) {
       if (!choices.length) continue;
       const [{ delta, finish_reason }] = choices;
-      said.reasoning += delta.reasoning_content ?? "";
-      said.answer += delta.content ?? "";
-      said.usage = usage;
-      if (finish_reason === "length") note.append("Cut at the length limit.");
+      turn.reasoning += delta.reasoning_content ?? "";
+      turn.answer += delta.content ?? "";
+      latestUsage = usage;
+      if (finish_reason === "length") turn.note = "Cut at the length limit.";
       samples.push({ time: performance.now() - sent, tokens: usage.completion_tokens });
       frame ??= requestAnimationFrame(draw);
     }
   } catch (error) {
-    if (error.name === "AbortError") note.append("Stopped.");
-    else showError(error);
-    if (!samples.length) {
-      // Nothing came of it, so the question goes back to be sent again.
-      shown.forEach((element) => element.remove());
-      $("prompt").value ||= question;
-      return;
-    }
+    turn.note = "Stopped.";
+    if (error.name !== "AbortError") showError(error);
   }
-  turns.push(asked, { role: "assistant", content: said.answer });
+  removeEventListener("pagehide", saveAsStopped);
+  if (samples.length) {
+    draw();
+  } else {
+    // Nothing came of it, so the question goes back to be sent again.
+    owner.turns.pop();
+    $("prompt").value ||= question;
+    if (owner === conversation) [...log.children].slice(-2).forEach((node) => node.remove());
+  }
+  save(owner);
 }
 
 function setRunning(controller) {
@@ -144,7 +212,12 @@ function setRunning(controller) {
 
 async function showModel() {
   try {
-    $("model").textContent = (await (await call("v1/models")).json()).data[0].id;
+    const [model] = (await (await call("v1/models")).json()).data;
+    $("model").textContent = model.id;
+    defaults = model.interactive_defaults;
+    for (const [name, value] of Object.entries(defaults)) {
+      $("settings").elements[name].placeholder = value;
+    }
     showError(null);
   } catch (error) {
     showError(error);
@@ -158,6 +231,7 @@ $("composer").addEventListener("submit", async (event) => {
   $("prompt").value = "";
   showError(null);
   setRunning(new AbortController());
+  if (!defaults) await showModel();
   await ask(question);
   setRunning(null);
 });
@@ -168,11 +242,18 @@ $("prompt").addEventListener("keydown", (event) => {
   }
 });
 $("stop").addEventListener("click", () => running?.abort());
-$("clear").addEventListener("click", () => {
-  running?.abort();
-  conversation = [];
-  $("log").replaceChildren();
-  showError(null);
+$("clear").addEventListener("click", () => switchTo(newConversation()));
+$("log").addEventListener("click", async ({ target }) => {
+  if (!target.matches(".copy")) return;
+  await navigator.clipboard.writeText(target.closest("figure").querySelector("pre").textContent);
+  target.textContent = "Copied";
+  setTimeout(() => (target.textContent = "Copy"), 1500);
+});
+// Another tab saved something. If it was this conversation, the next turn must follow that one.
+addEventListener("storage", ({ key }) => {
+  if (running || key !== SAVED.prefix + conversation.id) showSaved();
+  else showConversation(loadConversation(conversation.id) ?? newConversation());
 });
 $("key").addEventListener("change", showModel);
+showConversation(currentConversation() ?? newConversation());
 showModel();
