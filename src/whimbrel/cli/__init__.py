@@ -18,10 +18,19 @@ from whimbrel.core.logs import LogSettings
 
 logger = logging.getLogger(__name__)
 
-_COMMANDS = (
-    *("generate", "chat", "serve", "batch", "bench"),
-    *("check", "perplexity", "quantize", "transcribe", "info"),
-)
+_MODEL = "Qwen/Qwen3-0.6B"
+_COMMANDS = {  # with an example of each one's arguments
+    "generate": f'{_MODEL} "Why is the sky blue?"',
+    "chat": f"{_MODEL} --quantization int8",
+    "serve": f"{_MODEL} --port 8000 --max-model-len 8192",
+    "batch": f"{_MODEL} -i requests.jsonl -o answers.jsonl",
+    "bench": f"{_MODEL} --json",
+    "check": f"{_MODEL} --config-only",
+    "perplexity": f"{_MODEL} book.txt",
+    "quantize": f"{_MODEL} qwen3-awq",
+    "transcribe": "openai/whisper-tiny talk.wav --response-format srt",
+    "info": "",
+}
 
 
 def main() -> None:
@@ -46,11 +55,13 @@ def main() -> None:
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """Parse a command line. A mistake in it exits with status 2."""
     root = Parser(prog="whimbrel", description="Run large language models on CPUs and GPUs.")
+    root.epilog = _example("generate")
+    root.add_argument("--version", action="store_true", help="Show the version.")
     parsers = root.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     for name in _COMMANDS:
         module = import_module(f"whimbrel.cli.{name}")
         summary = module.run.__doc__
-        parser = parsers.add_parser(name, help=summary, description=summary)
+        parser = parsers.add_parser(name, help=summary, description=summary, epilog=_example(name))
         parser.set_defaults(run=module.run)
         module.add_arguments(parser)
 
@@ -59,13 +70,20 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     if not words:
         root.exit(2, root.format_help())
     if words[0] not in _COMMANDS:
-        root.parse_args(words[:1])  # exits, with the help or an error
+        root.parse_args(words[:1])  # exits with the help or an error, unless it is --version
+        print("whimbrel", import_module("whimbrel").__version__)
+        root.exit()
     return parsers.choices[words[0]].parse_command(words[1:])
+
+
+def _example(command: str) -> str:
+    return f"example:\n  whimbrel {command} {_COMMANDS[command]}".rstrip()
 
 
 def run(args: argparse.Namespace) -> None:
     """Run a parsed command. Under `torchrun` only rank 0 does; the other ranks serve it."""
-    if getattr(args, "tp", 1) == 1 or not args.model or getattr(args, "config_only", False):
+    loads_nothing = getattr(args, "config_only", False) or getattr(args, "dry_run", False)
+    if getattr(args, "tp", 1) == 1 or not args.model or loads_nothing:
         args.run(args)
         return
     from whimbrel.executor.starting import follow_unless_rank_0, release_followers

@@ -1,20 +1,23 @@
 """Arguments and flags that several commands share."""
 
+import json
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import asdict, fields
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whimbrel.cli.terminal import note
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.core.settings import EngineSettings, choices_of
+from whimbrel.core.settings import SERVING, EngineSettings, choices_of
 from whimbrel.core.text_file import read_text
 
 if TYPE_CHECKING:
     from whimbrel.llm import LLM
 
 MODEL_HELP = "A Hugging Face name, a checkpoint folder or a .gguf file."
+_TYPES: dict[str, Any] = {"N": int, "X": float, "JSON": json.loads, "NAME": str}
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -22,8 +25,8 @@ def add_model(parser: ArgumentParser) -> None:
 
 
 def add_chat_template(parser: ArgumentParser) -> None:
-    meaning = "A Jinja or JSON file to use as the template."
-    parser.add_argument("--chat-template", type=Path, metavar="FILE", help=meaning)
+    meaning = "A Jinja or JSON file to use as the template, or the template's own text."
+    parser.add_argument("--chat-template", metavar="FILE", help=meaning)
 
 
 def add_served_names(parser: ArgumentParser) -> None:
@@ -42,26 +45,27 @@ def add_answer_flags(parser: ArgumentParser) -> None:
     add_chat_template(parser)
 
 
-def add_engine_flags(parser: ArgumentParser) -> None:
-    """Add a flag for each field of `EngineSettings`."""
-    group = parser.add_argument_group("engine flags")
+def add_engine_flags(parser: ArgumentParser, *, serving: bool = False) -> None:
+    """Add a flag for each field of `EngineSettings`, under its heading. Some are for `serving`."""
+    group_for = cache(parser.add_argument_group)
     for field in fields(EngineSettings):
+        heading, metavar = field.metadata["heading"], field.metadata["metavar"]
+        if heading == SERVING and not serving:
+            continue
         kind: dict[str, Any]
         if field.type is bool:
             kind = {"action": BooleanOptionalAction}
         elif choices := choices_of(field):
             kind = {"choices": choices}
-        elif field.metadata["largest"]:
-            kind = {"type": int, "metavar": "N"}
         else:
-            kind = {"metavar": "NAME"}
-        flag = "--" + field.name.replace("_", "-")
+            kind = {"type": _TYPES[metavar], "metavar": metavar}
+        flag, group = "--" + field.name.replace("_", "-"), group_for(heading)
         group.add_argument(flag, default=field.default, help=field.metadata["help"], **kind)
 
 
 def engine_settings(args: Namespace) -> EngineSettings:
-    values = {field.name: getattr(args, field.name) for field in fields(EngineSettings)}
-    return EngineSettings(**values)
+    names = [field.name for field in fields(EngineSettings) if field.name in args]
+    return EngineSettings(**{name: getattr(args, name) for name in names})
 
 
 def served_names(args: Namespace) -> list[str]:
@@ -86,8 +90,11 @@ def answer_params(llm: "LLM", flags: dict[str, Any]) -> SamplingParams:
     return llm.default_params(**chosen)
 
 
-def read_template(path: Path | None) -> str | None:
-    source = None if path is None else read_text(path)
+def read_template(path: str | None) -> str | None:
+    """The text of `--chat-template`, which is a file's path or that text itself."""
+    if path is None or "{{" in path or "{%" in path:
+        return path
+    source = read_text(Path(path))
     if source == "":
         raise SettingsError(f"the chat template {path} is empty")
     return source

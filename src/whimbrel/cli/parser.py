@@ -5,7 +5,21 @@ import difflib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
+
+from whimbrel.core.errors import WhimbrelError
+
+
+class Flag(NamedTuple):
+    name: str  # with its dashes, and any dotted keys
+    value: str | None
+
+
+class Line(NamedTuple):
+    """A command's words: its flags, and each other word with the list flag that it follows."""
+
+    flags: list[Flag]
+    bare: list[tuple[str, str | None]]
 
 
 class Parser(argparse.ArgumentParser):
@@ -13,15 +27,23 @@ class Parser(argparse.ArgumentParser):
 
     Unlike in plain `argparse`, a flag's value may start with a dash, as API keys do, and a flag
     with several values (`nargs="+"`) leaves the command the positional arguments that it needs.
+    A long flag may have `_` for `-`.
     """
 
     def __init__(self, **keywords: Any) -> None:
         formatter = partial(_HelpFormatter, max_help_position=30)
         super().__init__(allow_abbrev=False, formatter_class=formatter, **keywords)
         self.register("type", int, _integer)
+        # Flags that `rewrite` replaces before they are parsed, and whether each takes a value.
+        self.foreign: dict[str, bool] = {}
+        self.rewrite: Callable[[Line], Line] = lambda line: line
 
     def parse_command(self, words: Sequence[str]) -> argparse.Namespace:
-        flags, bare = self._split(words)
+        try:
+            named, bare = self.rewrite(self._split(words))
+        except WhimbrelError as error:
+            self.error(str(error))
+        flags = [name if value is None else f"{name}={value}" for name, value in named]
         surplus = len(bare) - sum(not action.option_strings for action in self._actions)
         positionals: list[str] = []
         more_values: list[tuple[str, str]] = []
@@ -35,32 +57,46 @@ class Parser(argparse.ArgumentParser):
             getattr(args, dest).append(word)
         return args
 
-    def _split(self, words: Sequence[str]) -> tuple[list[str], list[tuple[str, str | None]]]:
-        """The flags as `--flag=value`, and each other word with the list flag that it follows."""
-        flags: list[str] = []
-        bare: list[tuple[str, str | None]] = []
-        open_list, rest = None, iter(words)
+    def knows(self, name: str) -> bool:
+        return name in self.foreign or name in self._option_string_actions
+
+    def takes_value(self, name: str, place: str = "") -> bool:
+        """Whether a flag has a value. An unknown one is an error, which says `place` after it."""
+        if name in self.foreign:
+            return self.foreign[name]
+        if name not in (own := self._option_string_actions):
+            if close := difflib.get_close_matches(name, [*own, *self.foreign], n=1):
+                self.error(f"no such flag: {name}{place}; the closest is {close[0]}")
+            advice = place or "; if it is an argument, put -- before it"
+            self.error(f"no such flag: {name!r:.60}{advice}")
+        return own[name].nargs != 0
+
+    def _split(self, words: Sequence[str]) -> Line:
+        line, open_list, rest = Line([], []), None, iter(words)
         for word in rest:
             if word == "--":
-                bare += [(each, None) for each in rest]
+                line.bare.extend((each, None) for each in rest)
             elif word == "-" or not word.startswith("-"):
-                bare.append((word, open_list))
+                line.bare.append((word, open_list))
             else:
-                name = word.partition("=")[0] if word.startswith("--") else word[:2]
-                action = self._find_flag(name, word)
-                value = next(rest, None) if word == name and action.nargs != 0 else None
-                flags.append(word if value is None else f"{name}={value}")
-                open_list = action.dest if action.nargs == "+" else None
-        return flags, bare
+                name, value = self._read_flag(word)
+                if self.takes_value(name.partition(".")[0]) and value is None:
+                    value = next(rest, None)
+                line.flags.append(Flag(name, value))
+                action = self._option_string_actions.get(name)
+                open_list = action.dest if action and action.nargs == "+" else None
+        return line
 
-    def _find_flag(self, name: str, word: str) -> argparse.Action:
-        known = self._option_string_actions
-        if name not in known:
-            if close := difflib.get_close_matches(name, known, n=1):
-                self.error(f"no such flag: {name}; the closest is {close[0]}")
-            shown = name if name.startswith("--") else word  # a flag's value may be a secret
-            self.error(f"no such flag: {shown!r:.60}; if it is an argument, put -- before it")
-        return known[name]
+    def _read_flag(self, word: str) -> Flag:
+        """Split `--flag=value` or `-fvalue`. A value that is the next word is left as `None`."""
+        name, equals, value = word.partition("=")
+        flag, dot, keys = name.partition(".")
+        if word.startswith("--") or flag in self.foreign or len(name) == 2:
+            return Flag(flag.replace("_", "-") + dot + keys, value if equals else None)
+        is_attached = word[:2] in self._option_string_actions or (
+            word[:2] in self.foreign and word[2].isdigit()
+        )
+        return Flag(word[:2], word[2:]) if is_attached else Flag(name, None)
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
         if action.nargs in (None, "?") and arg_strings == ["--"]:  # a value, which 3.11 would drop
@@ -73,7 +109,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
 
-class _HelpFormatter(argparse.HelpFormatter):
+class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
     """Keeps the usage to one line, and names a flag's default unless its help does."""
 
     def add_usage(

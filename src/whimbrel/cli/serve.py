@@ -13,21 +13,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from whimbrel.cli import options, tls
-from whimbrel.cli.parser import in_range
+from whimbrel.cli import options, switching, tls
+from whimbrel.cli.parser import Parser, in_range
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.logs import LogSettings, request_logger
 
 logger = logging.getLogger(__name__)
 
-_KEY_VARIABLES = ("WHIMBREL_API_KEY", "VLLM_API_KEY")
+_KEY_VARIABLES = ("WHIMBREL_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY")
+_NOT_SETTINGS = ("run", "notes", "dry_run", "config")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _CONTAINER_FILES = (Path("/.dockerenv"), Path("/run/.containerenv"))  # Docker's and Podman's
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     options.add_model(parser)
-    add, variables = parser.add_argument, ", or else ".join(_KEY_VARIABLES)
+    add = parser.add_argument_group("server").add_argument
+    variables = ", or else ".join(_KEY_VARIABLES)
     add("--host", default="127.0.0.1", help="The address to listen on.")
     add("--port", type=in_range(int, 0, 65535), default=8000, help="0 takes any free one.")
     add("--api-key", metavar="KEY", help=f"The API key. Default: {variables}.")
@@ -39,7 +41,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--drain-timeout", type=in_range(int, 0, 86400), default=30, metavar="N", help=meaning)
     _add_log_flags(parser)
     tls.add_flags(parser)
-    options.add_engine_flags(parser)
+    meaning = "Print the resolved settings as JSON, and end. It reads no model."
+    parser.add_argument("--dry-run", action="store_true", help=meaning)
+    options.add_engine_flags(parser, serving=True)
+    switching.accept_other_engines(parser)
 
 
 def _add_log_flags(parser: ArgumentParser) -> None:
@@ -55,8 +60,16 @@ def run(args: Namespace) -> None:
     LogSettings(getattr(logging, args.log_level.upper()), args.log_format == "json").apply()
     request_logger.disabled = not args.log_requests
     host, port, api_key = args.host, args.port, _find_key(args.api_key)
-    settings, template = options.engine_settings(args), options.read_template(args.chat_template)
+    settings = options.engine_settings(args)
     origins = [origin for given in args.allowed_origins or () for origin in _origins(given)]
+    for note in args.notes:
+        logger.warning("%s", note)
+    if args.dry_run:
+        resolved = {name: value for name, value in vars(args).items() if name not in _NOT_SETTINGS}
+        resolved |= {"served_model_name": options.served_names(args), "allowed_origins": origins}
+        print(json.dumps(resolved | {"api_key": api_key and "(hidden)"}, indent=2, default=str))
+        return
+    template = options.read_template(args.chat_template)
     context = tls.load_context(args)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     _allow_many_connections()

@@ -4,10 +4,12 @@
 
 import os
 from dataclasses import Field, dataclass, field, fields
+from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 from whimbrel.core.cache import GroupCapacity
-from whimbrel.core.errors import SettingsError
+from whimbrel.core.errors import RequestError, SettingsError
+from whimbrel.core.sampling import SAMPLING_FIELDS, SamplingParams
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["int4", "int8", "fp8"]
@@ -20,9 +22,25 @@ _DEVICES = "auto", "cpu", "cuda", "reference", "torch:DEVICE"
 _LARGEST_TREE = 32  # nodes, of which a mask's 31 bits can tell all but the last apart
 
 
-def _flag(default: object, meaning: str, *, largest: int | None = None) -> Any:
+def _flag(
+    heading: str,
+    default: object,
+    meaning: str,
+    *,
+    largest: int | None = None,
+    metavar: str = "NAME",
+) -> Any:
     """Declare a field with its help text. One with a `largest` is a positive integer."""
-    return field(default=default, metadata={"help": meaning, "largest": largest})
+    metadata = {"heading": heading, "help": meaning, "largest": largest}
+    return field(default=default, metadata=metadata | {"metavar": "N" if largest else metavar})
+
+
+SERVING = "defaults and requirements"  # the heading of the flags that only `serve` and `LLM` take
+_model = partial(_flag, "model and device")
+_memory = partial(_flag, "memory and batching")
+_speculation = partial(_flag, "speculation")
+_parallel = partial(_flag, "parallelism")
+_serving = partial(_flag, SERVING)
 
 
 def choices_of(setting: Field[Any]) -> tuple[str, ...]:
@@ -41,6 +59,8 @@ def _check(setting: Field[Any], value: object) -> None:
         raise SettingsError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     if setting.type is bool and type(value) is not bool:
         raise SettingsError(f"{name} must be True or False, not {value!r}")
+    if setting.metadata["metavar"] == "JSON" and not isinstance(value, dict):
+        raise SettingsError(f"{name} must be a JSON object, not {value!r:.40}")
     if largest:
         if type(value) is not int or value < 1:
             raise SettingsError(f"{name} must be a positive integer, not {value!r}")
@@ -55,56 +75,89 @@ class EngineSettings:
     A size left at `None` is chosen from the machine and the model.
     """
 
-    device: str = _flag(
+    device: str = _model(
         "auto", "auto, cpu, cuda, torch:DEVICE (plain PyTorch) or reference (NumPy)."
     )
-    dtype: DType = _flag("auto", "float32 is the exact, slower mode.")
-    quantization: Quantization | None = _flag(
+    dtype: DType = _model("auto", "float32 is the exact, slower mode.")
+    quantization: Quantization | None = _model(
         None, "Applied while loading a float checkpoint. Default: run what is stored."
     )
-    kv_cache_dtype: KvCacheDType = _flag("auto", "fp8 halves the KV cache.")
-    indexer_dtype: IndexerDType = _flag(
+    kv_cache_dtype: KvCacheDType = _memory("auto", "fp8 halves the KV cache.")
+    indexer_dtype: IndexerDType = _model(
         "auto", "The keys of sparse attention's indexer. Default: fp8, or exact with float32."
     )
-    attention_backend: AttentionBackend = _flag("auto", "The attention kernels of a GPU.")
-    max_model_len: int | None = _flag(
+    attention_backend: AttentionBackend = _model("auto", "The attention kernels of a GPU.")
+    max_model_len: int | None = _memory(
         None, "The context limit, in tokens. Default: the model's, if memory allows.", largest=2**30
     )
-    max_total_tokens: int | None = _flag(
+    max_total_tokens: int | None = _memory(
         None, "The size of the KV cache. Default: what memory allows.", largest=2**30
     )
-    max_num_batched_tokens: int | None = _flag(None, "The token budget of one step.", largest=2**18)
-    max_num_seqs: int | None = _flag(None, "The requests that may run at once.", largest=2**13)
-    prefix_cache: bool = _flag(True, "Reuse the KV cache of prompts that start alike.")
-    max_state_snapshots: int | None = _flag(
+    gpu_memory_utilization: float | None = _memory(
+        None, "The share of a GPU's memory to use in all. Default: what is free.", metavar="X"
+    )
+    kv_cache_memory_bytes: int | None = _memory(
+        None, "The most memory for the caches of each rank.", largest=2**50
+    )
+    max_num_batched_tokens: int | None = _memory(
+        None, "The token budget of one step.", largest=2**18
+    )
+    max_num_seqs: int | None = _memory(None, "The requests that may run at once.", largest=2**14)
+    prefix_cache: bool = _memory(True, "Reuse the KV cache of prompts that start alike.")
+    max_state_snapshots: int | None = _memory(
         None,
         "Recurrent states that the prefix cache has room for. Default: what memory allows.",
         largest=2**20,
     )
-    threads: int | None = _flag(
+    threads: int | None = _model(
         None, "For each rank. Default: the physical cores that this process may use.", largest=1024
     )
-    speculative: str | None = _flag(None, "ngram, mtp, or a draft model or EAGLE head.")
-    speculative_steps: int | None = _flag(
+    speculative: str | None = _speculation(None, "ngram, mtp, or a draft model or EAGLE head.")
+    speculative_steps: int | None = _speculation(
         None, "The greatest depth of a draft, in tokens.", largest=_LARGEST_TREE - 1
     )
-    speculative_topk: int | None = _flag(None, "Branches at each step; 1 is a chain.", largest=8)
-    speculative_tokens: int | None = _flag(
+    speculative_topk: int | None = _speculation(
+        None, "Branches at each step; 1 is a chain.", largest=8
+    )
+    speculative_tokens: int | None = _speculation(
         None, "The nodes of a tree that are verified, the root included.", largest=_LARGEST_TREE
     )
-    speculative_adaptive: bool = _flag(
+    speculative_adaptive: bool = _speculation(
         True, "Draft only as deep as measured acceptance and cost make worthwhile."
     )
-    tp: int = _flag(1, "Ranks, each a process with a share of the model.", largest=1024)
-    dp: int = _flag(
+    tp: int = _parallel(1, "Ranks, each a process with a share of the model.", largest=1024)
+    dp: int = _parallel(
         1, "Replicas of attention, each with its own requests. It divides --tp.", largest=1024
     )
-    ep: int = _flag(1, "Groups of ranks that own different experts. It divides --tp.", largest=1024)
-    two_batch_overlap: bool = _flag(
+    ep: int = _parallel(
+        1, "Groups of ranks that own different experts. It divides --tp.", largest=1024
+    )
+    two_batch_overlap: bool = _parallel(
         False, "Compute one micro-batch during the all-to-all of the other."
     )
-    cpu_experts: bool = _flag(False, "Run routed experts on the CPU, and the rest on the GPU.")
-    load_format: LoadFormat = _flag("auto", "dummy makes random weights, for benchmarks.")
+    cpu_experts: bool = _parallel(False, "Run routed experts on the CPU, and the rest on the GPU.")
+    load_format: LoadFormat = _model("auto", "dummy makes random weights, for benchmarks.")
+    seed: int | None = _serving(
+        None, "Draws a seed for each request that has none, so that a run repeats.", metavar="N"
+    )
+    generation_config: Literal["auto", "vllm"] = _serving(
+        "auto", "vllm drops the model's sampling defaults."
+    )
+    override_generation_config: dict[str, Any] | None = _serving(
+        None, 'Sampling defaults, such as {"temperature": 0.6}.', metavar="JSON"
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = _serving(
+        None, "Variables of the chat template, unless a request sets them.", metavar="JSON"
+    )
+    require_quantization: str | None = _serving(
+        None, "Refuse a checkpoint that is not stored in this format, such as awq."
+    )
+    require_tool_format: bool = _serving(
+        False, "Refuse a chat template that has no known format of tool calls."
+    )
+    require_reasoning_format: bool = _serving(
+        False, "Refuse a chat template that has no known format of reasoning."
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -117,7 +170,25 @@ class EngineSettings:
             raise SettingsError(
                 f"speculative takes ngram, mtp or a model, not {self.speculative!r}"
             )
+        share = self.gpu_memory_utilization
+        if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
+            message = f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
+            raise SettingsError(message)
+        try:
+            SamplingParams(seed=self.seed, **self.sampling_overrides())
+        except RequestError as error:
+            source = "" if error.field == "seed" else "override_generation_config: "
+            raise SettingsError(f"{source}{error}") from None
         self.check_combinations()
+
+    def sampling_overrides(self) -> dict[str, Any]:
+        """`override_generation_config`, as keywords of `SamplingParams`."""
+        names = {each.config_key: each.name for each in SAMPLING_FIELDS if each.config_key}
+        given = self.override_generation_config or {}
+        for key in given.keys() - names:
+            known = ", ".join(names)
+            raise SettingsError(f"override_generation_config has no key {key!r}; it has {known}")
+        return {names[key]: value for key, value in given.items()}
 
     @property
     def torch_device(self) -> str:
@@ -186,6 +257,10 @@ class EngineSettings:
             ),
             f"tp runs its ranks on device cpu or cuda, not {self.device}": (
                 self.tp > 1 and self.torch_device
+            ),
+            f"gpu_memory_utilization is for device cuda: on {self.device}, give "
+            "kv_cache_memory_bytes": (
+                self.gpu_memory_utilization and self.torch_device not in ("", "cpu")
             ),
             "ep, two_batch_overlap and cpu_experts need a model with experts": (
                 not has_experts and (self.ep > 1 or self.cpu_experts)

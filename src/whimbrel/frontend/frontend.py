@@ -35,7 +35,7 @@ class Frontend:
         checkpoint = open_model(client.model, client.settings)
         client.launch()
         try:
-            self.processor = InputProcessor(checkpoint, chat_template)
+            self.processor = InputProcessor(checkpoint, chat_template, client.settings)
             self._transcriber = Transcriber(checkpoint, self.processor)
             logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
             client.start(checkpoint, self.processor)

@@ -3,6 +3,7 @@
 import itertools
 import operator
 import os
+import random
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.settings import EngineSettings
 from whimbrel.frontend.borders import message_borders
 from whimbrel.frontend.request_state import RequestState
 from whimbrel.text.chat import Chat
@@ -64,8 +66,12 @@ class InputProcessor:
     """A checkpoint's tokenizer, chat template and sampling defaults."""
 
     def __init__(
-        self, checkpoint: Checkpoint, chat_template: str | os.PathLike[str] | None = None
+        self,
+        checkpoint: Checkpoint,
+        chat_template: str | os.PathLike[str] | None = None,
+        settings: EngineSettings | None = None,
     ) -> None:
+        settings = settings or EngineSettings()
         description = checkpoint.tokenizer_json()
         self._tokenizer = None if description is None else Tokenizer(description)
         self._config = config = checkpoint.tokenizer_config()
@@ -76,7 +82,10 @@ class InputProcessor:
         self._model_type = str(checkpoint.config.get("model_type"))
         self._vocab_size = text_config(checkpoint.config).get("vocab_size")
 
-        self.defaults = sampling_defaults(checkpoint.generation_config)
+        self._seeds = None if settings.seed is None else random.Random(int(settings.seed))
+        self._template_variables = settings.default_chat_template_kwargs or {}
+        recommended = checkpoint.generation_config if settings.generation_config == "auto" else {}
+        self.defaults = sampling_defaults(recommended) | settings.sampling_overrides()
         self._max_new_tokens: int | None = self.defaults.get("max_tokens")
         if self._max_new_tokens is not None:
             self.defaults["max_tokens"] = None  # it gives way to the context, so each prompt has it
@@ -86,13 +95,18 @@ class InputProcessor:
         eos = self._drawable_ids([self._special_tokens.get("eos_token", "")])
         self._plain_end_tokens = sorted(checkpoint.end_tokens.union(eos))
 
-        if not chat_template:
+        if chat_template:
+            self._sources = given_templates(chat_template)
+        else:
             own = named_templates(config.get("chat_template"))
             self._sources = own or built_in_templates(self._model_type)
-            return
-        self._sources = given_templates(chat_template)
         try:
-            self._chat_format(tools=False).check()  # a useless one should stop the start
+            if chat_template:
+                self._chat_format(tools=False).check()  # a useless one should stop the start
+            if settings.require_tool_format:
+                self._chat_format(tools=True).require("tool calls")
+            if settings.require_reasoning_format:
+                self._chat_format(tools=False).require("reasoning")
         except RequestError as error:
             raise SettingsError(str(error)) from error
 
@@ -133,6 +147,8 @@ class InputProcessor:
         self, chat: Chat, limit: int, grammar: Grammar | None = None, *, find_borders: bool = False
     ) -> Prompt:
         """Render and tokenise a chat. `grammar` binds the answer, which a tool call may replace."""
+        if self._template_variables:
+            chat = replace(chat, variables={**self._template_variables, **chat.variables})
         if chat.tool_choice == "required":
             several = chat.parallel_tool_calls and chat.tool_name is None
             grammar = calls_grammar(chat.callable_functions(), several=several)
@@ -173,6 +189,8 @@ class InputProcessor:
         more = [it for it in self.end_tokens_of(prompt) if it not in self._engine_end_tokens]
         if more and not params.ignore_eos:
             changes["stop_token_ids"] = [*(params.stop_token_ids or ()), *more]
+        if params.seed is None and self._seeds:
+            params = replace(params, seed=self._seeds.getrandbits(64))
         states = []
         for index in range(params.n):
             if params.seed is not None:

@@ -2,12 +2,16 @@
 
 import ctypes
 import logging
+from typing import TYPE_CHECKING, cast
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.models import find_model
 from whimbrel.ops.backend import Backend
+
+if TYPE_CHECKING:
+    from whimbrel.backends.cuda import CudaBackend
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +26,16 @@ def open_backend(settings: EngineSettings, checkpoint: Checkpoint, local_rank: i
         names = ", ".join(ops.fallbacks)
         logger.warning("the %s back end falls back on plain PyTorch for: %s", ops.name, names)
     return ops
+
+
+def withheld_memory(settings: EngineSettings, ops: Backend) -> int:
+    """The free bytes that `gpu_memory_utilization` leaves to others. Call it before loading."""
+    if (share := settings.gpu_memory_utilization) is None:
+        return 0
+    if ops.name != "cuda":
+        logger.info("gpu_memory_utilization is not needed: the model runs on the CPU")
+        return 0
+    return max(ops.free_memory() - int(share * cast("CudaBackend", ops).gpu.memory), 0)
 
 
 def gpu_fallbacks() -> list[str]:

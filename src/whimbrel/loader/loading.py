@@ -12,6 +12,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
+from whimbrel.loader.device import withheld_memory
 from whimbrel.loader.footprint import check_fit
 from whimbrel.loader.sizing import allocate_caches, wanted_capacity
 from whimbrel.models import read_config
@@ -47,7 +48,7 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         indexer_dtype=settings.indexer_dtype,
         ranks=ranks,
     )
-    speculation = None
+    speculation, withheld = None, withheld_memory(settings, ops)
     with checked_loading(checkpoint, ranks.world):
         check_fit(config.build, scope)
         if settings.speculative:
@@ -61,7 +62,7 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
 
     new_runner = partial(Runner, model, scope, vocab_size=config.vocab_size)
     tail = speculation.shape.tail if speculation else 0
-    capacity = allocate_caches(settings, scope, wanted, tail, new_runner)
+    capacity = allocate_caches(settings, scope, wanted, tail, new_runner, withheld)
     runner = new_runner(capacity)
     adaptive = settings.speculative_adaptive
     speculator = Speculator(speculation, runner, adaptive=adaptive) if speculation else None

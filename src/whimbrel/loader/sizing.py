@@ -70,10 +70,11 @@ def allocate_caches(
     wanted: Capacity,
     tail: int,
     new_runner: Callable[[Capacity], Runner],
+    withheld: int,
 ) -> Capacity:
     """Allocate as much of `wanted` as fits. A size that the user gave is never cut.
 
-    A request may hold `tail` draft tokens beside its own.
+    A request may hold `tail` draft tokens beside its own. `withheld` bytes are left free.
     """
     ops, most_pages = scope.ops, wanted.groups[0].pages
     _own_part(scope, 0)  # waits until all ranks have loaded their weights
@@ -98,7 +99,11 @@ def allocate_caches(
         capacity, _ = sized(RESERVED_PAGE + 1, max_num_seqs)
         new_runner(capacity).launch(_largest_plan(capacity), {})()
 
-    memory = _own_part(scope, ops.cache_memory(largest_step))
+    def allowed(memory: int) -> int:
+        own = _own_part(scope, max(memory - withheld, 0))
+        return min(own, settings.kv_cache_memory_bytes or own)
+
+    memory = allowed(ops.cache_memory(largest_step))
     asked = settings.max_total_tokens or settings.max_model_len or 1
     least = wanted.pages_for(asked) + 1
     if state.caches:
@@ -114,11 +119,15 @@ def allocate_caches(
     more = range(least, max(most_pages, least) + 1)
     fitting = bisect_right(more, memory, key=lambda pages: sized(pages, max_num_seqs)[1])
     capacity, size = sized(more[max(fitting - 1, 0)], max_num_seqs)
-    if size > memory and size > (free := _own_part(scope, ops.free_memory())):
+    if size > memory and size > (free := allowed(ops.free_memory())):
         what, flags = f"a cache of {asked} tokens", "max_total_tokens or max_model_len"
         if states:
             what += f" and {states[state]} recurrent states"
             flags = f"max_num_seqs, max_state_snapshots, {flags}"
+        if withheld or settings.kv_cache_memory_bytes:
+            flags += (
+                f", or raise {'gpu_memory_utilization' if withheld else 'kv_cache_memory_bytes'}"
+            )
         raise SettingsError(
             f"{what} needs {size / 2**20:.0f} MiB, but {free / 2**20:.0f} MiB is free: "
             f"lower {flags}"

@@ -2,6 +2,7 @@
 
 from whimbrel.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.checkpoint.base import Json
+from whimbrel.core.errors import SettingsError
 from whimbrel.core.extras import require_extra
 from whimbrel.core.settings import EngineSettings
 from whimbrel.models import read_config
@@ -34,6 +35,12 @@ def _check_extras(settings: EngineSettings) -> None:
 def check_config(config: Json, settings: EngineSettings) -> ModelConfig:
     """Read config.json, refusing a family, an option or a combination of flags that cannot run."""
     model = read_config(config)
+    method = (config.get("quantization_config") or {}).get("quant_method", "no quantised format")
+    if settings.require_quantization not in (None, str(method).lower().replace("_", "-")):
+        raise SettingsError(
+            f"quantization {settings.require_quantization} was asked for, but the checkpoint is "
+            f"stored in {method}"
+        )
     settings.check_combinations(
         has_experts=model.has_experts,
         has_encoder=model.has_encoder,

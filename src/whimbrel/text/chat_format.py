@@ -1,7 +1,7 @@
 """Renders a conversation with a model's chat template, and works out the reply's format."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from whimbrel.core.errors import RequestError
 from whimbrel.text import reshaping
@@ -61,6 +61,15 @@ class ChatFormat:
         samples = turns("user"), turns("system", "user")
         if all(map(self._fitters[False].drops_user, samples)):
             raise RequestError(_DROPS_USER, "messages")
+
+    def require(self, part: Literal["tool calls", "reasoning"]) -> None:
+        """Raise `RequestError` unless the template has a known format for this part of a reply."""
+        if not (self._has_channels or (self._thinking if part == "reasoning" else self._dialect)):
+            flag = "--reasoning-parser" if part == "reasoning" else "--tool-call-parser"
+            raise RequestError(
+                f"the chat template has no known format of {part}: give another with "
+                f"--chat-template, or leave out the flags that ask for one, such as {flag}"
+            )
 
     def turn_endings(self) -> list[str]:
         """Texts that the template writes after an answer. Each starts with what ends the turn."""
