@@ -1,10 +1,15 @@
 """Reasoning and tool calls through each API's official client, from a model with a script."""
 
 import json
+import os
+import signal
+from contextlib import closing
 
 import anthropic
 import openai
 import pytest
+
+from whimbrel.server.response_store import ResponseStore
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 FUNCTIONS = [{"name": "weather", "parameters": CITY}, {"name": "bell", "parameters": {}}]
@@ -101,6 +106,21 @@ class TestResponses:
         result = {"type": "function_call_output", "output": "@result"}
         results = [result | {"call_id": call.call_id} for call in calls]
         assert ask([user("@call"), said, *calls, *results]).output_text == "Sunny today."
+
+    def test_a_stored_response_gives_the_prompt_of_its_whole_history(self, ask):
+        first = ask("@call", instructions="For this turn alone.")
+        result = {"type": "function_call_output", "output": "@result"}
+        results = [result | {"call_id": call.call_id} for call in first.output[1:]]
+        second = ask(results, previous_response_id=first.id)
+        third = ask("@think", previous_response_id=second.id)
+        whole = ask([user("@call"), *first.output, *results, *second.output, user("@think")])
+        assert (second.output_text, third.previous_response_id) == ("Sunny today.", second.id)
+        assert third.usage.input_tokens == whole.usage.input_tokens
+
+    def test_store_false_keeps_nothing(self, ask):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            ask("@think", previous_response_id=ask("@think", store=False).id)
+        assert refusal.value.code == "previous_response_not_found"
 
     def test_a_tool_in_a_namespace(self, ask):
         members = [{"type": "function", "name": "spawn"}]
@@ -229,6 +249,58 @@ def test_what_the_other_apis_say_reaches_the_prompt(babbler):
 
     assert size(is_error=False) == size() != size(is_error=True)
     assert size("x-anthropic-billing-header: cch=1;\nBe brief.") == size("Be brief.")
+
+
+def test_the_store_drops_the_least_recently_used():
+    store = ResponseStore(max_responses=2, max_bytes=10)
+    for id in "abc":
+        store.put(id, (b"1", b"2"))
+        store.get("a")
+    assert [id for id in "abc" if store.get(id)] == ["a", "c"]
+    store.put("d", (b"123456789",))
+    assert [id for id in "acd" if store.get(id)] == ["d"]
+
+
+def test_max_tokens_on_messages_is_a_ceiling(babbler):
+    fields = {"messages": [user("x" * 4000)], "max_tokens": 32_000, "ignore_eos": True}
+    message = babbler.post("/v1/messages", **fields)
+    assert (message["stop_reason"], sum(message["usage"].values())) == ("max_tokens", 4096)
+
+
+@pytest.mark.parametrize("size", [5000, 10**6], ids=["counted", "too long to count"])
+def test_a_long_prompt_gets_the_words_of_each_api(babbler, size):
+    turns = [user("x" * size)]
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long: ") as refusal:
+        babbler.anthropic.messages.create(model="m", messages=turns, max_tokens=9)
+    if size == 5000:
+        count = babbler.post("/tokenize", messages=turns)["count"]
+        assert refusal.value.body["error"]["message"].endswith(f"{count} tokens > 4096 maximum")
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 4096") as refusal:
+        babbler.openai.chat.completions.create(model="m", messages=turns)
+    assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError, match="exceeds the context window") as refusal:
+        babbler.openai.responses.create(model="m", input=turns)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.slow
+def test_a_waiting_stream_gets_events(actor):
+    os.kill(actor.engine_pid, signal.SIGSTOP)
+    try:
+        fields = {"model": "m", "timeout": 15}
+        messages = {"messages": [user("@think")], "stream": True}
+        with (
+            closing(actor.send("/v1/messages", messages)) as waiting,
+            actor.openai.responses.stream(input="@think", **fields) as stream,
+        ):
+            kinds = [next(stream).type.removeprefix("response.") for _ in range(3)]
+            assert kinds == ["created", "in_progress", "in_progress"]
+            assert waiting.getresponse().readline() == b"event: ping\n"
+            os.kill(actor.engine_pid, signal.SIGCONT)
+            assert "response.created" not in [event.type for event in stream]
+            assert stream.get_final_response().output_text == "It is four."
+    finally:
+        os.kill(actor.engine_pid, signal.SIGCONT)
 
 
 def prompt_size(server, path, **fields):

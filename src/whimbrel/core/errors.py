@@ -21,6 +21,20 @@ class RequestError(WhimbrelError, ValueError):
         self.field = field
 
 
+class ContextExceeded(RequestError):
+    """A prompt, with the answer that it asks for, does not fit the context.
+
+    `needed` is their tokens, or `None` for a prompt that was too long to count.
+    """
+
+    def __init__(self, message: str, field: str, context: int, needed: int | None = None) -> None:
+        super().__init__(message, field)
+        self.context, self.needed = context, needed
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (str(self), self.field, self.context, self.needed)
+
+
 class GenerationError(WhimbrelError):
     """A valid request failed while it ran. Other requests go on."""
 

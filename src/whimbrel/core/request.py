@@ -4,7 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from whimbrel.core.errors import GenerationError, RequestError, WhimbrelError, describe
+from whimbrel.core.errors import (
+    ContextExceeded,
+    GenerationError,
+    RequestError,
+    WhimbrelError,
+    describe,
+)
 from whimbrel.core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
@@ -145,12 +151,14 @@ class Limits:
         if max_tokens is None:
             if prompt >= self.context:
                 message = f"a prompt of {prompt} tokens leaves no room for an answer within {limit}"
-                raise RequestError(message, "prompt")
+                raise ContextExceeded(message, "prompt", self.context, prompt)
         elif prompt + max_tokens > self.context:
-            raise RequestError(
+            raise ContextExceeded(
                 f"a prompt of {prompt} tokens and max_tokens of {max_tokens} make "
                 f"{prompt + max_tokens}, which is past {limit}",
                 "prompt" if prompt >= self.context else "max_tokens",
+                self.context,
+                prompt + max_tokens,
             )
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:

@@ -59,6 +59,9 @@ class Frontend:
             all_params = [shared] * len(request.prompts)
         groups = []
         for prompt, params in zip(self._prompts(request), all_params, strict=True):
+            room = self.client.limits.context - len(prompt.tokens)
+            if request.max_tokens_is_ceiling and (params.max_tokens or 0) > room:
+                params = replace(params, max_tokens=room if room > 0 else None)
             self.client.limits.check(prompt.tokens, params)
             prompt = prompt.stopping_at(params)
             states = self.processor.request_states(prompt, params, request.cache_salt)

@@ -17,6 +17,7 @@ class Generation:
     # Fields of `SamplingParams`, for all prompts. None leaves the model's default.
     sampling: Mapping[str, Any] = field(default_factory=dict)
     params: Sequence[SamplingParams] | None = None  # in place of `sampling`: one for each prompt
+    max_tokens_is_ceiling: bool = False  # one that does not fit is lowered, and not refused
     grammar: Grammar | None = None
     cache_salt: str | None = None
     add_special_tokens: bool = True  # to a text

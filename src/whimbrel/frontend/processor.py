@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.checkpoint.base import text_config
 from whimbrel.checkpoint.tokenizer_files import named_tokens
-from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
+from whimbrel.core.errors import CheckpointError, ContextExceeded, RequestError, SettingsError
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
@@ -210,7 +210,7 @@ class InputProcessor:
     def _check_length(self, text: str, limit: int) -> None:
         if self.tokenizer.is_far_longer(text, limit):
             past = f"far past the context limit of {limit} tokens"
-            raise RequestError(f"a prompt of {len(text)} characters is {past}", "prompt")
+            raise ContextExceeded(f"a prompt of {len(text)} characters is {past}", "prompt", limit)
 
     def _request_state(self, request: Request, prompt: Prompt) -> RequestState:
         if (tokenizer := self._tokenizer) is None:

@@ -36,7 +36,7 @@ class Body(msgspec.Struct, kw_only=True):
             raise RequestError("the body must be a JSON object")
         fields: Json = {}
         for name, value in given.items():
-            if value is None or name in _BOOKKEEPING:
+            if value is None or (name in _BOOKKEEPING and name not in cls.__struct_fields__):
                 continue
             if name in cls.__struct_fields__:
                 fields[name] = value

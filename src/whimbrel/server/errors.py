@@ -2,7 +2,13 @@
 
 import logging
 
-from whimbrel.core.errors import EngineStopped, GenerationError, RequestError, WhimbrelError
+from whimbrel.core.errors import (
+    ContextExceeded,
+    EngineStopped,
+    GenerationError,
+    RequestError,
+    WhimbrelError,
+)
 from whimbrel.text.chat import Json
 
 logger = logging.getLogger(__name__)
@@ -36,10 +42,10 @@ class ApiError(Exception):
         if not isinstance(error, WhimbrelError):
             logger.error("a request failed", exc_info=error)
             return cls(500, "the server failed on this request; its log has the cause")
-        message, field = str(error), error.field if isinstance(error, RequestError) else None
+        field = error.field if isinstance(error, RequestError) else None
         # Agents shorten their history when they see this code.
-        code = "context_length_exceeded" if "context limit" in message else None
-        return cls(400, message, field, code)
+        code = "context_length_exceeded" if isinstance(error, ContextExceeded) else None
+        return cls(400, str(error), field, code)
 
     def shaped_for(self, path: str) -> Json:
         detail = {"type": _TYPES.get(self.status, "invalid_request_error"), "message": self.message}

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _SMALL_BODY = 2**12  # bytes: quicker to handle than to hand to a thread
 _LOGGED_PATH = 100  # characters
-_QUIET_SECONDS = 5  # then a comment keeps open a stream that is queued, or holds back a tool call
+_QUIET_SECONDS = 5  # then a keep-alive goes to a stream that is queued, or holds back a tool call
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -143,9 +143,8 @@ async def _stream(adapter: Adapter[Any], handle: Handle, send: Send) -> None:
                 break
             if data or time.monotonic() - last_sent > _QUIET_SECONDS:
                 last_sent = time.monotonic()
-                await send(
-                    {"type": "http.response.body", "body": data or b":\n\n", "more_body": True}
-                )
+                data = data or adapter.keep_alive()
+                await send({"type": "http.response.body", "body": data, "more_body": True})
     except Exception as failure:
         data = adapter.error_event(ApiError.of(failure))
     finally:

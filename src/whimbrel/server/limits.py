@@ -16,4 +16,6 @@ MAX_LOGPROBS = 20
 MAX_SALT_CHARACTERS = 256
 MAX_TOKENIZED = 2**17  # tokens, for routes that only count, or the context if that is more
 MAX_OPEN_ANSWERS = 4096  # running and waiting, over all clients
+MAX_STORED_RESPONSES = 4096
+MAX_STORED_BYTES = 256 * 2**20  # over all of them
 MAX_DECODINGS = 2  # of sound files at once; others wait, since an hour of samples is 230 MB

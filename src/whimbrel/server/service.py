@@ -18,9 +18,12 @@ from whimbrel.server.limits import (
     MAX_CHOICES,
     MAX_DECODINGS,
     MAX_OPEN_ANSWERS,
+    MAX_STORED_BYTES,
+    MAX_STORED_RESPONSES,
     MAX_TOKENIZED,
 )
 from whimbrel.server.metrics import Metrics
+from whimbrel.server.response_store import ResponseStore
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,7 @@ class Service:
         self.name = names[0]  # which replies carry
         self.processor = frontend.processor
         self.metrics = Metrics(engine, self.name)
+        self.responses = ResponseStore(MAX_STORED_RESPONSES, MAX_STORED_BYTES)
         self.decoding_sound = asyncio.Semaphore(MAX_DECODINGS)
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)
 

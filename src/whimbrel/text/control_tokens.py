@@ -11,7 +11,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import ContextExceeded, RequestError
 from whimbrel.text.tokenizer import Tokenizer
 
 
@@ -70,7 +70,7 @@ class Escaper:
         self._count += 1
         if self._count > self._limit:
             message = f"the prompt is far past the context limit of {self._limit} tokens"
-            raise RequestError(message, "prompt")
+            raise ContextExceeded(message, "prompt", self._limit)
         return self._control.placeholders[match[0]]
 
 

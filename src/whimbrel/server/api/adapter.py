@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import ContextExceeded, RequestError
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.job import Block, Delta
 from whimbrel.server.api.fields import SamplingBody
@@ -32,11 +32,18 @@ class Adapter(ABC, Generic[B]):
         try:
             self.job = service.prepare(self.generation(), arrival)
         except RequestError as error:
-            raise _reworded(error, self.field_names()) from None
+            _rename_fields(error, self.field_names())
+            if isinstance(error, ContextExceeded):
+                error.args = (self.overflow_message(error),)
+            raise
 
     def field_names(self) -> dict[str, str]:
         """Map the front end's field names to this API's, for error messages."""
         return {}
+
+    def overflow_message(self, error: ContextExceeded) -> str:
+        """This API's words for a prompt that is too long. Clients compact when they see them."""
+        return f"This model's maximum context length is {error.context} tokens: {error}"
 
     @abstractmethod
     def generation(self) -> Generation: ...
@@ -47,6 +54,13 @@ class Adapter(ABC, Generic[B]):
 
     @abstractmethod
     def events(self, delta: Delta) -> Iterator[bytes]: ...
+
+    def keep_alive(self) -> bytes:
+        """What a stream sends while it has no news.
+
+        By default it is a comment, since load testers take any chunk for a token.
+        """
+        return b":\n\n"
 
     def last_events(self) -> bytes:
         return b""
@@ -87,12 +101,12 @@ class BlockAdapter(Adapter[B]):
     def close_block(self, block: Block) -> Iterator[bytes]: ...
 
 
-def _reworded(error: RequestError, names: dict[str, str]) -> RequestError:
+def _rename_fields(error: RequestError, names: dict[str, str]) -> None:
     message = str(error)
     for ours, theirs in names.items():
         if ours != "prompt":  # in a message, that is a word and not a name
             message = message.replace(f"{ours} ", f"{theirs} ")
-    return RequestError(message, names.get(error.field or "", error.field))
+    error.args, error.field = (message,), names.get(error.field or "", error.field)
 
 
 def data_event(value: Json) -> bytes:

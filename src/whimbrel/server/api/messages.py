@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from whimbrel.core.errors import ContextExceeded
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.job import Block, Delta
 from whimbrel.server.api.adapter import BlockAdapter, named_event
@@ -23,6 +24,11 @@ class Messages(BlockAdapter[MessagesBody]):
     def field_names(self) -> dict[str, str]:
         return {"prompt": "messages", "stop": "stop_sequences"}
 
+    def overflow_message(self, error: ContextExceeded) -> str:
+        if error.needed is None:
+            return f"prompt is too long: {error}"
+        return f"prompt is too long: {error.needed} tokens > {error.context} maximum"
+
     def generation(self) -> Generation:
         body = self.body
         form = body.output_config.format if body.output_config else None
@@ -31,6 +37,7 @@ class Messages(BlockAdapter[MessagesBody]):
             sampling=body.sampling(max_tokens=body.max_tokens, stop=body.stop_sequences),
             grammar=form.grammar("output_config") if form else None,
             cache_salt=body.cache_salt,
+            max_tokens_is_ceiling=True,
         )
 
     def whole(self, deltas: list[Delta]) -> Json:
@@ -51,6 +58,9 @@ class Messages(BlockAdapter[MessagesBody]):
 
     def close_block(self, block: Block) -> Iterator[bytes]:
         yield named_event("content_block_stop", index=block.index)
+
+    def keep_alive(self) -> bytes:
+        return named_event("ping")
 
     def last_events(self) -> bytes:
         ending = named_event("message_delta", delta=self._ending(), usage=self._usage())

@@ -1,14 +1,20 @@
-"""The adapter for OpenAI's Responses API, without stored state."""
+"""The adapter for OpenAI's Responses API."""
 
+import secrets
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
+from whimbrel.core.errors import ContextExceeded, RequestError
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.job import Block, Delta
 from whimbrel.server.api.adapter import BlockAdapter, named_event
 from whimbrel.server.api.responses_request import ResponsesBody
 from whimbrel.server.errors import ApiError
+from whimbrel.server.limits import MAX_BODY_BYTES, MAX_MESSAGES
+from whimbrel.server.response_store import History
 from whimbrel.text.chat import Json, parse_json
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -18,14 +24,24 @@ _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "funct
 class Responses(BlockAdapter[ResponsesBody]):
     body_type = ResponsesBody
     _events_sent = 0
+    _history: History = ()  # up to this response's output, if it is to be stored
 
     def field_names(self) -> dict[str, str]:
         return {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
 
+    def overflow_message(self, error: ContextExceeded) -> str:
+        return f"Your input exceeds the context window of this model: {error}"
+
     def generation(self) -> Generation:
-        body = self.body
+        body, history = self.body, self._earlier_turns()
+        items = [item for turn in history for item in msgspec.json.decode(turn)]
+        if len(items) > MAX_MESSAGES or sum(map(len, history)) > MAX_BODY_BYTES:
+            message = "previous_response_id names a conversation that is larger than a body may be"
+            raise RequestError(message, "previous_response_id")
+        if body.store:
+            self._history = (*history, msgspec.json.encode(body.items))
         return Generation(
-            prompts=[body.chat()],
+            prompts=[body.chat(items)],
             sampling=body.sampling(max_tokens=body.max_output_tokens),
             grammar=body.text.format.grammar("text") if body.text and body.text.format else None,
             cache_salt=body.cache_salt,
@@ -36,9 +52,12 @@ class Responses(BlockAdapter[ResponsesBody]):
         cut = choice.finish_reason == "length"
         reasoning = choice.joined("reasoning")
         thought = len(self.service.processor.tokenizer.encode(reasoning, special=False))
+        output = [self._closed_item(block) for block in choice.blocks]
+        if self.body.store:
+            self.service.responses.put(self._id, (*self._history, msgspec.json.encode(output)))
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._closed_item(block) for block in choice.blocks],
+            "output": output,
             "usage": {
                 "input_tokens": job.prompt_tokens,
                 "input_tokens_details": {
@@ -52,8 +71,12 @@ class Responses(BlockAdapter[ResponsesBody]):
         }
 
     def begin(self) -> Iterator[bytes]:
-        for kind in ("created", "in_progress"):
+        for kind in () if self._events_sent else ("created", "in_progress"):
             yield self._event(kind, response=self._response("in_progress"))
+
+    def keep_alive(self) -> bytes:
+        opening = b"".join(self.begin())
+        return opening or self._event("in_progress", response=self._response("in_progress"))
 
     def open_block(self, block: Block) -> Iterator[bytes]:
         item = self._item(block, "in_progress", None)
@@ -87,10 +110,23 @@ class Responses(BlockAdapter[ResponsesBody]):
 
     def error_event(self, error: ApiError) -> bytes:
         detail = {"code": "server_error", "message": error.message}
-        opening = b"" if self._events_sent else b"".join(self.begin())
+        opening = b"".join(self.begin())
         return opening + self._event(
             "failed", response=self._response("failed") | {"error": detail}
         )
+
+    def _earlier_turns(self) -> History:
+        if (id := self.body.previous_response_id) is None:
+            return ()
+        if (history := self.service.responses.get(id)) is None:
+            message = "previous_response_id names no stored response: send the whole conversation"
+            raise ApiError(400, message, "previous_response_id", "previous_response_not_found")
+        return history
+
+    @cached_property
+    def _id(self) -> str:
+        """Whoever knows it can read the conversation, so it is random and is never logged."""
+        return f"resp_{secrets.token_hex(24)}"
 
     @cached_property
     def _addresses(self) -> dict[str, Json]:
@@ -127,7 +163,7 @@ class Responses(BlockAdapter[ResponsesBody]):
     def _response(self, status: str) -> Json:
         body, params = self.body, self.job.choices[0].state.request.params
         return {
-            "id": f"resp_{self.job.key}",
+            "id": self._id,
             "object": "response",
             "created_at": self.job.created,
             "model": self.service.name,
@@ -142,7 +178,8 @@ class Responses(BlockAdapter[ResponsesBody]):
             "tools": body.tools or [],
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
-            "store": False,
+            "previous_response_id": body.previous_response_id,
+            "store": body.store,
         }
 
 

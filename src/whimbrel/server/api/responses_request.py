@@ -39,13 +39,14 @@ class ResponsesBody(SamplingBody, kw_only=True):
     neutral: ClassVar[Mapping[str, Any]] = {
         "background": False,
         "conversation": None,
-        "previous_response_id": None,
         "top_logprobs": 0,
         "truncation": "disabled",
     }
 
     input: str | MessageList
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     max_output_tokens: Count | None = None
     tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedFunction = "auto"
@@ -56,10 +57,15 @@ class ResponsesBody(SamplingBody, kw_only=True):
     stream_options: Json | None = None
     chat_template_kwargs: Json | None = None
 
-    def chat(self) -> Chat:
+    @property
+    def items(self) -> list[Json]:
+        return (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+
+    def chat(self, earlier_items: list[Json]) -> Chat:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        items = self.input
-        for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+        for item in earlier_items + self.items:
             _add(messages, item)
         choice = self.tool_choice
         thinking = thinking_variables(self.reasoning.effort if self.reasoning else None)
