@@ -81,7 +81,7 @@ def test_a_float16_checkpoint_keeps_its_type_unless_it_would_overflow(tmp_path, 
     assert open_backend(EngineSettings(device="cpu"), checkpoint).dtype.name == "float16"
 
 
-@pytest.mark.slow
+@needs_gpu
 @pytest.mark.parametrize("family", [HYBRID, "lfm2", "granitemoehybrid"])
 def test_a_hybrid_in_sixteen_bits(tmp_path, family):
     """Prompts then run the chunked kernels. No experts, which rounding could swap."""
