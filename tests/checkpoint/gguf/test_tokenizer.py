@@ -22,7 +22,7 @@ TEXTS = [
     PROSE,
     "",
     " Hello  world!\n\n\tIt's 12345.67,   they'RE late  9\r\n",
-    "naïve cafe\u0301 日本語 🦙 Привет",
+    "naïve cafe\u0301 日本語 🦙 Привет नमस्ते",
     "def f(x):\n        return x**2  # <tag/>\n",
 ]
 
@@ -69,11 +69,12 @@ def test_smollm2_with_its_template(tmp_path):
     assert result.prompt_token_ids == plain.encode(expected).ids
 
 
-def test_qwen2_as_transformers_defines_it(tmp_path):
-    original = transformers.Qwen2Tokenizer().train_new_from_iterator(TEXTS * 3, 900)
+@pytest.mark.parametrize(("pre", "name"), [("qwen2", "Qwen2"), ("qwen35", "Qwen3_5")])
+def test_qwen_as_transformers_defines_it(tmp_path, pre, name):
+    original = getattr(transformers, f"{name}Tokenizer")().train_new_from_iterator(TEXTS * 3, 900)
     original.add_tokens(["<think>"])
     description = json.loads(original.backend_tokenizer.to_str())
-    loaded = load_tokenizer(tmp_path, lambda writer: add_byte_level(writer, description, "qwen2"))
+    loaded = load_tokenizer(tmp_path, lambda writer: add_byte_level(writer, description, pre))
     for text in [*TEXTS, "a<think>b<|endoftext|>"]:
         assert loaded.encode(text).ids == original.encode(text)
     assert loaded.decode(loaded.encode("a<think>b<|endoftext|>").ids) == "a<think>b"

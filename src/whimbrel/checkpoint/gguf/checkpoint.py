@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import re
 from collections import Counter
 from dataclasses import replace
@@ -15,6 +16,7 @@ from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, sampled_digest
 from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.gguf.config import read_config, read_sampling
 from whimbrel.checkpoint.gguf.header import Header, TensorInfo
+from whimbrel.checkpoint.gguf.hybrids import Qwen35Layout
 from whimbrel.checkpoint.gguf.tensors import read_matrix, scaled, widened_form
 from whimbrel.checkpoint.gguf.tokenizer import Vocabulary
 from whimbrel.checkpoint.sharding import Share
@@ -42,6 +44,26 @@ _IN_LAYERS = {
     "mlp.gate": "ffn_gate_inp",
     "block_sparse_moe.gate": "ffn_gate_inp",
     "block_sparse_moe.router.layer": "ffn_gate_inp",
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in _MLP_PARTS},
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"conv.{part}": f"shortconv.{part}" for part in ("conv", "in_proj", "out_proj")},
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    # Tensors that are not a module's weight or bias.
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+}
+_MTP = {
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.norm": "nextn.shared_head_norm",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
 }
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"\w+\.experts\.(\d+)\.(gate|up|down)_proj")
@@ -55,6 +77,14 @@ class GgufCheckpoint(Checkpoint):
         self.config = read_config(header)
         self.generation_config = read_sampling(header)
         self.generation_config["eos_token_id"] = self._vocabulary.end_tokens()
+        self._names, self._qwen35 = _OUTSIDE_LAYERS | _IN_LAYERS, None
+        self._mtp_layer = self.config["num_hidden_layers"]
+        if self.config["model_type"].startswith("lfm2"):
+            self._names["model.norm"] = "token_embd_norm"
+        elif self.config["model_type"].startswith("qwen3_5"):
+            self._qwen35 = Qwen35Layout(self.config)
+            self._names["post_attention_layernorm"] = "post_attention_norm"
+            self._names |= {ours: f"blk.{self._mtp_layer}.{name}" for ours, name in _MTP.items()}
         if "rope_freqs.weight" in header.tensors:  # how GGUF keeps Llama 3's scaling
             divisors = self._floats("rope_freqs.weight", self.config["head_dim"] // 2)
             self.config["rope_scaling"]["divisors"] = divisors.tolist()
@@ -88,7 +118,13 @@ class GgufCheckpoint(Checkpoint):
             self._usage.skip(self._locate(f"{module}.{part}_proj")[0])
 
     def unused_tensors(self) -> list[str]:
-        return self._usage.unused(self._header.tensors)
+        drafts = range(
+            self._mtp_layer, self._mtp_layer + self.config.get("mtp_num_hidden_layers", 0)
+        )
+        harmless = tuple(f"blk.{index}." for index in drafts)
+        return self._usage.unused(
+            name for name in self._header.tensors if not name.startswith(harmless)
+        )
 
     def tokenizer_json(self) -> str | None:
         return self._vocabulary.describe()
@@ -100,8 +136,14 @@ class GgufCheckpoint(Checkpoint):
         return f"{self._locate(module)[0]}.weight" in self._header.tensors
 
     def vector(self, name: str, length: int) -> Array:
+        return self.array(name, (length,))
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Array:
         module, _, part = name.rpartition(".")
-        return self._floats(f"{self._locate(module)[0]}.{part}", length)
+        is_part = part in ("weight", "bias")
+        stored = f"{self._locate(module)[0]}.{part}" if is_part else self._locate(name)[0]
+        values = self._floats(stored, *shape)
+        return self._qwen35.restore_array(stored, values) if self._qwen35 else values
 
     def matrix(
         self, module: str, rows: int, columns: int, *, bias: bool = False, only: Share | None = None
@@ -114,7 +156,8 @@ class GgufCheckpoint(Checkpoint):
             stack = self._find(f"{name}.weight", (count, rows, columns))
             start = stack.start + expert * stack.size // count
             info = replace(stack, shape=(rows, columns), start=start)
-        own = only.rows if only else slice(0, rows)  # a row's blocks are read whole
+        layout = self._qwen35 if self._qwen35 and self._qwen35.reorders(name) else None
+        own = only.rows if only and not layout else slice(0, rows)  # a row's blocks are read whole
         start = info.start + own.start * info.size // rows
         info = replace(info, shape=(own.stop - own.start, columns), start=start)
         weight = read_matrix(self._header.file, info)
@@ -127,15 +170,16 @@ class GgufCheckpoint(Checkpoint):
         if name.endswith(("attn_q", "attn_k")) and self.config["model_type"] in _PAIRS_NEIGHBOURS:
             pairs = np.arange(info.shape[0]).reshape(-1, self.config["head_dim"] // 2, 2)
             weight = take_rows(weight, pairs.transpose(0, 2, 1).ravel())
-        return weight
+        return layout.restore_matrix(name, weight) if layout else weight
 
     def _locate(self, module: str) -> tuple[str, int | None]:
         """Return the GGUF name of `module`, and the expert's index if that names a stack."""
+        module = module.replace("mtp.layers.0", f"model.layers.{self._mtp_layer}")
         if not (in_layer := _LAYER.fullmatch(module)):
-            return _OUTSIDE_LAYERS.get(module, module), None
+            return self._names.get(module, module), None
         layer, rest = in_layer.groups()
         if not (in_expert := _EXPERT.fullmatch(rest)):
-            return f"blk.{layer}.{_IN_LAYERS.get(rest, rest)}", None
+            return f"blk.{layer}.{self._names.get(rest, rest)}", None
         expert, part = in_expert.groups()
         apart = f"blk.{layer}.ffn_{part}.{expert}"  # as the first Mixtral files had them
         if f"{apart}.weight" in self._header.tensors:
@@ -145,13 +189,13 @@ class GgufCheckpoint(Checkpoint):
     def _find(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
         if (info := self._header.tensors.get(name)) is None:
             raise CheckpointError(f"tensor {name} is missing from {self._header.path}")
-        if info.shape != shape:
+        if [n for n in info.shape if n != 1] != [n for n in shape if n != 1]:  # GGUF may drop ones
             raise CheckpointError(
                 f"tensor {name} has shape {list(info.shape)}, but the metadata needs {list(shape)}"
             )
         self._usage.note(name)
-        return info
+        return replace(info, shape=shape)
 
-    def _floats(self, name: str, length: int) -> Array:
-        row = replace(self._find(name, (length,)), shape=(1, length))
-        return read_matrix(self._header.file, row).dequantize().ravel()
+    def _floats(self, name: str, *shape: int) -> Array:
+        row = replace(self._find(name, shape), shape=(1, math.prod(shape)))
+        return read_matrix(self._header.file, row).dequantize().reshape(shape)

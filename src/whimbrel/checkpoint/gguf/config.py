@@ -8,6 +8,7 @@ import numpy as np
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.gguf.header import Header
+from whimbrel.checkpoint.gguf.hybrids import read_lfm2, read_qwen35
 from whimbrel.checkpoint.gguf.tensors import FLOATS
 from whimbrel.core.errors import CheckpointError
 
@@ -15,9 +16,13 @@ Size = Annotated[int, msgspec.Meta(gt=0)]
 
 _MODEL_TYPES = {
     "granitemoe": "granitemoe",
+    "lfm2": "lfm2",
+    "lfm2moe": "lfm2_moe",
     "llama": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
     "qwen3moe": "qwen3_moe",
     "smollm3": "smollm3",
 }
@@ -102,13 +107,18 @@ def read_config(header: Header) -> Json:
     if (embedding := header.tensors.get("token_embd.weight")) is None:
         raise CheckpointError(f"tensor token_embd.weight is missing from {header.path}")
 
+    required, counts = dict(_REQUIRED), dict(_COUNTS)
+    if architecture == "qwen35moe":  # which has no dense MLP
+        counts["feed_forward_length"] = required.pop("feed_forward_length")
+    elif architecture.startswith("lfm2"):  # which has a count for each layer
+        del counts["attention.head_count_kv"]
     config: Json = {
         "model_type": _MODEL_TYPES[architecture],
         "vocab_size": embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "rope_theta": 10_000.0,
-        **{name: header.get(f"{architecture}.{key}", Size) for key, name in _REQUIRED.items()},
-        **_renamed(header, architecture, _COUNTS, int),
+        **{name: header.get(f"{architecture}.{key}", Size) for key, name in required.items()},
+        **_renamed(header, architecture, counts, int),
         **_renamed(header, architecture, _FLOATS, float),
         **_storage(header),
     }
@@ -129,6 +139,10 @@ def read_config(header: Header) -> Json:
     elif architecture == "granitemoe":
         config["attention_multiplier"] = max(config["head_dim"], 1) ** -0.5
         config |= _renamed(header, architecture, _GRANITE_SCALES, float)
+    elif architecture.startswith("qwen35"):
+        config |= read_qwen35(header, architecture, config)
+    elif architecture.startswith("lfm2"):
+        config |= read_lfm2(header, architecture, config)
     _check_unread_keys(header, architecture, config["head_dim"])
     return config
 

@@ -22,9 +22,14 @@ class _Splitter(NamedTuple):
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _SIGNS = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}"
+_QWEN35 = (  # as Qwen2's, with combining marks as letters
+    rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+)
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
@@ -37,9 +42,10 @@ _SPLITTERS = {
         "default": _Splitter((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
         "gpt-2 phi-2 olmo": _Splitter((_GPT2,)),
         "smollm refact starcoder command-r minerva-7b": _Splitter((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": _Splitter((_LLAMA3,), whole_words=True, adds_bos=True),
+        "llama-bpe llama3 llama-v3 lfm2": _Splitter((_LLAMA3,), whole_words=True, adds_bos=True),
         "dbrx smaug-bpe": _Splitter((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen": _Splitter((rf"{_WORDS}|\p{{N}}|{_SIGNS}",), composes=True),
+        "qwen35": _Splitter((_QWEN35,), composes=True),
         "tekken": _Splitter((_TEKKEN,), whole_words=True, adds_bos=True),
         "deepseek-coder": _Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     }.items()
@@ -99,7 +105,7 @@ class Vocabulary:
         return msgspec.json.encode(parts).decode()
 
     def _byte_level(self) -> Json:
-        is_qwen = self._header.get("general.architecture", str).startswith("qwen")
+        is_qwen = self._header.get("general.architecture", str) in ("qwen2", "qwen3", "qwen3moe")
         name = self._header.get("tokenizer.ggml.pre", str, "qwen2" if is_qwen else "")
         if not name:  # llama.cpp guesses, and then cuts text as the model never saw it
             raise CheckpointError(
