@@ -60,7 +60,7 @@ def _recur(states, slots, tokens, positions, logits):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("whimbrel.loader.loading.find_model", lambda _: ChecksumConfig)
+    monkeypatch.setattr("whimbrel.models.find_model", lambda _: ChecksumConfig)
     monkeypatch.setattr("whimbrel.loader.device._open_gpu", lambda _, dtype, __: open_gpu(dtype))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": VOCAB}))
     return tmp_path
