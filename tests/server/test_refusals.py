@@ -70,7 +70,13 @@ WRONG_FIELDS = [
     ("guided_grammar", f"start: {NESTED}"),
     ("guided_grammar", f"root ::= {NESTED}"),
     ("chat_template_kwargs", {"messages": []}),
-    ("min_tokens", 5),
+    ("min_tokens", -1),
+    ("allowed_token_ids", []),
+    ("allowed_token_ids", [10**6]),
+    ("bad_words", [""]),
+    ("truncate_prompt_tokens", 0),
+    ("suffix", "x"),
+    ("best_of", 2),
     ("never_heard_of_it", 1),
 ]
 

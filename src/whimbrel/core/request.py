@@ -58,6 +58,7 @@ class Request:
     # The lengths of prompt prefixes that later prompts are likely to share, such as a system
     # prompt's. Recurrent state is saved there.
     borders: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()  # `params.bad_words`, as tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +141,7 @@ class Limits:
         self._check_length(len(prompt), params.max_tokens)
         self._check_ids("prompt", prompt)
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         self._check_ids("logit_bias", params.logit_bias or ())
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self.vocab_size:

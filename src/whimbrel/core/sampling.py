@@ -27,7 +27,8 @@ class SamplingParams:
     penalties, temperature, min-p, top-k, top-p. Logprobs are taken before all of them.
     A temperature of 0 is greedy, and a `top_k` of 0 or -1 keeps every token. A `max_tokens` of
     `None` is the checkpoint's limit, or else the context. `logprobs` and `prompt_logprobs` count
-    the alternatives to list beside each token.
+    the alternatives to list beside each token. `truncate_prompt_tokens` keeps so many of the
+    prompt's last tokens or, at -1, as many as fit. A request of lower `priority` starts sooner.
     """
 
     n: int = _field(1, 1, per_api=True)
@@ -46,6 +47,14 @@ class SamplingParams:
     frequency_penalty: float = _field(0.0, -2, 2, column=4, config_key="frequency_penalty")
     repetition_penalty: float = _field(1.0, 1e-6, 1e6, column=3, config_key="repetition_penalty")
     logit_bias: Mapping[int, float] | None = _field(None, -100, 100)
+    min_tokens: int = _field(0, 0, 2**31)
+    allowed_token_ids: Sequence[int] | None = _field(None, 0)
+    bad_words: Sequence[str] | None = _field(None)
+    skip_special_tokens: bool = _field(True)
+    spaces_between_special_tokens: bool = _field(True)  # no effect: decoding never adds any
+    include_stop_str_in_output: bool = _field(False)
+    truncate_prompt_tokens: int | None = _field(None, -1, 2**31)
+    priority: int = _field(0, -(2**31), 2**31)
 
     def __post_init__(self) -> None:
         self.check()
@@ -62,6 +71,13 @@ class SamplingParams:
         """Raise `RequestError` for a value that no model could honour."""
         for each in SAMPLING_FIELDS:
             each.check(getattr(self, each.name))
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids is empty", "allowed_token_ids")
+        if isinstance(self.bad_words, str):
+            raise RequestError("bad_words must be a list of strings", "bad_words")
+        if self.truncate_prompt_tokens == 0:
+            message = "truncate_prompt_tokens takes -1 or a positive integer, not 0"
+            raise RequestError(message, "truncate_prompt_tokens")
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Engine:
             raise ValueError(f"request id {request.id} is in use")
         if request.mask_schedule:
             constraint = MaskSchedule(request.mask_schedule, self.limits.vocab_size)
-        constraint = self._suppression.constrain(request.prompt, constraint)
+        constraint = self._suppression.constrain(request, constraint)
         if constraint is not None:
             self._constraints[request.id] = constraint
         self._scheduler.add(request, waits_for_host=constraint is not None)

@@ -1,15 +1,15 @@
-"""The tokens that a checkpoint's generation_config.json forbids."""
+"""The tokens that a checkpoint's generation_config.json, or a request, forbids."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 import msgspec
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import CheckpointError
-from whimbrel.core.request import Limits, TokenMask
-from whimbrel.engine.constraints import Constraint, token_mask
+from whimbrel.core.request import Limits, Request, TokenMask
+from whimbrel.engine.constraints import Constraint, MaskSchedule, token_mask
 from whimbrel.ops.tensor import Array
 
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -41,22 +41,33 @@ class Suppression:
             raise CheckpointError(f"generation_config.json has a bad value: {error}") from error
         self._end_tokens, self.vocab_size = checkpoint.end_tokens, limits.vocab_size
 
-        endings = defaultdict[tuple[int, ...], list[int]](list)
-        for *start, last in settings.bad_words_ids:
-            endings[tuple(start)].append(last)
-        single = set(endings.pop((), ())) - self._end_tokens  # an answer must be able to end
+        words = settings.bad_words_ids
+        self._phrases = _BadWords(word for word in words if len(word) > 1)
+        # An answer must be able to end.
+        single = {word[0] for word in words if len(word) == 1} - self._end_tokens
         always = single.union(settings.suppress_tokens)
         self.tokens = sorted(token for token in always if 0 <= token < self.vocab_size)
-        self._endings = dict(endings)  # the last tokens of bad words, by the tokens before them
-        self._start_lengths = {len(start) for start in endings}
         self.ngram_size = settings.no_repeat_ngram_size
 
-    def constrain(self, prompt: Sequence[int], inner: Constraint | None) -> Constraint | None:
-        """`inner`, narrowed by the rules that depend on earlier tokens, if there are any."""
+    def constrain(self, request: Request, inner: Constraint | None) -> Constraint | None:
+        """`inner`, narrowed by the request's own rules, and then by those of the checkpoint."""
+        params = request.params
+        if params.allowed_token_ids:  # which the front end refuses beside a grammar
+            only = TokenMask(list(params.allowed_token_ids), only=True)
+            inner = MaskSchedule([only], self.vocab_size)
+        if request.bad_words:
+            inner = _AnswerConstraint(_BadWords(request.bad_words).after, self.vocab_size, inner)
+        if params.min_tokens:
+            ends = [*self._end_tokens, *(params.stop_token_ids or ())]
+            inner = _AnswerConstraint(
+                lambda answer: ends if len(answer) < params.min_tokens else [],
+                self.vocab_size,
+                inner,
+            )
         settings = self._settings
         at_start = settings.begin_suppress_tokens or settings.min_new_tokens
-        if at_start or self._endings or self.ngram_size:
-            return _SuppressionConstraint(self, prompt, inner)
+        if at_start or self._phrases or self.ngram_size:
+            return _SuppressionConstraint(self, request.prompt, inner)
         return inner
 
     def forbidden_after(self, tokens: list[int], generated: int) -> list[int]:
@@ -64,9 +75,43 @@ class Suppression:
         forbidden = [] if generated else list(self._settings.begin_suppress_tokens)
         if generated < self._settings.min_new_tokens:
             forbidden += self._end_tokens
-        for length in self._start_lengths:
-            forbidden += self._endings.get(tuple(tokens[-length:]), ())
-        return forbidden
+        return forbidden + self._phrases.after(tokens)
+
+
+class _BadWords:
+    """Sequences of tokens that may not be completed."""
+
+    def __init__(self, words: Iterable[Sequence[int]]) -> None:
+        self._endings = defaultdict[tuple[int, ...], list[int]](list)  # by the tokens before them
+        for *start, last in words:
+            self._endings[tuple(start)].append(last)
+        self._start_lengths = {len(start) for start in self._endings}
+
+    def __bool__(self) -> bool:
+        return bool(self._endings)
+
+    def after(self, tokens: list[int]) -> list[int]:
+        """The tokens that would complete one of the words."""
+        starts = (tuple(tokens[-length:]) if length else () for length in self._start_lengths)
+        return [last for start in starts for last in self._endings.get(start, ())]
+
+
+class _AnswerConstraint:
+    """Narrows `inner` by the tokens that `forbidden` returns for the answer so far."""
+
+    def __init__(
+        self, forbidden: Callable[[list[int]], list[int]], vocab_size: int, inner: Constraint | None
+    ) -> None:
+        self._forbidden, self._vocab_size, self._inner = forbidden, vocab_size, inner
+        self._answer: list[int] = []
+
+    def allowed(self) -> Array:
+        return _narrowed(self._inner, self._forbidden(self._answer), self._vocab_size)
+
+    def accept(self, token: int) -> None:
+        self._answer.append(token)
+        if self._inner is not None:
+            self._inner.accept(token)
 
 
 class _SuppressionConstraint:
@@ -82,12 +127,7 @@ class _SuppressionConstraint:
         forbidden = self._rules.forbidden_after(self._tokens, generated)
         if self._rules.ngram_size:
             forbidden += self._ngram_endings.get(self._ngram_start(), ())
-        mask = token_mask(TokenMask(forbidden, only=False), self._rules.vocab_size)
-        if self._inner is None:
-            return mask
-        wanted = self._inner.allowed()
-        both: Array = wanted & mask
-        return both if both.any() else wanted  # a request's grammar outranks a model's defaults
+        return _narrowed(self._inner, forbidden, self._rules.vocab_size)
 
     def accept(self, token: int) -> None:
         self._append(token)
@@ -102,3 +142,12 @@ class _SuppressionConstraint:
     def _ngram_start(self) -> tuple[int, ...]:
         length = self._rules.ngram_size - 1
         return tuple(self._tokens[-length:]) if length else ()
+
+
+def _narrowed(inner: Constraint | None, forbidden: list[int], vocab_size: int) -> Array:
+    """The mask of `inner` without the `forbidden` tokens, unless that would leave none."""
+    wanted = inner.allowed() if inner else token_mask(TokenMask([], only=False), vocab_size)
+    both: Array = wanted & token_mask(TokenMask(forbidden, only=False), vocab_size)
+    if spare := vocab_size % 32:  # the bits past the vocabulary are no tokens
+        both[-1] &= (1 << spare) - 1
+    return both if both.any() else wanted

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -31,6 +32,7 @@ class Frontend:
         self, client: EngineClient, chat_template: str | os.PathLike[str] | None = None
     ) -> None:
         self.client, started = client, time.perf_counter()
+        self._cache_epoch = ""  # a part of every cache salt
         # Before the launch, so that only one process downloads.
         checkpoint = open_model(client.model, client.settings)
         client.launch()
@@ -57,14 +59,17 @@ class Frontend:
             given = {name: value for name, value in request.sampling.items() if value is not None}
             shared = self.default_params(**{"max_tokens": None} | given)
             all_params = [shared] * len(request.prompts)
-        groups = []
+        groups, salt = [], request.cache_salt
+        if self._cache_epoch:
+            salt = self._cache_epoch + (salt or "")
         for prompt, params in zip(self._prompts(request), all_params, strict=True):
+            prompt = self.processor.truncated(prompt, params, self.client.limits.context)
             room = self.client.limits.context - len(prompt.tokens)
             if request.max_tokens_is_ceiling and (params.max_tokens or 0) > room:
                 params = replace(params, max_tokens=room if room > 0 else None)
             self.client.limits.check(prompt.tokens, params)
             prompt = prompt.stopping_at(params)
-            states = self.processor.request_states(prompt, params, request.cache_salt)
+            states = self.processor.request_states(prompt, params, salt)
             groups.append((prompt, states))
         return Job(groups, arrival)
 
@@ -84,6 +89,10 @@ class Frontend:
     def submit(self, job: Job) -> Handle:
         return self.client.submit(job)
 
+    def reset_prefix_cache(self) -> None:
+        """Keep later requests from reusing what is cached now. Its pages are freed as they age."""
+        self._cache_epoch = secrets.token_hex(8)
+
     def close(self) -> None:
         self.client.close()
 
@@ -92,6 +101,10 @@ class Frontend:
         for given in request.prompts:
             if isinstance(given, Chat):
                 yield self.processor.chat(given, context, request.grammar, find_borders=borders)
+                continue
+            special = request.add_special_tokens
+            if request.suffix:
+                prompt = self.processor.infill(given, request.suffix, context, special=special)
             else:
-                prompt = self.processor.prompt(given, context, special=request.add_special_tokens)
-                yield replace(prompt, grammar=request.grammar)
+                prompt = self.processor.prompt(given, context, special=special)
+            yield replace(prompt, grammar=request.grammar)

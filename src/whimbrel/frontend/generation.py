@@ -21,3 +21,4 @@ class Generation:
     grammar: Grammar | None = None
     cache_salt: str | None = None
     add_special_tokens: bool = True  # to a text
+    suffix: str = ""  # of each text; the answer then fills the gap between the two

@@ -27,6 +27,7 @@ from whimbrel.text.control_tokens import ControlTokens, Escaper
 from whimbrel.text.detokenizer import Detokenizer
 from whimbrel.text.generation_defaults import sampling_defaults
 from whimbrel.text.grammar import calls_grammar
+from whimbrel.text.infill import infill_prompt
 from whimbrel.text.lark import Rules
 from whimbrel.text.replies import ReplyFormat
 from whimbrel.text.strict import answer_or_calls, strict_grammar
@@ -48,6 +49,7 @@ class Prompt:
     grammar: Grammar | None = None
     max_tokens: int | None = None  # for a request that sets no limit
     borders: tuple[int, ...] = ()  # as in `Request`
+    end_tokens: tuple[int, ...] = ()  # that end this answer, beside the model's own
 
     def stopping_at(self, params: SamplingParams) -> Self:
         """Return a copy whose grammar forbids the stop tokens of `params` until it has matched."""
@@ -117,7 +119,8 @@ class InputProcessor:
 
     def end_tokens_of(self, prompt: Prompt) -> list[int]:
         """The tokens that end an answer to `prompt`. Turn ends count in a chat or a grammar."""
-        return self.end_tokens if prompt.reply or prompt.grammar else self._plain_end_tokens
+        usual = self.end_tokens if prompt.reply or prompt.grammar else self._plain_end_tokens
+        return [*usual, *prompt.end_tokens]
 
     @property
     def has_tokenizer(self) -> bool:
@@ -142,6 +145,24 @@ class InputProcessor:
             if not isinstance(given, bytes) and bool not in map(type, ids := list(given)):
                 return self._prompt(list(map(operator.index, ids)), limit)
         raise RequestError("a prompt must be a string or a list of token ids", "prompt")
+
+    def infill(self, prefix: object, suffix: str, limit: int, *, special: bool = True) -> Prompt:
+        """Prepare a prompt whose answer is the text between `prefix` and `suffix`."""
+        if not isinstance(prefix, str):
+            raise RequestError("suffix needs a prompt that is text, not token ids", "suffix")
+        text, ends = infill_prompt(self.tokenizer, prefix, suffix)
+        prompt = self.prompt(text, limit, special=special)
+        return replace(prompt, end_tokens=tuple(self._drawable_ids(ends)))
+
+    def truncated(self, prompt: Prompt, params: SamplingParams, limit: int) -> Prompt:
+        """Cut the start of `prompt`, if `params.truncate_prompt_tokens` asks for that."""
+        if (count := params.truncate_prompt_tokens) == -1:
+            answer = params.max_tokens  # one that could never fit is not worth the whole prompt
+            count = limit - (1 if answer is None or answer >= limit else answer)
+        if count is None or count >= len(prompt.tokens):
+            return prompt
+        cut = self._prompt(prompt.tokens[-count:], limit)
+        return replace(prompt, tokens=cut.tokens, max_tokens=cut.max_tokens, text=None, borders=())
 
     def chat(
         self, chat: Chat, limit: int, grammar: Grammar | None = None, *, find_borders: bool = False
@@ -181,6 +202,13 @@ class InputProcessor:
         self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None
     ) -> list[RequestState]:
         """Create the state, with the engine's request, for each of the `params.n` choices."""
+        if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+            message = f"min_tokens is {params.min_tokens}, but max_tokens is {params.max_tokens}"
+            raise RequestError(message, "min_tokens")
+        if params.allowed_token_ids and prompt.grammar:
+            message = f"allowed_token_ids and {prompt.grammar.field} both constrain the answer"
+            raise RequestError(f"{message}: give one", "allowed_token_ids")
+        bad_words = self._encode_bad_words(params.bad_words or ())
         changes: dict[str, Any] = {"n": 1}
         if params.max_tokens is None:
             changes["max_tokens"] = prompt.max_tokens
@@ -197,10 +225,23 @@ class InputProcessor:
                 changes["seed"] = (int(params.seed) + index * _SEED_STRIDE) % 2**64
             own = replace(params, **changes)
             request = Request(
-                next(self._ids), prompt.tokens, own, cache_salt, borders=prompt.borders
+                next(self._ids),
+                prompt.tokens,
+                own,
+                cache_salt,
+                borders=prompt.borders,
+                bad_words=bad_words,
             )
             states.append(self._request_state(request, prompt))
         return states
+
+    def _encode_bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """The tokens of each word, as it is spelled with a space before it and without."""
+        spellings = dict.fromkeys(space + word.lstrip(" ") for word in words for space in ("", " "))
+        if spellings and not self.has_tokenizer:
+            raise RequestError("bad_words needs a tokenizer, and this model has none", "bad_words")
+        encoded = (self.tokenizer.encode_continuation(text) for text in spellings)
+        return tuple(tuple(tokens) for tokens in encoded if tokens)
 
     def _prompt(self, tokens: list[int], limit: int, **fields: Any) -> Prompt:
         if self._max_new_tokens is not None:
@@ -219,11 +260,13 @@ class InputProcessor:
             return RequestState(request, None)
         markers = prompt.reply.markers if prompt.reply else ()
         drops_space = prompt.opens_turn and tokenizer.adds_space
-        detokenizer = Detokenizer(tokenizer.visible_pieces(markers), drops_space=drops_space)
+        skips = request.params.skip_special_tokens
+        pieces = tokenizer.visible_pieces(markers) if skips else tokenizer.pieces
+        detokenizer = Detokenizer(pieces, drops_space=drops_space)
         # A grammar over the whole answer decides by itself where that ends.
         is_free = prompt.reply and (prompt.grammar is None or prompt.reply.has_strict_tools)
         turn_end = self._turn_end.text if is_free and not request.params.ignore_eos else None
-        hidden = tokenizer.hidden_tokens(markers)
+        hidden = tokenizer.hidden_tokens(markers) if skips else {}
         return RequestState(request, detokenizer, prompt.reply, hidden, turn_end)
 
     def _with_calls(self, grammar: Grammar | None, reply: ReplyFormat) -> Grammar | None:

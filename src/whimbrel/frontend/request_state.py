@@ -46,7 +46,7 @@ class RequestState:
 
     @property
     def stop_token(self) -> int | None:
-        """The token that ended the answer. It is counted, but its text is left out."""
+        """The token that ended the answer. It is counted, but its text is usually left out."""
         ended_by_text = self._stops is not None and self._stops.found is not None
         return self.tokens[-1] if self.finish_reason == "stop" and not ended_by_text else None
 
@@ -82,13 +82,17 @@ class RequestState:
     def _decode(self) -> None:
         if (detokenizer := self._detokenizer) is None:
             return
-        start, end = self._decoded, len(self.tokens) - (self.finish_reason == "stop")
+        params = self.request.params
+        hides_last = self.finish_reason == "stop" and not params.include_stop_str_in_output
+        start, end = self._decoded, len(self.tokens) - hides_last
         self._decoded = end
         tokens, last = self.tokens[start:end], self.finish_reason is not None
         if not self._stops and (not self._parser or self._hidden.keys().isdisjoint(tokens)):
             self._pass_on(detokenizer.feed(tokens, last=last))
             return
         for index, token in enumerate(tokens, start):
+            if self._stops:
+                self._stops.is_active = index >= params.min_tokens
             if token not in self._hidden:
                 self._pass_on(detokenizer.feed([token]))
             elif self._is_in_call():  # an argument must arrive whole
@@ -132,4 +136,5 @@ def _stop_strings(
     all_stops = "\0".join(stops)
     spelled = [token for token in tokens if token in all_stops]
     markers = [stop for stop in stops if any(token in stop for token in spelled)]
-    return StopStrings(stops, [*markers, turn_end] if turn_end else markers, reply)
+    kept = stops if request.params.include_stop_str_in_output else ()
+    return StopStrings(stops, [*markers, turn_end] if turn_end else markers, reply, kept)

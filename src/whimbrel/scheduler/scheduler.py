@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable
-from itertools import repeat
+from itertools import repeat, takewhile
 from operator import add
 
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
@@ -23,7 +23,7 @@ _Chunk = tuple[Sequence, int]  # with the number of its tokens that run
 
 
 class Scheduler:
-    """Plans steps for requests, first come, first served.
+    """Plans steps for requests, which start by priority, and then in the order that they came.
 
     Plans are retired in order, and the next one may be made while one is in flight.
     """
@@ -74,7 +74,10 @@ class Scheduler:
         max_cached = min(switch, context) if len(tokens) <= switch else context
         sequence = Sequence(request, tokens, hashes, limit, stop_tokens, waits_for_host, max_cached)
         self._sequences[request.id] = sequence
-        self._waiting.append(sequence)
+        later = takewhile(
+            lambda other: other.request.params.priority > params.priority, reversed(self._waiting)
+        )
+        self._waiting.insert(len(self._waiting) - len(list(later)), sequence)
 
     def cancel(self, request_id: int) -> None:
         sequence = self._sequences.get(request_id)

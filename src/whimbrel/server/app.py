@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from importlib import metadata
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -50,6 +51,13 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
             raise ApiError(503, service.engine.stopped)
         return json_response({"status": "ok"})
 
+    async def version(_: Request) -> Response:
+        return json_response({"version": metadata.version("whimbrel")})
+
+    async def reset_prefix_cache(_: Request) -> Response:
+        service.frontend.reset_prefix_cache()
+        return json_response({"success": True})
+
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
 
@@ -70,6 +78,9 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
+        Route("/ping", health, methods=["GET", "POST"]),
+        Route("/version", version),
+        Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"]),
         Route("/metrics", metrics),
         Route("/openapi.json", description),
         Route("/", chat_page),

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import error_response
 
-_OPEN_PATHS = ("/", "/health", "/metrics")
+_OPEN_PATHS = ("/", "/health", "/ping", "/metrics")
 
 
 class KeyGuard:

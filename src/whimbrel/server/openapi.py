@@ -22,6 +22,9 @@ def describe() -> Json:
     paths: Json = {
         "/v1/models": {"get": _operation("application/json")},
         "/health": {"get": _operation("application/json")},
+        "/ping": {method: _operation("application/json") for method in ("get", "post")},
+        "/version": {"get": _operation("application/json")},
+        "/reset_prefix_cache": {"post": _operation("application/json")},
         "/metrics": {"get": _operation("text/plain")},
     }
     for path, schema in zip(bodies, schemas, strict=True):

@@ -66,16 +66,19 @@ class Service:
 
 def _check_size(generation: Generation) -> None:
     prompts, sampling = len(generation.prompts), generation.sampling
-    n, biases = sampling.get("n") or 1, sampling.get("logit_bias") or ()
+    n = sampling.get("n") or 1
     if (choices := prompts * n) > MAX_CHOICES:
         message = f"{prompts} prompts with n of {n} make more than {MAX_CHOICES} choices"
         raise RequestError(message, "prompt")
-    entries = len(biases) + len(sampling.get("stop_token_ids") or ())
-    if choices * entries > MAX_BIASES:
+    lists = ("logit_bias", "stop_token_ids", "allowed_token_ids")
+    sizes = {name: len(sampling.get(name) or ()) for name in lists}
+    sizes["bad_words"] = sum(map(len, sampling.get("bad_words") or ()))  # characters
+    if choices * (entries := sum(sizes.values())) > MAX_BIASES:
+        given = [name for name, size in sizes.items() if size]
         raise RequestError(
-            f"logit_bias and stop_token_ids have {entries} entries for each of {choices} choices; "
+            f"{' and '.join(given)}: {entries} entries for each of {choices} choices; "
             f"the limit is {MAX_BIASES} in all",
-            "logit_bias" if biases else "stop_token_ids",
+            given[0],
         )
 
 

@@ -11,11 +11,19 @@ class StopStrings:
     """Passes text on up to the first stop string.
 
     `stops` apply to the answer alone, and not to reasoning. `markers` are stop strings that
-    spell a control token, and apply everywhere.
+    spell a control token, and apply everywhere. Those in `kept` are passed on too.
     """
 
-    def __init__(self, stops: Sequence[str], markers: Sequence[str], form: ReplyFormat) -> None:
+    def __init__(
+        self,
+        stops: Sequence[str],
+        markers: Sequence[str],
+        form: ReplyFormat,
+        kept: Sequence[str] = (),
+    ) -> None:
         self.found: str | None = None
+        self.is_active = True  # while it is not, stop strings pass as any other text
+        self._kept = kept
         self._markers = tuple(markers)
         self._stops = (*stops, *markers)
         self._reader = Reader()
@@ -66,12 +74,16 @@ class StopStrings:
 
     def _pass(self, stops: tuple[str, ...], *ends: str) -> Wait[bool]:
         """Pass on text through one of `ends`. False if a stop string or the end came first."""
-        marker = yield from self._reader.stream_until(self._ready.append, *stops, *ends)
-        if marker is None or marker in stops:
-            self.found = marker
-            return False
-        self._ready.append(marker)
-        return True
+        while marker := (yield from self._reader.stream_until(self._ready.append, *stops, *ends)):
+            is_stop = self.is_active and marker in stops
+            if not is_stop or marker in self._kept:
+                self._ready.append(marker)
+            if is_stop:
+                self.found = marker
+                break
+            if marker in ends:
+                return True
+        return False
 
     def _without_hidden(self, text: str) -> str:
         start = self._passed

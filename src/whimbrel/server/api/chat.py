@@ -74,10 +74,14 @@ class ChatCompletions(ChoicesAdapter[ChatBody]):
             max_tokens=body.max_tokens if limit is None else limit,
             stop=body.stop or None,
             logprobs=body.top_logprobs if body.logprobs else None,
+            prompt_logprobs=self.wanted_prompt_logprobs(),
         )
         return Generation(
             prompts=[chat], sampling=sampling, grammar=body.constraint(), cache_salt=body.cache_salt
         )
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        return super().whole(deltas) | self.prompt_logprobs(deltas[0].choice)
 
     def events(self, delta: Delta) -> Iterator[bytes]:
         shows_tokens = self.body.logprobs or self.body.return_token_ids

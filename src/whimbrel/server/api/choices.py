@@ -4,7 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, TypeVar
 
-from whimbrel.frontend.job import Delta
+from whimbrel.core.errors import RequestError
+from whimbrel.core.request import TokenLogprobs
+from whimbrel.frontend.job import Choice, Delta
 from whimbrel.server.api.adapter import Adapter, data_event
 from whimbrel.server.api.fields import OpenAIBody
 from whimbrel.server.errors import ApiError
@@ -48,6 +50,29 @@ class ChoicesAdapter(Adapter[B]):
         return (
             processor.tokenizer.pieces[token] if processor.has_tokenizer else b"token_id:%d" % token
         )
+
+    def wanted_prompt_logprobs(self) -> int | None:
+        if self.body.stream and self.body.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs is not sent in a stream", "prompt_logprobs")
+        return self.body.prompt_logprobs
+
+    def prompt_logprobs(self, choice: Choice) -> Json:
+        """vLLM's `prompt_logprobs` field, if it was asked for. The first token has none."""
+        if (count := self.body.prompt_logprobs) is None:
+            return {}
+        rows = [self._by_token(scored, count) for scored in choice.state.prompt_logprobs]
+        return {"prompt_logprobs": [None, *rows]}
+
+    def _by_token(self, scored: TokenLogprobs, count: int) -> Json:
+        ranked = [(*pair, rank) for rank, pair in enumerate(scored.top[:count], 1)]
+        return {
+            str(token): {
+                "logprob": finite(logprob),
+                "rank": rank,
+                "decoded_token": self.token_bytes(token).decode(errors="replace"),
+            }
+            for token, logprob, rank in [(scored.token, scored.logprob, scored.rank), *ranked]
+        }
 
     def _choice(self, delta: Delta, *, streamed: bool) -> Json:
         choice = self.content(delta, streamed=streamed)

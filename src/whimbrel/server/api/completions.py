@@ -17,6 +17,7 @@ from whimbrel.text.detokenizer import Detokenizer
 
 class CompletionBody(OpenAIBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
+    suffix: str = ""
     echo: bool = False
     logprobs: Logprobs | None = None
     add_special_tokens: bool = True
@@ -42,6 +43,9 @@ class Completions(ChoicesAdapter[CompletionBody]):
 
     def generation(self) -> Generation:
         body = self.body
+        if body.echo and body.suffix:
+            raise RequestError("echo cannot be combined with suffix", "suffix")
+        counts = body.logprobs if body.echo else None, self.wanted_prompt_logprobs()
         return Generation(
             prompts=_prompts(body.prompt),
             sampling=body.sampling(
@@ -49,18 +53,20 @@ class Completions(ChoicesAdapter[CompletionBody]):
                 max_tokens=body.max_tokens,
                 stop=body.stop or None,
                 logprobs=body.logprobs,
-                prompt_logprobs=body.logprobs if body.echo else None,
+                prompt_logprobs=max((it for it in counts if it is not None), default=None),
             ),
             grammar=body.constraint(),
             cache_salt=body.cache_salt,
             add_special_tokens=body.add_special_tokens,
+            suffix=body.suffix,
         )
 
     def content(self, delta: Delta, *, streamed: bool) -> Json:
         echo = self._text(delta.choice.prompt) if self.body.echo and delta.is_first else None
         text = (echo or "") + "".join([piece for _, piece in delta.pieces])
         wanted = self.body.logprobs is not None
-        return {"text": text, "logprobs": self._logprobs(delta, echo) if wanted else None}
+        content = {"text": text, "logprobs": self._logprobs(delta, echo) if wanted else None}
+        return content | self.prompt_logprobs(delta.choice)
 
     def _text(self, prompt: Prompt) -> str:
         if prompt.text is None and self.service.processor.has_tokenizer:
@@ -70,7 +76,8 @@ class Completions(ChoicesAdapter[CompletionBody]):
     def _logprobs(self, delta: Delta, echo: str | None) -> Json:
         choice = delta.choice
         if delta.is_first:
-            self._offsets[choice.index] = self._count_from(len(echo or ""), special=False)
+            special = not choice.state.request.params.skip_special_tokens
+            self._offsets[choice.index] = self._count_from(len(echo or ""), special=special)
         tokens = choice.state.tokens[delta.tokens]
         scores: list[TokenLogprobs | None] = [*choice.state.logprobs[delta.tokens]]
         offsets = self._offsets[choice.index].of(tokens)
@@ -101,7 +108,7 @@ class Completions(ChoicesAdapter[CompletionBody]):
 
     def _top(self, scored: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in (*scored.top, (scored.token, scored.logprob)):
+        for token, logprob in (*scored.top[: self.body.logprobs], (scored.token, scored.logprob)):
             top.setdefault(self._spell(token), finite(logprob))
         return top
 

@@ -47,12 +47,14 @@ else:
 class SamplingBody(_SharedFields, kw_only=True):
     """The fields that every generating route takes, whether or not its API defines them.
 
-    The fields of `SamplingParams` are inherited. Three are repeated, to add the server's limits.
+    The fields of `SamplingParams` are inherited. Some are repeated, to add the server's limits.
     """
 
     top_k: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
     logit_bias: Annotated[dict[int, float], Meta(max_length=limits.MAX_BIASES)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] | None = None
+    allowed_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_BIASES)] | None = None
+    bad_words: Annotated[list[Stop], Meta(max_length=limits.MAX_BAD_WORDS)] | None = None
     stream: bool = False
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARACTERS)] | None = None
 
@@ -98,15 +100,20 @@ class OpenAIBody(SamplingBody, kw_only=True):
     """The fields that completions and chat have in common."""
 
     neutral: ClassVar[Mapping[str, Any]] = {
+        "add_special_tokens": False,  # to a chat
         "best_of": 1,
+        "early_stopping": False,
         "echo": False,
-        "include_stop_str_in_output": False,
+        "include_reasoning": True,
         "length_penalty": 1,
-        "min_tokens": 0,
+        "logits_processors": [],
         "modalities": ["text"],
-        "priority": 0,
-        "skip_special_tokens": True,
+        "return_assistant_tokens_mask": False,
+        "return_prompt_text": False,
+        "return_token_offsets": False,
+        "return_tokens_as_token_ids": False,
         "suffix": "",
+        "truncation_side": "left",
         "use_beam_search": False,
         "verbosity": "medium",
     }
@@ -116,6 +123,7 @@ class OpenAIBody(SamplingBody, kw_only=True):
     stop: Stop | Stops | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    prompt_logprobs: Logprobs | None = None
     response_format: OutputFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     # The same again, as older vLLM, llama-server and SGLang spell it.

@@ -39,6 +39,8 @@ class ResponsesBody(SamplingBody, kw_only=True):
     neutral: ClassVar[Mapping[str, Any]] = {
         "background": False,
         "conversation": None,
+        "enable_response_messages": False,
+        "include_reasoning": True,
         "top_logprobs": 0,
         "truncation": "disabled",
     }

@@ -1,7 +1,7 @@
 """The routes that only tokenise."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
@@ -14,6 +14,8 @@ from whimbrel.text.chat import Chat, Json
 
 
 class TokenizeBody(Body, kw_only=True):
+    neutral: ClassVar[Mapping[str, Any]] = {"return_token_strs": False}
+
     prompt: str | None = None
     add_special_tokens: bool | None = None
     messages: MessageList | None = None
