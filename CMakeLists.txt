@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(whimbrel LANGUAGES CXX)
+project(whimbrel LANGUAGES NONE)
 
 option(WHIMBREL_EMULATE "For tests: every x86 ISA, with plain loops for its intrinsics" OFF)
 option(WHIMBREL_SANITIZE "For tests: AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -10,7 +10,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/prerequisites.cmake)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 

@@ -38,7 +38,7 @@ clean:
 	touch $@
 
 # Editable, and rebuilt in place when the C++ changes.
-.venv/installed: .venv/created CMakeLists.txt $(CSRC)
+.venv/installed: .venv/created CMakeLists.txt cmake/prerequisites.cmake $(CSRC)
 	@echo "Compiling the kernels; the first time takes a few minutes."
 	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable .
 	touch $@
