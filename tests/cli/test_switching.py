@@ -111,6 +111,7 @@ def test_each_flag_that_does_nothing_gets_one_line(resolve, caplog):
         ("--pipeline_parallel_size 2", "", "--pipeline-parallel-size is not supported: use --tp"),
         ("--nnodes 2", "", "torchrun"),
         ("--kv-cache-dtype fp8_e5m2", "", "--kv-cache-dtype fp8_e5m2"),
+        ("--kv-cache-dtype bfloat16 --dtype half", "", "--kv-cache-dtype bfloat16"),
         ("--quantization bitsandbytes", "", "--quantization"),
         ("--tensor-parallel-size 0", "", "--tensor-parallel-size must be at least 1"),
         ("--block-size --port", "", "--block-size takes an integer"),

@@ -44,6 +44,9 @@ def test_fields_at_their_defaults_change_nothing(babbler):
         "allowed_token_ids": None,
     }
     assert chat(babbler, **defaults)["choices"] == chat(babbler)["choices"]
+    outputs = {"choice": ["ab"], "disable_any_whitespace": False, "structural_tag": None}
+    assert complete(babbler, structured_outputs=outputs)["text"] == "ab"
+    babbler.post("/v1/responses", input="a", max_output_tokens=1, stop=[], priority=0)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +77,7 @@ def test_fields_shape_the_answer(babbler, fields, text):
         ({"min_tokens": 7, "max_tokens": 6}, "min_tokens"),
         ({"allowed_token_ids": [A], "guided_regex": "b"}, "allowed_token_ids"),
         ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
+        ({"structured_outputs": {"disable_any_whitespace": True}}, "structured_outputs"),
         ({"suffix": "b"}, "suffix"),
         ({"bad_words": ["a" * 256] * 3, "n": 128}, "bad_words"),
     ],

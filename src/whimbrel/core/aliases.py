@@ -365,6 +365,9 @@ def translate(given: Mapping[str, Any]) -> Translation:
             _merge(keywords, outcome.keywords)
             notes += [f"{flag} {outcome.note}"] if outcome.note else []
     _count_ranks(keywords)
+    cache, dtype = given.get("kv_cache_dtype"), keywords.get("dtype", "auto")
+    if cache in ("bfloat16", "float16") and dtype not in ("auto", cache):
+        raise SettingsError(f"--kv-cache-dtype {cache} is not supported with --dtype {dtype}")
     is_unsuited = keywords.get("kv_cache_dtype") == "fp8" or keywords.get("dtype") == "float32"
     if keywords.get("attention_backend") == "flashinfer" and is_unsuited:
         keywords["attention_backend"] = "auto"

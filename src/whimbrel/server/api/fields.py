@@ -94,6 +94,17 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    # vLLM's other keys, which are taken only at their defaults.
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    disable_fallback: bool | None = None
+    whitespace_pattern: None = None
+    structural_tag: None = None
+
+    def __post_init__(self) -> None:
+        for key in "disable_any_whitespace", "disable_additional_properties", "disable_fallback":
+            if getattr(self, key):
+                raise ValueError(f"{key} is not supported, except as false")
 
 
 class OpenAIBody(SamplingBody, kw_only=True):
@@ -109,9 +120,11 @@ class OpenAIBody(SamplingBody, kw_only=True):
         "logits_processors": [],
         "modalities": ["text"],
         "return_assistant_tokens_mask": False,
+        "return_mm_kwargs": True,
         "return_prompt_text": False,
         "return_token_offsets": False,
         "return_tokens_as_token_ids": False,
+        "routed_experts_prompt_start": 0,
         "suffix": "",
         "truncation_side": "left",
         "use_beam_search": False,

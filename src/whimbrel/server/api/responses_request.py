@@ -41,6 +41,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
         "conversation": None,
         "enable_response_messages": False,
         "include_reasoning": True,
+        "stop": [],
         "top_logprobs": 0,
         "truncation": "disabled",
     }
