@@ -251,6 +251,19 @@ def test_what_the_other_apis_say_reaches_the_prompt(babbler):
     assert size("x-anthropic-billing-header: cch=1;\nBe brief.") == size("Be brief.")
 
 
+def test_a_thinking_budget_on_every_route(actor):
+    fields = {"messages": [user("@think")], "thinking_token_budget": 1}
+    chat = actor.post("/v1/chat/completions", **fields)["choices"][0]["message"]
+    assert (chat["reasoning"], chat["content"]) == ("Two and", "It is four.")
+    thinking = {"type": "enabled", "budget_tokens": 1}
+    thought, said = actor.post("/v1/messages", messages=[user("@think")], thinking=thinking)[
+        "content"
+    ]
+    assert (thought["thinking"], said["text"]) == ("Two and", "It is four.")
+    (item,) = actor.post("/v1/responses", input="@think", thinking_token_budget=0)["output"]
+    assert item["content"][0]["text"] == "It is four."
+
+
 def test_the_store_drops_the_least_recently_used():
     store = ResponseStore(max_responses=2, max_bytes=10)
     for id in "abc":

@@ -224,5 +224,5 @@ def test_ministral_gets_reasoning_as_a_part():
 )
 def test_models_that_reason_without_a_tag_in_their_template(head, model_type, thinks):
     form = ChatFormat(source(head=head), {}, model_type=model_type)
-    _, reply = form.write(Chat(messages=turns("user|Hi")), constrained=False)
+    _, reply = form.write(Chat(messages=turns("user|Hi")))
     assert (read(reply, ["<think>Hm.</think>Yes."])[0] == ("reasoning", "Hm.")) == thinks

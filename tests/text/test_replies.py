@@ -122,7 +122,7 @@ HARMONY = (
 def reply_format(sign, ending="", **chat):
     source = "{{ tools }}{{ messages }}{# " + sign + " #}" + ending
     given = Chat(**{"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS} | chat)
-    return ChatFormat(source, {}).write(given, constrained=False)[1]
+    return ChatFormat(source, {}).write(given)[1]
 
 
 def read(form, pieces):
@@ -318,7 +318,7 @@ def test_a_prefill_may_leave_reasoning_open(ending, prefill, wanted):
     said = {"system": "Use <think>.", "user": "Hi", "assistant": prefill}
     messages = [{"role": role, "content": text} for role, text in said.items()]
     chat = Chat(messages=messages, continue_final_message=True, variables={"ending": ending})
-    _, form = ChatFormat(source + "{# <think> #}", {}).write(chat, constrained=False)
+    _, form = ChatFormat(source + "{# <think> #}", {}).write(chat)
     assert parse(form, " add.</think>Four.") == wanted
 
 

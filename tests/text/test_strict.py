@@ -83,12 +83,6 @@ class Model:
         return self.follow(prompt, text + toy.EOS) is not None
 
 
-@pytest.fixture(scope="module", params=["tokens", "spelled out"])
-def model(request, tmp_path_factory):
-    special = MARKERS.split() if request.param == "tokens" else []
-    return Model(toy.actor(tmp_path_factory.mktemp("model"), [], special=special))
-
-
 @pytest.mark.parametrize("family", REPLIES)
 def test_a_family_keeps_its_own_format(model, family):
     sign, calls = REPLIES[family]

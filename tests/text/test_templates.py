@@ -42,7 +42,7 @@ def template(source=PLAIN, refuses="false", call="c.function.arguments.x or c.fu
 
 def render(source, messages, **chat):
     form = ChatFormat(source, {"bos_token": "<s>"})
-    return form.write(Chat(messages=messages, **chat), constrained=False)[0]
+    return form.write(Chat(messages=messages, **chat))[0]
 
 
 @pytest.mark.parametrize("model", [toy.SMOLLM, SMOLLM3, GRANITE])

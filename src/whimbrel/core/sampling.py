@@ -46,6 +46,7 @@ class SamplingParams:
     presence_penalty: float = _field(0.0, -2, 2, column=5, config_key="presence_penalty")
     frequency_penalty: float = _field(0.0, -2, 2, column=4, config_key="frequency_penalty")
     repetition_penalty: float = _field(1.0, 1e-6, 1e6, column=3, config_key="repetition_penalty")
+    thinking_token_budget: int | None = _field(None, -1)  # -1 is no limit
     logit_bias: Mapping[int, float] | None = _field(None, -100, 100)
     min_tokens: int = _field(0, 0, 2**31)
     allowed_token_ids: Sequence[int] | None = _field(None, 0)

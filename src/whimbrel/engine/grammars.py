@@ -10,6 +10,7 @@ from whimbrel.core.errors import RequestError
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.request import TokenMask
 from whimbrel.engine.constraints import token_mask
+from whimbrel.engine.thinking import ThinkingCounter
 from whimbrel.ops.tensor import Array
 
 
@@ -23,14 +24,19 @@ class GrammarConstraint:
     """Holds one answer to a grammar. `ends` is the mask of the end tokens."""
 
     def __init__(self, grammar: Grammar, matcher: LLMatcher, ends: Array) -> None:
-        self._matcher, self._field, self._after = matcher, grammar.field, grammar.after
+        self._matcher, self._field = matcher, grammar.field
+        self._opener, self._after = grammar.opener, grammar.after
         self._ends, self._is_stuck = ends, False
         stop_tokens = TokenMask([*grammar.stop_tokens], only=True)
         self._stops = ends | token_mask(stop_tokens, 32 * len(ends))
 
     def allowed(self) -> Array:
-        if self._after is not None:
-            return ~self._stops
+        if self._opener is not None:
+            opener = token_mask(TokenMask([self._opener], only=True), 32 * len(self._ends))
+            return opener | self._matching()
+        return self._matching() if self._after is None else ~self._stops
+
+    def _matching(self) -> Array:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(self._ends)].copy()
         if self._matcher.is_error() or self._matcher.is_accepting():
             return mask
@@ -39,6 +45,11 @@ class GrammarConstraint:
         return self._ends if self._is_stuck else mask
 
     def accept(self, token: int) -> None:
+        if self._opener is not None:
+            opens, self._opener = token == self._opener, None
+            if opens:
+                return
+            self._after = None
         if self._after is not None:
             self._after = None if token == self._after else self._after
         elif not (self._is_stuck or self._matcher.is_stopped()):
@@ -50,6 +61,32 @@ class GrammarConstraint:
             message = f"{self._field} cannot be completed without a token in stop_token_ids"
             raise RequestError(message, "stop_token_ids")
         _check(self._matcher, self._field)
+
+
+class BudgetConstraint:
+    """Holds one answer to a thinking budget, and to its grammar if it has one."""
+
+    def __init__(
+        self, counter: ThinkingCounter, inner: GrammarConstraint | None, words: int
+    ) -> None:
+        self._counter, self._inner, self._words = counter, inner, words
+
+    def allowed(self) -> Array:
+        if (forced := self._counter.forced_token) is not None:
+            return token_mask(TokenMask([forced], only=True), 32 * self._words)
+        return self._inner.allowed() if self._inner else np.full(self._words, -1, np.int32)
+
+    def accept(self, token: int) -> None:
+        self._counter.accept(token)
+        if self._inner:
+            self._inner.accept(token)
+
+    def check(self) -> None:
+        if self._inner:
+            self._inner.check()
+
+
+CompiledGrammar = GrammarConstraint | BudgetConstraint
 
 
 class GrammarCompiler:
@@ -66,12 +103,22 @@ class GrammarCompiler:
         except ValueError as error:
             self._tokenizer = f"llguidance cannot read this model's tokenizer ({error})"
 
-    def compile(self, grammar: Grammar, copies: int) -> list[GrammarConstraint]:
+    def compile(self, grammar: Grammar, copies: int) -> list[CompiledGrammar]:
         if isinstance(self._tokenizer, str):
             message = f"{grammar.field} cannot be enforced: {self._tokenizer}"
             raise RequestError(message, grammar.field)
-        matcher = _matcher(self._tokenizer, grammar.source, grammar.field)
-        return [GrammarConstraint(grammar, matcher.deep_copy(), self._ends) for _ in range(copies)]
+        tokenizer, budget = self._tokenizer, grammar.budget
+        matcher = _matcher(tokenizer, grammar.source, grammar.field) if grammar.source else None
+
+        def copy() -> CompiledGrammar:
+            inner = GrammarConstraint(grammar, matcher.deep_copy(), self._ends) if matcher else None
+            if budget is None:
+                assert inner is not None
+                return inner
+            counter = ThinkingCounter(budget, tokenizer.decode_bytes)
+            return BudgetConstraint(counter, inner, len(self._ends))
+
+        return [copy() for _ in range(copies)]
 
 
 def _matcher(tokenizer: LLTokenizer, source: str, field: str) -> LLMatcher:

@@ -10,7 +10,7 @@ from whimbrel.core.request import Request
 from whimbrel.executor.messages import Add
 
 if TYPE_CHECKING:
-    from whimbrel.engine.grammars import GrammarCompiler, GrammarConstraint
+    from whimbrel.engine.grammars import CompiledGrammar, GrammarCompiler
 
 _THREADS = 2
 _STACK_BYTES = 2**28  # the compiler recurses through a grammar; untouched stack costs nothing
@@ -19,7 +19,7 @@ _EXIT_SECONDS = 10  # for a compilation that is under way, which cannot be inter
 
 class Compiled(NamedTuple):
     requests: list[Request]
-    result: "list[GrammarConstraint] | Exception"  # a constraint for each request
+    result: "list[CompiledGrammar] | Exception"  # a constraint for each request
 
 
 class GrammarPool:

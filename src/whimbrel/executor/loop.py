@@ -12,7 +12,7 @@ from whimbrel.executor.messages import Accepted, Add, Cancel, Event, Report
 from whimbrel.executor.starting import AnyEngine
 
 if TYPE_CHECKING:
-    from whimbrel.engine.grammars import GrammarCompiler, GrammarConstraint
+    from whimbrel.engine.grammars import CompiledGrammar, GrammarCompiler
 
 logger = logging.getLogger("whimbrel.engine")
 
@@ -33,7 +33,7 @@ class EngineLoop:
     ) -> None:
         self._engine, self._inbox, self._emit = engine, inbox, emit
         self._grammars = GrammarPool(make_compiler, inbox.put)
-        self._constraints: dict[int, GrammarConstraint] = {}
+        self._constraints: dict[int, CompiledGrammar] = {}
         self._outputs: list[EngineOutput] = []  # for the next report
 
     def run(self) -> None:
@@ -74,7 +74,7 @@ class EngineLoop:
                     function()
         return True
 
-    def _add(self, request: Request, constraint: "GrammarConstraint | None" = None) -> None:
+    def _add(self, request: Request, constraint: "CompiledGrammar | None" = None) -> None:
         if constraint:
             self._constraints[request.id] = constraint
         try:

@@ -26,7 +26,7 @@ def message_borders(
     borders = set()
     for later in _later_chats(chat):
         with suppress(RequestError):  # a chat that the template refuses cannot come
-            other, _ = form.write(later, constrained=False)
+            other, _ = form.write(later)
             shared = len(text[: shared_length(text, other)].encode())
             # Tokens may not spell the text to the byte, so count from its nearer end.
             borders.add(bisect_right(ends, shared + (ends[-1] - size) * (2 * shared > size)))

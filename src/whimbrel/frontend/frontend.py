@@ -68,7 +68,7 @@ class Frontend:
             if request.max_tokens_is_ceiling and (params.max_tokens or 0) > room:
                 params = replace(params, max_tokens=room if room > 0 else None)
             self.client.limits.check(prompt.tokens, params)
-            prompt = prompt.stopping_at(params)
+            prompt = self.processor.with_thinking_budget(prompt.stopping_at(params), params)
             states = self.processor.request_states(prompt, params, salt)
             groups.append((prompt, states))
         return Job(groups, arrival)

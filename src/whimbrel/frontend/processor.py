@@ -32,6 +32,7 @@ from whimbrel.text.lark import Rules
 from whimbrel.text.replies import ReplyFormat
 from whimbrel.text.strict import answer_or_calls, strict_grammar
 from whimbrel.text.template import built_in_templates, given_templates, named_templates
+from whimbrel.text.thinking import after_reasoning, thinking_budget
 from whimbrel.text.tokenizer import Tokenizer
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of nearby seeds do not overlap
@@ -47,6 +48,7 @@ class Prompt:
     opens_turn: bool = False  # the answer is a text of its own, not the rest of this one
     reply: ReplyFormat | None = None  # of a chat
     grammar: Grammar | None = None
+    binds_answer: bool = False  # the chat's grammar does more than hold calls to their schemas
     max_tokens: int | None = None  # for a request that sets no limit
     borders: tuple[int, ...] = ()  # as in `Request`
     end_tokens: tuple[int, ...] = ()  # that end this answer, beside the model's own
@@ -176,13 +178,8 @@ class InputProcessor:
         form = self._chat_format(tools=bool(chat.tools))
         control = self._control_tokens_of(form)
         escape = Escaper(control, limit)
-        text, reply = form.write(chat, constrained=grammar is not None, escape=escape)
-        if grammar and reply.thinking and reply.is_thinking:
-            grammar = replace(grammar, after=self.tokenizer.token_id(reply.thinking.closer))
-            if grammar.after is None:  # with no one token to wait for, skip the reasoning
-                text, reply = text + reply.thinking.closer, replace(reply, is_thinking=False)
-        if reply.functions and not reply.is_forced_call:
-            grammar = self._with_calls(grammar, reply)
+        text, reply = form.write(chat, escape=escape)
+        binds_answer, grammar = grammar is not None, self._reply_grammar(grammar, reply)
 
         shown = control.restore(text) if escape.found else text
         self._check_length(shown, limit)
@@ -192,11 +189,32 @@ class InputProcessor:
         )
         opens_turn = not chat.continue_final_message
         prompt = self._prompt(
-            tokens, limit, text=shown, opens_turn=opens_turn, reply=reply, grammar=grammar
+            tokens,
+            limit,
+            text=shown,
+            opens_turn=opens_turn,
+            reply=reply,
+            grammar=grammar,
+            binds_answer=binds_answer,
         )
         if not (find_borders and 0 < len(tokens) <= limit):
             return prompt
         return replace(prompt, borders=message_borders(chat, form, self.tokenizer, shown, tokens))
+
+    def with_thinking_budget(self, prompt: Prompt, params: SamplingParams) -> Prompt:
+        """Return `prompt` with the budget of `params` in its grammar, if that can take effect."""
+        tokens, field = params.thinking_token_budget, "thinking_token_budget"
+        if tokens is None or tokens < 0:
+            return prompt
+        if prompt.reply is None:
+            raise RequestError(f"{field} needs a chat, whose template marks the reasoning", field)
+        if params.max_tokens is not None and tokens + 1 >= params.max_tokens:
+            return prompt  # no answer could follow, and a constraint slows every step
+        must_answer = prompt.binds_answer
+        budget = thinking_budget(int(tokens), prompt.reply, self.tokenizer, must_answer=must_answer)
+        if budget is None:
+            return prompt
+        return replace(prompt, grammar=replace(prompt.grammar or Grammar("", field), budget=budget))
 
     def request_states(
         self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None
@@ -264,17 +282,23 @@ class InputProcessor:
         pieces = tokenizer.visible_pieces(markers) if skips else tokenizer.pieces
         detokenizer = Detokenizer(pieces, drops_space=drops_space)
         # A grammar over the whole answer decides by itself where that ends.
-        is_free = prompt.reply and (prompt.grammar is None or prompt.reply.has_strict_tools)
+        is_free = prompt.reply and (not prompt.binds_answer or prompt.reply.has_strict_tools)
         turn_end = self._turn_end.text if is_free and not request.params.ignore_eos else None
         hidden = tokenizer.hidden_tokens(markers) if skips else {}
         return RequestState(request, detokenizer, prompt.reply, hidden, turn_end)
 
-    def _with_calls(self, grammar: Grammar | None, reply: ReplyFormat) -> Grammar | None:
-        """Let the model choose a call in place of `grammar`, and enforce strict tools."""
-        if grammar is None and not reply.has_strict_tools:
-            return None
-        rules = Rules(self._opaque_tokens, self.end_tokens, "tools")
-        return answer_or_calls(grammar, reply, rules) if grammar else strict_grammar(reply, rules)
+    def _reply_grammar(self, answer: Grammar | None, reply: ReplyFormat) -> Grammar | None:
+        """Let the model reason before `answer` or call in its place, and enforce strict tools."""
+        if answer is None:
+            return strict_grammar(reply, self._rules("tools")) if reply.has_strict_tools else None
+        if reply.functions and not reply.is_forced_call:
+            answer = answer_or_calls(answer, reply, self._rules("tools"))
+            if reply.has_channels:  # reasoning is one of its options
+                return answer
+        return after_reasoning(answer, reply, self.tokenizer, self._rules(answer.field))
+
+    def _rules(self, field: str) -> Rules:
+        return Rules(self._opaque_tokens, self.end_tokens, field)
 
     @cached_property
     def _opaque_tokens(self) -> dict[str, int]:

@@ -79,13 +79,10 @@ class ChatFormat:
         after_calls = self._dialect and self._dialect.turn_end
         return [*endings, after_calls] if after_calls and after_calls in self.own_text else endings
 
-    def write(
-        self, chat: Chat, *, constrained: bool, escape: Escaper | None = None
-    ) -> tuple[str, ReplyFormat]:
+    def write(self, chat: Chat, *, escape: Escaper | None = None) -> tuple[str, ReplyFormat]:
         """Return the prompt's text and the format of its reply.
 
-        `constrained` says that a grammar applies to the answer. `escape` is applied to all that
-        comes from users and tools.
+        `escape` is applied to all that comes from users and tools.
         """
         functions, fitter = chat.callable_functions(), self._fitters[bool(chat.tools)]
         tools = escape(chat.tools) if escape else chat.tools
@@ -105,10 +102,6 @@ class ChatFormat:
         if chat.continue_final_message:
             text = _left_open(text)
 
-        channels = self._has_channels and not chat.continue_final_message
-        may_call = bool(functions) and chat.tool_choice == "auto"
-        if channels and constrained and not may_call:
-            text, channels = text + harmony.FINAL_HEADER, False
         found = [self._dialect] if self._dialect and functions else []
         if functions and not (found and fitter.probe.shows_tools):
             found.insert(0, dialects.HERMES)
@@ -119,7 +112,8 @@ class ChatFormat:
             thinking=self._thinking,
             is_thinking=thought is not None,
             continues_reasoning=bool(thought),
-            has_channels=channels,
+            may_think=self._may_think(text, chat),
+            has_channels=self._has_channels and not chat.continue_final_message,
             is_forced_call=chat.tool_choice == "required",
             dialects=tuple(found),
             functions=functions,
@@ -148,6 +142,13 @@ class ChatFormat:
             variables[name] = escape(value) if escape and is_untrusted else value
         opens_turn = chat.add_generation_prompt and not chat.continue_final_message
         return variables | {"add_generation_prompt": opens_turn}
+
+    def _may_think(self, text: str, chat: Chat) -> bool:
+        """Whether the model is free to open reasoning after the prompt `text`."""
+        is_off = False in (chat.variables.get(it) for it in ("enable_thinking", "thinking"))
+        if self._thinking is None or is_off or chat.continue_final_message:
+            return False
+        return not text.rstrip().endswith(self._thinking.closer)
 
     def _open_reasoning(self, text: str, prefill: str) -> str | None:
         """The reasoning so far, if the template or the `prefill` leaves it open."""

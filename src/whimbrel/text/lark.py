@@ -56,6 +56,9 @@ class Rules:
     def json(self, schema: Json) -> str:
         return self.rule(f"%json {styled_schema(schema, self._field)}")
 
+    def nested(self, grammar: Grammar) -> str:
+        return self.rule(f"%lark {{\n{grammar.source}\n}}")
+
     def first_match(self, regex: str) -> str:
         """A lazy match of `regex`: once it has matched, free text beside it cannot go on."""
         return self.rule(f"/{regex}/", "[lazy]")

@@ -47,14 +47,9 @@ def strict_grammar(form: ReplyFormat, rules: Rules) -> Grammar:
 
 def answer_or_calls(answer: Grammar, form: ReplyFormat, rules: Rules) -> Grammar:
     """Widen the grammar of an `answer`, so that calls may come in its place."""
-    calls, text = _Calls(rules, form.functions), rules.rule(f"%lark {{\n{answer.source}\n}}")
+    calls, text = _Calls(rules, form.functions), rules.nested(answer)
     if form.has_channels:
-        reasoning = f"{rules.through(*harmony.MESSAGE_ENDS)} {_harmony_next(rules)}"
-        options = [
-            f"{_harmony_header(rules, 'analysis')} {reasoning}",
-            f"{_harmony_header(rules, 'final')} {text}",
-            calls.harmony(),
-        ]
+        options = [harmony_answer(rules, text), calls.harmony()]
     else:
         by_opener = {dialect.opener: dialect for dialect in form.dialects}
         options = [text]
@@ -67,6 +62,13 @@ def answer_or_calls(answer: Grammar, form: ReplyFormat, rules: Rules) -> Grammar
             if dialect.may_be_bare:
                 options.append(calls.bare_beside_json())
     return replace(answer, source=rules.grammar(" | ".join(options)).source)
+
+
+def harmony_answer(rules: Rules, answer: str) -> str:
+    """Match reasoning and then the whole grammar again, or `answer` in the final channel."""
+    reasoning = f"{rules.through(*harmony.MESSAGE_ENDS)} {_harmony_next(rules)}"
+    analysis, final = (_harmony_header(rules, it) for it in ("analysis", "final"))
+    return f"{analysis} {reasoning} | {final} {answer}"
 
 
 def _harmony_header(rules: Rules, *channels: str) -> str:

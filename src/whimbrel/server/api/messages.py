@@ -32,9 +32,12 @@ class Messages(BlockAdapter[MessagesBody]):
     def generation(self) -> Generation:
         body = self.body
         form = body.output_config.format if body.output_config else None
+        sampling = body.sampling(max_tokens=body.max_tokens, stop=body.stop_sequences)
+        if body.thinking and body.thinking.budget_tokens is not None:
+            sampling["thinking_token_budget"] = body.thinking.budget_tokens
         return Generation(
             prompts=[body.chat()],
-            sampling=body.sampling(max_tokens=body.max_tokens, stop=body.stop_sequences),
+            sampling=sampling,
             grammar=form.grammar("output_config") if form else None,
             cache_salt=body.cache_salt,
             max_tokens_is_ceiling=True,

@@ -35,6 +35,7 @@ class ToolChoice(Struct):
 
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class OutputConfig(Struct):

@@ -23,6 +23,7 @@ class ReplyFormat:
     thinking: Thinking | None = None
     is_thinking: bool = False  # the prompt ends inside the reasoning
     continues_reasoning: bool = False  # and has its first words
+    may_think: bool = False  # nothing in the prompt has turned reasoning off
     has_channels: bool = False  # gpt-oss's format, Harmony
     is_forced_call: bool = False  # a grammar holds the reply to calls in our own form
     dialects: tuple[Dialect, ...] = ()
@@ -79,7 +80,7 @@ class ReplyParser:
                 yield from reader.accept(form.thinking.label)
             if not form.continues_reasoning:
                 parts.end_section()
-            yield from reader.stream_until(parts.reasoning, form.thinking.closer)
+            yield from self._reasoning(form.thinking.closer)
             parts.end_section()
         else:
             parts.text("".join(reader.taken))
@@ -97,6 +98,39 @@ class ReplyParser:
             is_valid = self._emit_calls((yield from self._read(by_opener[opener])))
             if not is_valid and form.has_strict_tools:
                 by_opener = {}  # a later opener may lie inside an argument, past the grammar
+
+    def _reasoning(self, closer: str) -> Wait[None]:
+        """Read through `closer`. Calls in reasoning are drafts, unless the reply ends with them."""
+        reader, form = self._reader, self._form
+        by_opener = {} if form.is_forced_call else {it.opener: it for it in form.dialects}
+        while True:
+            marker = yield from reader.stream_until(self._parts.reasoning, closer, *by_opener)
+            if marker is None or marker == closer:
+                return
+            reader.taken = [marker]
+            if calls := (yield from self._last_calls(by_opener[marker], closer)):
+                self._emit_calls(calls)
+                return
+            draft, *rest = "".join(reader.taken).partition(closer)
+            self._parts.reasoning(draft)
+            reader.text = "".join(rest) + reader.text
+
+    def _last_calls(self, dialect: Dialect, closer: str) -> Wait[Calls]:
+        """Read valid calls that nothing but `closer` follows, or else return none."""
+        reader, functions = self._reader, self._form.functions
+        calls: Calls = []
+        while not calls or (yield from reader.accept(dialect.opener)):
+            try:
+                more = self._checked((yield from dialect.read(reader, functions)))
+            except MalformedCall:
+                return []
+            # No grammar holds in reasoning, so a strict tool's arguments may be wrong there.
+            if not more or any(functions[name].get("strict") for name, _ in more):
+                return []
+            calls += more
+        yield from reader.accept(closer)
+        yield from reader.read_whitespace()
+        return [] if reader.text else calls
 
     def _read(self, dialect: Dialect) -> Wait[Calls]:
         try:
@@ -140,17 +174,24 @@ class ReplyParser:
                 parts.end_section()
                 yield from reader.stream_until(parts.reasoning, *harmony.MESSAGE_ENDS)
                 parts.end_section()
+            elif self._form.is_forced_call:
+                yield from self._forced_calls()
             else:
                 yield from reader.stream_until(parts.text, *harmony.MESSAGE_ENDS)
 
-    def _emit_calls(self, calls: Calls) -> bool:
-        """Pass on `calls`, or the text that they were read from if any of them is invalid."""
+    def _checked(self, calls: Calls) -> Calls:
+        """Return `calls` if each has an object of arguments for an offered tool, or else none."""
         # Some models quote the arguments, as the API does.
         calls = [(name, parse_json(it) if isinstance(it, str) else it) for name, it in calls]
-        if not calls or not all(
+        is_valid = all(
             isinstance(name, str) and name in self._form.functions and isinstance(arguments, dict)
             for name, arguments in calls
-        ):
+        )
+        return calls if is_valid else []
+
+    def _emit_calls(self, calls: Calls) -> bool:
+        """Pass on `calls`, or the text that they were read from if any of them is invalid."""
+        if not (calls := self._checked(calls)):
             self._parts.text("".join(self._reader.taken))
             return False
         for name, arguments in calls:
