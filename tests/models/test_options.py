@@ -11,6 +11,7 @@ from tests.support.engine import random_prompt
 from tests.support.tiny import FAMILIES, SIZES, oracle_logprobs, tiny_model
 from whimbrel.core.errors import CheckpointError
 from whimbrel.models import read_config
+from whimbrel.models.drafts.eagle import HeadConfig
 
 COMMON = {field.name for field in fields(transformers.PreTrainedConfig)}
 
@@ -73,6 +74,10 @@ def test_a_key_of_the_makers_or_of_another_family(family, key, neutral, other):
     read_config(config_of(family, **{key: neutral}))
     with pytest.raises(CheckpointError, match=f"{key} .* is not supported in this family"):
         read_config(config_of(family, **{key: other}))
+
+
+def test_an_eagle_head_may_carry_its_targets_keys():
+    assert HeadConfig.of(config_of("llama", swiglu_limit=7.0)) == HeadConfig.of(config_of("llama"))
 
 
 def test_the_indexer_pairs_values_as_the_config_says():

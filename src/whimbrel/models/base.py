@@ -50,8 +50,12 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
             model = msgspec.convert(given | cls.derive(config), cls)
         except msgspec.ValidationError as error:
             raise CheckpointError(f"config.json: {error}") from error
-        check_options(given, cls.__struct_fields__, cls.fixed, has_experts=model.has_experts)
+        model.check_options(given)
         return model
+
+    def check_options(self, config: Json) -> None:
+        """Refuse a key of `config` that would change the arithmetic, but that is not a field."""
+        check_options(config, self.__struct_fields__, self.fixed, has_experts=self.has_experts)
 
     @classmethod
     def derive(cls, config: Json) -> Json:

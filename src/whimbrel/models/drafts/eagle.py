@@ -40,6 +40,9 @@ class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
     norm_output: bool = False
     layernorms: bool = False
 
+    def check_options(self, config: Json) -> None:
+        """Refuse none: trainers copy the target's keys to a head, but train a Llama layer."""
+
     @classmethod
     def of(cls, config: Json) -> "HeadConfig":
         """Read either layout. `speculators` nests the layer's keys."""
