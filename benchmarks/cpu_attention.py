@@ -165,7 +165,9 @@ def caches_of(llm: LLM) -> list:
 
 
 def step_time(llm: LLM, prompt: list[int], steps: int) -> float:
-    (result,) = llm.generate(prompt, SamplingParams(max_tokens=1 + steps, ignore_eos=True))
+    (result,) = llm.generate(
+        prompt, SamplingParams(max_tokens=1 + steps, ignore_eos=True), use_tqdm=False
+    )
     return (result.metrics.finished_time - result.metrics.first_token_time) / steps
 
 

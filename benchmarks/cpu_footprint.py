@@ -33,10 +33,11 @@ def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 llm = LLM(sys.argv[1], device="cpu", quantization=sys.argv[2] or None)
 loading = peak()
-llm.generate([list(range(100, 612))], SamplingParams(max_tokens=64, ignore_eos=True))
+params = SamplingParams(max_tokens=64, ignore_eos=True)
+llm.generate([list(range(100, 612))], params, use_tqdm=False)
 alone = peak()
 each = [SamplingParams(max_tokens=1 + n // 2, ignore_eos=True) for n in range(64)]
-llm.generate([[n] for n in range(64)], each)
+llm.generate([[n] for n in range(64)], each, use_tqdm=False)
 print(json.dumps([llm._engine.ops.packer.nbytes, loading, alone, peak()]))
 """
 

@@ -59,7 +59,8 @@ _FIRST_TOKEN = """
 import pickle, sys
 from whimbrel import LLM, SamplingParams
 llm = LLM(sys.argv[1], device="cuda", load_format="dummy")
-results = llm.generate([*range(128)], SamplingParams(max_tokens=1, logprobs=0, temperature=0))
+params = SamplingParams(max_tokens=1, logprobs=0, temperature=0)
+results = llm.generate([*range(128)], params, use_tqdm=False)
 pickle.dump(results, sys.stdout.buffer)
 sys.stdout.flush()
 """
@@ -96,7 +97,7 @@ class Run:
         prompts = [_prompts.choices(range(100_000), k=prompt) for _ in range(requests)]
         params = SamplingParams(max_tokens=answer, ignore_eos=True, **settings)
         started = time.perf_counter()
-        return self.llm.generate(prompts, params), time.perf_counter() - started
+        return self.llm.generate(prompts, params, use_tqdm=False), time.perf_counter() - started
 
 
 @contextmanager

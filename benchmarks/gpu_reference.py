@@ -41,7 +41,9 @@ def check_model(folder: str, quantization: str | None, results: Sequence[Request
     texts = [each.prompt_token_ids + each.outputs[0].token_ids for each in results]
     flags = {"max_total_tokens": 4096, "max_num_seqs": 4, "max_num_batched_tokens": 4096}
     with LLM(folder, device=DEVICE, load_format="dummy", quantization=quantization, **flags) as llm:
-        scored = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        scored = llm.generate(
+            texts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False
+        )
     errors = []
     for result, exact in zip(results, scored, strict=True):
         answer, rows = result.outputs[0], exact.prompt_logprobs[len(result.prompt_token_ids) :]

@@ -114,7 +114,7 @@ def throughput(server: Server, arguments: argparse.Namespace) -> None:
             for _ in range(1 + arguments.rounds):  # the first warms both up
                 prompts = [fresh_ids(PROMPT_TOKENS) for _ in range(streams)]
                 started = time.perf_counter()
-                llm.generate(prompts, params)
+                llm.generate(prompts, params, use_tqdm=False)
                 direct.append(streams * ANSWER_TOKENS / (time.perf_counter() - started))
                 served.append(server.load(prompts, ANSWER_TOKENS, streams).output_tokens_per_second)
             ours, theirs = statistics.median(served[1:]), statistics.median(direct[1:])

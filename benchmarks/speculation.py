@@ -43,7 +43,10 @@ Work = Callable[[LLM], list]
 
 def chats(prompts: list[str], tokens: int) -> list[Work]:
     params = SamplingParams(max_tokens=tokens, temperature=0)
-    return [lambda llm, p=p: llm.chat([{"role": "user", "content": p}], params) for p in prompts]
+    return [
+        lambda llm, p=p: llm.chat([{"role": "user", "content": p}], params, use_tqdm=False)
+        for p in prompts
+    ]
 
 
 def noise(streams: int, tokens: int, rounds: int) -> list[Work]:
@@ -55,7 +58,7 @@ def noise(streams: int, tokens: int, rounds: int) -> list[Work]:
         params = SamplingParams(
             max_tokens=tokens, temperature=9, top_k=12, logit_bias=bias, seed=seed
         )
-        return lambda llm: llm.generate(prompts, params)
+        return lambda llm: llm.generate(prompts, params, use_tqdm=False)
 
     return [work(1000 * index) for index in range(rounds)]
 
@@ -63,7 +66,7 @@ def noise(streams: int, tokens: int, rounds: int) -> list[Work]:
 def crowd(rounds: int) -> list[Work]:
     messages = [[{"role": "user", "content": f"{n}. {CHATS[n % len(CHATS)]}"}] for n in range(32)]
     params = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True)
-    return [lambda llm: llm.chat(messages, params)] * rounds
+    return [lambda llm: llm.chat(messages, params, use_tqdm=False)] * rounds
 
 
 def compare(title: str, plain: LLM, fast: LLM, works: list[Work], *, exact: bool = True) -> None:

@@ -167,7 +167,7 @@ def test_it_is_usable_after_ctrl_c(llm):
 @pytest.mark.parametrize(
     ("prompts", "params", "cause"),
     [
-        (["fine", [1] * 4090], GREEDY, "4090 tokens.*4096"),
+        (["fine", [1] * 4096], GREEDY, "4096 tokens.*4096"),
         ([1, 999], GREEDY, "999"),
         ([[]], GREEDY, "empty"),
         ([[1.5]], GREEDY, "token ids"),

@@ -4,19 +4,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from whimbrel.async_llm import AsyncEngineArgs, AsyncLLM
     from whimbrel.core.errors import WhimbrelError
-    from whimbrel.core.sampling import SamplingParams
+    from whimbrel.core.sampling import SamplingParams, StructuredOutputsParams
     from whimbrel.frontend.results import CompletionOutput, RequestOutput
-    from whimbrel.llm import LLM
+    from whimbrel.llm import LLM, TextPrompt, TokensPrompt
 
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "WhimbrelError"]
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "CompletionOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "WhimbrelError",
+]
 
 # Loaded on first use, so that importing one kernel or printing the help costs nothing more.
 _HOMES = {
     "LLM": "whimbrel.llm",
+    "TextPrompt": "whimbrel.llm",
+    "TokensPrompt": "whimbrel.llm",
+    "AsyncLLM": "whimbrel.async_llm",
+    "AsyncEngineArgs": "whimbrel.async_llm",
     "CompletionOutput": "whimbrel.frontend.results",
     "RequestOutput": "whimbrel.frontend.results",
     "SamplingParams": "whimbrel.core.sampling",
+    "StructuredOutputsParams": "whimbrel.core.sampling",
     "WhimbrelError": "whimbrel.core.errors",
 }
 

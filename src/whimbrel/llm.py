@@ -1,15 +1,18 @@
 """The Python interface."""
 
 import gc
+import logging
 import os
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
+from whimbrel.core.aliases import flag_of, translate
 from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
@@ -17,21 +20,36 @@ from whimbrel.executor.starting import AnyEngine
 from whimbrel.frontend.frontend import Frontend
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.job import Job
+from whimbrel.frontend.model_tokenizer import ModelTokenizer
 from whimbrel.frontend.results import RequestOutput, collect
 from whimbrel.frontend.thread_client import ThreadClient
 from whimbrel.media.transcript import Transcript
-from whimbrel.text.chat import Chat
+from whimbrel.text.chat import Chat, split_conversations
+from whimbrel.text.template import given_templates
+
+logger = logging.getLogger(__name__)
+
+_SERVER_KEYWORDS = ("log_level", "log_requests", "served_model_name")
 
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
-    """A model loaded in this process.
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+
+
+class BaseLLM:
+    """A model loaded in this process, with all that `LLM` and `AsyncLLM` share.
 
     `model` is a Hugging Face name, a checkpoint folder or a GGUF file. `chat_template`, Jinja
-    source or its path, replaces the model's own. The other keywords are the engine's flags.
+    source or its path, replaces the model's own. The other keywords are the engine's flags,
+    under our names or vLLM's.
     """
 
     def __init__(
@@ -40,10 +58,7 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         **flags: Any,
     ) -> None:
-        known = [field.name for field in fields(EngineSettings)]
-        if unknown := sorted(flags.keys() - known):
-            raise SettingsError(f"there is no flag {unknown[0]}; there are {', '.join(known)}")
-        self._client = ThreadClient(os.fspath(model), EngineSettings(**flags))
+        self._client = ThreadClient(os.fspath(model), _engine_settings(flags))
         self._frontend = Frontend(self._client, chat_template)
         weakref.finalize(self, self._frontend.close)  # when it is collected, or Python exits
 
@@ -61,73 +76,14 @@ class LLM:
         """Return the sampling settings that the model's authors recommend, with `changes`."""
         return self._frontend.default_params(**changes)
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self.default_params()
+
+    def get_tokenizer(self) -> ModelTokenizer:
+        return ModelTokenizer(self._frontend.processor)
+
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._frontend.processor.tokenizer.encode(text, special=add_special_tokens)
-
-    def generate(
-        self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Params = None
-    ) -> list[RequestOutput]:
-        """Continue texts or lists of token ids, as one batch. The results are in their order."""
-        several: Any = [prompts] if _is_one_prompt(prompts) else prompts
-        params = self.default_params() if sampling_params is None else sampling_params
-        return self._run(self._prepare([_unwrapped(prompt) for prompt in several], params))
-
-    def chat(
-        self,
-        messages: Messages | Sequence[Messages],
-        sampling_params: Params = None,
-        *,
-        tools: Sequence[dict[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them, through the chat template."""
-        if not _is_list(messages):
-            raise RequestError(f"messages must be a list, not {messages!r:.40}", "messages")
-        several: Any = messages if messages and _is_list(messages[0]) else [messages]
-        chat = partial(
-            Chat,
-            tools=tools or (),
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            variables=chat_template_kwargs or {},
-        )
-        if sampling_params is None:
-            sampling_params = self.default_params(max_tokens=None)
-        return self._run(self._prepare([chat(messages=each) for each in several], sampling_params))
-
-    def stream(
-        self, prompt: PromptLike | Messages, sampling_params: SamplingParams | None = None
-    ) -> Generator[str, None, RequestOutput]:
-        """Yield the answer to one prompt or conversation in pieces, and return its result."""
-        params = sampling_params or self.default_params(max_tokens=None)
-        given: Any = prompt
-        given = _unwrapped(given) if _is_one_prompt(given) else Chat(messages=given)
-        job = self._prepare([given], [params])
-        if len(job.choices) > 1:
-            raise RequestError("stream gives one answer, so n must be 1", "n")
-        return self._stream(job)
-
-    def transcribe(
-        self,
-        audio: bytes | str | os.PathLike[str],
-        *,
-        language: str | None = None,
-        prompt: str | None = None,
-        temperature: float = 0.0,
-    ) -> Transcript:
-        """Transcribe a sound or video file, given as a path or bytes, with a Whisper model."""
-        try:
-            data = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
-        except OSError as error:
-            raise RequestError(f"cannot read {error.filename}: {error.strerror}", "file") from error
-        transcript, jobs = self._frontend.prepare_transcription(
-            data, language=language, prompt=prompt, temperature=temperature
-        )
-        for job in jobs:
-            self._finish(job)
-        return transcript
 
     def close(self) -> None:
         """Free the weights, the cache and the threads. Calling it again does nothing."""
@@ -153,16 +109,97 @@ class LLM:
         for own in each:
             if not isinstance(own, SamplingParams):
                 raise RequestError(f"sampling_params must be SamplingParams, not {own!r:.40}")
-        return self._frontend.prepare(Generation(prompts=prompts, params=each))
+        generation = Generation(prompts=prompts, params=each, max_tokens_is_ceiling=True)
+        return self._frontend.prepare(generation)
 
-    def _finish(self, job: Job) -> None:
+    def _prepare_one(self, given: Any, params: SamplingParams | None) -> Job:
+        """Prepare one prompt or conversation, whose answer by default has no limit of its own."""
+        prompt = _unwrapped(given) if _is_one_prompt(given) else Chat(messages=given)
+        return self._prepare([prompt], [params or self.default_params(max_tokens=None)])
+
+
+class LLM(BaseLLM):
+    """A model loaded in this process, whose calls block. It takes the arguments of `BaseLLM`."""
+
+    def generate(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continue texts or lists of token ids, as one batch. The results are in their order."""
+        several: Any = [prompts] if _is_one_prompt(prompts) else prompts
+        params = self.default_params() if sampling_params is None else sampling_params
+        return self._run(
+            self._prepare([_unwrapped(prompt) for prompt in several], params), use_tqdm
+        )
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | os.PathLike[str] | None = None,
+        tools: Sequence[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them, through the chat template."""
+        chat = partial(
+            Chat,
+            tools=tools or (),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=chat_template_kwargs or {},
+            templates=given_templates(chat_template) if chat_template else None,
+        )
+        if sampling_params is None:
+            sampling_params = self.default_params(max_tokens=None)
+        chats = [chat(messages=each) for each in split_conversations(messages)]
+        return self._run(self._prepare(chats, sampling_params), use_tqdm)
+
+    def stream(
+        self, prompt: PromptLike | Messages, sampling_params: SamplingParams | None = None
+    ) -> Generator[str, None, RequestOutput]:
+        """Yield the answer to one prompt or conversation in pieces, and return its result."""
+        job = self._prepare_one(prompt, sampling_params)
+        if len(job.choices) > 1:
+            raise RequestError("stream gives one answer, so n must be 1", "n")
+        return self._stream(job)
+
+    def transcribe(
+        self,
+        audio: bytes | str | os.PathLike[str],
+        *,
+        language: str | None = None,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+    ) -> Transcript:
+        """Transcribe a sound or video file, given as a path or bytes, with a Whisper model."""
+        try:
+            data = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
+        except OSError as error:
+            raise RequestError(f"cannot read {error.filename}: {error.strerror}", "file") from error
+        transcript, jobs = self._frontend.prepare_transcription(
+            data, language=language, prompt=prompt, temperature=temperature
+        )
+        for job in jobs:
+            self._finish(job)
+        return transcript
+
+    def _finish(self, job: Job, report: Callable[[int], object] | None = None) -> None:
         try:  # not `with`, since Ctrl-C may come before `submit` returns the handle
-            self._frontend.submit(job).wait()
+            self._frontend.submit(job).wait(report)
         finally:
             self._client.cancel(job)
 
-    def _run(self, job: Job) -> list[RequestOutput]:
-        self._finish(job)
+    def _run(self, job: Job, use_tqdm: bool) -> list[RequestOutput]:
+        bar = _progress_bar(len(job.choices)) if use_tqdm and job.choices else nullcontext()
+        with bar as report:
+            self._finish(job, report)
         return collect(self._frontend.processor, job)
 
     def _stream(self, job: Job) -> Generator[str, None, RequestOutput]:
@@ -174,8 +211,37 @@ class LLM:
         return collect(self._frontend.processor, job)[0]
 
 
-def _is_list(given: object) -> bool:
-    return isinstance(given, Sequence) and not isinstance(given, str)
+def _engine_settings(given: Mapping[str, Any]) -> EngineSettings:
+    """Translate keywords into settings, and log a line for each that is not needed."""
+    flags, notes = translate(given)
+    for name in _SERVER_KEYWORDS:
+        if flags.pop(name, None) is not None:
+            notes.append(f"{flag_of(name)} is not needed: it is a setting of the server")
+    known = [field.name for field in fields(EngineSettings)]
+    if unknown := sorted(flags.keys() - known):
+        raise SettingsError(f"there is no flag {unknown[0]}; there are {', '.join(known)}")
+    for note in notes:
+        logger.warning("%s", note)
+    return EngineSettings(**flags)
+
+
+@contextmanager
+def _progress_bar(total: int) -> Iterator[Callable[[int], object]]:
+    """Show on stderr how many answers are done. It starts no thread, and leaves stdout alone."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True, force_jupyter=False),
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task("answers", total=total)
+        yield lambda done: bar.update(task, completed=done, refresh=True)
+        bar.update(task, completed=total)
 
 
 def _is_one_prompt(given: Any) -> bool:

@@ -98,7 +98,7 @@ def test_perplexity_is_that_of_transformers(model, tmp_path):
     [
         ("generate ./nowhere Hi", "nowhere"),
         ("generate {model} Hi --temperature=-1", "temperature"),
-        ("generate {model} Hi --max-tokens=5000", "4096"),
+        ("generate {model} Hello --max-model-len=2", "limit of 2"),
         ("generate {model} Hi --chat-template=absent.jinja", "absent.jinja"),
         ("perplexity {model} {model}/config.json", "fewer than one window"),
         ("bench", "MODEL"),

@@ -112,4 +112,5 @@ def folder(tmp_path_factory):
 def test_a_program_that(folder, name):
     command = [sys.executable, "-Wignore", "-c", OPENING + PROGRAMS[name], folder]
     result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert (result.returncode, result.stderr) == (0, "")
+    errors = [line for line in result.stderr.splitlines() if line and "answers" not in line]  # bars
+    assert (result.returncode, errors) == (0, [])

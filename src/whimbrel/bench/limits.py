@@ -103,7 +103,7 @@ def _trace(llm: LLM, packed: type[Any], arithmetic_for: Callable[[Any], Any]) ->
     for name, family in families.items():
         setattr(family, name, partial(watch, getattr(family, name)))
     try:
-        llm.generate([[0, 0]], SamplingParams(max_tokens=1))
+        llm.generate([[0, 0]], SamplingParams(max_tokens=1), use_tqdm=False)
     finally:
         for name, family in families.items():
             delattr(family, name)

@@ -27,7 +27,7 @@ class Timer:
         """Prompt tokens per second, up to and including the first token of the answer."""
         prompts = self._prompts(streams, tokens)
         start = time.perf_counter()
-        self._llm.generate(prompts, _params(1))
+        self._llm.generate(prompts, _params(1), use_tqdm=False)
         return streams * tokens / (time.perf_counter() - start)
 
     def decode(self, streams: int, prompt: int, steps: int) -> float:
@@ -35,7 +35,9 @@ class Timer:
 
         Prompts that do not fit in one step are still being read then, which counts against it.
         """
-        results = self._llm.generate(self._prompts(streams, prompt), _params(1 + steps))
+        results = self._llm.generate(
+            self._prompts(streams, prompt), _params(1 + steps), use_tqdm=False
+        )
         start = min(result.metrics.first_token_time for result in results)
         return streams * steps / (max(result.metrics.finished_time for result in results) - start)
 

@@ -38,7 +38,7 @@ def run(args: Namespace) -> None:
         logprobs: list[float] = []
         with progress("windows", windows) as advance:
             for start in range(0, windows * context, context):
-                (result,) = llm.generate(tokens[start : start + context], params)
+                (result,) = llm.generate(tokens[start : start + context], params, use_tqdm=False)
                 rows = zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=True)
                 logprobs += [row[token].logprob for token, row in rows if row]
                 advance()

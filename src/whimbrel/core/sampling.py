@@ -19,6 +19,36 @@ def _field(default: object, low: float = 0, high: float = math.inf, **more: Any)
     return field(default=default, metadata={"low": low, "high": high, **more})
 
 
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What an answer must match. Exactly one field is given."""
+
+    json: dict[str, Any] | str | None = None  # a JSON schema
+    json_object: bool | None = None  # any object
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    def __post_init__(self) -> None:
+        match self.given():
+            case [("json", dict()) | ("json_object", True)]:
+                pass
+            case [("json" | "regex" | "grammar", str(text))] if text:
+                pass
+            case [("choice", [*texts])] if all(isinstance(text, str) for text in texts):
+                pass
+            case given:
+                raise RequestError(
+                    "structured_outputs takes one of json (a schema), json_object (True), regex, "
+                    f"choice (a list of strings) and grammar, not {dict(given)!r:.80}",
+                    "structured_outputs",
+                )
+
+    def given(self) -> list[tuple[str, Any]]:
+        """The name and value of each field that is set."""
+        return [pair for pair in vars(self).items() if pair[1] is not None and pair[1] is not False]
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The sampling settings of one request, under vLLM's names and with its defaults.
@@ -56,6 +86,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = _field(False)
     truncate_prompt_tokens: int | None = _field(None, -1, 2**31)
     priority: int = _field(0, -(2**31), 2**31)
+    structured_outputs: StructuredOutputsParams | None = _field(None, per_api=True)  # noqa: RUF009
 
     def __post_init__(self) -> None:
         self.check()
@@ -88,7 +119,7 @@ class SamplingField:
     name: str
     default: object
     annotation: Any
-    kind: type  # int, float, bool, Sequence, or Mapping (from token ids to numbers)
+    kind: type  # int, float, bool, Sequence, Mapping (from token ids to numbers), or a dataclass
     item: type | None  # of a collection
     is_optional: bool
     low: float  # the range of the number, or of a collection's numbers
@@ -123,8 +154,9 @@ class SamplingField:
             if value not in (True, False):
                 raise RequestError(f"{name} must be True or False, not {value!r:.40}", name)
         elif not isinstance(value, kind):
-            raise RequestError(f"{name} must be a {kind.__name__.lower()}", name)
-        else:
+            wanted = kind.__name__.lower() if self.item else kind.__name__
+            raise RequestError(f"{name} must be a {wanted}", name)
+        elif self.item:
             self._check_items(value)
 
     def _check_items(self, items: Any) -> None:

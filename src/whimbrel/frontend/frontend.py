@@ -4,10 +4,11 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from whimbrel.core.grammar import Grammar
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.generation import Generation
@@ -18,6 +19,7 @@ from whimbrel.frontend.transcriber import Transcriber
 from whimbrel.loader.support import open_model
 from whimbrel.media.transcript import Transcript
 from whimbrel.text.chat import Chat
+from whimbrel.text.grammar import grammar_of_kind
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +64,8 @@ class Frontend:
         groups, salt = [], request.cache_salt
         if self._cache_epoch:
             salt = self._cache_epoch + (salt or "")
-        for prompt, params in zip(self._prompts(request), all_params, strict=True):
+        for each, params in zip(request.prompts, all_params, strict=True):
+            prompt = self._prompt(each, request, request.grammar or _grammar_of(params))
             prompt = self.processor.truncated(prompt, params, self.client.limits.context)
             room = self.client.limits.context - len(prompt.tokens)
             if request.max_tokens_is_ceiling and (params.max_tokens or 0) > room:
@@ -96,15 +99,23 @@ class Frontend:
     def close(self) -> None:
         self.client.close()
 
-    def _prompts(self, request: Generation) -> Iterator[Prompt]:
+    def _prompt(
+        self, given: Chat | str | Iterable[int], request: Generation, grammar: Grammar | None
+    ) -> Prompt:
         context, borders = self.client.limits.context, self.client.limits.wants_borders
-        for given in request.prompts:
-            if isinstance(given, Chat):
-                yield self.processor.chat(given, context, request.grammar, find_borders=borders)
-                continue
-            special = request.add_special_tokens
-            if request.suffix:
-                prompt = self.processor.infill(given, request.suffix, context, special=special)
-            else:
-                prompt = self.processor.prompt(given, context, special=special)
-            yield replace(prompt, grammar=request.grammar)
+        if isinstance(given, Chat):
+            return self.processor.chat(given, context, grammar, find_borders=borders)
+        special = request.add_special_tokens
+        if request.suffix:
+            prompt = self.processor.infill(given, request.suffix, context, special=special)
+        else:
+            prompt = self.processor.prompt(given, context, special=special)
+        return replace(prompt, grammar=grammar)
+
+
+def _grammar_of(params: SamplingParams) -> Grammar | None:
+    params.check()  # its fields may have been assigned since
+    if params.structured_outputs is None:
+        return None
+    ((kind, value),) = params.structured_outputs.given()
+    return grammar_of_kind(kind, value, "structured_outputs")

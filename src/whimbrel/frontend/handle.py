@@ -53,9 +53,12 @@ class Handle:
         yield self._read()
         self._raise_error()
 
-    def wait(self) -> None:
+    def wait(self, report: Callable[[int], object] | None = None) -> None:
+        """Sleep until the end. `report` is told how many choices are done, a few times a second."""
         while not self._is_over:
             self._sleep()
+            if report:
+                report(len(self.job.choices) - self._unfinished)
         self._raise_error()
 
     async def finished(self) -> None:

@@ -50,7 +50,7 @@ class Choice:
         self.index, self.prompt, self.state = index, prompt, state
         self.blocks: list[Block] = []
         self._texts: list[str] = []
-        self._tokens_read, self._is_read_to_end = 0, False
+        self.tokens_read, self.is_read_to_end = 0, False
         reply = prompt.reply
         self._parser = ReplyParser(reply) if reply and reply.markers else None
 
@@ -72,11 +72,11 @@ class Choice:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
     def read(self) -> Delta | None:
-        state, start = self.state, self._tokens_read
+        state, start = self.state, self.tokens_read
         last = state.finish_reason is not None
-        if self._is_read_to_end or not (last or len(state.tokens) > start):
+        if self.is_read_to_end or not (last or len(state.tokens) > start):
             return None
-        self._tokens_read, self._is_read_to_end = len(state.tokens), last
+        self.tokens_read, self.is_read_to_end = len(state.tokens), last
         self._texts.append(text := state.read())
         if self._parser:
             parts = self._parser.feed(text, last=last)
@@ -85,7 +85,7 @@ class Choice:
         if last and not parts and not self.blocks:
             parts = [Part("text", "")]
         pieces = [self._add_to_blocks(part) for part in parts]
-        return Delta(self, text, pieces, slice(start, self._tokens_read), not start, last)
+        return Delta(self, text, pieces, slice(start, self.tokens_read), not start, last)
 
     def _add_to_blocks(self, part: Part) -> tuple[Block, str]:
         kind, text = part

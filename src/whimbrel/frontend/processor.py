@@ -5,7 +5,7 @@ import operator
 import os
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -79,8 +79,8 @@ class InputProcessor:
         description = checkpoint.tokenizer_json()
         self._tokenizer = None if description is None else Tokenizer(description)
         self._config = config = checkpoint.tokenizer_config()
-        self._special_tokens = named_tokens(config)
-        self._formats: dict[str, ChatFormat] = {}
+        self.special_tokens = named_tokens(config)
+        self._formats: dict[str, ChatFormat] = {}  # by the template's source
         self._control_tokens: dict[ChatFormat, ControlTokens] = {}
         self._ids = itertools.count()
         self._model_type = str(checkpoint.config.get("model_type"))
@@ -96,7 +96,7 @@ class InputProcessor:
 
         # Some checkpoints name the end of a turn only in the tokenizer's settings.
         self._engine_end_tokens = checkpoint.end_tokens
-        eos = self._drawable_ids([self._special_tokens.get("eos_token", "")])
+        eos = self._drawable_ids([self.special_tokens.get("eos_token", "")])
         self._plain_end_tokens = sorted(checkpoint.end_tokens.union(eos))
 
         if chat_template:
@@ -175,7 +175,7 @@ class InputProcessor:
         if chat.tool_choice == "required":
             several = chat.parallel_tool_calls and chat.tool_name is None
             grammar = calls_grammar(chat.callable_functions(), several=several)
-        form = self._chat_format(tools=bool(chat.tools))
+        form = self._chat_format(tools=bool(chat.tools), given=chat.templates)
         control = self._control_tokens_of(form)
         escape = Escaper(control, limit)
         text, reply = form.write(chat, escape=escape)
@@ -227,7 +227,7 @@ class InputProcessor:
             message = f"allowed_token_ids and {prompt.grammar.field} both constrain the answer"
             raise RequestError(f"{message}: give one", "allowed_token_ids")
         bad_words = self._encode_bad_words(params.bad_words or ())
-        changes: dict[str, Any] = {"n": 1}
+        changes: dict[str, Any] = {"n": 1, "structured_outputs": None}
         if params.max_tokens is None:
             changes["max_tokens"] = prompt.max_tokens
         if prompt.grammar and prompt.grammar.is_json:
@@ -350,18 +350,18 @@ class InputProcessor:
             self._control_tokens[form] = ControlTokens(self.tokenizer, texts)
         return self._control_tokens[form]
 
-    def _chat_format(self, *, tools: bool) -> ChatFormat:
-        name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        if name not in self._sources:
+    def _chat_format(self, *, tools: bool, given: Mapping[str, str] | None = None) -> ChatFormat:
+        sources = given or self._sources
+        source = sources.get("tool_use" if tools and "tool_use" in sources else "default")
+        if source is None:
             raise RequestError(
                 "this model has no chat template: give one with --chat-template, or send a plain "
                 "prompt (--raw, /v1/completions, LLM.generate)",
                 "messages",
             )
-        if name not in self._formats:
+        if source not in self._formats:
             escapes_all = bool(self._config.get("sanitize_control_tokens"))
-            source, tokens = self._sources[name], self._special_tokens
-            self._formats[name] = ChatFormat(
-                source, tokens, escapes_all=escapes_all, model_type=self._model_type
+            self._formats[source] = ChatFormat(
+                source, self.special_tokens, escapes_all=escapes_all, model_type=self._model_type
             )
-        return self._formats[name]
+        return self._formats[source]

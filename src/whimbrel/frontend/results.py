@@ -1,6 +1,7 @@
 """What `LLM` returns, under vLLM's names."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from whimbrel.core.request import FinishReason, TokenLogprobs
 from whimbrel.frontend.job import Choice, Job
@@ -26,7 +27,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[Logprobs] | None
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["abort"] | None
     stop_reason: str | int | None  # the stop string or token; None for the model's own end
     # The text again, parsed as the server does.
     content: str = ""
@@ -36,7 +37,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """Readings of `time.perf_counter()`."""
+    """Readings of `time.perf_counter()`; 0 for what has not happened."""
 
     arrival_time: float
     first_token_time: float
@@ -58,45 +59,73 @@ class RequestOutput:
 def collect(processor: InputProcessor, job: Job) -> list[RequestOutput]:
     """Return the result for each prompt of a job that has finished."""
     job.read()
-    return [_result(processor, choices, job.arrival) for choices in job.by_prompt]
+    return [ResultBuilder(processor, choices, job.arrival).build() for choices in job.by_prompt]
 
 
-def _result(processor: InputProcessor, choices: list[Choice], arrival: float) -> RequestOutput:
-    prompt, first = choices[0].prompt, choices[0].state
-    scores: list[Logprobs | None] | None = None
-    if first.request.params.prompt_logprobs is not None:
-        scores = [None, *(_logprobs(processor, scored) for scored in first.prompt_logprobs)]
-    return RequestOutput(
-        request_id=str(first.request.id),
-        prompt=prompt.text,
-        prompt_token_ids=prompt.tokens,
-        prompt_logprobs=scores,
-        outputs=[_completion(processor, *pair) for pair in enumerate(choices)],
-        num_cached_tokens=first.cached_tokens,
-        metrics=RequestMetrics(
-            arrival,
-            min(choice.state.first_token_time for choice in choices),
-            max(choice.state.finished_time for choice in choices),
-        ),
-    )
+class ResultBuilder:
+    """Builds one prompt's result from what has been read of its choices, as often as they grow."""
 
+    def __init__(
+        self,
+        processor: InputProcessor,
+        choices: list[Choice],
+        arrival: float,
+        request_id: str | None = None,
+    ) -> None:
+        self._processor, self._choices, self._arrival = processor, choices, arrival
+        self._request_id = str(choices[0].state.request.id) if request_id is None else request_id
+        # Kept, so that each token's are converted only once.
+        self._prompt_scores: list[Logprobs | None] | None = None
+        self._scores: list[list[Logprobs]] = [[] for _ in choices]
 
-def _completion(processor: InputProcessor, index: int, choice: Choice) -> CompletionOutput:
-    prompt, state = choice.prompt, choice.state
-    scored = state.request.params.logprobs is not None
-    stop_token = None if state.stop_token in processor.end_tokens_of(prompt) else state.stop_token
-    return CompletionOutput(
-        index=index,
-        text=choice.text,
-        token_ids=state.tokens,
-        cumulative_logprob=sum(each.logprob for each in state.logprobs) if scored else None,
-        logprobs=[_logprobs(processor, each) for each in state.logprobs] if scored else None,
-        finish_reason=state.finish_reason,
-        stop_reason=state.stop_string or stop_token,
-        content=choice.joined("text"),
-        reasoning=choice.joined("reasoning") or None,
-        tool_calls=[block.tool_call() for block in choice.calls],
-    )
+    def build(self, *, finished: bool = True) -> RequestOutput:
+        """Return the result so far. In a `finished` one, a choice without an end was aborted."""
+        choices, prompt = self._choices, self._choices[0].prompt
+        started = [it.state for it in choices if it.tokens_read or it.is_read_to_end]
+        first = started[0] if started else choices[0].state
+        is_scored = first.request.params.prompt_logprobs is not None
+        if is_scored and self._prompt_scores is None:
+            scores = [_logprobs(self._processor, scored) for scored in first.prompt_logprobs]
+            self._prompt_scores = [None, *scores]
+        return RequestOutput(
+            request_id=self._request_id,
+            prompt=prompt.text,
+            prompt_token_ids=prompt.tokens,
+            prompt_logprobs=self._prompt_scores,
+            outputs=[self._completion(index, finished) for index in range(len(choices))],
+            num_cached_tokens=first.cached_tokens,
+            metrics=RequestMetrics(
+                self._arrival,
+                min((state.first_token_time for state in started), default=0.0),
+                max(choice.state.finished_time for choice in choices) if finished else 0.0,
+            ),
+            finished=finished,
+        )
+
+    def _completion(self, index: int, finished: bool) -> CompletionOutput:
+        choice, scores = self._choices[index], self._scores[index]
+        state, count = choice.state, choice.tokens_read  # the engine's thread may have added more
+        output = CompletionOutput(
+            index=index,
+            text=choice.text,
+            token_ids=state.tokens[:count],
+            cumulative_logprob=None,
+            logprobs=None,
+            finish_reason="abort" if finished else None,
+            stop_reason=None,
+            content=choice.joined("text"),
+            reasoning=choice.joined("reasoning") or None,
+            tool_calls=[block.tool_call() for block in choice.calls],
+        )
+        if state.request.params.logprobs is not None:
+            scores += [_logprobs(self._processor, it) for it in state.logprobs[len(scores) : count]]
+            output.logprobs = scores.copy()
+            output.cumulative_logprob = sum(each.logprob for each in state.logprobs[:count])
+        if choice.is_read_to_end:
+            is_own_end = state.stop_token in self._processor.end_tokens_of(choice.prompt)
+            output.finish_reason = state.finish_reason
+            output.stop_reason = state.stop_string or (None if is_own_end else state.stop_token)
+        return output
 
 
 def _logprobs(processor: InputProcessor, scored: TokenLogprobs) -> Logprobs:

@@ -99,7 +99,9 @@ def generate(
                 SamplingParams(max_tokens=None, ignore_eos=True, min_p=0.01, seed=first + index)
                 for index in range(len(batch))
             ]
-            for prompt, result in zip(batch, llm.generate(batch, params), strict=True):
+            for prompt, result in zip(
+                batch, llm.generate(batch, params, use_tqdm=False), strict=True
+            ):
                 samples.append([*prompt, *result.outputs[0].token_ids])
                 advance()
     return samples

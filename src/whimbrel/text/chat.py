@@ -31,6 +31,7 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # more for the template
+    templates: Mapping[str, str] | None = None  # Jinja sources by name, in place of the model's
     may_reshape: bool = False  # the turns came from another API's form, so their shape is ours
 
     def callable_functions(self) -> dict[str, Json]:
@@ -57,6 +58,16 @@ class Chat:
                 case _:
                     raise RequestError(f"tools[{index}] must be a function with a name", "tools")
         return functions
+
+
+def split_conversations(given: Sequence[Any]) -> Sequence[Any]:
+    """Return `given` if it is a list of conversations, and otherwise a list of that one."""
+    match given:
+        case [[*_], *_]:
+            return given
+        case [*_]:
+            return [given]
+    raise RequestError(f"messages must be a list, not {given!r:.40}", "messages")
 
 
 def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:

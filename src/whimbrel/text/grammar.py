@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.grammar import Grammar
-from whimbrel.text.chat import Json
+from whimbrel.text.chat import Json, parse_json
 from whimbrel.text.replies.parser import FORCED_ARGUMENTS, FORCED_NAME
 
 MAX_GRAMMAR_CHARACTERS = 2**18
@@ -15,6 +15,22 @@ MAX_PROPERTIES = 2048  # in one schema: compiling optional ones takes quadratic 
 # With free whitespace, a model that would rather not answer can fill the context with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def grammar_of_kind(kind: Any, value: Any, field: str) -> Grammar | None:
+    """Build the grammar for one of the fields of `StructuredOutputsParams`, unless it is empty."""
+    if value is None or value is False or value == "":
+        return None
+    if kind == "choice":
+        return choice_grammar(list(value), field)
+    if kind == "json_object":
+        return json_grammar({"type": "object"}, field)
+    if kind != "json":
+        return text_grammar(kind, value, field)
+    schema = parse_json(value) if isinstance(value, str) else value
+    if not isinstance(schema, dict):
+        raise RequestError(f"{field} must hold a JSON schema", field)
+    return json_grammar(schema, field)
 
 
 def json_grammar(schema: Json, field: str) -> Grammar:

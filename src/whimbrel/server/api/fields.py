@@ -11,8 +11,8 @@ from whimbrel.core.grammar import Grammar
 from whimbrel.core.sampling import SAMPLING_FIELDS, SamplingField
 from whimbrel.server import limits
 from whimbrel.server.body import Body
-from whimbrel.text.chat import Json, parse_json
-from whimbrel.text.grammar import choice_grammar, json_grammar, text_grammar
+from whimbrel.text.chat import Json
+from whimbrel.text.grammar import grammar_of_kind, json_grammar
 
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)]
@@ -150,14 +150,13 @@ class OpenAIBody(SamplingBody, kw_only=True):
 
     def constraint(self) -> Grammar | None:
         wanted = [
-            _grammar(kind, getattr(self, field), field)
+            grammar_of_kind(kind, getattr(self, field), field)
             for kind, fields in _SPELLINGS.items()
             for field in fields
         ]
         if outputs := self.structured_outputs:
-            field = "structured_outputs"
-            wanted += [_grammar(kind, getattr(outputs, kind), field) for kind in _SPELLINGS]
-            wanted += [json_grammar({"type": "object"}, field)] if outputs.json_object else []
+            field, kinds = "structured_outputs", outputs.__struct_fields__
+            wanted += [grammar_of_kind(kind, getattr(outputs, kind), field) for kind in kinds]
         if self.response_format:
             wanted.append(self.response_format.grammar("response_format"))
         first, second, *_ = (*filter(None, wanted), None, None)
@@ -173,19 +172,6 @@ _SPELLINGS = {
     "choice": ("guided_choice",),
     "grammar": ("guided_grammar", "grammar"),
 }
-
-
-def _grammar(kind: Any, value: Any, field: str) -> Grammar | None:
-    if value is None or value == "":
-        return None
-    if kind == "choice":
-        return choice_grammar(value, field)
-    if kind != "json":
-        return text_grammar(kind, value, field)
-    schema = parse_json(value) if isinstance(value, str) else value
-    if not isinstance(schema, dict):
-        raise RequestError(f"{field} must hold a JSON schema", field)
-    return json_grammar(schema, field)
 
 
 def thinking_variables(effort: str | None) -> Json:
