@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import asdict
 from importlib.metadata import version
 
 import pytest
@@ -10,6 +11,7 @@ from whimbrel.cli import options, parse, run
 from whimbrel.core.aliases import ALIASES, WIDENED, keyword_of, translate
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.logs import LogSettings, request_logger
+from whimbrel.core.settings import EngineSettings
 
 
 @pytest.fixture
@@ -31,6 +33,7 @@ def resolve(capsys, monkeypatch, tmp_path):
     ("line", "wanted"),
     [
         ("m -tp 2 -dp 4 --enable-expert-parallel", {"tp": 8, "dp": 4, "ep": 8}),
+        ("m --tp 4 --dp 2 --ep 2", {"tp": 4, "dp": 2, "ep": 2}),
         ("m --data-parallel-size=4", {"tp": 4, "dp": 4, "ep": 1}),
         ("m --tensor_parallel_size 4 --tp 2 -ep --no-enable-expert-parallel", {"tp": 2, "ep": 1}),
         ("m --tp 2 --tensor-parallel 4", {"tp": 4}),
@@ -153,6 +156,11 @@ def test_python_keywords_use_the_same_table():
     given = {"tensor_parallel_size": 2, "speculative_config": None, "swap_space": 0, "threads": 1}
     keywords, (note,) = translate(given)
     assert keywords == {"tp": 2, "threads": 1} and note.startswith("--swap-space")
+
+
+def test_our_own_settings_pass_through_unchanged():
+    given = asdict(EngineSettings(tp=4, dp=2, ep=2))
+    assert EngineSettings(**translate(given).keywords) == EngineSettings(**given)
 
 
 def test_no_two_rows_share_a_keyword():

@@ -50,7 +50,8 @@ class Alias:
 
 
 def keyword_of(flag: str) -> str:
-    return flag.lstrip("-").replace("-", "_")
+    """A short flag keeps its dash, as an underscore: vLLM's `-tp` is not our `--tp`."""
+    return flag.removeprefix("--").replace("-", "_")
 
 
 def flag_of(keyword: str) -> str:
