@@ -264,6 +264,27 @@ def test_a_thinking_budget_on_every_route(actor):
     assert item["content"][0]["text"] == "It is four."
 
 
+@pytest.mark.parametrize(
+    "keywords",
+    [{"uniqueItems": True}, {"items": {"type": "string", "pattern": r"^(?!\.)\w+$"}}],
+    ids=["a set", "look-ahead"],
+)
+def test_only_a_strict_schema_is_refused_for_what_cannot_be_enforced(actor, keywords):
+    schema = {"type": "object", "properties": {"it": {"type": "array", **keywords}}}
+    for strict, status in ((False, 200), (True, 400)):
+        held, turns = {"schema": schema, "strict": strict}, [user("@result")]
+        form = {"type": "json_schema", "json_schema": held}
+        tool = {"name": "save", "input_schema": schema, "strict": strict}
+        forced = {"tools": [tool], "tool_choice": {"type": "any"}}
+        for path, body in {
+            "chat/completions": {"messages": turns, "response_format": form, "max_tokens": 1},
+            "responses": {"input": turns, "text": {"format": {"type": "json_schema", **held}}},
+            "messages": {"messages": turns, "max_tokens": 1, **forced},
+        }.items():
+            limit = {"max_output_tokens": 1} if path == "responses" else {}
+            assert actor.call(f"/v1/{path}", body | limit).status == status
+
+
 def test_the_store_drops_the_least_recently_used():
     store = ResponseStore(max_responses=2, max_bytes=10)
     for id in "abc":

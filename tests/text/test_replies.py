@@ -46,6 +46,10 @@ MINIMAX = tagged('<parameter name="{}">{}</parameter>\n')
 MIMO = tagged("<parameter={}>{}</parameter>\n")
 PYTHON = f'look(code="42", days=3, note={json.dumps(NOTE, ensure_ascii=False)})'
 GEMMA = f'look{{code:<|"|>42<|"|>,days:3,note:<|"|>{NOTE}<|"|>}}'
+ACTIONS = (
+    f'[\n    {{"tool_call_id": "0", "tool_name": "look", "parameters": {ARGUMENTS}}},'
+    '\n    {\n        "tool_name": "bell",\n        "parameters": {}\n    }\n]'
+)
 # By family: what its template is known by, and how it writes the two calls.
 FAMILIES = {
     "Hermes": ("<tool_call>", f"<tool_call>\n{LOOK}\n</tool_call>\n<tool_call>{BELL}</tool_call>"),
@@ -108,6 +112,11 @@ FAMILIES = {
     "LFM2": ("<|tool_list_start|>", f"<|tool_call_start|>[{PYTHON}, bell()]<|tool_call_end|>"),
     "OLMo 3": ("<function_calls>", f"<function_calls>{PYTHON}\nbell()</function_calls>"),
     "Nemotron-H": ("<TOOLCALL>", f"<TOOLCALL>[{LOOK}, {BELL}]</TOOLCALL>"),
+    "Apriel": ("<tool_calls>[", f"<tool_calls>[{LOOK}, {BELL}]</tool_calls>"),
+    "Llama 4": ("<|header_start|> <|python_end|>", f"<|python_start|>{LOOK}{BELL}<|python_end|>"),
+    "Llama 4 in Python": ("[func_name1(", f"[{PYTHON}, bell()]"),
+    "Command A": ("<|START_ACTION|>", f"<|START_ACTION|>{ACTIONS}<|END_ACTION|>"),
+    "Command R": ("Action:\n```json", f"Action: ```json\n{ACTIONS}\n```"),
     "Phi-4-mini": ("<|/tool|>", f"<|tool_call|>[{LOOK}, {BELL}]<|/tool_call|>"),
 }
 HARMONY = (
@@ -157,6 +166,38 @@ def test_what_is_not_a_valid_call_stays_text(family):
     sign, calls = FAMILIES[family]
     for text in (calls.replace("look", "leap").replace("bell", "ball"), calls[: calls.index("é")]):
         assert parse(reply_format(sign), text) == [("text", text)]
+
+
+def test_tags_around_words_are_dropped():
+    llama = reply_format("<|header_start|> <|python_start|> <|python_end|>")
+    said = f"<|python_start|>I look.<|python_end|>{LOOK}{BELL}"
+    assert parse(llama, said) == [("text", "I look."), *CALLS]
+    command = reply_format("<|START_THINKING|> <|START_RESPONSE|> <|END_RESPONSE|>", tools=())
+    said = "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>Rain.<|END_RESPONSE|>"
+    assert parse(command, said) == [("reasoning", "Hm."), ("text", "Rain.")]
+
+
+@pytest.mark.parametrize("family", ["Llama 4 in Python", "Command R"])
+def test_an_opener_in_plain_words_hides_no_later_call(family):
+    sign, calls = FAMILIES[family]
+    words = "Action: see [a (b)] and [1, 2]."
+    assert parse(reply_format(sign), f"{words}\n{calls}") == [("text", words), *CALLS]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        {"$ref": "#/$defs/a~1b", "maxLength": 9},
+        {"allOf": [{"$ref": "#/$defs/loop"}]},
+        {"$ref": "#/$defs/loop/anyOf/1"},
+    ],
+)
+def test_a_type_is_found_through_references(code):
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}, {"$ref": "#/$defs/a~1b"}]}
+    schema = {"properties": {"code": code}, "$defs": {"a/b": {"type": "string"}, "loop": loop}}
+    tools = [{"type": "function", "function": {"name": "look", "parameters": schema}}, TOOLS[1]]
+    sign, calls = FAMILIES["Qwen3-Coder"]
+    assert read(reply_format(sign, tools=tools), [calls]) == CALLS
 
 
 TAGS = {

@@ -52,7 +52,7 @@ class Choice:
         self._texts: list[str] = []
         self.tokens_read, self.is_read_to_end = 0, False
         reply = prompt.reply
-        self._parser = ReplyParser(reply) if reply and reply.markers else None
+        self._parser = ReplyParser(reply) if reply and reply.needs_parser else None
 
     @property
     def text(self) -> str:

@@ -35,6 +35,7 @@ class ChatFormat:
         self.template = Template(source)
         self._special_tokens, self._escapes_all = special_tokens, escapes_all
         self._thinking = dialects.recognize_thinking(source, model_type)
+        self._wrappers = dialects.recognize_wrappers(source)
         self._has_channels = harmony.CHANNEL in source
         self._dialect = dialects.recognize(source)
         if (
@@ -107,6 +108,8 @@ class ChatFormat:
             found.insert(0, dialects.HERMES)
         elif found == [dialects.GRANITE]:
             found.insert(0, dialects.GRANITE_UNBARRED)
+        elif found == [dialects.LLAMA4]:
+            found.append(dialects.LLAMA4_AFTER_WORDS)
         thought = self._open_reasoning(text, prefill)
         return text, ReplyFormat(
             thinking=self._thinking,
@@ -116,6 +119,7 @@ class ChatFormat:
             has_channels=self._has_channels and not chat.continue_final_message,
             is_forced_call=chat.tool_choice == "required",
             dialects=tuple(found),
+            wrappers=self._wrappers,
             functions=functions,
             parallel_calls=chat.parallel_tool_calls,
         )

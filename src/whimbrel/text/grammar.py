@@ -1,6 +1,7 @@
 """Builds llguidance grammars for structured output and required calls. The engine compiles them."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -14,6 +15,9 @@ MAX_PROPERTIES = 2048  # in one schema: compiling optional ones takes quadratic 
 
 # With free whitespace, a model that would rather not answer can fill the context with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+# Look-around, word boundaries and back-references, after any even run of backslashes.
+_BEYOND_REGULAR = re.compile(r"(?<!\\)(\\\\)*(\(\?<?[=!]|\\[1-9bBk])")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -33,8 +37,9 @@ def grammar_of_kind(kind: Any, value: Any, field: str) -> Grammar | None:
     return json_grammar(schema, field)
 
 
-def json_grammar(schema: Json, field: str) -> Grammar:
-    return _grammar(f"start: %json {styled_schema(schema, field)}", field, is_json=True)
+def json_grammar(schema: Json, field: str, *, strict: bool = True) -> Grammar:
+    source = f"start: %json {styled_schema(schema, field, strict=strict)}"
+    return _grammar(source, field, is_json=True)
 
 
 def text_grammar(kind: Literal["regex", "grammar"], text: str, field: str) -> Grammar:
@@ -64,12 +69,10 @@ def calls_grammar(functions: Mapping[str, Json], *, several: bool) -> Grammar:
         head = FORCED_NAME + literal(name) + FORCED_ARGUMENTS
         calls.append(f'{literal(head)} arguments_{index} "}}"')
         schema = arguments_schema(function)
-        # Tools are written for models that only read them, often with keywords that no grammar
-        # can enforce. Only a strict tool is refused for those.
-        loose = not function.get("strict")
-        if loose and "properties" in schema:
+        strict = bool(function.get("strict"))
+        if not strict and "properties" in schema:
             schema = {"additionalProperties": False} | schema
-        styled = styled_schema(schema, "tools", lenient=loose, coerce_one_of=loose)
+        styled = styled_schema(schema, "tools", strict=strict)
         rules.append(f"arguments_{index}: %json {styled}")
     start = 'start: "[" call (", " call)* "]"' if several else "start: call"
     source = "\n".join([start, f"call: {' | '.join(calls)}", *rules])
@@ -81,13 +84,31 @@ def arguments_schema(function: Json) -> Json:
     return schema | {"type": "object"}
 
 
-def styled_schema(schema: Json, field: str, **options: Any) -> str:
-    """Serialise `schema` with llguidance's options, and check its size."""
-    text = json.dumps(schema | {"x-guidance": _JSON_STYLE | options}, ensure_ascii=False)
+def styled_schema(schema: Json, field: str, *, strict: bool = True) -> str:
+    """Serialise `schema` with llguidance's options, and check its size.
+
+    Many have keywords that no grammar can enforce. Only a `strict` one is refused for them.
+    """
+    options = _JSON_STYLE if strict else _JSON_STYLE | _LENIENT
+    enforced = schema if strict else _without_hard_patterns(schema)
+    text = json.dumps(enforced | {"x-guidance": options}, ensure_ascii=False)
     check_length(len(text), field)
     if (count := _count_properties(schema)) > MAX_PROPERTIES:
         raise RequestError(f"{field} has {count} properties; the limit is {MAX_PROPERTIES}", field)
     return text
+
+
+def _without_hard_patterns(schema: Any) -> Any:
+    """Copy a schema without the patterns that llguidance refuses even when it is lenient."""
+    if isinstance(schema, list):
+        return [_without_hard_patterns(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else _without_hard_patterns(value)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and _BEYOND_REGULAR.search(value))
+    }
 
 
 def _count_properties(schema: Json) -> int:

@@ -18,6 +18,8 @@ from whimbrel.text.replies.values import BareString, bare_string
 from whimbrel.text.strict_literals import COMMA, Literals
 
 _ARGUMENTS_KEY = r'/,[ \t\n]{0,8}"(arguments|parameters)": ?/'
+_COMMAND_HEAD = r'/\{[ \n]{0,16}("tool_call_id": ?"[0-9]{1,6}",[ \n]{0,16})?"tool_name": ?/'
+_COMMAND_KEY = r'/,[ \n]{0,16}"parameters": ?/'
 _DSML_CALLS = "/(function_|tool_)?calls>/"
 
 
@@ -56,8 +58,8 @@ def answer_or_calls(answer: Grammar, form: ReplyFormat, rules: Rules) -> Grammar
         for opener, dialect in by_opener.items():
             # Spelled out, an opener could hide an answer that starts with the same letters.
             opens = rules.marker(opener, may_be_spelled=False)
-            is_strict = form.has_strict_tools
-            rest = calls.after_opener(dialect) if is_strict else rules.free_text({}, may_end=True)
+            is_held = form.has_strict_tools or dialect.is_plain
+            rest = calls.after_opener(dialect) if is_held else rules.free_text({}, may_end=True)
             options.append(f"{opens} {rest}")
             if dialect.may_be_bare:
                 options.append(calls.bare_beside_json())
@@ -93,6 +95,10 @@ class _Calls:
             "hermes": self._hermes,
             "json_list": lambda: f"{self._json_list()} {SPACE} {closer}",
             "llama": self._llama,
+            "llama4": lambda: f"{closer}? {self._llama()} {closer}?",
+            "pythonic": lambda: f'{self._python(COMMA)} "]"',
+            "command": lambda: f"{self._command()} {SPACE} {closer}",
+            "fenced_command": lambda: f'"```json" {SPACE} {self._command()} {SPACE} "```"',
             "mistral": self._mistral,
             "deepseek": self._deepseek,
             "dsml": self._dsml,
@@ -144,6 +150,13 @@ class _Calls:
 
     def _json_list(self) -> str:
         call = f"{SPACE} {self._json_call()} {SPACE}"
+        return f'"[" {call} ("," {call})* "]"'
+
+    def _command(self) -> str:
+        rest = self._each(
+            lambda name: f"{literal(literal(name))} {_COMMAND_KEY} {self._arguments(name)}"
+        )
+        call = self._rules.rule(f'{SPACE} {_COMMAND_HEAD} {rest} {SPACE} "}}" {SPACE}')
         return f'"[" {call} ("," {call})* "]"'
 
     def _llama(self) -> str:

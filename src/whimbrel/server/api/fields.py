@@ -70,6 +70,7 @@ class StreamOptions(Struct):
 
 class SchemaHolder(Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class OutputFormat(Struct):
@@ -78,14 +79,16 @@ class OutputFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaHolder | None = None
     schema: Json | None = None
+    strict: bool | None = None
 
-    def grammar(self, field: str) -> Grammar | None:
+    def grammar(self, field: str, *, always_strict: bool = False) -> Grammar | None:
         if self.type == "text":
             return None
-        schema = self.json_schema.schema if self.json_schema else self.schema
+        holder = self.json_schema or self
+        schema, strict = holder.schema, always_strict or bool(holder.strict)
         if schema is None and self.type == "json_schema":
             raise RequestError(f"{field} is json_schema, but has no schema", field)
-        return json_grammar({"type": "object"} if schema is None else schema, field)
+        return json_grammar({"type": "object"} if schema is None else schema, field, strict=strict)
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):

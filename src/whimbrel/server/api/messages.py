@@ -38,7 +38,7 @@ class Messages(BlockAdapter[MessagesBody]):
         return Generation(
             prompts=[body.chat()],
             sampling=sampling,
-            grammar=form.grammar("output_config") if form else None,
+            grammar=form.grammar("output_config", always_strict=True) if form else None,
             cache_salt=body.cache_salt,
             max_tokens_is_ceiling=True,
         )

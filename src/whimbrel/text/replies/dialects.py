@@ -20,6 +20,9 @@ Functions = Mapping[str, Json]
 JSON_HEAD = r'\{[ \t\n]{0,8}("type": ?"function",[ \t\n]{0,8})?"name": ?'
 """A regex for a call in JSON, up to its name, as the grammar of strict tools knows it."""
 
+PYTHON_START, PYTHON_END = "<|python_start|>", "<|python_end|>"
+_WRAPPERS = (PYTHON_START, PYTHON_END, "<|START_RESPONSE|>", "<|END_RESPONSE|>")
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -32,12 +35,15 @@ class Dialect:
     closer: str = ""
     inner_markers: tuple[str, ...] = ()
     may_be_bare: bool = False  # a reply that starts with a JSON object needs no opener
+    is_plain: bool = False  # the opener is ordinary text, which an answer may hold too
     value_end: str | None = None  # a tag that follows any value, if values may lack escapes
     turn_end: str | None = None  # what the model writes after its calls, in place of its EOS
     write: Callable[[list[Json]], str] | None = None  # for a template that shows no calls
 
     @property
     def markers(self) -> tuple[str, ...]:
+        if self.is_plain:
+            return ()
         return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
 
 
@@ -52,7 +58,7 @@ class Thinking(NamedTuple):
 def _from_json(text: str) -> Calls:
     value = parse_json(text)
     return [
-        (each.get("name"), each.get("arguments", each.get("parameters", {})))
+        (each.get("name", each.get("tool_name")), each.get("arguments", each.get("parameters", {})))
         if isinstance(each, dict)
         else (None, None)
         for each in (value if isinstance(value, list) else [value])
@@ -80,6 +86,19 @@ def _llama(reader: Reader, _: Functions) -> Wait[Calls]:
         if text := (yield from reader.read_json()):
             calls += _from_json(text)
     return calls
+
+
+def _llama4(reader: Reader, functions: Functions) -> Wait[Calls]:
+    """Llama 3's calls, and <|python_end|>"""
+    calls = yield from _llama(reader, functions)
+    yield from reader.accept(PYTHON_END)
+    return calls
+
+
+def _fenced_list(reader: Reader, functions: Functions) -> Wait[Calls]:
+    """A JSON list of calls in a Markdown fence"""
+    is_fenced = yield from reader.accept("```json")
+    return (yield from _json_list(reader, functions, "```")) if is_fenced else []
 
 
 def _mistral(reader: Reader, _: Functions) -> Wait[Calls]:
@@ -224,6 +243,14 @@ def _lfm(reader: Reader, functions: Functions) -> Wait[Calls]:
     return calls
 
 
+def _pythonic(reader: Reader, functions: Functions) -> Wait[Calls]:
+    """f(k="v"), ...] where f is a tool. Any other list is left unread."""
+    for name in functions:
+        if (yield from reader.peek(f"{name}(")):
+            return (yield from _python(reader, functions, "]"))
+    return []
+
+
 def _python(reader: Reader, _: Functions, closer: str) -> Wait[Calls]:
     """f(k="v"), ... and `closer`. A call may be JSON instead, and the commas may be newlines."""
     calls: Calls = []
@@ -343,9 +370,35 @@ DEEPSEEK = Dialect(
     "deepseek", (_BEGIN,), "<｜tool▁calls▁begin｜>", _deepseek, inner_markers=DEEPSEEK_MARKERS
 )
 LLAMA = Dialect("llama", ("<|start_header_id|>",), "<|python_tag|>", _llama, may_be_bare=True)
+LLAMA4 = Dialect(
+    "llama4", ("<|header_start|>",), PYTHON_START, _llama4, PYTHON_END, may_be_bare=True
+)
+LLAMA4_AFTER_WORDS = replace(LLAMA4, opener=PYTHON_END, may_be_bare=False)
+PYTHONIC = Dialect("pythonic", ("[func_name1(",), "[", _pythonic, is_plain=True)
+COMMAND_A = Dialect(
+    "command",
+    ("<|START_ACTION|>",),
+    "<|START_ACTION|>",
+    partial(_json_list, closer="<|END_ACTION|>"),
+    "<|END_ACTION|>",
+)
+COMMAND_R = Dialect(
+    "fenced_command",
+    ("Action:\n```json", "Action:\\n```json"),
+    "Action:",
+    _fenced_list,
+    is_plain=True,
+)
+APRIEL = Dialect(
+    "json_list",
+    ("<tool_calls>[",),
+    "<tool_calls>",
+    partial(_json_list, closer="</tool_calls>"),
+    "</tool_calls>",
+)
 _DIALECTS = (  # those that share a marker are told apart first
     *(GLM, QWEN_CODER, HERMES, PHI, GRANITE, NEMOTRON, MINIMAX, KIMI, GEMMA, LFM, MISTRAL),
-    *(DEEPSEEK_DSML, DEEPSEEK, OLMO, LLAMA),
+    *(DEEPSEEK_DSML, DEEPSEEK, OLMO, COMMAND_A, COMMAND_R, APRIEL, PYTHONIC, LLAMA4, LLAMA),
 )
 
 _THINK = Thinking("<think>", "</think>")
@@ -353,11 +406,17 @@ _THINKING = (
     _THINK,
     Thinking("[THINK]", "[/THINK]"),
     Thinking("<|channel>", "<channel|>", "thought"),
+    Thinking("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 
 
 def recognize(template: str) -> Dialect | None:
     return next((it for it in _DIALECTS if any(sign in template for sign in it.signatures)), None)
+
+
+def recognize_wrappers(template: str) -> tuple[str, ...]:
+    """The tags that the template puts around a reply's words, and that are no part of them."""
+    return tuple(tag for tag in _WRAPPERS if tag in template)
 
 
 def recognize_thinking(template: str, model_type: str = "") -> Thinking | None:

@@ -27,12 +27,17 @@ class ReplyFormat:
     has_channels: bool = False  # gpt-oss's format, Harmony
     is_forced_call: bool = False  # a grammar holds the reply to calls in our own form
     dialects: tuple[Dialect, ...] = ()
+    wrappers: tuple[str, ...] = ()  # tags around the words, which are dropped
     functions: Functions = field(default_factory=dict)
     parallel_calls: bool = True
 
     @property
     def has_strict_tools(self) -> bool:
         return any(function.get("strict") for function in self.functions.values())
+
+    @property
+    def needs_parser(self) -> bool:
+        return bool(self.markers or self.dialects or self.wrappers)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -93,8 +98,13 @@ class ReplyParser:
                 calls = (yield from self._read(dialect)) if is_json else []
                 self._emit_calls(calls if self._is_enforced(calls) else [])
         by_opener = {dialect.opener: dialect for dialect in form.dialects}
-        while opener := (yield from reader.stream_until(parts.text, *by_opener)):
+        while opener := (yield from reader.stream_until(parts.text, *by_opener, *form.wrappers)):
             reader.taken = [opener]
+            if opener in form.wrappers and not (
+                opener in by_opener and (yield from reader.peek("{"))
+            ):
+                parts.text("".join(reader.taken[1:]))
+                continue
             is_valid = self._emit_calls((yield from self._read(by_opener[opener])))
             if not is_valid and form.has_strict_tools:
                 by_opener = {}  # a later opener may lie inside an argument, past the grammar

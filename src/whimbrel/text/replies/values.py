@@ -1,6 +1,7 @@
 """Arguments in formats that write each value between tags: strings bare, and the rest as JSON."""
 
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from whimbrel.text.chat import Json, parse_json
 from whimbrel.text.replies.reader import Reader, Wait
@@ -137,10 +138,31 @@ def _without_annotations(schema: Any) -> Any:
 
 
 def _resolved_types(schema: Any, root: Json) -> list[Any]:
-    match schema := resolved(schema, root):
-        case {"anyOf": list(options)} | {"oneOf": list(options)} if "type" not in schema:
-            return [name for option in options for name in _types(resolved(option, root))]
-    return _types(schema)
+    """The types that a schema names, through any depth of references and unions."""
+    types, unseen, followed = [], [schema], set[str]()
+    while unseen:
+        if not isinstance(schema := unseen.pop(), dict):
+            continue
+        if own := _types(schema):
+            types += own
+            continue
+        if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
+            followed.add(reference)
+            unseen.append(_pointed_at(reference, root))
+        for key in ("anyOf", "oneOf", "allOf"):
+            unseen += options if isinstance(options := schema.get(key), list) else ()
+    return types
+
+
+def _pointed_at(reference: str, root: Json) -> Any:
+    document, *path = unquote(reference).split("/")
+    value: Any = root if document == "#" else None
+    for step in path:
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def _types(schema: Any) -> list[Any]:
@@ -149,8 +171,6 @@ def _types(schema: Any) -> list[Any]:
             return names
         case {"type": name}:
             return [name]
-        case {"anyOf": list(options)} | {"oneOf": list(options)}:
-            return [name for option in options for name in _types(option)]
         case {"enum": [str(), *_]} | {"const": str()}:
             return ["string"]
     return []
