@@ -141,7 +141,8 @@ class TestResponses:
         assert response.incomplete_details.reason == "max_output_tokens"
 
     def test_a_call_can_be_forced(self, ask):
-        (call,) = ask("@result", tool_choice={"type": "function", "name": "bell"}).output
+        choice = {"type": "function", "name": "bell"}
+        (call,) = ask("@result", tool_choice=choice, reasoning={"effort": "none"}).output
         assert (call.name, call.arguments) == ("bell", "{}")
 
     @pytest.mark.parametrize(
@@ -194,7 +195,8 @@ class TestMessages:
         assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "n an")
 
     def test_a_call_can_be_forced(self, ask):
-        (call,) = ask(user("@result"), tool_choice={"type": "tool", "name": "bell"}).content
+        choice = {"type": "tool", "name": "bell"}
+        (call,) = ask(user("@result"), tool_choice=choice, thinking={"type": "disabled"}).content
         assert (call.name, call.input) == ("bell", {})
 
     def test_a_last_turn_of_the_assistant_is_continued(self, ask):
@@ -344,8 +346,9 @@ def prompt_size(server, path, **fields):
     return sum(usage.get(key, 0) for key in keys)
 
 
-@pytest.mark.parametrize(("path", "key"), [("responses", "input"), ("messages", "messages")])
-def test_a_hosted_tool_is_left_out_with_one_warning(babbler, path, key):
+@pytest.mark.parametrize("path", ["responses", "messages", "chat/completions"])
+def test_a_hosted_tool_is_left_out_with_one_warning(babbler, path):
+    key = "input" if path == "responses" else "messages"
     tools, given = [{"type": f"search_{path}", "name": "search"}], {key: [user("Hello")]}
     sizes = {prompt_size(babbler, path, tools=it, **given) for it in (tools, tools, [])}
     assert len(sizes) == 1

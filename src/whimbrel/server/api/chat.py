@@ -17,6 +17,7 @@ from whimbrel.server.api.fields import (
     Tools,
     thinking_variables,
 )
+from whimbrel.server.api.hosted_tools import is_offered
 from whimbrel.text.chat import Chat, Json
 
 # Clients are split between the two names.
@@ -60,7 +61,7 @@ class ChatCompletions(ChoicesAdapter[ChatBody]):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         chat = Chat(
             messages=body.messages,
-            tools=body.tools or (),
+            tools=[it for it in body.tools or () if is_offered(it, ("function", "custom"))],
             tool_choice="required" if isinstance(choice, NamedTool) else choice,
             tool_name=choice.function.name if isinstance(choice, NamedTool) else None,
             parallel_tool_calls=body.parallel_tool_calls,
