@@ -75,6 +75,17 @@ def test_a_stored_format_must_match(model):
             check_config(config | other, settings)
 
 
+def test_a_16_bit_cache_type_must_be_the_one_that_the_model_runs_in(tmp_path):
+    toy.babbler(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"dtype": "float16"}))
+    for flags in {}, {"dtype": "float32"}:
+        with pytest.raises(SettingsError, match=r"kv_cache_dtype .* asks for bfloat16"):
+            LLM(tmp_path, threads=1, kv_cache_dtype="bfloat16", **flags)
+    LLM(tmp_path, threads=1, kv_cache_dtype="float16").close()
+    LLM(tmp_path, threads=1, kv_cache_dtype="bfloat16", dtype="bfloat16").close()
+
+
 @pytest.mark.parametrize(("free", "withheld"), [(100, 40), (70, 10), (50, 0)])
 def test_a_share_of_the_gpu_is_one_of_its_whole_memory(free, withheld):
     ops = SimpleNamespace(name="cuda", gpu=SimpleNamespace(memory=100), free_memory=lambda: free)

@@ -125,8 +125,9 @@ def _dtype(value: Any) -> Outcome:
 
 
 def _cache_dtype(value: Any) -> Outcome:
-    if value in ("bfloat16", "bf16", "float16", "f16"):
-        return Outcome({"kv_cache_dtype": "auto"}, "is not needed: the cache has the model's type")
+    if value in ("bfloat16", "bf16", "float16"):
+        dtype = "bfloat16" if value == "bf16" else value
+        return Outcome({"kv_cache_dtype": "auto", "require_dtype": dtype})
     if value not in ("auto", "fp8", "fp8_e4m3"):
         raise SettingsError(f"{value} is not supported: --kv-cache-dtype takes auto or fp8")
     return Outcome({"kv_cache_dtype": value.removesuffix("_e4m3")})
@@ -191,7 +192,9 @@ WIDENED = (
         for keyword in ("max_num_batched_tokens", "kv_cache_memory_bytes")
     ),
     Alias("--dtype NAME", "Also half and float.", _dtype),
-    Alias("--kv-cache-dtype NAME", "Also fp8_e4m3, and the model's own type.", _cache_dtype),
+    Alias(
+        "--kv-cache-dtype NAME", "Also fp8_e4m3. A 16-bit type is --require-dtype.", _cache_dtype
+    ),
     Alias("--quantization NAME", "Also a stored format: --require-quantization.", _quantization),
     Alias("--load-format NAME", f"Other loaders are not needed: {_FILES_DECIDE}.", _load_format),
     Alias("--attention-backend NAME", "Any other name means auto.", _attention_backend),
@@ -244,7 +247,6 @@ ALIASES = (
     _same("--cpu-moe, -cmoe", "cpu_experts"),
     _same("-t N", "threads"),
     _same("--chat-template-kwargs JSON", "default_chat_template_kwargs"),
-    Alias("--cache-type-k NAME, -ctk NAME, --cache-type-v NAME, -ctv NAME", "f16.", _cache_dtype),
     Alias("--n-gpu-layers NAME, --gpu-layers NAME, -ngl NAME", "0 is --device cpu.", _llama_layers),
     Alias("--flash-attn NAME, -fa NAME", "Not needed: attention is always fused.", _llama_flash),
     _default_for("--temp X", "temperature"),
@@ -314,6 +316,11 @@ ALIASES = (
             "--data-parallel-hybrid-lb": 0,
         }.items()
     ),
+    _refused(
+        "--cache-type-k NAME, -ctk NAME, --cache-type-v NAME, -ctv NAME",
+        "the cache has the model's type, unless --kv-cache-dtype is fp8",
+        "f16",
+    ),
     _refused("--speculative-algorithm NAME", "give --speculative ngram, mtp or a draft model"),
     _refused(
         "--hf-overrides JSON, --json-model-override-args JSON, --rope-scaling JSON",
@@ -366,9 +373,6 @@ def translate(given: Mapping[str, Any]) -> Translation:
             _merge(keywords, outcome.keywords)
             notes += [f"{flag} {outcome.note}"] if outcome.note else []
     _count_ranks(keywords)
-    cache, dtype = given.get("kv_cache_dtype"), keywords.get("dtype", "auto")
-    if cache in ("bfloat16", "float16") and dtype not in ("auto", cache):
-        raise SettingsError(f"--kv-cache-dtype {cache} is not supported with --dtype {dtype}")
     is_unsuited = keywords.get("kv_cache_dtype") == "fp8" or keywords.get("dtype") == "float32"
     if keywords.get("attention_backend") == "flashinfer" and is_unsuited:
         keywords["attention_backend"] = "auto"

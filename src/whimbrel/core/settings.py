@@ -152,6 +152,9 @@ class EngineSettings:
     require_quantization: str | None = _serving(
         None, "Refuse a checkpoint that is not stored in this format, such as awq."
     )
+    require_dtype: Literal["bfloat16", "float16"] | None = _serving(
+        None, "Refuse to run the model, and so its KV cache, in another type."
+    )
     require_tool_format: bool = _serving(
         False, "Refuse a chat template that has no known format of tool calls."
     )
@@ -179,7 +182,17 @@ class EngineSettings:
         except RequestError as error:
             source = "" if error.field == "seed" else "override_generation_config: "
             raise SettingsError(f"{source}{error}") from None
+        if self.dtype != "auto":
+            self.check_dtype(self.dtype)
         self.check_combinations()
+
+    def check_dtype(self, dtype: str) -> None:
+        """Refuse the type that the model is about to run in, unless it fits `require_dtype`."""
+        if (wanted := self.require_dtype) not in (None, dtype):
+            raise SettingsError(
+                f"kv_cache_dtype or require_dtype asks for {wanted}, but the model and its cache "
+                f"run in {dtype}: leave it out, or give dtype {wanted}"
+            )
 
     def sampling_overrides(self) -> dict[str, Any]:
         """`override_generation_config`, as keywords of `SamplingParams`."""

@@ -22,6 +22,7 @@ def open_backend(settings: EngineSettings, checkpoint: Checkpoint, local_rank: i
     `local_rank` counts the ranks of this host, which take the GPUs in turn.
     """
     ops = _open(settings, checkpoint, local_rank)
+    settings.check_dtype(ops.dtype.name)
     if ops.fallbacks:
         names = ", ".join(ops.fallbacks)
         logger.warning("the %s back end falls back on plain PyTorch for: %s", ops.name, names)
