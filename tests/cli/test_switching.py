@@ -125,6 +125,7 @@ def test_each_flag_that_does_nothing_gets_one_line(resolve, caplog):
         ("--port.a 1", "", "--port has no keys"),
         ("--tool-call-parser", "", "--tool-call-parser needs a value"),
         ("--enforce-eagre", "", "the closest is --enforce-eager"),
+        ("--api-key first secret", "", "--api-key one key"),
         ("--config absent.yaml", "", "absent.yaml"),
         ("--config c.yaml", "- a", "c.yaml must map"),
         ("--config c.yaml", "api-key: 'secret", "c.yaml is not YAML at line 1"),

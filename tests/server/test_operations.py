@@ -11,6 +11,7 @@ from contextlib import closing
 from http.client import HTTPSConnection
 
 import anthropic
+import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -79,6 +80,14 @@ def test_each_reply_has_an_id_that_the_log_shows_once(babbler, request, path, bo
     assert len(set(ids)) == 3 and ids[2] == mine
     until(lambda: f"[{mine}]" in babbler.log)
     assert [babbler.log.count(f"\n[{id}] {path}: ") for id in ids] == [1, 1, 1]
+
+
+def test_the_log_never_shows_the_id_of_a_stored_response(babbler):
+    id = babbler.post("/v1/responses", input="Hi", max_output_tokens=2)["id"]
+    with pytest.raises(openai.NotFoundError):
+        babbler.openai.responses.retrieve(id, extra_headers={"X-Request-Id": "retrieval"})
+    until(lambda: "[retrieval] /v1/responses/resp_" in babbler.log)
+    assert id not in babbler.log
 
 
 def test_the_official_clients_find_the_id(babbler):

@@ -74,7 +74,11 @@ def _rewrite(parser: Parser, line: Line) -> Line:
     keywords, notes = translate(given)
     parser.set_defaults(notes=notes)
     ours = [_as_flag(parser, *pair) for pair in keywords.items() if pair[1] is not None]
-    return Line(ours + kept, [*line.bare, *((model, None) for model in models[-1:])])
+    bare = [*line.bare, *((model, None) for model in models[-1:])]
+    if "--api-key" in dict(kept) and sum(dest is None for _, dest in bare) > 1:
+        # vLLM takes several keys, and the usual error would quote the second.
+        raise SettingsError("there is a word too many: give one MODEL, and --api-key one key")
+    return Line(ours + kept, bare)
 
 
 def _record(given: Keywords, name: str, text: str | None) -> None:

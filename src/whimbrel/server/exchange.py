@@ -18,6 +18,7 @@ from whimbrel.server.api.adapter import Adapter
 from whimbrel.server.body import decode_json
 from whimbrel.server.errors import ApiError
 from whimbrel.server.limits import MAX_BODY_BYTES
+from whimbrel.server.response_store import hide_ids
 from whimbrel.server.service import Service
 
 T = TypeVar("T")
@@ -38,8 +39,9 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 def error_response(error: ApiError, path: str) -> Response:
     """Log a request that failed, and return its reply."""
-    fields = {"path": path[:_LOGGED_PATH], "status": error.status}
-    request_logger.info("%s: %d %s", *fields.values(), error.message, extra={"fields": fields})
+    fields = {"path": hide_ids(path[:_LOGGED_PATH]), "status": error.status}
+    message = hide_ids(error.message)
+    request_logger.info("%s: %d %s", *fields.values(), message, extra={"fields": fields})
     response = json_response(error.shaped_for(path), error.status)
     if error.status == 429:
         response.headers["retry-after"] = "1"

@@ -1,10 +1,22 @@
 """Keeps recent conversations of the Responses API in memory, for `previous_response_id`."""
 
+import re
+import secrets
 import threading
 from collections import OrderedDict
 
 History = tuple[bytes, ...]
 """JSON lists of items, oldest first. A later turn shares the bytes of the turns before it."""
+
+
+def new_id() -> str:
+    """Draw a response's id. It is a secret, since whoever has it can read the conversation."""
+    return f"resp_{secrets.token_hex(24)}"
+
+
+def hide_ids(text: str) -> str:
+    """Remove response ids from a text for the log."""
+    return re.sub(r"resp_[0-9a-f]+", "resp_(hidden)", text)
 
 
 class ResponseStore:

@@ -1,6 +1,5 @@
 """The adapter for OpenAI's Responses API."""
 
-import secrets
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,7 @@ from whimbrel.server.api.adapter import BlockAdapter, named_event
 from whimbrel.server.api.responses_request import ResponsesBody
 from whimbrel.server.errors import ApiError
 from whimbrel.server.limits import MAX_BODY_BYTES, MAX_MESSAGES
-from whimbrel.server.response_store import History
+from whimbrel.server.response_store import History, new_id
 from whimbrel.text.chat import Json, parse_json
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -125,8 +124,7 @@ class Responses(BlockAdapter[ResponsesBody]):
 
     @cached_property
     def _id(self) -> str:
-        """Whoever knows it can read the conversation, so it is random and is never logged."""
-        return f"resp_{secrets.token_hex(24)}"
+        return new_id()
 
     @cached_property
     def _addresses(self) -> dict[str, Json]:
