@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whimbrel.cli.terminal import note
+from whimbrel.core.aliases import flag_of
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import SERVING, EngineSettings, choices_of
@@ -59,7 +60,7 @@ def add_engine_flags(parser: ArgumentParser, *, serving: bool = False) -> None:
             kind = {"choices": choices}
         else:
             kind = {"type": _TYPES[metavar], "metavar": metavar}
-        flag, group = "--" + field.name.replace("_", "-"), group_for(heading)
+        flag, group = flag_of(field.name), group_for(heading)
         group.add_argument(flag, default=field.default, help=field.metadata["help"], **kind)
 
 
