@@ -1,6 +1,7 @@
 """Models with recurrent layers keep every feature of the engine, with the same bits on a CPU."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.drafts import RandomHead, unloadable
 from tests.support.engine import Answer, assert_same_answers, open_engine, random_prompt, run
 from tests.support.tiny import HYBRID, save, tiny_model
 from whimbrel import WhimbrelError
+from whimbrel.core.errors import StepFailed
 from whimbrel.core.request import Request, TokenMask
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.loader import sizing
@@ -23,6 +25,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
     save(tiny_model(HYBRID, seed=1), folder / "other")
     save(tiny_model("llama"), folder / "llama")
+    save(tiny_model("mistral"), folder / "windowed")
     return save(tiny_model(HYBRID), folder)
 
 
@@ -32,7 +35,7 @@ def alone(folder):
     return [run(engine, [prompt], **PARAMS)[0] for prompt in PROMPTS]
 
 
-@pytest.mark.parametrize("draft", [None, "ngram", ".", "other", "llama"])
+@pytest.mark.parametrize("draft", [None, "ngram", ".", "other", "llama", "windowed"])
 @pytest.mark.parametrize("like_a_gpu", [False, True])
 def test_amid_hits_preemption_and_cancellation(folder, alone, monkeypatch, draft, like_a_gpu):
     sizes = {"max_total_tokens": 320, "max_num_batched_tokens": 50, "max_state_snapshots": 2}
@@ -66,6 +69,19 @@ def test_an_answers_snapshot_is_exact(folder, draft):
         turn = [prompt + first.tokens + [7]]
         (second,) = run(engine, turn, **PARAMS)
         assert second == run(plain, turn, **PARAMS)[0] and second.cached_tokens == 96
+
+
+def test_a_snapshot_outlives_the_step_that_failed_to_copy_it(folder, alone):
+    engine = open_engine(folder, device="cpu", max_num_seqs=1)
+    engine.add(Request(-1, PROMPTS[2], SamplingParams(**PARAMS)))
+    engine.step()  # ends at the snapshot, which is published now and copied by the next step
+    with (
+        patch.object(engine.ops.tensor, "put_rows", side_effect=MemoryError),
+        pytest.raises(StepFailed),
+    ):
+        engine.step()
+    answers = run(engine, [PROMPTS[3], PROMPTS[2]], **PARAMS)  # the first reuses the state's page
+    assert answers == [alone[3], alone[2]] and answers[1].cached_tokens == 32
 
 
 def test_a_perfect_hybrid_draft_stays_perfect_and_reads_nothing_twice(folder, monkeypatch):
