@@ -13,7 +13,7 @@ def draw(ops, logits, settings, prompt=(0,), answer=()):
     states = SamplingStates(ops, len(settings), len(logits))
     for req_index, params in enumerate(settings):
         request = Request(req_index, list(prompt), params)
-        states.assign(NewRequest(request, req_index, [*prompt, *answer]))
+        states.assign(NewRequest(request, req_index, [*prompt, *answer]), constrained=False)
     rows = ops.upload(np.arange(len(settings), dtype=np.int32))
     tiled = ops.upload(np.tile(np.array(logits, np.float32), (len(settings), 1)))
     return ops.read(ops.sampling.sample(tiled, rows, rows, states.state))().tolist()
