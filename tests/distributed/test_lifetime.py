@@ -128,6 +128,7 @@ def on_two_nodes(*commands):
             node.terminate()
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes(folder, tmp_path):
     body = {"prompt": "Once", "max_tokens": 30, "temperature": 0, "logprobs": 0}
     line = {"custom_id": "a", "url": "/v1/completions", "body": body}

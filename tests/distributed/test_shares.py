@@ -58,12 +58,13 @@ def check(model, size):
         assert_same_answers(answers, expected)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", *FAMILIES])
 def test_family(tmp_path, family, size):
     check(save(tiny_model(family, tie_word_embeddings=size == 2), tmp_path), size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("name", SCHEMES)
 def test_format(tmp_path, name, size):

@@ -92,6 +92,7 @@ def test_a_config_that_disagrees_is_refused(tmp_path, model_type, changes, messa
         open_engine(tmp_path, device="reference")
 
 
+@pytest.mark.slow
 def test_real_granite():
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     prompt = transformers.AutoTokenizer.from_pretrained(name).encode(

@@ -73,6 +73,7 @@ def test_an_mtp_layer_that_cannot_be_read(tmp_path, changes, message):
         open_engine(tmp_path, speculative="mtp", device="cpu")
 
 
+@pytest.mark.slow
 def test_a_distilled_head_is_accepted(tmp_path, request):
     spec = importlib.util.spec_from_file_location(
         "example", request.config.rootpath / "examples/train_eagle3.py"

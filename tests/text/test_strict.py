@@ -96,6 +96,7 @@ def test_a_family_keeps_its_own_format(model, family):
         assert not model.accepts(prompt, words + calls.replace(right, wrong))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", REPLIES)
 def test_any_call_that_the_grammar_allows_is_valid(model, family):
     sign, calls = REPLIES[family]
