@@ -35,8 +35,8 @@ from whimbrel.ops.moe import Routing
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState
 from whimbrel.ops.speculation import TreeShape
+from whimbrel.ops.tree import new_tree
 from whimbrel.ops.weights import Dense
-from whimbrel.runner.speculation.speculator import _new_tree
 
 each_count = pytest.mark.parametrize("tokens", [0, 3])
 CLIPPED = Activation(1.702, limit=1.0, shift=1.0)
@@ -357,7 +357,7 @@ class Suite(latent.Suite, recurrent.Suite):
 
 def drafted_tree(ops, shape):
     """A tree for three requests, and the tokens and positions of each batch of its frontier."""
-    tree, frontiers, k = _new_tree(ops, 3, shape), [], shape.topk
+    tree, frontiers, k = new_tree(ops, 3, shape), [], shape.topk
     vocabulary = ints(ops, 3 * np.arange(99))
     for level in range(shape.steps):
         rows = 3 * (k if level else 1)

@@ -43,8 +43,8 @@ from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
 from whimbrel.ops.moe import Routing
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.speculation import TreeShape
+from whimbrel.ops.tree import new_tree
 from whimbrel.runner.sampling_states import SamplingStates
-from whimbrel.runner.speculation.speculator import _new_tree
 
 SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 
@@ -213,7 +213,7 @@ def recurrent(ops):
 def speculation(ops):
     trees, tree, batch = (
         ops.speculation,
-        _new_tree(ops, 2, TreeShape(5, 4, 8)),
+        new_tree(ops, 2, TreeShape(5, 4, 8)),
         paged_batch(ops, [(9, 8)] * 2),
     )
     trees.grow(tree, 1, tree.frontier, tree.scores, tree.rows)

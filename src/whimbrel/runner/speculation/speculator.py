@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from whimbrel.core.step import Chunks, StepPlan, StepResult
-from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.speculation import Tree, TreeShape
 from whimbrel.ops.tensor import Array, Tensor
+from whimbrel.ops.tree import new_tree
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.runner import Runner
 from whimbrel.runner.scores import assign_logprobs, max_top_logprobs, score
@@ -103,7 +103,7 @@ class Speculator:
         prepared, self._misses = time.perf_counter(), 0
         size = self._graphs.padded_size(len(chunks), 1 + shape.tail) or len(chunks)
         if (size, shape) not in self._trees:
-            self._trees[size, shape] = _new_tree(self._ops, size, shape)
+            self._trees[size, shape] = new_tree(self._ops, size, shape)
         tree = self._trees[size, shape]
         self._drafter.draft(chunks, tree)
         if self._has_state:
@@ -212,19 +212,4 @@ def _shallower(full: TreeShape, depth: int) -> TreeShape:
     shape = full._replace(steps=depth)
     return shape._replace(
         nodes=1 + min(-(-(full.nodes - 1) * depth // full.steps), shape.draft_tokens)
-    )
-
-
-def _new_tree(ops: Backend, requests: int, shape: TreeShape) -> Tree:
-    """Allocate a tree. Its nodes start as a chain, which is all that some drafters need."""
-
-    def zeros(*columns: int) -> Tensor:
-        return ops.zeros((requests, *columns), np.int32)
-
-    chain = np.tile(np.arange(shape.draft_tokens, dtype=np.int32) - 1, (requests, 1))
-    draft_tokens = zeros(shape.draft_tokens), ops.zeros(chain.shape, np.float32), ops.upload(chain)
-    path = shape.steps + 1
-    sizes = [(shape.topk,)] * 3 + [(shape.nodes,)] * 2 + [()] * 4 + [(path,)] * 2
-    return Tree(
-        shape, *draft_tokens, *(zeros(*size) for size in sizes), *[ops.view(zeros(path), (-1,))]
     )
