@@ -2,11 +2,15 @@
 
 import os
 import signal
+import sys
 
 from whimbrel.loader.device import count_gpus
 
 # A background job inherits Ctrl-C as ignored, and the tests that send it would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# transformers is our oracle on the CPU, but calls these GPU kernels wherever they are installed.
+sys.modules.update(dict.fromkeys(["fla", "causal_conv1d", "mamba_ssm"]))
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
