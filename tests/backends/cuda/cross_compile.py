@@ -276,7 +276,8 @@ def main(name):
         binaries = {binary.hash: binary for binary in compiled}.values()
         hazards = [found[0] for found in map(find_hazards, binaries) if found]
         assert not hazards, "\n".join(hazards)
-        the_search_finds_a_race(ops, compiled)
+        if triton.__version__.startswith("3.6."):  # the version that is known to make that race
+            the_search_finds_a_race(ops, compiled)
     missed = (launchable() | HOPPER_ONLY) - {binary.name for binary in compiled}
     assert missed == (set() if name == "sm_90" else HOPPER_ONLY), f"never compiled: {missed}"
 
