@@ -3,7 +3,7 @@
 import numpy as np
 
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8
-from whimbrel.ops.weights import BlockFp8, Dense, GroupedInt, Mxfp4, TwoLevel, pack_nibbles
+from whimbrel.ops.weights import BlockFp8, Dense, GroupedInt, Mxfp4, Nvfp4, TwoLevel, pack_nibbles
 
 
 def _dense(dtype):
@@ -53,6 +53,14 @@ def _mxfp4(rng, rows, columns):
     }
 
 
+def _nvfp4(rng, rows, columns):
+    return {
+        "codes": rng.integers(0, 256, (rows, columns // 2), np.uint8),
+        "scales": rng.integers(0, 127, (rows, columns // 16), np.uint8).view(FLOAT8),
+        "row_scales": rng.uniform(1e-4, 4e-4, rows).astype(np.float32),
+    }
+
+
 FORMATS = {
     "float32": (Dense, _dense(np.float32)),
     "float16": (Dense, _dense(np.float16)),
@@ -74,12 +82,13 @@ FORMATS = {
     "fp8-128": _fp8(128),
     "fp8-row": _fp8(),
     "mxfp4": (Mxfp4, _mxfp4),
+    "nvfp4": (Nvfp4, _nvfp4),
 }
 
 
 def width_for(name, wanted):
     """The nearest width from `wanted` up that the format allows."""
-    multiple = {"q4_k": 256, "q6_k": 256, "mxfp4": 32}.get(name, 2)
+    multiple = {"q4_k": 256, "q6_k": 256, "mxfp4": 32, "nvfp4": 16}.get(name, 2)
     return wanted + -wanted % multiple
 
 

@@ -9,11 +9,13 @@ from whimbrel.core.errors import SettingsError
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import (
     MXFP4_GROUP,
+    NVFP4_GROUP,
     SUPER_GROUP,
     BlockFp8,
     Dense,
     GroupedInt,
     Mxfp4,
+    Nvfp4,
     TwoLevel,
     Weight,
 )
@@ -54,6 +56,11 @@ def take_columns(weight: Weight, span: slice) -> tuple[Weight, slice | Array]:
                 raise _uncuttable(span)
             exponents = weight.exponents[:, narrow(span, MXFP4_GROUP)]
             return Mxfp4(weight.codes[:, narrow(span, 2)], exponents, weight.bias), span
+        case Nvfp4():
+            if span.start % NVFP4_GROUP or span.stop % NVFP4_GROUP:
+                raise _uncuttable(span)
+            scales = weight.scales[:, narrow(span, NVFP4_GROUP)]
+            return replace(weight, codes=weight.codes[:, narrow(span, 2)], scales=scales), span
         case BlockFp8():
             size, groups = _regroup(weight.group_size, span)
             parts = weight.values[:, span], size, weight.scales[:, groups]

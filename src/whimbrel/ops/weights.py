@@ -14,6 +14,7 @@ from whimbrel.ops.tensor import Array
 SUPER_GROUP = 256
 """The number of columns that share one outer factor of `TwoLevel`."""
 
+NVFP4_GROUP = 16
 MXFP4_GROUP = 32
 MXFP4_VALUES = np.array(
     [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32
@@ -146,7 +147,39 @@ class Mxfp4:
         return values
 
 
-Weight: TypeAlias = Dense | GroupedInt | BlockFp8 | Mxfp4
+@dataclass(frozen=True)
+class Nvfp4:
+    """An NVFP4 weight: `W[n, k] = MXFP4_VALUES[code] · (scale · row_scale)`.
+
+    A checkpoint's scale for a whole matrix is repeated for each of its rows.
+    """
+
+    codes: Array  # [rows, columns / 2] uint8, the even column low
+    scales: Array  # [rows, columns / NVFP4_GROUP], float8_e4m3fn, finite
+    row_scales: Array  # [rows], float32
+    bias: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * 2
+
+    @property
+    def kind(self) -> object:
+        return Nvfp4
+
+    def as_integers(self) -> GroupedInt:
+        """The same values, doubled to integers, with float32 scales."""
+        codes = (2 * MXFP4_VALUES + 32).astype(np.uint8)[unpack_nibbles(self.codes)]
+        scales = self.scales.astype(np.float32) * self.row_scales[:, None] / 2
+        return GroupedInt(codes, 6, NVFP4_GROUP, scales, 32, bias=self.bias)
+
+    def dequantize(self) -> Array:
+        scales = self.scales.astype(np.float32) * self.row_scales[:, None]
+        values: Array = MXFP4_VALUES[unpack_nibbles(self.codes)] * scales.repeat(NVFP4_GROUP, 1)
+        return values
+
+
+Weight: TypeAlias = Dense | GroupedInt | BlockFp8 | Mxfp4 | Nvfp4
 
 Packed: TypeAlias = Any
 """A matrix, or a stack of experts' matrices, in a back end's own layout."""

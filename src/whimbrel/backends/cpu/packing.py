@@ -17,6 +17,7 @@ from whimbrel.ops.weights import (
     Dense,
     GroupedInt,
     Mxfp4,
+    Nvfp4,
     TwoLevel,
     Weight,
     is_group_size,
@@ -141,6 +142,8 @@ def _describe(weight: Weight) -> _Part:
         case Mxfp4():
             part = _Part(Codes.fp4, Scales.exponent, MXFP4_GROUP)
             part.fields = {Field.codes: weight.codes, Field.scales: weight.exponents}
+        case Nvfp4():
+            part = _describe_integers(weight.as_integers())
         case BlockFp8():
             part = _Part(Codes.float8, Scales.float32, _block_size(weight))
             scales = _per_block(weight, weight.scales.astype(np.float32, copy=False))

@@ -15,7 +15,16 @@ from whimbrel.backends.pytorch.rounding import Codes, quantize
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.tensor import Array
-from whimbrel.ops.weights import MXFP4_GROUP, BlockFp8, Dense, GroupedInt, Mxfp4, TwoLevel, Weight
+from whimbrel.ops.weights import (
+    MXFP4_GROUP,
+    BlockFp8,
+    Dense,
+    GroupedInt,
+    Mxfp4,
+    Nvfp4,
+    TwoLevel,
+    Weight,
+)
 
 Format = Literal["dense", "int4", "int8", "fp8", "mxfp4"]
 
@@ -137,6 +146,8 @@ class Packer:
                 return Matrix("dense", weight.shape[1], values.to(self.dtype)[None])
             case GroupedInt():
                 return self._lay_out(self._integers(weight, rows))
+            case Nvfp4():
+                return self._lay_out(self._integers(weight.as_integers(), rows))
             case BlockFp8():
                 codes = self._upload(weight.values[rows].view(np.uint8))
                 scales = self._upload(weight.scales[rows]).float()

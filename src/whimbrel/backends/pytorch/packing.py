@@ -17,11 +17,13 @@ from whimbrel.core.settings import Quantization
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import (
     MXFP4_GROUP,
+    NVFP4_GROUP,
     SUPER_GROUP,
     BlockFp8,
     Dense,
     GroupedInt,
     Mxfp4,
+    Nvfp4,
     TwoLevel,
     Weight,
     take_rows,
@@ -33,10 +35,11 @@ class Matrix:
     """A weight `[rows, columns]` on the device: plain floats, or `(code − zero) · scale + offset`.
 
     `by_row` holds `codes` and, if the format has them, `scales`, `zeros` and `offsets` for each
-    group, and `outer_scales` and `outer_offsets` for each super-group. Their first axis is the row.
+    group, and `outer_scales` and `outer_offsets` for each super-group, or `row_scales`. Their first
+    axis is the row.
     """
 
-    format: Literal["dense", "int4", "int8", "fp8", "mxfp4"]
+    format: Literal["dense", "int4", "int8", "fp8", "mxfp4", "nvfp4"]
     columns: int
     by_row: dict[str, Tensor]
     group: int = 0  # columns to a scale
@@ -65,6 +68,9 @@ class Matrix:
             return encodings.from_fp8(codes) * factors("scales")
         if self.format == "mxfp4":
             parts["scales"] = encodings.power_of_two(parts["scales"])
+        elif self.format == "nvfp4":
+            parts["scales"] = encodings.from_fp8(parts["scales"]) * parts["row_scales"][:, None]
+        if self.format in ("mxfp4", "nvfp4"):
             return encodings.from_fp4(encodings.unpack_nibbles(codes)) * factors("scales")
         values = (encodings.unpack_nibbles(codes) if self.format == "int4" else codes).float()
         values -= factors("zeros") if "zeros" in parts else self.zero
@@ -127,6 +133,9 @@ def _convert(context: TorchContext, weight: Weight, quantization: Quantization |
         case Mxfp4():
             by_row = upload(codes=weight.codes, scales=weight.exponents)
             return Matrix("mxfp4", columns, by_row, MXFP4_GROUP)
+        case Nvfp4(codes, scales, row_scales):
+            by_row = upload(codes=codes, scales=scales.view(np.uint8), row_scales=row_scales)
+            return Matrix("nvfp4", columns, by_row, NVFP4_GROUP)
 
 
 def _quantized(values: Tensor, scheme: Quantization) -> Matrix:

@@ -12,7 +12,7 @@ from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import Activation
 from whimbrel.ops.linear import LinearOps
 from whimbrel.ops.tensor import Array
-from whimbrel.ops.weights import MXFP4_GROUP, Dense, GroupedInt, Mxfp4, Weight
+from whimbrel.ops.weights import MXFP4_GROUP, NVFP4_GROUP, Dense, GroupedInt, Mxfp4, Nvfp4, Weight
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class ReferenceLinear(LinearOps):
             group, order = first.group_size, first.input_order
         elif isinstance(first, Mxfp4):
             group = MXFP4_GROUP
+        elif isinstance(first, Nvfp4):
+            group = NVFP4_GROUP
         biases = [np.zeros(p.shape[0]) if p.bias is None else p.bias for p in parts]
         values = np.concatenate([part.dequantize() for part in parts])
         bias = np.concatenate(biases).astype(np.float32)
