@@ -1,10 +1,8 @@
 """A step's integer inputs, which go to the device in one copy."""
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress
-from operator import add
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +12,12 @@ from whimbrel.core.settings import Capacity
 from whimbrel.core.step import Chunks
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch, GroupPages, OutputQueries
-from whimbrel.ops.tensor import Tensor
+from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.runner.page_tables import PageTables
 
 _ALIGNMENT = 4  # elements: GPU kernels are compiled for 16-byte addresses
+
+_Column = Array | list[int]
 
 
 class Shape(NamedTuple):
@@ -59,46 +59,44 @@ class InputBuffer:
 
     def fill(self, chunks: Chunks) -> Shape:
         """Write the columns for `chunks`, once the work before them is done."""
-        req_indices, starts, lengths = chunks.req_indices, chunks.starts, chunks.lengths
-        decodes = lengths.count(1)
-        positions, owners = starts[:decodes], req_indices[:decodes]  # one for each token
-        for index in range(decodes, len(chunks)):
-            positions += range(starts[index], starts[index] + lengths[index])
-            owners += [req_indices[index]] * lengths[index]
-        places = positions  # in the caches
-        if self._capacity.rope_switch:
-            offsets = self._page_tables.position_offsets
-            positions = [
-                place + offsets[owner] for place, owner in zip(places, owners, strict=True)
-            ]
-        query_starts = list(accumulate(lengths, initial=0))
-        sampled_rows = [end - 1 for end in compress(query_starts[1:], chunks.samples)]
+        given = chunks.req_indices, chunks.starts, chunks.lengths, chunks.samples
+        req_indices, starts, lengths, samples = np.array(given, np.intp)
+        query_ends, key_lengths = lengths.cumsum(), starts + lengths
+        # These three have an entry for each token.
+        owners = req_indices.repeat(lengths)
+        places = np.arange(len(owners)) + (key_lengths - query_ends).repeat(lengths)  # in caches
+        positions = places + self._page_tables.position_offsets[owners]
+
+        (sampled,) = samples.nonzero()
+        sampled_rows, sampled_indices = query_ends[sampled] - 1, req_indices[sampled]
         scored_rows: list[int] = []
         targets: list[int] = []
         for index, own in chunks.targets.items():
-            scored_rows += range(query_starts[index], query_starts[index] + len(own))
+            first = query_ends[index] - lengths[index]
+            scored_rows += range(first, first + len(own))
             targets += own
+        shape = Shape(len(owners), len(chunks), chunks.lengths.count(1), len(sampled), len(targets))
 
-        columns = [
+        columns: list[_Column] = [
             chunks.tokens,
             positions,
-            query_starts,
-            list(map(add, starts, lengths)),
-            sampled_rows + scored_rows,
-            req_indices[:decodes],
-            list(compress(req_indices, chunks.samples)),
-            [positions[row] for row in sampled_rows],
+            np.concatenate(([0], query_ends)),
+            key_lengths,
+            np.concatenate((sampled_rows, scored_rows)),
+            req_indices[: shape.decodes],
+            sampled_indices,
+            positions[sampled_rows],
             targets,
         ]
         for group in self._capacity.groups:
             columns += self._group_columns(group, req_indices, owners, places)
-        shape = Shape(len(positions), len(chunks), decodes, len(sampled_rows), len(targets))
         if shape.has_output_queries:
-            columns += self._output_columns(chunks)
-        flat = array("i")
-        for column in columns:
-            flat.fromlist(column + [0] * (-len(column) % _ALIGNMENT))
-        self._ops.write(self._buffer[: len(flat)], np.frombuffer(flat, np.int32))
+            columns += self._output_columns(sampled_indices, key_lengths[sampled])
+        *offsets, size = _offsets(self._lengths(shape))
+        flat = np.zeros(size, np.int32)
+        for at, column in zip(offsets, columns, strict=True):
+            flat[at : at + len(column)] = column
+        self._ops.write(self._buffer[:size], flat)
         return shape
 
     def inputs(
@@ -143,34 +141,28 @@ class InputBuffer:
         return Inputs(batch, *sampling)
 
     def _group_columns(
-        self, group: GroupCapacity, req_indices: list[int], owners: list[int], positions: list[int]
-    ) -> list[list[int]]:
+        self, group: GroupCapacity, req_indices: Array, owners: Array, places: Array
+    ) -> list[_Column]:
         """The `slots`, `page_starts` and `key_lengths` of one `GroupPages`."""
         table, size = self._page_tables[group.kind], self._capacity.page_size
-        pages, width = table.host.data, table.width  # a memoryview is quicker to index
-        page_starts = [req_index * width for req_index in req_indices]
+        page_starts = req_indices * table.width
         if group.kind in ("full", "window"):
-            slots = [
-                pages[owner * width + position // size] * size + position % size
-                for owner, position in zip(owners, positions, strict=True)
-            ]
+            pages, rows = divmod(places, size)
+            slots = table.host[owners * table.width + pages] * size + rows
         else:
-            slots = [pages[owner * width] for owner in owners]
-        key_lengths = []
+            slots = table.host[owners * table.width]
+        key_lengths: _Column = []
         if group.kind == "encoder":  # padding has no keys
-            key_lengths = [0 if pages[at] == RESERVED_PAGE else group.length for at in page_starts]
-        return [slots, [*page_starts, 0], key_lengths]
+            key_lengths = np.where(table.host[page_starts] == RESERVED_PAGE, 0, group.length)
+        return [slots, page_starts, key_lengths]
 
-    def _output_columns(self, chunks: Chunks) -> list[list[int]]:
+    def _output_columns(self, req_indices: Array, key_lengths: Array) -> list[_Column]:
         """The `query_starts`, `key_lengths` and each group's `page_starts` of `OutputQueries`."""
-        owners = list(compress(chunks.req_indices, chunks.samples))
-        ends = compress(map(add, chunks.starts, chunks.lengths), chunks.samples)
         widths = (self._page_tables[group.kind].width for group in self._capacity.groups)
-        tables = ([*(owner * width for owner in owners), 0] for width in widths)
-        return [list(range(len(owners) + 1)), list(ends), *tables]
+        return [np.arange(len(req_indices) + 1), key_lengths, *(req_indices * w for w in widths)]
 
     def _lengths(self, shape: Shape) -> list[int]:
-        """The length of each column in `fill`."""
+        """The room for each column in `fill`. What a column leaves of it is zero."""
         tokens, requests, decodes, samples, targets = shape
         lengths = [tokens, tokens, requests + 1, requests, samples + targets]
         lengths += [decodes, samples, samples, targets]

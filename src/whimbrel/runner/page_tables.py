@@ -42,7 +42,7 @@ class PageTables(dict[CacheKind, PageTable]):
 
     def __init__(self, ops: Backend, capacity: Capacity) -> None:
         # By request index: what is added to a token's place in its pages, to give its position.
-        self.position_offsets = [0] * (capacity.max_num_seqs + 1)
+        self.position_offsets = np.zeros(capacity.max_num_seqs + 1, np.intp)
         for group in capacity.groups:
             self[group.kind] = PageTable(ops, capacity.max_num_seqs, capacity.table_width(group))
 

@@ -19,7 +19,7 @@ from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.microbatch import Overlapped
 from whimbrel.runner.page_tables import PageTables
 from whimbrel.runner.sampling_states import SamplingStates
-from whimbrel.runner.scores import Scores, assign_logprobs, max_top_logprobs, score
+from whimbrel.runner.scores import Scores, assign_logprobs, score
 from whimbrel.runner.states import StatePages
 from whimbrel.runner.timestamps import timestamp_masks
 
@@ -111,7 +111,7 @@ class Runner:
         return _Outputs(logits, tokens, hidden[samples:], inputs.targets, req_indices, positions)
 
     def _score_samples(self, plan: StepPlan, outputs: _Outputs) -> Scores:
-        if (top := max_top_logprobs(plan)) is None:
+        if (top := self.sampling_states.max_top_logprobs(plan.chunks)) is None:
             return list
         rows = sum(plan.chunks.samples)  # the rest are padding
         return score(self._ops, outputs.logits[:rows], outputs.tokens[:rows], top)

@@ -2,10 +2,11 @@
 
 import secrets
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 
-from whimbrel.core.step import NewRequest, StepPlan
+from whimbrel.core.step import Chunks, NewRequest, StepPlan
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState, Uses
 from whimbrel.ops.tensor import Array
@@ -22,6 +23,8 @@ class SamplingStates:
     def __init__(self, ops: Backend, max_num_seqs: int, vocab_size: int) -> None:
         self._ops, self._vocab_size = ops, vocab_size
         self.suppressed: list[int] = []  # tokens that no request draws
+        # By request index, since to visit every request's params misses the CPU's caches.
+        self._top_logprobs: list[int | None] = [None] * max_num_seqs
         rows = max_num_seqs + 1  # the last is for padding, and stays greedy
         self.state = SamplerState(
             floats=ops.zeros((rows, len(FloatParam)), np.float32),
@@ -35,6 +38,7 @@ class SamplingStates:
     def assign(self, new_request: NewRequest, *, constrained: bool) -> None:
         """Write the rows of a request that starts, or resumes after preemption."""
         params, req_index, state = new_request.request.params, new_request.req_index, self.state
+        self._top_logprobs[req_index] = params.logprobs
         uses = Uses.ALLOWED if constrained else Uses(0)
         if params.logit_bias or self.suppressed:
             uses |= Uses.BIAS
@@ -61,6 +65,11 @@ class SamplingStates:
         ints = np.array([values[name] for name in _INT_NAMES], np.int64)
         self._ops.write(state.floats[req_index], floats)
         self._ops.write(state.ints[req_index], ints.astype(np.int32))  # a seed's words wrap
+
+    def max_top_logprobs(self, chunks: Chunks) -> int | None:
+        """The most alternatives that a sampling chunk asks for; `None` if none wants logprobs."""
+        tops = {self._top_logprobs[index] for index in compress(chunks.req_indices, chunks.samples)}
+        return max((top for top in tops if top is not None), default=None)
 
     def allow(self, plan: StepPlan, masks: Mapping[int, Array]) -> None:
         """Write the masks of the tokens allowed next. `masks` is keyed by request id."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import islice
 
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.core.step import StepPlan, StepResult
@@ -20,12 +20,6 @@ def score(ops: Backend, logits: Tensor, tokens: Tensor, top: int) -> Scores:
         TokenLogprobs(ids[0], values[0], rank, list(zip(ids[1:], values[1:], strict=True)))
         for ids, values, rank in zip(*(copy().tolist() for copy in copies), strict=True)
     ]
-
-
-def max_top_logprobs(plan: StepPlan) -> int | None:
-    """The most alternatives that a sampling request asks for; `None` if none wants logprobs."""
-    tops = {request.params.logprobs for request in compress(plan.requests, plan.chunks.samples)}
-    return max((top for top in tops if top is not None), default=None)
 
 
 def assign_logprobs(scores: list[TokenLogprobs], plan: StepPlan, result: StepResult) -> None:

@@ -19,7 +19,7 @@ from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.ops.tree import new_tree
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.runner import Runner
-from whimbrel.runner.scores import assign_logprobs, max_top_logprobs, score
+from whimbrel.runner.scores import assign_logprobs, score
 from whimbrel.runner.speculation.drafter import Drafter, NgramDrafter
 from whimbrel.runner.speculation.hybrid import HybridDrafter
 from whimbrel.runner.speculation.loading import Speculation
@@ -202,7 +202,7 @@ class Speculator:
         index, tokens = (copy()[: len(plan.chunks)] for copy in copies)
         visited = index >= 0
         result = StepResult([row[kept].tolist() for row, kept in zip(tokens, visited, strict=True)])
-        if (top := max_top_logprobs(plan)) is not None:
+        if (top := self._runner.sampling_states.max_top_logprobs(plan.chunks)) is not None:
             rows = ops.tensor.take_rows(logits, ops.upload(index[visited]))
             assign_logprobs(score(ops, rows, ops.upload(tokens[visited]), top)(), plan, result)
         return result
