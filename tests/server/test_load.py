@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.serving import serving, until
 from whimbrel import LLM, SamplingParams
-from whimbrel.server.limits import MAX_CHOICES, MAX_OPEN_ANSWERS
+from whimbrel.server.limits import MAX_OPEN_ANSWERS, MAX_PROMPTS
 
 ENDLESS = {"prompt": "@loop", "temperature": 0}  # for the actor, whose context is very long
 
@@ -96,12 +96,12 @@ def test_a_long_prompt_does_not_freeze_a_stream(actor):
 
 
 def test_only_a_full_queue_gives_429(babbler_folder):
-    body = {"prompt": ["a"] * MAX_CHOICES, "ignore_eos": True}
+    body = {"prompt": ["a"] * MAX_PROMPTS, "ignore_eos": True, "max_tokens": 999}
     with serving(babbler_folder, "--max-num-seqs=1", "--threads=1") as server:
         with ExitStack() as stack:
-            for _ in range(MAX_OPEN_ANSWERS // MAX_CHOICES):
+            for _ in range(MAX_OPEN_ANSWERS // MAX_PROMPTS):
                 stack.enter_context(closing(server.send("/v1/completions", body)))
-            until(lambda: server.metric("requests_waiting") > MAX_OPEN_ANSWERS - MAX_CHOICES)
+            until(lambda: server.metric("requests_waiting") > MAX_OPEN_ANSWERS - MAX_PROMPTS)
             reply = server.call("/v1/completions", body)
             assert (reply.status, reply.getheader("retry-after")) == (429, "1")
         server.wait_until_idle()

@@ -110,7 +110,7 @@ def test_a_wrong_field_is_named(babbler, field, value):
         {"prompt": [1, 999]},
         {"prompt": [-1]},
         {"prompt": [1, "mixed"]},
-        {"prompt": ["a"] * 9, "n": 128},
+        {"prompt": ["a"] * 17, "n": 128},
         {"stop_token_ids": [1] * 1000, "n": 128},
     ],
     ids=lambda it: f"{it!s:.24}",

@@ -17,6 +17,7 @@ from whimbrel.cli import options, switching, tls
 from whimbrel.cli.parser import Parser, in_range
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.logs import LogSettings, request_logger
+from whimbrel.server.limits import REQUEST_MEMORY_MIB
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,9 @@ def add_arguments(parser: Parser) -> None:
     options.add_chat_template(parser)
     meaning = "The seconds that open requests get after SIGTERM."
     add("--drain-timeout", type=in_range(int, 0, 86400), default=30, metavar="N", help=meaning)
+    meaning = "The memory of all requests in flight, outside the cache. One may take half."
+    size = in_range(int, 64, 2**24)
+    add("--request-memory", type=size, default=REQUEST_MEMORY_MIB, metavar="MIB", help=meaning)
     _add_log_flags(parser)
     tls.add_flags(parser)
     meaning = "Print the resolved settings as JSON, and end. It reads no model."
@@ -86,7 +90,8 @@ def run(args: Namespace) -> None:
             if host == "127.0.0.1" and _is_in_container():
                 logger.warning("to be reached from outside this container, give --host 0.0.0.0")
 
-        with open_service(args.model, settings, options.served_names(args), template) as service:
+        names = options.served_names(args)
+        with open_service(args.model, settings, names, template, args.request_memory) as service:
             with _address_errors(host, port):  # another server may have taken it meanwhile
                 listener.listen()
             app, seconds = build_app(service, api_key, origins), args.drain_timeout

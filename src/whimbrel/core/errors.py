@@ -35,6 +35,14 @@ class ContextExceeded(RequestError):
         return type(self), (str(self), self.field, self.context, self.needed)
 
 
+class Overloaded(WhimbrelError):
+    """Other requests hold the memory that this one needs, which is `needed` bytes in all."""
+
+    def __init__(self, message: str, needed: int) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
 class GenerationError(WhimbrelError):
     """A valid request failed while it ran. Other requests go on."""
 

@@ -14,6 +14,7 @@ from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
+from whimbrel.frontend.pricing import reserve_prompt
 from whimbrel.frontend.processor import InputProcessor, Prompt
 from whimbrel.frontend.transcriber import Transcriber
 from whimbrel.loader.support import open_model
@@ -71,6 +72,7 @@ class Frontend:
             if request.max_tokens_is_ceiling and (params.max_tokens or 0) > room:
                 params = replace(params, max_tokens=room if room > 0 else None)
             self.client.limits.check(prompt.tokens, params)
+            reserve_prompt(prompt, params, room)
             prompt = self.processor.with_thinking_budget(prompt.stopping_at(params), params)
             states = self.processor.request_states(prompt, params, salt)
             groups.append((prompt, states))

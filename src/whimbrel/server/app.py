@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.server import openapi, page
+from whimbrel.server.admission import Reservations
 from whimbrel.server.api import ADAPTERS, tokens
 from whimbrel.server.api.transcriptions import transcribe
 from whimbrel.server.errors import ApiError
@@ -87,6 +88,7 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
     ]
     errors = (ApiError, WhimbrelError, HTTPException)
     app: ASGIApp = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refuse))
+    app = Reservations(app, service.memory)
     app = OriginGuard(app, origins) if api_key is None else KeyGuard(app, api_key)
     if origins:  # outside the guard, since a browser's preflight carries no key
         app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=HEADERS)

@@ -7,7 +7,9 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from whimbrel.core.errors import RequestError
-from whimbrel.server.limits import MAX_BODY_VALUES, MAX_CONTAINERS, MAX_DEPTH
+from whimbrel.core.memory import MIB, reserve
+from whimbrel.server.errors import ApiError
+from whimbrel.server.limits import MAX_BODY_BYTES, MAX_BODY_VALUES, MAX_CONTAINERS, MAX_DEPTH
 from whimbrel.text.chat import Json
 
 _BOOKKEEPING = frozenset(
@@ -17,6 +19,8 @@ _BOOKKEEPING = frozenset(
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     }
 )
+_PARSED_BYTE = 6  # bytes of memory: one emoji makes a whole string four times as large
+_PARSED_VALUE = 64
 _TOO_DEEP = f"the body is nested more than {MAX_DEPTH} levels deep"
 _PLACE = re.compile(r"(.*) - at (?:`key` in )?`\$\.((\w+).*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
@@ -51,19 +55,35 @@ class Body(msgspec.Struct, kw_only=True):
             raise _explain(str(error)) from None
 
 
+def check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES // MIB} MiB")
+
+
 def decode_json(data: bytes) -> Any:
     """Decode strict JSON within the size limits: no NaN, invalid UTF-8 or lone surrogates."""
     # Parsing holds the GIL, and millions of tiny values would stall every stream for seconds.
-    if len(data) > MAX_BODY_VALUES and sum(map(data.count, b",[{")) > MAX_BODY_VALUES:
+    if (values := sum(map(data.count, b",[{"))) > MAX_BODY_VALUES:
         raise RequestError(f"the body has more than {MAX_BODY_VALUES} commas and brackets")
+    reserve(_PARSED_BYTE * len(data) + _PARSED_VALUE * values, "its parsed body")
+    _check_shape(value := _decode(data, Any))
+    return value
+
+
+def split_object(data: bytes) -> dict[str, bytes]:
+    """The members of a JSON object, still encoded. Any other JSON value has none."""
+    raw = _decode(data, msgspec.Raw)
+    members = _decode(data, dict[str, msgspec.Raw]) if memoryview(raw)[:1] == b"{" else {}
+    return {name: bytes(value) for name, value in members.items()}
+
+
+def _decode(data: bytes, kind: Any) -> Any:
     try:
-        value = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error!s:.200}") from None
-    _check_shape(value)
-    return value
 
 
 def _check_shape(value: Any) -> None:

@@ -6,6 +6,7 @@ from whimbrel.core.errors import (
     ContextExceeded,
     EngineStopped,
     GenerationError,
+    Overloaded,
     RequestError,
     WhimbrelError,
 )
@@ -37,6 +38,8 @@ class ApiError(Exception):
             return error
         if isinstance(error, EngineStopped):
             return cls(503, str(error))
+        if isinstance(error, Overloaded):
+            return cls(429, str(error))
         if isinstance(error, GenerationError):
             return cls(500, str(error))
         if not isinstance(error, WhimbrelError):

@@ -1,8 +1,10 @@
 """One HTTP exchange: reading its body, and sending its reply whole or as a stream."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,18 +14,21 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from whimbrel.core.logs import request_logger
+from whimbrel.core.memory import MIB, reserve
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
 from whimbrel.server.api.adapter import Adapter
-from whimbrel.server.body import decode_json
+from whimbrel.server.body import check_size, decode_json
 from whimbrel.server.errors import ApiError
-from whimbrel.server.limits import MAX_BODY_BYTES
+from whimbrel.server.limits import MAX_LARGE_INPUTS
 from whimbrel.server.response_store import hide_ids
 from whimbrel.server.service import Service
 
 T = TypeVar("T")
 
 _SMALL_BODY = 2**12  # bytes: quicker to handle than to hand to a thread
+_LARGE_BODY = MIB  # these have threads of their own, so that others never wait behind them
+_large_body_threads = ThreadPoolExecutor(MAX_LARGE_INPUTS, "large-body")
 _LOGGED_PATH = 100  # characters
 _QUIET_SECONDS = 5  # then a keep-alive goes to a stream that is queued, or holds back a tool call
 _STREAM_HEADERS = [
@@ -49,18 +54,19 @@ def error_response(error: ApiError, path: str) -> Response:
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+    """Read the body, reserving memory for the bytes that come and not for those promised."""
+    check_size(int(request.headers.get("content-length", 0)))
     pieces, size = [], 0
     try:
         async for piece in request.stream():
+            check_size(size := size + len(piece))
+            reserve(2 * len(piece), "its body")  # joining copies it
             pieces.append(piece)
-            if (size := size + len(piece)) > MAX_BODY_BYTES:
-                raise too_large
+        return b"".join(pieces)
     except ClientDisconnect:
         raise ApiError(400, "the body was cut short") from None
-    return b"".join(pieces)
+    finally:
+        pieces.clear()  # a traceback may keep this frame until the collector comes
 
 
 async def with_body(request: Request, work: Callable[[Any], T]) -> T:
@@ -70,7 +76,11 @@ async def with_body(request: Request, work: Callable[[Any], T]) -> T:
     def parse_and_work() -> T:
         return work(decode_json(data))
 
-    return parse_and_work() if len(data) <= _SMALL_BODY else await asyncio.to_thread(parse_and_work)
+    if len(data) <= _SMALL_BODY:
+        return parse_and_work()
+    threads = _large_body_threads if len(data) > _LARGE_BODY else None
+    run = contextvars.copy_context().run
+    return await asyncio.get_running_loop().run_in_executor(threads, run, parse_and_work)
 
 
 @contextmanager

@@ -6,21 +6,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.memory import MIB, MemoryBudget
 from whimbrel.core.settings import EngineSettings
 from whimbrel.frontend.frontend import Frontend
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.process_client import ProcessClient
+from whimbrel.server.admission import MemoryQueue, pricing_answers
 from whimbrel.server.errors import ApiError
 from whimbrel.server.limits import (
     MAX_BIASES,
     MAX_CHOICES,
-    MAX_DECODINGS,
+    MAX_LARGE_INPUTS,
     MAX_OPEN_ANSWERS,
+    MAX_PROMPTS,
     MAX_STORED_BYTES,
     MAX_STORED_RESPONSES,
     MAX_TOKENIZED,
+    REQUEST_MEMORY_MIB,
 )
 from whimbrel.server.metrics import Metrics
 from whimbrel.server.response_store import ResponseStore
@@ -31,13 +35,17 @@ logger = logging.getLogger(__name__)
 class Service:
     """The state that all routes share, and that `whimbrel batch` uses without HTTP."""
 
-    def __init__(self, names: Sequence[str], frontend: Frontend, engine: ProcessClient) -> None:
+    def __init__(
+        self, names: Sequence[str], frontend: Frontend, engine: ProcessClient, memory_mib: int
+    ) -> None:
         self.names, self.frontend, self.engine = names, frontend, engine
         self.name = names[0]  # which replies carry
         self.processor = frontend.processor
         self.metrics = Metrics(engine, self.name)
+        self.memory = MemoryBudget(memory_mib * MIB)
+        self.memory_queue = MemoryQueue(self.memory)
         self.responses = ResponseStore(MAX_STORED_RESPONSES, MAX_STORED_BYTES)
-        self.decoding_sound = asyncio.Semaphore(MAX_DECODINGS)
+        self.decoding_sound = asyncio.Semaphore(MAX_LARGE_INPUTS)
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)
 
     def check_model(self, name: str | None) -> None:
@@ -57,7 +65,8 @@ class Service:
         if self.engine.open_requests + len(job.choices) > MAX_OPEN_ANSWERS:
             message = f"the queue is full, with {MAX_OPEN_ANSWERS} answers open: try again later"
             raise ApiError(429, message)
-        with self.frontend.submit(job) as handle:
+        context = self.engine.limits.context
+        with self.frontend.submit(job) as handle, pricing_answers(handle, context):
             try:
                 yield handle
             finally:
@@ -67,6 +76,8 @@ class Service:
 def _check_size(generation: Generation) -> None:
     prompts, sampling = len(generation.prompts), generation.sampling
     n = sampling.get("n") or 1
+    if prompts > MAX_PROMPTS:
+        raise RequestError(f"there are {prompts} prompts; the limit is {MAX_PROMPTS}", "prompt")
     if (choices := prompts * n) > MAX_CHOICES:
         message = f"{prompts} prompts with n of {n} make more than {MAX_CHOICES} choices"
         raise RequestError(message, "prompt")
@@ -84,7 +95,11 @@ def _check_size(generation: Generation) -> None:
 
 @contextmanager
 def open_service(
-    model: str, settings: EngineSettings, names: Sequence[str], chat_template: str | None
+    model: str,
+    settings: EngineSettings,
+    names: Sequence[str],
+    chat_template: str | None,
+    memory_mib: int = REQUEST_MEMORY_MIB,
 ) -> Iterator[Service]:
     """Load `model`. Call `service.engine.connect()` from the event loop before any request."""
     engine = ProcessClient(model, settings)
@@ -94,4 +109,4 @@ def open_service(
             "plan: a context of %d tokens, %d requests at once, %d tokens a step",
             *(plan.context, plan.max_num_seqs, plan.step_tokens),
         )
-        yield Service(names, frontend, engine)
+        yield Service(names, frontend, engine, memory_mib)

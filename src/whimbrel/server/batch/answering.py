@@ -8,10 +8,10 @@ from whimbrel.core.errors import EngineStopped, RequestError
 from whimbrel.server.api import ADAPTERS
 from whimbrel.server.batch.lines import Line
 from whimbrel.server.batch.output import Output
-from whimbrel.server.body import decode_json
+from whimbrel.server.body import check_size, decode_json, split_object
 from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import whole_reply
-from whimbrel.server.limits import MAX_CHOICES, MAX_OPEN_ANSWERS
+from whimbrel.server.limits import MAX_OPEN_ANSWERS
 from whimbrel.server.service import Service
 
 
@@ -42,16 +42,22 @@ async def answer_lines(
 
 
 async def _answer(service: Service, line: Line) -> tuple[bytes | ApiError, str]:
-    request = decode_json(line.text.encode())
-    url, body = request["url"], request.get("body")
-    try:
-        adapter = ADAPTERS[url](service, body, time.perf_counter())
+    request = split_object(line.text.encode())
+    url, body = decode_json(request["url"]), request.get("body", b"null")
+
+    async def attempt() -> bytes:
+        check_size(len(body))
+        adapter = ADAPTERS[url](service, decode_json(body), time.perf_counter())
         if adapter.body.stream:
             raise RequestError("stream has no meaning in a batch", "stream")
-        while service.engine.open_requests > MAX_OPEN_ANSWERS - MAX_CHOICES:
+        while service.engine.open_requests + len(adapter.job.choices) > MAX_OPEN_ANSWERS:
             await asyncio.sleep(0.1)
         with service.running(adapter.job) as handle:
-            return await whole_reply(adapter, handle), url
+            return await whole_reply(adapter, handle)
+
+    try:
+        with service.memory.request():
+            return await service.memory_queue.run(attempt), url
     except EngineStopped:
         raise  # not this line's fault: a rerun should try it again
     except Exception as error:

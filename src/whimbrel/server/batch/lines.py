@@ -10,7 +10,7 @@ import msgspec
 
 from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.server.api import ADAPTERS
-from whimbrel.server.body import decode_json
+from whimbrel.server.body import decode_json, split_object
 from whimbrel.server.errors import ApiError
 from whimbrel.text.chat import parse_json
 
@@ -78,8 +78,9 @@ def _parse(text: str) -> Iterator[Line]:
 
 
 def _decode(data: bytes) -> dict[str, Any]:
-    request = decode_json(data)
-    if not isinstance(request, dict) or not isinstance(request.get("custom_id"), str | int):
+    # Member by member, so that the limits apply to the body as they do over HTTP.
+    request = {name: decode_json(value) for name, value in split_object(data).items()}
+    if not isinstance(request.get("custom_id"), str | int):
         raise RequestError("a request must be a JSON object with a custom_id")
     return request
 
