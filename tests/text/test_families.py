@@ -198,6 +198,26 @@ def test_a_turn_ends_where_the_results_would_start(checkpoint, template, token):
     assert processor.tokenizer.token_id(token) in processor.end_tokens
 
 
+@pytest.mark.parametrize(
+    ("family", "special", "before"),
+    [
+        ("GigaChat 3", ["<|message_sep|>\n\n", "<|role_sep|>\n"], "<|message_sep|>\n\n"),
+        ("MiniCPM5", ["<function", "</function>", "<param", "</param>"], ""),
+    ],
+)
+def test_markers_whose_special_tokens_are_not_whole_tags(tmp_path, family, special, before):
+    """GigaChat 3 also ends its message before a call, which must not end its turn."""
+    sign, calls = FAMILIES[family]
+    template = source(head="{{ tools }}{# " + sign + " #}").replace(toy.EOS, before or toy.EOS)
+    toy.actor(tmp_path, [], special=special, template=template)
+    processor = InputProcessor(open_checkpoint(str(tmp_path)))
+    prompt = processor.chat(Chat(messages=turns("user|Hi"), tools=TOOLS), 9999)
+    message = receive(processor, prompt, f"Wait.{before}{calls}")
+    assert message["content"] == "Wait."
+    assert tuple(message["tool_calls"][0]["function"].values()) == ("look", CALLS[1][1])
+    assert processor.end_tokens == [processor.tokenizer.token_id(toy.EOS)]
+
+
 def test_gemmas_reasoning_markers_are_special_tokens(checkpoint):
     processor = InputProcessor(checkpoint, GEMMA)
     prompt = processor.chat(Chat(messages=turns("user|Hi")), 9999)

@@ -43,6 +43,7 @@ def tagged(form):
 GLM = tagged("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n")
 CODER = tagged("<parameter={}>\n{}\n</parameter>\n")
 MINIMAX = tagged('<parameter name="{}">{}</parameter>\n')
+MINICPM = tagged('<param name="{}">{}</param>').replace(NOTE, f"<![CDATA[{NOTE}]]>")
 MIMO = tagged("<parameter={}>{}</parameter>\n")
 PYTHON = f'look(code="42", days=3, note={json.dumps(NOTE, ensure_ascii=False)})'
 GEMMA = f'look{{code:<|"|>42<|"|>,days:3,note:<|"|>{NOTE}<|"|>}}'
@@ -112,7 +113,23 @@ FAMILIES = {
     "LFM2": ("<|tool_list_start|>", f"<|tool_call_start|>[{PYTHON}, bell()]<|tool_call_end|>"),
     "OLMo 3": ("<function_calls>", f"<function_calls>{PYTHON}\nbell()</function_calls>"),
     "Nemotron-H": ("<TOOLCALL>", f"<TOOLCALL>[{LOOK}, {BELL}]</TOOLCALL>"),
-    "Apriel": ("<tool_calls>[", f"<tool_calls>[{LOOK}, {BELL}]</tool_calls>"),
+    "Apriel": ("<tool_call> <tool_calls>[", f"<tool_calls>[{LOOK}, {BELL}]</tool_calls>"),
+    "Functionary 3.1": (
+        "<|start_header_id|> <function=example_function_name>{",
+        f"<function=look>{ARGUMENTS}</function><function=bell>{{}}</function>",
+    ),
+    "MiniCPM5": (
+        '<param name="',
+        f'<function name="look">{MINICPM}</function>\n<function name="bell"></function>',
+    ),
+    "GigaChat 3": (
+        "<|role_sep|>",
+        f"function call<|role_sep|>\n{LOOK}function call<|role_sep|>\n{BELL}",
+    ),
+    "GigaChat 3.1": (
+        "<|role_sep|> <|function_call|>",
+        f"<|function_call|>{LOOK}<|function_call|>{BELL}",
+    ),
     "Llama 4": ("<|header_start|> <|python_end|>", f"<|python_start|>{LOOK}{BELL}<|python_end|>"),
     "Llama 4 in Python": ("[func_name1(", f"[{PYTHON}, bell()]"),
     "Command A": ("<|START_ACTION|>", f"<|START_ACTION|>{ACTIONS}<|END_ACTION|>"),
@@ -166,6 +183,23 @@ def test_what_is_not_a_valid_call_stays_text(family):
     sign, calls = FAMILIES[family]
     for text in (calls.replace("look", "leap").replace("bell", "ball"), calls[: calls.index("é")]):
         assert parse(reply_format(sign), text) == [("text", text)]
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("note", "<![CDATA[ a</param></function>]]>", " a</param></function>"),
+        ("note", " ['a']", " ['a']"),
+        ("other", """[{'a': "it's"}, True, None]""", [{"a": "it's"}, True, None]),
+        ("other", "1, b=2", "1, b=2"),
+        ("other", "1) or 2", "1) or 2"),
+        ("days", "None", None),
+    ],
+)
+def test_minicpm_writes_values_as_cdata_or_python(key, written, value):
+    said = f'<function name="look"><param name="{key}">{written}</param></function>'
+    arguments = json.dumps({key: value})
+    assert parse(reply_format('<param name="'), said) == [CALLS[0], ("arguments", arguments)]
 
 
 def test_tags_around_words_are_dropped():

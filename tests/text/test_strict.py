@@ -24,7 +24,7 @@ MARKERS = """<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg
 <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
 <|tool_call_argument_begin|> <|tool_call> <tool_call|> <|"|> <|channel> <channel|> <|/tool_call|>
 <|tool_call_start|> <function_calls> </function_calls> <|python_start|> <|python_end|>
-<|START_ACTION|> <|END_ACTION|>"""
+<|START_ACTION|> <|END_ACTION|> <|function_call|>"""
 REPLIES = FAMILIES | {"gpt-oss": ("<|channel|>", HARMONY)}
 
 

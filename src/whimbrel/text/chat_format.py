@@ -76,6 +76,8 @@ class ChatFormat:
         """Texts that the template writes after an answer. Each starts with what ends the turn."""
         if self._has_channels:  # there, what ends an earlier turn ends only one message of a reply
             return [harmony.RETURN, harmony.CALL]
+        if self._dialect and self._dialect.is_message:  # likewise; the model then writes its EOS
+            return []
         endings = [self._fitters[False].probe.between_turns.lstrip()]
         after_calls = self._dialect and self._dialect.turn_end
         return [*endings, after_calls] if after_calls and after_calls in self.own_text else endings

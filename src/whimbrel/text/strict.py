@@ -12,7 +12,14 @@ from whimbrel.text.grammar import arguments_schema, literal
 from whimbrel.text.lark import SPACE, Rules, escape
 from whimbrel.text.parameters import properties_of, python_constants, standalone
 from whimbrel.text.replies import ReplyFormat, dialects, harmony
-from whimbrel.text.replies.dialects import DSML, Dialect, Functions
+from whimbrel.text.replies.calls import (
+    DEEPSEEK_MARKERS,
+    DSML,
+    DSML_VALUE_ENDS,
+    KIMI_MARKERS,
+    Functions,
+)
+from whimbrel.text.replies.dialects import Dialect
 from whimbrel.text.replies.literals import GEMMA, PYTHON, Syntax
 from whimbrel.text.replies.values import BareString, bare_string
 from whimbrel.text.strict_literals import COMMA, Literals
@@ -84,7 +91,7 @@ def _harmony_next(rules: Rules) -> str:
 
 
 class _Calls:
-    """Builds Lark expressions for calls. Each mirrors the reader of the same name in `dialects`."""
+    """Builds Lark expressions for calls. Each mirrors its reader in `replies.calls`."""
 
     def __init__(self, rules: Rules, functions: Functions) -> None:
         self._rules, self._functions = rules, functions
@@ -92,13 +99,14 @@ class _Calls:
     def after_opener(self, dialect: Dialect) -> str:
         closer = dialect.closer and self._rules.marker(dialect.closer)
         formats: dict[str, Callable[[], str]] = {
-            "hermes": self._hermes,
+            "json": lambda: f"{self._json_call()} {SPACE} {closer}",
             "json_list": lambda: f"{self._json_list()} {SPACE} {closer}",
             "llama": self._llama,
             "llama4": lambda: f"{closer}? {self._llama()} {closer}?",
             "pythonic": lambda: f'{self._python(COMMA)} "]"',
             "command": lambda: f"{self._command()} {SPACE} {closer}",
             "fenced_command": lambda: f'"```json" {SPACE} {self._command()} {SPACE} "```"',
+            "functionary": lambda: f"{self._functionary()} {closer}",
             "mistral": self._mistral,
             "deepseek": self._deepseek,
             "dsml": self._dsml,
@@ -106,6 +114,7 @@ class _Calls:
             "qwen_coder": lambda: self._qwen_coder('"\\n"?'),
             "mimo": lambda: self._qwen_coder(""),
             "minimax": lambda: f"{self._minimax()} {closer}",
+            "minicpm": lambda: f"{self._minicpm()} {closer}",
             "kimi": self._kimi,
             "gemma": lambda: f"{self._literal_call(GEMMA, 'call:')} {closer}",
             "lfm": lambda: f'"[" {self._python(COMMA)} "]" {closer}',
@@ -145,8 +154,8 @@ class _Calls:
 
         return self._each(call)
 
-    def _hermes(self) -> str:
-        return f"{self._json_call()} {SPACE} {self._rules.marker('</tool_call>')}"
+    def _functionary(self) -> str:
+        return self._each(lambda name: f'{literal(name)} ">" {self._arguments(name)}')
 
     def _json_list(self) -> str:
         call = f"{SPACE} {self._json_call()} {SPACE}"
@@ -169,7 +178,7 @@ class _Calls:
         return self._rules.any_of([self._json_list(), named])
 
     def _deepseek(self) -> str:
-        begin, separator, end, all_end = map(self._rules.marker, dialects.DEEPSEEK_MARKERS)
+        begin, separator, end, all_end = map(self._rules.marker, DEEPSEEK_MARKERS)
 
         def call(name: str) -> str:
             tool, arguments = literal(name), self._arguments(name)
@@ -183,7 +192,7 @@ class _Calls:
         # V4.1 puts a space before each element's name.
         opener, closer = (rules.marker(it + DSML) + ' " "?' for it in ("<", "</"))
         end = f'{closer} "parameter>"'
-        text = self._bare_text(*dialects.DSML_VALUE_ENDS)
+        text = self._bare_text(*DSML_VALUE_ENDS)
 
         def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
             name = '/[^"<>]+/' if key is None else literal(key)
@@ -234,18 +243,27 @@ class _Calls:
         return f"{marker('<function=')} {self._each(call)} {closers}"
 
     def _minimax(self) -> str:
-        def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
-            name = '/[^"<>]+/' if key is None else literal(key)
-            body = self._tagged_value(bare, value, "</parameter>")
-            return f'"<parameter name=\\"" {name} "\\">" {body}'
-
-        call = self._each(
-            lambda name: f'{literal(name)} "\\">" {SPACE} {self._tagged(name, parameter)}'
-        )
+        call = self._named_elements('"<parameter"', "</parameter>")
         return f'("<invoke name=\\"" {call} "</invoke>" {SPACE})+'
 
+    def _minicpm(self) -> str:
+        call = self._named_elements(self._rules.marker("<param"), "</param>")
+        return f'"name=\\"" {call}'
+
+    def _named_elements(self, opener: str, closer: str) -> str:
+        """Match f">, and then `opener` name="k">v and `closer` for each parameter."""
+
+        def parameter(key: str | None, bare: BareString | None, value: str | None) -> str:
+            name = '/[^"<>]+/' if key is None else literal(key)
+            body = self._tagged_value(bare, value, closer)
+            return f'{opener} " name=\\"" {name} "\\">" {body}'
+
+        return self._each(
+            lambda name: f'{literal(name)} "\\">" {SPACE} {self._tagged(name, parameter)}'
+        )
+
     def _kimi(self) -> str:
-        begin, separator, end, all_end = map(self._rules.marker, dialects.KIMI_MARKERS)
+        begin, separator, end, all_end = map(self._rules.marker, KIMI_MARKERS)
 
         def call(name: str) -> str:
             id = literal(f"functions.{name}:") + " /[0-9]{1,6}/"

@@ -42,6 +42,20 @@ def read_arguments(reader: Reader, syntax: Syntax) -> Wait[Json]:
     return arguments
 
 
+def parse(text: str) -> Any:
+    """Parse one value in JSON or Python, or return `None` if it is neither."""
+    if (value := parse_json(text)) is not None:
+        return value
+    reader = Reader()
+    reader.text, reader.ended = f"value={text})", True
+    try:
+        next(read_arguments(reader, PYTHON))  # never waits, since the text has ended
+    except StopIteration as done:
+        return done.value["value"] if len(done.value) == 1 and not reader.text else None
+    except MalformedCall:
+        return None
+
+
 def python_literal(value: Any) -> str:
     """Write a JSON value as Python, with strings in double quotes."""
     if isinstance(value, dict):

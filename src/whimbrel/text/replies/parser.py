@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from whimbrel.text.chat import parse_json
 from whimbrel.text.replies import harmony
-from whimbrel.text.replies.dialects import JSON_HEAD, Calls, Dialect, Functions, Thinking
+from whimbrel.text.replies.calls import Calls, Functions
+from whimbrel.text.replies.dialects import JSON_HEAD, Dialect, Thinking
 from whimbrel.text.replies.parts import Part, Parts
 from whimbrel.text.replies.reader import Reader, Wait
 from whimbrel.text.replies.values import MalformedCall

@@ -1,5 +1,6 @@
 """Arguments in formats that write each value between tags: strings bare, and the rest as JSON."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -55,10 +56,22 @@ def put(arguments: Json, key: str, value: Any) -> None:
     arguments[key] = value
 
 
-def typed(text: str, function: Json | None, key: str, *, writes_none: bool = False) -> Any:
+def _parse(text: str) -> Any:
+    return parse_json({"True": "true", "False": "false"}.get(text, text))
+
+
+def typed(
+    text: str,
+    function: Json | None,
+    key: str,
+    *,
+    writes_none: bool = False,
+    parse: Callable[[str], Any] = _parse,
+) -> Any:
     """Convert `text` to the value that it stands for. Only the schema can tell 1 from "1".
 
-    With `writes_none`, the format's templates spell null as Python does.
+    With `writes_none`, the format's templates spell null as Python does. `parse` gives None
+    for what it cannot read.
     """
     match function:
         case {"parameters": {"properties": {**properties}} as root}:
@@ -74,7 +87,7 @@ def typed(text: str, function: Json | None, key: str, *, writes_none: bool = Fal
         return None
     if function and function.get("strict"):
         return _strictly_typed(text, bare)
-    value = _parse(text)
+    value = parse(text)
     if text == "null":
         return text if types == ["string"] else None
     return text if value is None or "string" in types else value
@@ -105,10 +118,6 @@ def bare_string(schema: Any, root: Json) -> BareString | None:
     if not (any_text or choices):
         return None
     return BareString(None if any_text else choices, nullable=None in values)
-
-
-def _parse(text: str) -> Any:
-    return parse_json({"True": "true", "False": "false"}.get(text, text))
 
 
 def _strictly_typed(text: str, bare: BareString | None) -> Any:
