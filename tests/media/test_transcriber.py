@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -34,6 +35,15 @@ def llm():
 
 def hear(llm, *pieces, **options):
     return llm.transcribe(sound_file(np.concatenate(pieces)), **options)
+
+
+def test_a_reset_of_the_prefix_cache_drops_the_encoders_output(llm, monkeypatch):
+    runner, sound = llm._engine._runner, speech(BIRDS)
+    first = hear(llm, sound)
+    monkeypatch.setattr(runner, "_encode", encode := Mock(wraps=runner._encode))
+    assert hear(llm, sound) == first and encode.call_count == 0
+    llm._frontend.reset_prefix_cache()
+    assert hear(llm, sound) == first and encode.call_count == 1
 
 
 def test_a_long_recording_has_its_times():

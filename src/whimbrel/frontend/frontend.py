@@ -88,8 +88,14 @@ class Frontend:
         arrival = time.perf_counter()
         self.client.check()
         transcript, groups = self._transcriber.start(data, self.client.limits, **options)
-        jobs = (Job([(prompt, [state]) for prompt, state in group], arrival) for group in groups)
-        return transcript, jobs
+
+        def jobs() -> Iterator[Job]:
+            for group in groups:
+                for _, state in group:
+                    state.request = replace(state.request, cache_salt=self._cache_epoch or None)
+                yield Job([(prompt, [state]) for prompt, state in group], arrival)
+
+        return transcript, jobs()
 
     def submit(self, job: Job) -> Handle:
         return self.client.submit(job)
