@@ -8,7 +8,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -17,9 +17,10 @@ from huggingface_hub.utils import _http
 from transformers import WhisperConfig
 
 from tests.support.engine import open_engine
+from tests.support.gguf_file import gguf_checkpoint, split_gguf
 from tests.support.tiny import edit_config, save, tiny_model
 from whimbrel import LLM
-from whimbrel.checkpoint import open_checkpoint, open_config
+from whimbrel.checkpoint import Source, open_checkpoint, open_config
 from whimbrel.checkpoint.hub import locate
 from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.quantize.job import Job
@@ -67,7 +68,9 @@ class Handler(BaseHTTPRequestHandler):
         elif path.startswith(f"/api/models/{NAME}/tree/"):
             tree = [{"type": "file", "path": n, "size": len(held[n]), "oid": tags[n]} for n in held]
             self.reply(200, json.dumps(tree).encode())
-        elif path == f"/api/models/{NAME}":
+        elif "/revision/" in path and path.split("/revision/")[1] not in ("v/2", COMMIT):
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif path.partition("/revision/")[0] == f"/api/models/{NAME}":
             facts = {"sha": COMMIT, "siblings": [{"rfilename": name} for name in held]}
             self.reply(200, json.dumps(facts).encode())
         elif path.startswith("/api/"):
@@ -247,15 +250,101 @@ def test_a_check_of_the_config_fetches_nothing_else(hub):
     assert files_in(hub.snapshot) == hub.wanted
 
 
-@pytest.mark.parametrize("config", [None, '{"model_type": "llama"}'])
-def test_a_repository_of_gguf_files_says_what_to_do(hub, config):
+@pytest.mark.parametrize("revision", ["v/2", COMMIT])
+def test_a_revision_in_a_cache_of_ones_own(hub, tmp_path, revision):
+    source = Source(revision, download_dir=str(tmp_path / "own"))
+    assert locate(NAME, source) == tmp_path / "own" / hub.snapshot.relative_to(hub.cache)
+    assert not hub.cache.exists()
+    assert not list(tmp_path.glob("own/*/refs/main"))
+    calls = hub.calls
+    address = f"hf.co/{NAME}/tree/{quote(revision, safe='')}"
+    assert locate(address, Source(download_dir=source.download_dir)) == locate(NAME, source)
+    assert hub.calls == calls
+
+
+def test_a_revision_that_cannot_be(hub):
+    with pytest.raises(CheckpointError, match="has no revision 'v3'"):
+        LLM(NAME, revision="v3")
+    with pytest.raises(SettingsError, match="is a path"):
+        LLM(hub.repository, revision="v/2")
+
+
+def test_only_the_tokenizer_of_another_repository_is_fetched(hub, tmp_path):
+    (hub.repository / "tokenizer_config.json").write_text('{"eos_token": "theirs"}')
+    (tmp_path / "config.json").write_text("{}")
+    checkpoint = open_checkpoint(str(tmp_path), source=Source(tokenizer=NAME))
+    assert checkpoint.tokenizer_config()["eos_token"] == "theirs"
+    assert files_in(hub.snapshot) == {"tokenizer.json", "tokenizer_config.json", TEMPLATE}
+    assert files_in(locate(NAME)) == hub.wanted
+
+
+@pytest.fixture
+def ggufs(hub):
+    """A repository of GGUF files, of which only the two parts in Q8_0 hold a model."""
     shutil.rmtree(hub.repository)
-    hub.repository.mkdir()
-    (hub.repository / "tiny-Q4_0.gguf").touch()
-    if config:
-        (hub.repository / "config.json").write_text(config)
-    with pytest.raises(CheckpointError, match=r"'someone/tiny' has no .* GGUF"):
-        open_checkpoint(NAME)
+    (hub.repository / "Q8_0").mkdir(parents=True)
+    for name in ("mmproj-F16", "tiny-BF16", "tiny-F16", "tiny-UD-Q4_K_XL", "tiny.q4_k_m"):
+        (hub.repository / f"{name}.gguf").touch()
+    whole, _ = gguf_checkpoint(hub.cache.parent, "Q8_0", hidden_size=64, intermediate_size=64)
+    return split_gguf(whole, hub.repository / "Q8_0/tiny-Q8_0.gguf", 2)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "file"),
+    [
+        ("", "tiny.q4_k_m.gguf"),
+        (":f16", "tiny-F16.gguf"),
+        (":Q4_K_XL", "tiny-UD-Q4_K_XL.gguf"),
+        ("/tiny-BF16.gguf", "tiny-BF16.gguf"),
+    ],
+)
+def test_one_quantisation_is_fetched(hub, ggufs, suffix, file):
+    assert locate(NAME + suffix) == hub.snapshot / file
+    assert files_in(hub.snapshot) == {file}
+
+
+def test_a_split_quantisation_online_and_offline(hub, ggufs, monkeypatch):
+    with pytest.raises(CheckpointError, match=r"no GGUF file for 'Q4_K'; it has .*tiny-F16"):
+        locate(f"{NAME}:Q4_K")
+    assert open_config(f"{NAME}:Q8_0").config["model_type"] == "llama"
+    assert not hub.cache.exists()
+    open_engine(f"{NAME}:Q8_0", device="reference")
+    assert files_in(hub.snapshot) == {f"Q8_0/{path.name}" for path in ggufs}
+    address = f"hf.co/{NAME}/resolve/main/Q8_0/{ggufs[1].name}?download=true"
+    assert locate(address).name == ggufs[0].name
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    shutil.rmtree(hub.snapshot.parents[1] / "trees")
+    assert open_checkpoint(f"{NAME}:Q8_0").has("lm_head")
+    (hub.snapshot / "Q8_0" / ggufs[1].name).unlink()
+    with pytest.raises(CheckpointError, match=f"lacks Q8_0/{ggufs[1].name}"):
+        locate(f"{NAME}:Q8_0")
+
+
+def test_a_gguf_is_refused_by_its_header(hub, ggufs, monkeypatch):
+    ggufs[0].write_bytes((sound := ggufs[0].read_bytes()).replace(b"llama", b"mamba"))
+    with pytest.raises(CheckpointError, match="architecture 'mamba'"):
+        LLM(f"{NAME}:Q8_0")
+    ggufs[0].write_bytes(sound)
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: 10**4)
+    with pytest.raises(SettingsError, match="the model needs at least"):
+        LLM(f"{NAME}:Q8_0", device="cpu")
+    assert not hub.cache.exists()
+
+
+@pytest.mark.parametrize("role", ["model", "draft", "quantize"])
+def test_what_cannot_fit_is_refused_before_its_weights_are_fetched(hub, tmp_path, role):
+    sound = shutil.copytree(hub.repository, tmp_path / "sound")
+    edit_config(hub.repository, intermediate_size=2**36)
+    remedy = {"model": r"--tp \d+", "draft": "no --speculative", "quantize": "--calibration"}[role]
+    with pytest.raises(SettingsError, match=rf"at least [\d.]+ GiB, but [\d.]+ GiB.*use {remedy}"):
+        match role:
+            case "model":
+                LLM(NAME, device="cpu")
+            case "draft":
+                open_engine(sound, speculative=NAME, device="reference")
+            case "quantize":
+                Job(NAME, writes=True)
+    assert not list(hub.snapshot.glob("*.safetensors"))
 
 
 @pytest.mark.parametrize("text", ["A prompt in the model's place. " * 20, "~nobody-at-all/model"])
@@ -273,8 +362,6 @@ def test_an_address_names_a_model(hub):
 @pytest.mark.parametrize(
     ("path", "cause"),
     [
-        (f"{NAME}/tree/step-500", "main branch.*step-500"),
-        (f"{NAME}/resolve/main/tiny.gguf?download=true", "download tiny.gguf"),
         (f"{NAME}/tree/main/checkpoint-500", "not the address of a model"),
         ("datasets/squad", "not the address of a model"),
         ("", "not the address of a model"),

@@ -111,7 +111,7 @@ def test_each_flag_that_does_nothing_gets_one_line(resolve, caplog):
 @pytest.mark.parametrize(
     ("line", "config", "cause"),
     [
-        ("--hf-overrides.a 1", "", "--hf-overrides is not supported"),
+        ("--additional-config.a 1", "", "--additional-config is not supported"),
         ("--lora-modules a=b c=d", "", "--lora-modules is not supported"),
         ("--pipeline_parallel_size 2", "", "--pipeline-parallel-size is not supported: use --tp"),
         ("--nnodes 2", "", "torchrun"),

@@ -60,14 +60,21 @@ def test_a_gpu_refuses_with_the_numbers(tmp_path, monkeypatch):
     ops = open_gpu("bfloat16")
     monkeypatch.setattr(ops.linear, "pack", lambda *_, **__: pytest.fail("a weight was loaded"))
     monkeypatch.setattr("whimbrel.loader.device._open_gpu", lambda *_: ops)
-    with pytest.raises(SettingsError, match=r"at least 256\.0 GiB, but [\d.]+ GiB is free.*int4"):
+    with pytest.raises(SettingsError, match=r"at least 256\.0 GiB, but [\d.]+ GiB is free.*--tp"):
         open_engine(tmp_path, device="cuda", load_format="dummy")
 
 
 def test_a_cpu_refuses_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: 10**5)
-    with pytest.raises(SettingsError, match=r"the model needs at least .*int4"):
-        open_engine(save(tiny_model("llama"), tmp_path), device="cpu")
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: free)
+    folder = save(tiny_model("llama"), tmp_path)
+    for share, remedy in (
+        (0.7, "--quantization int8"),
+        (0.5, "--quantization int4"),
+        (0.1, "--tp 16"),
+    ):
+        free = int(share * weigh(folder))
+        with pytest.raises(SettingsError, match=f"the model needs at least .*: use {remedy}"):
+            open_engine(folder, device="cpu", dtype="bfloat16")
 
 
 def test_ranks_of_one_host_share_its_memory(tmp_path, monkeypatch):
@@ -76,7 +83,7 @@ def test_ranks_of_one_host_share_its_memory(tmp_path, monkeypatch):
     build = find_model(checkpoint.config).read(checkpoint.config).build
     scope = partial(Scope, ReferenceBackend("bfloat16"), checkpoint, None, 64)
     check_fit(build, scope())
-    with pytest.raises(SettingsError, match="more GPUs or hosts"):
+    with pytest.raises(SettingsError, match="as many hosts"):
         check_fit(build, scope(ranks=Ranks(neighbours=2)))
 
 

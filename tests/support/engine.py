@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from whimbrel.checkpoint import open_checkpoint
+from whimbrel.checkpoint import Source, open_checkpoint
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
@@ -32,7 +32,8 @@ class Answer:
 
 def open_engine(model, **flags):
     settings = EngineSettings(**flags)
-    return start_engine(str(model), open_checkpoint(str(model), settings.load_format), settings)
+    checkpoint = open_checkpoint(str(model), settings.load_format, source=Source.of(settings))
+    return start_engine(str(model), checkpoint, settings)
 
 
 def random_prompt(length, seed=0, vocab=200):

@@ -148,3 +148,18 @@ def _describe(writer, config):
     for key, add in optional.items():
         if value := getattr(config, key, None):
             add(value)
+
+
+def split_gguf(whole, path, parts):
+    """Write the file `whole` again in `parts`, named after `path`. Returns their paths."""
+    reader = gguf.GGUFReader(whole)
+    each = -(-len(reader.tensors) // parts)
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=each)
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    write(writer)
+    return sorted(path.parent.glob(f"{path.stem}-0*.gguf"))

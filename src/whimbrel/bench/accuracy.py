@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from whimbrel.checkpoint import Checkpoint, open_checkpoint
+from whimbrel.checkpoint import Checkpoint, Source, open_checkpoint
 from whimbrel.core.errors import GenerationError, SettingsError
 from whimbrel.core.request import Request, TokenLogprobs, TokenMask
 from whimbrel.core.sampling import SamplingParams
@@ -59,7 +59,7 @@ def default_tolerance(checkpoint: Checkpoint, settings: EngineSettings) -> float
 
 def start_exact(model: str, settings: EngineSettings) -> AnyEngine:
     """An engine on the CPU in float32. It rounds weights as `settings` say, and nothing else."""
-    checkpoint = open_checkpoint(model, settings.load_format)
+    checkpoint = open_checkpoint(model, settings.load_format, source=Source.of(settings))
     config = read_config(checkpoint.config)
     context = min(settings.max_model_len or config.context, config.context, _PROMPTS[-1] + _ANSWER)
     exact = EngineSettings(

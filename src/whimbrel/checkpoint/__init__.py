@@ -3,52 +3,94 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from whimbrel.checkpoint.base import Checkpoint, Json
+from whimbrel.checkpoint.base import Checkpoint
 from whimbrel.checkpoint.dummy import DummyCheckpoint
 from whimbrel.checkpoint.folder import FolderCheckpoint
-from whimbrel.checkpoint.hub import locate
+from whimbrel.checkpoint.hub import Preview, locate, preview
+from whimbrel.checkpoint.overrides import overridden
 from whimbrel.checkpoint.shapes import ShapeCheckpoint
-from whimbrel.core.errors import SettingsError
+from whimbrel.checkpoint.source import Source
+from whimbrel.checkpoint.tekken_file import TEKKEN_FILE
+from whimbrel.checkpoint.tiktoken_file import TIKTOKEN_FILE
+from whimbrel.checkpoint.tokenizer_files import uses_tekken
+from whimbrel.core.errors import CheckpointError, SettingsError
+from whimbrel.core.extras import require_extra
 from whimbrel.core.settings import LoadFormat
 
-__all__ = ["Checkpoint", "open_checkpoint", "open_config"]
+__all__ = ["Checkpoint", "Source", "open_checkpoint", "open_config"]
 
 
 def open_checkpoint(
     model: str,
     load_format: LoadFormat = "auto",
-    check: Callable[[Json], object] | None = None,
+    check: Callable[[Checkpoint], object] | None = None,
     *,
     is_draft: bool = False,
+    source: Source = Checkpoint.source,
 ) -> Checkpoint:
     """Open a folder, a GGUF file or a Hugging Face name, downloading what is missing.
 
     No weights are read yet. None are downloaded if their format is unsupported, or if `check`
-    raises for the config.
+    raises for the model's shapes, as `open_config` gives them.
     """
+    tokenizer, is_dummy = _locate_tokenizer(model, source), load_format == "dummy"
 
-    def check_settings(folder: Path) -> None:
-        checkpoint = FolderCheckpoint(folder)
+    def check_shapes(found: Preview) -> None:
+        shapes = _open_shapes(found, source)
+        if not is_dummy:
+            shapes.check_format()
+        if not (tokenizer or is_draft):
+            if not isinstance(found, Path):
+                shapes.tokenizer_json()
+            elif uses_tekken(found):
+                require_extra("mistral", TEKKEN_FILE)
         if check:
-            check(checkpoint.config)
-        if load_format != "dummy":
-            checkpoint.check_format()
+            check(shapes)
 
-    path = locate(model, weights=load_format != "dummy", check=check_settings, is_draft=is_draft)
+    path = locate(model, source, weights=not is_dummy, check=check_shapes, is_draft=is_draft)
+    checkpoint: Checkpoint
     if path.is_dir():
-        return DummyCheckpoint(path) if load_format == "dummy" else FolderCheckpoint(path)
-    if load_format == "dummy":
+        checkpoint = DummyCheckpoint(path) if is_dummy else FolderCheckpoint(path)
+    elif is_dummy:
         raise SettingsError(f"load_format dummy needs a folder with a config.json, not {path}")
-    return _open_gguf(path)
+    else:
+        from whimbrel.checkpoint import gguf  # its imports take a tenth of a second
+
+        checkpoint = gguf.GgufCheckpoint(gguf.open_header(path))
+    checkpoint.tokenizer_folder = tokenizer
+    return _from_source(checkpoint, source)
 
 
-def open_config(model: str) -> Checkpoint:
+def open_config(model: str, source: Source = Checkpoint.source) -> Checkpoint:
     """Open a model for its config and its shapes, downloading neither weights nor a tokenizer."""
-    path = locate(model, config_only=True)
-    return ShapeCheckpoint(path) if path.is_dir() else _open_gguf(path)
+    return _open_shapes(preview(model, source), source)
 
 
-def _open_gguf(path: Path) -> Checkpoint:
-    from whimbrel.checkpoint.gguf import GgufCheckpoint  # its imports take a tenth of a second
+def _open_shapes(found: Preview, source: Source) -> Checkpoint:
+    if isinstance(found, Path) and found.is_dir():
+        return _from_source(ShapeCheckpoint(found), source)
+    from whimbrel.checkpoint import gguf
 
-    return GgufCheckpoint(path)
+    header = gguf.open_header(found) if isinstance(found, Path) else gguf.fetch_header(found)
+    return _from_source(gguf.GgufCheckpoint(header).for_sizing(), source)
+
+
+def _from_source(checkpoint: Checkpoint, source: Source) -> Checkpoint:
+    checkpoint.source = source
+    checkpoint.config = overridden(checkpoint.config, source.hf_overrides or {})
+    return checkpoint
+
+
+def _locate_tokenizer(model: str, source: Source) -> Path | None:
+    """Return the folder of a tokenizer that is not the model's own."""
+    name, revision = source.tokenizer or model, source.tokenizer_revision
+    if name == model and revision in (None, source.revision or "main"):
+        return None
+    try:
+        path = locate(name, source.for_another(revision), tokenizer_only=True)
+    except CheckpointError as error:
+        raise CheckpointError(f"the tokenizer: {error}") from error
+    files = "tokenizer.json", TEKKEN_FILE, TIKTOKEN_FILE
+    if not any((path / file).exists() for file in files):
+        raise CheckpointError(f"the tokenizer {name} is no folder with {' or '.join(files)}")
+    return path

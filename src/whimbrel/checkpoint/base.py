@@ -4,10 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.sharding import Share
+from whimbrel.checkpoint.source import Source
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Weight
@@ -29,6 +31,8 @@ class Checkpoint(ABC):
 
     config: Json  # config.json
     generation_config: Json  # generation_config.json, or empty
+    source = Source()
+    tokenizer_folder: Path | None = None  # that replaces its own tokenizer and chat templates
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -62,6 +66,10 @@ class Checkpoint(ABC):
 
         Batch outputs record it, so changing what it covers needs a new version of their rows.
         """
+
+    def for_sizing(self) -> "Checkpoint":
+        """Return a view that has the same sizes, but may leave out the values."""
+        return self
 
     def check_format(self) -> None:  # noqa: B027 (optional)
         """Refuse quantisation settings that are not supported, without reading any weight."""

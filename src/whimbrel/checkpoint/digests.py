@@ -1,9 +1,11 @@
 """Digests that tell one model's files from another's."""
 
 import hashlib
+import json
 import zlib
 from collections.abc import Sequence
 
+from whimbrel.checkpoint.base import Checkpoint
 from whimbrel.checkpoint.file import CheckpointFile
 
 FINGERPRINT_SAMPLES = 1024
@@ -23,6 +25,14 @@ def sampled_digest(files: Sequence[CheckpointFile], samples: int) -> bytes:
         for index in range(count):
             digest.update(file.read(file.size * index // count, _SAMPLE_BYTES))
     return digest.digest()
+
+
+def replaced_parts(checkpoint: Checkpoint) -> bytes:
+    """Return the tokenizer and config keys that flags put in place of the stored ones, if any."""
+    parts: list[object] = [checkpoint.source.hf_overrides]
+    if checkpoint.tokenizer_folder:
+        parts += checkpoint.tokenizer_json(), checkpoint.tokenizer_config()
+    return json.dumps(parts, sort_keys=True).encode() if any(parts) else b""
 
 
 def partial_checksum(files: Sequence[CheckpointFile], part: int, parts: int) -> int:

@@ -4,14 +4,22 @@ import errno
 import math
 import os
 import weakref
+from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from whimbrel._native import MappedFile
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
+
+
+class RemoteFile(NamedTuple):
+    """A file on the hub, whose start can be read without downloading the rest."""
+
+    name: str
+    stream: Callable[[], Generator[bytes, None, None]]
 
 
 class CheckpointFile:

@@ -9,13 +9,19 @@ import numpy as np
 
 from whimbrel.checkpoint import formats
 from whimbrel.checkpoint.base import Checkpoint, Json
-from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, sampled_digest
+from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, replaced_parts, sampled_digest
 from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.formats.stored import StoredModule
+from whimbrel.checkpoint.gguf_names import model_files
 from whimbrel.checkpoint.json_file import read_json
 from whimbrel.checkpoint.sharding import Share
+from whimbrel.checkpoint.tekken_file import TEKKEN_FILE
 from whimbrel.checkpoint.tensor_files import TensorFiles
-from whimbrel.checkpoint.tokenizer_files import read_tokenizer_config, read_tokenizer_json
+from whimbrel.checkpoint.tokenizer_files import (
+    read_tokenizer_config,
+    read_tokenizer_json,
+    uses_tekken,
+)
 from whimbrel.checkpoint.usage import Usage
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
@@ -39,9 +45,11 @@ _FINGERPRINTED = (
 class FolderCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        file = next(folder.glob("*.gguf"), None)
-        if file and not (folder / "config.json").exists():
-            raise CheckpointError(f"{folder} has no config.json: name a GGUF file, such as {file}")
+        files = model_files([path.name for path in folder.glob("*.gguf")])
+        if files and not (folder / "config.json").exists():
+            raise CheckpointError(
+                f"{folder} has no config.json: name a GGUF file, such as {folder / files[0]}"
+            )
         self._opened, self._usage = [CheckpointFile(folder / "config.json")], Usage()
         self.config = read_json(folder / "config.json")
         if settings := formats.find_settings(folder, self.config):
@@ -60,9 +68,10 @@ class FolderCheckpoint(Checkpoint):
 
     def fingerprint(self) -> bytes:
         digest = hashlib.blake2b(sampled_digest(self.weight_files, FINGERPRINT_SAMPLES))
-        for pattern in _FINGERPRINTED:
+        for pattern in _FINGERPRINTED + (TEKKEN_FILE,) * uses_tekken(self.folder):
             for file in map(CheckpointFile, sorted(self.folder.glob(pattern))):
                 digest.update(file.read(0, file.size))
+        digest.update(replaced_parts(self))
         return digest.digest()
 
     def check_format(self) -> None:
@@ -88,10 +97,10 @@ class FolderCheckpoint(Checkpoint):
         return formats.open_format(self.config.get("quantization_config"))
 
     def tokenizer_json(self) -> str | None:
-        return read_tokenizer_json(self.folder)
+        return read_tokenizer_json(self.tokenizer_folder or self.folder)
 
     def tokenizer_config(self) -> Json:
-        return read_tokenizer_config(self.folder)
+        return read_tokenizer_config(self.tokenizer_folder or self.folder)
 
     def has(self, module: str) -> bool:
         return any(module + ending in self.tensors for ending in formats.MATRIX_ENDINGS)

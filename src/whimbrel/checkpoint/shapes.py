@@ -21,7 +21,7 @@ _USUALLY_FLOAT = r".*(embed_tokens\w*|lm_head|\.gate|\.router)$"
 class Placeholder(Dense):
     """A matrix of zeros that takes no memory."""
 
-    bits: int | None = None  # of each value, if the real one is stored quantised
+    bits: float | None = None  # of each value, if the real one is stored quantised
 
     def dequantize(self) -> Array:
         return np.broadcast_to(np.float32(0), self.shape)

@@ -43,6 +43,12 @@ def convert_tiktoken(path: Path, added: dict[int, Json]) -> str:
             f"{path} has {len(ranks)} tokens, which does not fit the added token {outside[0]} in "
             "tokenizer_config.json: the file is cut short, or is another model's"
         )
+    named = {id: {"content": f"<|reserved_token_{id}|>", "special": True} for id in reserved}
+    return msgspec.json.encode(describe_ranks(ranks, named | added, SPLIT_PATTERN)).decode()
+
+
+def describe_ranks(ranks: dict[str, int], added: dict[int, Json], pattern: str) -> Json:
+    """Express a tiktoken vocabulary, in order of rank, as the content of a tokenizer.json."""
     # tiktoken joins the pair whose result has the lowest rank. A token's bytes always fall into
     # the same two parts before that, so the order among its own splits does not matter.
     merges = [
@@ -52,18 +58,21 @@ def convert_tiktoken(path: Path, added: dict[int, Json]) -> str:
         if token[:cut] in ranks and token[cut:] in ranks
     ]
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    named = {id: {"content": f"<|reserved_token_{id}|>", "special": True} for id in reserved}
-    split = {"type": "Split", "pattern": {"Regex": SPLIT_PATTERN}, "behavior": "Isolated"}
-    description = {
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    return {
         "added_tokens": [
             {"id": id, "content": token["content"], "special": bool(token.get("special")), **plain}
-            for id, token in (named | added).items()
+            for id, token in added.items()
         ],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split | {"invert": False}, _BYTES]},
         "model": {"type": "BPE", "vocab": ranks, "merges": merges, "ignore_merges": True},
         "decoder": _BYTES,
     }
-    return msgspec.json.encode(description).decode()
+
+
+def spell(token: bytes) -> str:
+    """Write a token as a byte-level vocabulary does."""
+    return token.decode("latin-1").translate(_SPELLING)
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
@@ -74,8 +83,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
             continue
         try:
             token, rank = line.split()
-            spelled = b64decode(token, validate=True).decode("latin-1").translate(_SPELLING)
-            pairs.append((int(rank), spelled))
+            pairs.append((int(rank), spell(b64decode(token, validate=True))))
         except ValueError:
             message = f"line {number} of {path} is not a token in base64 and its rank"
             raise CheckpointError(message) from None

@@ -7,9 +7,16 @@ import msgspec
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.json_file import read_json
+from whimbrel.checkpoint.tekken_file import TEKKEN_FILE, complete_config, convert_tekken
 from whimbrel.checkpoint.tiktoken_file import TIKTOKEN_FILE, convert_tiktoken, is_kimi
-from whimbrel.core.errors import CheckpointError
+from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.core.text_file import read_text
+
+TOKENIZER_FILES = (
+    *("tokenizer.json", TIKTOKEN_FILE, "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 
 _STANDARD_NAMES = [f"{it}_token" for it in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("special", "lstrip", "rstrip", "normalized", "single_word")
@@ -37,12 +44,18 @@ def read_tokenizer_config(folder: Path) -> Json:
             {"name": name, "template": read_text(path, CheckpointError)}
             for name, path in paths.items()
         ]
-    return config
+    return complete_config(folder / TEKKEN_FILE, config) if uses_tekken(folder) else config
+
+
+def uses_tekken(folder: Path) -> bool:
+    return (folder / TEKKEN_FILE).exists() and not (folder / "tokenizer.json").exists()
 
 
 def read_tokenizer_json(folder: Path) -> str | None:
     """Read tokenizer.json, add the tokens of other files, and turn off padding and truncation."""
     try:
+        if uses_tekken(folder):
+            return convert_tekken(folder / TEKKEN_FILE)
         if not (path := folder / "tokenizer.json").exists():
             return _read_tiktoken(folder)
         text = read_text(path, CheckpointError)
@@ -51,7 +64,7 @@ def read_tokenizer_json(folder: Path) -> str | None:
         if not (missing or outline.padding or outline.truncation):
             return text
         return _rebuild(text, missing)
-    except CheckpointError:
+    except (CheckpointError, SettingsError):
         raise
     except Exception as error:  # the tokenizers package raises nothing narrower
         raise CheckpointError(f"the tokenizer in {folder} cannot be read: {error}") from error

@@ -33,12 +33,12 @@ def run(args: Namespace) -> None:
 
 
 def _check_config(model: str, settings: EngineSettings) -> None:
-    from whimbrel.checkpoint import open_config
+    from whimbrel.checkpoint import Source, open_config
     from whimbrel.loader.device import open_backend
     from whimbrel.loader.estimate import estimate
     from whimbrel.loader.support import check_with_draft
 
-    checkpoint = open_config(model)
+    checkpoint = open_config(model, Source.of(settings))
     config = check_with_draft(checkpoint.config, settings)
     checkpoint.check_format()
     with closing(open_backend(settings, checkpoint)) as ops:

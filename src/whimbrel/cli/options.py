@@ -17,7 +17,7 @@ from whimbrel.core.text_file import read_text
 if TYPE_CHECKING:
     from whimbrel.llm import LLM
 
-MODEL_HELP = "A Hugging Face name, a checkpoint folder or a .gguf file."
+MODEL_HELP = "A Hugging Face name (NAME:Q4_K_M for GGUF), a checkpoint folder or a .gguf file."
 _TYPES: dict[str, Any] = {"N": int, "X": float, "JSON": json.loads, "NAME": str}
 
 

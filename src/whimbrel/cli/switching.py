@@ -14,7 +14,7 @@ from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.core.text_file import read_text
 
-_MODEL_FLAGS = ("--model", "--model-path", "-m")
+_MODEL_FLAGS = ("--model", "--model-path", "-m", "--hf-repo", "-hf")
 _RENAMED = {
     "--alias": "--served-model-name",
     "-a": "--served-model-name",

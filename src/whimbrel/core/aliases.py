@@ -17,7 +17,7 @@ Keywords = dict[str, Any]
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmMgG]?)")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-_STORED_FORMATS = ("awq", "gptq", "modelopt", "compressed-tensors", "mxfp4")
+_STORED_FORMATS = ("awq", "gptq", "modelopt", "compressed-tensors", "mxfp4", "auto-round", "gguf")
 _DRAFT_METHODS = (None, "draft_model", "eagle", "eagle3")
 _FILES_DECIDE = "the checkpoint's files decide"
 
@@ -134,7 +134,7 @@ def _cache_dtype(value: Any) -> Outcome:
 
 
 def _quantization(value: Any) -> Outcome:
-    stored = re.sub(r"_(marlin|fp4)$", "", str(value)).replace("_", "-")
+    stored = re.sub(r"_(marlin|fp4|mixed|mxfp8)$", "", str(value)).replace("_", "-")
     return Outcome(
         {"require_quantization": stored} if stored in _STORED_FORMATS else {"quantization": value}
     )
@@ -221,6 +221,11 @@ ALIASES = (
         "backend is --attention-backend, and use_fp4_indexer_cache is --indexer-dtype mxfp4.",
         _attention_config,
     ),
+    Alias(
+        "--rope-scaling JSON",
+        "--hf-overrides.rope_scaling.",
+        lambda scaling: Outcome({"hf_overrides": {"rope_scaling": scaling}}),
+    ),
     _opposite("--disable-log-requests, --disable-uvicorn-access-log", "log_requests"),
     _same("--enable-log-requests", "log_requests"),
     Alias(
@@ -229,6 +234,8 @@ ALIASES = (
         lambda level: Outcome({"log_level": "debug" if level == "trace" else level}),
     ),
     # SGLang and llama-server
+    _same("--json-model-override-args JSON", "hf_overrides"),
+    _same("--tokenizer-path NAME", "tokenizer"),
     _same("--tp-size N", "tp"),
     _same("--dp-size N", "dp"),
     _same("--ep-size N", "ep"),
@@ -266,7 +273,7 @@ ALIASES = (
         sets="require_reasoning_format",
     ),
     _not_needed("--jinja", "the chat template is always used"),
-    _not_needed("--trust-remote-code", "a checkpoint's code is never run"),
+    _not_needed("--trust-remote-code, --code-revision NAME", "a checkpoint's code is never run"),
     _not_needed("--enable-dp-attention", "--dp always replicates attention alone"),
     _not_needed("--enable-metrics, --metrics", "/metrics is always served"),
     _not_needed("--enable-prompt-tokens-details", "usage always counts cached tokens"),
@@ -322,17 +329,6 @@ ALIASES = (
         "f16",
     ),
     _refused("--speculative-algorithm NAME", "give --speculative ngram, mtp or a draft model"),
-    _refused(
-        "--hf-overrides JSON, --json-model-override-args JSON, --rope-scaling JSON",
-        "edit config.json in a copy of the model's folder",
-    ),
-    _refused("--tokenizer NAME, --tokenizer-path NAME", "put it in the model's folder"),
-    _refused(
-        "--revision NAME, --tokenizer-revision NAME",
-        "download that revision, and name its folder",
-        "main",
-    ),
-    _refused("--download-dir NAME", "set HF_HUB_CACHE"),
     _refused(
         "--runner NAME, --task NAME, --convert NAME", "models only generate", "auto", "generate"
     ),

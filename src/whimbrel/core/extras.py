@@ -9,6 +9,7 @@ _PACKAGES = {
     "cuda": ("torch", "triton"),
     "distributed": ("torch", "greenlet"),
     "flashinfer": ("flashinfer", "torch", "triton"),
+    "mistral": ("mistral_common",),
     "torch": ("torch",),  # not an extra: each kind of device has its own build
 }
 

@@ -136,6 +136,17 @@ class EngineSettings:
         False, "Compute one micro-batch during the all-to-all of the other."
     )
     cpu_experts: bool = _parallel(False, "Run routed experts on the CPU, and the rest on the GPU.")
+    revision: str | None = _model(None, "A branch, tag or commit of a model on huggingface.co.")
+    tokenizer: str | None = _model(
+        None, "A name or a folder whose tokenizer and chat template replace the model's."
+    )
+    tokenizer_revision: str | None = _model(None, "The same as --revision, for the tokenizer.")
+    hf_overrides: dict[str, Any] | None = _model(
+        None, "Keys to change in config.json. Objects are merged.", metavar="JSON"
+    )
+    download_dir: str | None = _model(
+        None, "The cache for downloads. Default: Hugging Face's, HF_HUB_CACHE."
+    )
     load_format: LoadFormat = _model("auto", "dummy makes random weights, for benchmarks.")
     seed: int | None = _serving(
         None, "Draws a seed for each request that has none, so that a run repeats.", metavar="N"
@@ -167,8 +178,12 @@ class EngineSettings:
             _check(setting, getattr(self, setting.name))
         if self.device not in _DEVICES and not self.torch_device:
             raise SettingsError(f"device must be one of {', '.join(_DEVICES)}, not {self.device!r}")
-        if isinstance(self.speculative, os.PathLike):
-            object.__setattr__(self, "speculative", os.fspath(self.speculative))
+        for name in "speculative", "tokenizer", "download_dir":
+            if isinstance(path := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(path))
+        for name in "revision", "tokenizer", "tokenizer_revision", "download_dir":
+            if not isinstance(text := getattr(self, name), str | None) or text == "":
+                raise SettingsError(f"{name} must be a name, not {text!r:.40}")
         if not isinstance(self.speculative, str | None) or self.speculative == "":
             raise SettingsError(
                 f"speculative takes ngram, mtp or a model, not {self.speculative!r}"

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from whimbrel.checkpoint import open_checkpoint
+from whimbrel.checkpoint import Source, open_checkpoint
 from whimbrel.core.errors import RankLost, WhimbrelError
 from whimbrel.engine.engine import Engine
 from whimbrel.engine.grammars import GrammarCompiler
@@ -55,7 +55,8 @@ class Worker:
 
     def _start(self, start: Start) -> EngineLoop:
         start.logs.apply()
-        checkpoint = open_checkpoint(start.model, start.settings.load_format)
+        source = Source.of(start.settings)
+        checkpoint = open_checkpoint(start.model, start.settings.load_format, source=source)
         engine = start_engine(start.model, checkpoint, start.settings, self._on_rank_lost)
         if not isinstance(engine, Engine):
             self._exit_hook = engine.shutdown

@@ -2,9 +2,11 @@
 
 import ctypes
 import logging
-from typing import TYPE_CHECKING, cast
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from whimbrel.checkpoint import Checkpoint
+from whimbrel.core import host
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.models import find_model
@@ -14,6 +16,14 @@ if TYPE_CHECKING:
     from whimbrel.backends.cuda import CudaBackend
 
 logger = logging.getLogger(__name__)
+
+
+class Memory(NamedTuple):
+    """The bytes that a model may take."""
+
+    size: int
+    wording: str  # what follows that size in a message
+    is_gpu: bool
 
 
 def open_backend(settings: EngineSettings, checkpoint: Checkpoint, local_rank: int = 0) -> Backend:
@@ -39,13 +49,29 @@ def withheld_memory(settings: EngineSettings, ops: Backend) -> int:
     return max(ops.free_memory() - int(share * cast("CudaBackend", ops).gpu.memory), 0)
 
 
+def memory_at_most(settings: EngineSettings) -> Memory | None:
+    """Bound the memory of the device that `settings` ask for, or return `None` if it is unknown.
+
+    What is free on a GPU shows only in a context, which would itself take memory from the engine.
+    """
+    if settings.torch_device not in ("", "cpu"):
+        return None
+    needs_gpu = settings.device == "cuda" or settings.cpu_experts
+    if (needs_gpu or (settings.device == "auto" and find_spec("triton"))) and count_gpus():
+        total = ctypes.c_size_t(0)
+        if ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(total), 0):
+            return None
+        return Memory(total.value, "is all that the GPU has", is_gpu=True)
+    return None if needs_gpu else Memory(host.free_memory(), "is free (CPU)", is_gpu=False)
+
+
 def gpu_fallbacks() -> list[str]:
     """The op families for which the CUDA back end runs plain PyTorch on this machine's GPU."""
     return _open_gpu(EngineSettings(device="cuda"), "bfloat16", 0).fallbacks
 
 
 def _open(settings: EngineSettings, checkpoint: Checkpoint, local_rank: int) -> Backend:
-    dtype = _dtype(settings, checkpoint)
+    dtype = weight_dtype(settings, checkpoint)
     if settings.torch_device:
         return _open_torch(settings, _activation_dtype(settings, checkpoint))
     if settings.device == "cuda" or settings.cpu_experts or settings.attention_backend != "auto":
@@ -103,11 +129,11 @@ def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
             f'the GPU needs the package {error.name}: pip install "whimbrel[cuda]"'
         ) from error
     gpu = Gpu.current(local_rank % count_gpus() if settings.tp > 1 else None)
-    host = _open_cpu(settings, dtype) if settings.cpu_experts else None
-    return CudaBackend(dtype, settings.attention_backend, gpu, host)
+    cpu = _open_cpu(settings, dtype) if settings.cpu_experts else None
+    return CudaBackend(dtype, settings.attention_backend, gpu, cpu)
 
 
-def _dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
+def weight_dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
     if settings.dtype != "auto":
         return settings.dtype
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
@@ -120,7 +146,7 @@ def _dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
 
 def _activation_dtype(settings: EngineSettings, checkpoint: Checkpoint) -> str:
     """The type for a back end that keeps activations in it too, as CUDA and PyTorch do."""
-    dtype = _dtype(settings, checkpoint)
+    dtype = weight_dtype(settings, checkpoint)
     if dtype != "float16" or not find_model(checkpoint.config).overflows_float16:
         return dtype
     if settings.dtype == "float16":

@@ -1,19 +1,22 @@
 """Estimates the memory that a model needs, from its config alone."""
 
+import os
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from whimbrel.checkpoint import Checkpoint
+from whimbrel.backends.reference import ReferenceBackend
+from whimbrel.checkpoint import Checkpoint, Source
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Group, Place, Ranks, Transport
 from whimbrel.layers.scope import Cache, Scope
-from whimbrel.loader.footprint import least_bytes
+from whimbrel.loader.device import memory_at_most, weight_dtype
+from whimbrel.loader.footprint import check_within, least_bytes
 from whimbrel.loader.sizing import wanted_capacity
+from whimbrel.models import read_config
 from whimbrel.models.base import ModelConfig
-from whimbrel.models.drafts import load_draft
 from whimbrel.ops.backend import Backend
 
 
@@ -41,6 +44,8 @@ def estimate(
             caches=caches,
         )
         if settings.speculative == "mtp":
+            from whimbrel.models.drafts import load_draft  # which imports several families
+
             load_draft("mtp", settings.load_format, config, scope)
         config.build(scope)
 
@@ -59,6 +64,32 @@ def estimate(
     per_page = sum(page_bytes(spec) for spec in specs if spec.kind == "full")
     per_request = sum(pages(spec) * page_bytes(spec) for spec in specs if spec.kind != "full")
     return Estimate(weights, per_page // ops.page_size, per_request, context)
+
+
+def check_room(checkpoint: Checkpoint, config: ModelConfig, settings: EngineSettings) -> None:
+    """Refuse a model that is sure not to fit, by its shapes and without opening a back end."""
+    if (memory := memory_at_most(settings)) is None:
+        return
+    ops = ReferenceBackend(weight_dtype(settings, checkpoint))
+    ops.moe.is_offloaded = settings.cpu_experts
+    neighbours = 1 if memory.is_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", settings.tp))
+    checkpoint.rename(config.tensor_name)
+    scope = Scope(ops, checkpoint, settings.quantization, 1, ranks=_first_rank(settings))
+    own = memory._replace(size=memory.size // neighbours)
+    check_within(own, config.build, scope, draft_bytes(settings, ops))
+
+
+def draft_bytes(settings: EngineSettings, ops: Backend) -> int:
+    """The least memory of a draft that is a whole model, from its config. Heads count as 0."""
+    if settings.speculative in (None, "ngram", "mtp"):
+        return 0
+    from whimbrel.models.drafts import check_draft
+
+    if (draft := check_draft(str(settings.speculative), Source.of(settings))) is None:
+        return 0
+    config = read_config(draft.config)
+    draft.rename(config.tensor_name)
+    return least_bytes(config.build, Scope(ops, draft, settings.quantization, 1))
 
 
 def _first_rank(settings: EngineSettings) -> Ranks:

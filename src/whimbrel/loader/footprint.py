@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from whimbrel.backends.reference import ReferenceBackend
@@ -17,31 +18,60 @@ from whimbrel.checkpoint.shapes import Placeholder
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import Quantization
 from whimbrel.layers.scope import Scope
+from whimbrel.loader.device import Memory
 from whimbrel.ops.weights import BlockFp8, Dense, Weight
 
+_OVERHEAD = 1.15  # of scales and packing, over `least_bytes`
 
-def check_fit(build: Callable[[Scope], object], scope: Scope) -> None:
-    """Raise `SettingsError` if the weights that `build` loads would exceed the free memory."""
+
+def check_fit(build: Callable[[Scope], object], scope: Scope, draft: int = 0) -> None:
+    """Raise `SettingsError` if what `build` loads, and `draft` bytes, exceed the free memory."""
     # Measured before any rank loads, since ranks on CPUs share their host's memory.
     free = scope.ranks.least(scope.ops.free_memory() // scope.ranks.neighbours)
-    if 2 * scope.checkpoint.nbytes > free and (needed := least_bytes(build, scope)) > free:
-        smaller = scope.quantization != "int4" and not scope.checkpoint.is_quantized
-        raise SettingsError(
-            f"the model needs at least {needed / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB is "
-            f"free ({scope.ops.description}): use {'--quantization int4, ' if smaller else ''}"
-            "a smaller model, or --tp over more GPUs or hosts"
-        )
+    if 2 * scope.checkpoint.nbytes + draft > free:
+        memory = Memory(free, f"is free ({scope.ops.description})", scope.ops.name == "cuda")
+        check_within(memory, build, scope, draft)
 
 
-def least_bytes(build: Callable[[Scope], object], scope: Scope) -> int:
-    """A lower bound on weights and recurrent state. It omits scales, and gives integers 4 bits."""
+def check_within(
+    memory: Memory, build: Callable[[Scope], object], scope: Scope, draft: int
+) -> None:
+    """Do the same for a given `memory`. The error names the flags with which the model fits."""
+    if (needed := least_bytes(build, scope) + draft) <= memory.size:
+        return
+
+    def fits(size: int) -> bool:
+        return _OVERHEAD * size <= memory.size
+
+    remedies = ["no --speculative"] if draft and fits(needed - draft) else []
+    schemes: tuple[Quantization, ...] = "int8", "int4"
+    for scheme in schemes:
+        if fits(least_bytes(build, replace(scope, quantization=scheme)) + draft):
+            remedies.append(f"--quantization {scheme}")
+            break
+    if memory.is_gpu and fits(least_bytes(build, scope, offloaded=True) + draft):
+        remedies.append("--cpu-experts")
+    shares = _OVERHEAD * scope.ranks.world.place.size * needed / max(memory.size, 1)
+    ranks = 2 ** math.ceil(math.log2(shares))
+    remedies.append(f"--tp {ranks} over as many {'GPUs' if memory.is_gpu else 'hosts'}")
+    raise SettingsError(
+        f"the model needs at least {needed / 2**30:.1f} GiB, but {memory.size / 2**30:.1f} GiB "
+        f"{memory.wording}: use {', '.join(remedies)}, or a smaller model"
+    )
+
+
+def least_bytes(build: Callable[[Scope], object], scope: Scope, *, offloaded: bool = False) -> int:
+    """A lower bound on weights and recurrent state, without the experts if they are `offloaded`."""
+    offloaded = offloaded or scope.ops.moe.is_offloaded
     counter = _Counter(scope.ops.dtype)
     ops = ReferenceBackend(scope.ops.dtype, linear=counter)
-    ops.moe = _ExpertCounter(_Counter(ops.dtype) if scope.ops.moe.is_offloaded else counter)
-    own = Scope(ops, _sampled(scope.checkpoint), scope.quantization, 1, ranks=scope.ranks)
+    ops.moe = _ExpertCounter(_Counter(ops.dtype) if offloaded else counter)
+    own = Scope(
+        ops, _sampled(scope.checkpoint.for_sizing()), scope.quantization, 1, ranks=scope.ranks
+    )
     build(own)
     floats = sum(cache.spec.page_elements(1) for cache in own.caches if cache.spec.kind == "state")
-    return counter.bits // 8 + 2 * 4 * floats  # a request's state, and the reserved one
+    return int(counter.bits) // 8 + 2 * 4 * floats  # a request's state, and the reserved one
 
 
 class _ExpertCounter(ReferenceMoe):
@@ -61,7 +91,7 @@ class _ExpertCounter(ReferenceMoe):
 class _Counter(ReferenceLinear):
     """Adds up the sizes of the weights that it is asked to pack, and keeps none."""
 
-    bits = 0
+    bits = 0.0
 
     def pack(
         self,
@@ -82,7 +112,7 @@ class _Counter(ReferenceLinear):
         for part in next(iter(matrices)):
             self.bits += count * math.prod(part.shape) * self._bits_each(part, quantization)
 
-    def _bits_each(self, weight: Weight, quantization: Quantization | None) -> int:
+    def _bits_each(self, weight: Weight, quantization: Quantization | None) -> float:
         if isinstance(weight, Placeholder) and weight.bits:
             return weight.bits
         if not isinstance(weight, Dense):

@@ -13,6 +13,7 @@ from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
 from whimbrel.loader.device import withheld_memory
+from whimbrel.loader.estimate import draft_bytes
 from whimbrel.loader.footprint import check_fit
 from whimbrel.loader.sizing import allocate_caches, wanted_capacity
 from whimbrel.models import read_config
@@ -50,7 +51,7 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     )
     speculation, withheld = None, withheld_memory(settings, ops)
     with checked_loading(checkpoint, ranks.world):
-        check_fit(config.build, scope)
+        check_fit(config.build, scope, draft_bytes(settings, ops))
         if settings.speculative:
             speculation = load_speculation(settings, config, scope)
         model = speculation.model if speculation else config.build(scope)

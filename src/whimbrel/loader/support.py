@@ -1,24 +1,27 @@
 """Refuses a model that cannot run from its config, before any weight is downloaded."""
 
-from whimbrel.checkpoint import Checkpoint, open_checkpoint
+from whimbrel.checkpoint import Checkpoint, Source, open_checkpoint
 from whimbrel.checkpoint.base import Json
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.extras import require_extra
 from whimbrel.core.settings import EngineSettings
+from whimbrel.loader.estimate import check_room
 from whimbrel.models import read_config
 from whimbrel.models.base import ModelConfig
 
 
 def open_model(model: str, settings: EngineSettings) -> Checkpoint:
-    """Open a model's checkpoint. Its weights are only downloaded if `check_with_draft` passes."""
+    """Open a model's checkpoint. Its weights are only downloaded if it can run and may fit."""
 
-    def check(config: Json) -> None:
-        check_with_draft(config, settings)
-        if config.get("model_type") == "whisper":
+    def check(shapes: Checkpoint) -> None:
+        config = check_with_draft(shapes.config, settings)
+        if shapes.config.get("model_type") == "whisper":
             require_extra("audio", "transcribing")
+        if settings.load_format != "dummy":
+            check_room(shapes, config, settings)
 
     _check_extras(settings)
-    return open_checkpoint(model, settings.load_format, check)
+    return open_checkpoint(model, settings.load_format, check, source=Source.of(settings))
 
 
 def _check_extras(settings: EngineSettings) -> None:
@@ -56,5 +59,5 @@ def check_with_draft(config: Json, settings: EngineSettings) -> ModelConfig:
 
     model = check_config(config, settings)
     if settings.speculative and settings.speculative not in ("ngram", "mtp"):
-        check_draft(settings.speculative)
+        check_draft(settings.speculative, Source.of(settings))
     return model

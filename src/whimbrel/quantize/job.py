@@ -6,10 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from whimbrel.backends.reference import ReferenceBackend
+from whimbrel.checkpoint import Checkpoint, Source
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.folder import FolderCheckpoint
-from whimbrel.checkpoint.hub import locate
+from whimbrel.checkpoint.hub import Preview, locate
+from whimbrel.checkpoint.shapes import ShapeCheckpoint
+from whimbrel.core import host
 from whimbrel.core.errors import CheckpointError, SettingsError
+from whimbrel.layers.scope import Scope
+from whimbrel.loader.footprint import least_bytes
 from whimbrel.models import find_model
 from whimbrel.models.decoder import DecoderConfig
 from whimbrel.ops.tensor import BFLOAT16, Array
@@ -35,13 +41,26 @@ def _silent(label: str, total: int) -> AbstractContextManager[Advance]:
 class Job:
     """Quantises one model. The constructor makes every check that needs no calibration."""
 
-    def __init__(self, model: str, group_size: int | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        group_size: int | None = None,
+        source: Source = Checkpoint.source,
+        *,
+        writes: bool = False,
+    ) -> None:
+        """`writes` says that the model will write its own calibration text."""
+
+        def check(found: Preview) -> None:
+            config = _read_config(found)
+            if writes and isinstance(found, Path):
+                _check_room(ShapeCheckpoint(found), config)
+
         if group_size not in (None, *GROUP_SIZES):
             raise SettingsError(f"the group size must be 32, 64 or 128, not {group_size}")
-        if not (folder := locate(model, check=_read_config)).is_dir():
-            raise CheckpointError(f"{model} is a file, but quantize needs a checkpoint folder")
-        self._checkpoint = checkpoint = LabellingCheckpoint(folder)
+        folder = locate(model, source, check=check)
         self._config = config = _read_config(folder)
+        self._checkpoint = checkpoint = LabellingCheckpoint(folder)
         self._sample_tokens = min(calibration.SAMPLE_TOKENS, config.context)
 
         self._outside = self._read_outside_layers()
@@ -131,7 +150,18 @@ class Job:
         return config | dict.fromkeys(dtypes, self._dtype.name) | {"quantization_config": settings}
 
 
-def _read_config(folder: Path) -> DecoderConfig:
+def _check_room(shapes: Checkpoint, config: DecoderConfig) -> None:
+    needed = least_bytes(config.build, Scope(ReferenceBackend("bfloat16"), shapes, "int8", 1))
+    if needed > (free := host.free_memory()):
+        raise SettingsError(
+            f"to write its calibration text, the model needs at least {needed / 2**30:.1f} GiB, "
+            f"but {free / 2**30:.1f} GiB is free: use --calibration"
+        )
+
+
+def _read_config(folder: Preview) -> DecoderConfig:
+    if not (isinstance(folder, Path) and folder.is_dir()):
+        raise CheckpointError("this model is a file, but quantize needs a checkpoint folder")
     checkpoint = FolderCheckpoint(folder)
     if checkpoint.is_quantized:
         raise CheckpointError("this model is already quantised: start from its float weights")

@@ -209,7 +209,7 @@ def retype(kind):
         (extra_tensor("blk.0.attn_q_norm.weight", 1), "blk.0.attn_q_norm.weight is not used"),
         (extra_tensor("blk.0.attn_q.scale", np.nan), "attn_q.scale holds a scale that is not"),
         (setting("llama.rope.scaling.type", "longrope"), "longrope"),
-        (setting("split.count", 3), "one part of a split model"),
+        (setting("split.count", 3), "like NAME-00001-of-00003.gguf"),
         (spoil_scale, "blk.0.ffn_up.weight holds a scale that is not finite"),
         (retype(999), "attn_norm.weight has the unknown GGUF type 999"),
         (retype(Type.I32), "attn_norm.weight has the unsupported type I32"),

@@ -5,21 +5,23 @@ import logging
 import math
 import re
 from collections import Counter
+from copy import copy
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 
 from whimbrel.checkpoint.base import Checkpoint, Json
-from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, sampled_digest
+from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, replaced_parts, sampled_digest
 from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.gguf.config import read_config, read_sampling
 from whimbrel.checkpoint.gguf.header import Header, TensorInfo
 from whimbrel.checkpoint.gguf.hybrids import Qwen35Layout
-from whimbrel.checkpoint.gguf.tensors import read_matrix, scaled, widened_form
+from whimbrel.checkpoint.gguf.tensors import FLOATS, read_matrix, scaled, widened_form
 from whimbrel.checkpoint.gguf.tokenizer import Vocabulary
+from whimbrel.checkpoint.shapes import Placeholder
 from whimbrel.checkpoint.sharding import Share
+from whimbrel.checkpoint.tokenizer_files import read_tokenizer_config, read_tokenizer_json
 from whimbrel.checkpoint.usage import Usage
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
@@ -71,8 +73,8 @@ _PAIRS_NEIGHBOURS = ("llama", "mistral", "mixtral", "granitemoe", "smollm3")  # 
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, path: Path) -> None:
-        self._header = header = Header(path)
+    def __init__(self, header: Header) -> None:
+        self._header, self._has_values = header, bool(header.files)
         self._vocabulary, self._usage = Vocabulary(header), Usage()
         self.config = read_config(header)
         self.generation_config = read_sampling(header)
@@ -89,7 +91,7 @@ class GgufCheckpoint(Checkpoint):
             divisors = self._floats("rope_freqs.weight", self.config["head_dim"] // 2)
             self.config["rope_scaling"]["divisors"] = divisors.tolist()
         for kind, count in Counter(info.type for info in header.tensors.values()).items():
-            if form := widened_form(kind):
+            if (form := widened_form(kind)) and header.files:
                 logger.warning("%d %s tensors are widened to %s", count, kind.name, form)
 
     @property
@@ -103,15 +105,22 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def weight_files(self) -> list[CheckpointFile]:
-        return [self._header.file]
+        return self._header.files
 
     def fingerprint(self) -> bytes:
         digest = hashlib.blake2b(sampled_digest(self.weight_files, FINGERPRINT_SAMPLES))
-        digest.update(self._header.file.read(0, self._header.length))
+        digest.update(self._header.files[0].read(0, self._header.length))
+        digest.update(replaced_parts(self))
         return digest.digest()
 
+    def for_sizing(self) -> Checkpoint:
+        shapes = copy(self)
+        shapes._has_values = False
+        return shapes
+
     def check_unchanged(self) -> None:
-        self._header.file.check_unchanged()
+        for file in self._header.files:
+            file.check_unchanged()
 
     def skip(self, module: str) -> None:
         for part in _MLP_PARTS:  # of the modules that GGUF has, only experts are ever skipped
@@ -127,10 +136,12 @@ class GgufCheckpoint(Checkpoint):
         )
 
     def tokenizer_json(self) -> str | None:
-        return self._vocabulary.describe()
+        folder = self.tokenizer_folder
+        return read_tokenizer_json(folder) if folder else self._vocabulary.describe()
 
     def tokenizer_config(self) -> Json:
-        return self._vocabulary.config()
+        folder = self.tokenizer_folder
+        return read_tokenizer_config(folder) if folder else self._vocabulary.config()
 
     def has(self, module: str) -> bool:
         return f"{self._locate(module)[0]}.weight" in self._header.tensors
@@ -160,7 +171,9 @@ class GgufCheckpoint(Checkpoint):
         own = only.rows if only and not layout else slice(0, rows)  # a row's blocks are read whole
         start = info.start + own.start * info.size // rows
         info = replace(info, shape=(own.stop - own.start, columns), start=start)
-        weight = read_matrix(self._header.file, info)
+        if not self._has_values:
+            return _placeholder(info)
+        weight = self._read(info)
         if f"{name}.scale" in self._header.tensors:
             if not np.isfinite(factor := self._floats(f"{name}.scale", count)[expert or 0]):
                 raise CheckpointError(f"tensor {name}.scale holds a scale that is not finite")
@@ -198,4 +211,15 @@ class GgufCheckpoint(Checkpoint):
 
     def _floats(self, name: str, *shape: int) -> Array:
         row = replace(self._find(name, shape), shape=(1, math.prod(shape)))
-        return read_matrix(self._header.file, row).dequantize().reshape(shape)
+        if not self._header.files:
+            return np.full(shape, -1.0 if name.endswith("ssm_a") else 1.0, np.float32)
+        return self._read(row).dequantize().reshape(shape)
+
+    def _read(self, info: TensorInfo) -> Weight:
+        return read_matrix(self._header.files[info.part], info)
+
+
+def _placeholder(info: TensorInfo) -> Placeholder:
+    zeros = np.broadcast_to(np.zeros((), FLOATS.get(info.type, np.float32)), info.shape)
+    values, size = GGML_QUANT_SIZES[info.type]
+    return Placeholder(zeros, bits=None if info.type in FLOATS else 8 * size / values)

@@ -99,6 +99,11 @@ _SAMPLING = {
 
 def read_config(header: Header) -> Json:
     architecture = header.get("general.architecture", str)
+    if architecture == "clip":
+        raise CheckpointError(
+            f"{header.path} is an mmproj file, a model's encoder of images or sound, which is not "
+            "supported: name the model's own file"
+        )
     if architecture not in _MODEL_TYPES:
         raise CheckpointError(
             f"the GGUF architecture {architecture!r} is not supported; "

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from whimbrel.checkpoint.file import CheckpointFile
@@ -28,6 +27,7 @@ class TensorInfo:
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # outermost first, as in NumPy
     start: int
+    part: int = 0  # of a split model
 
     @property
     def size(self) -> int:
@@ -35,18 +35,26 @@ class TensorInfo:
         return math.prod(self.shape) // values * size
 
 
+class CutHeaderError(CheckpointError):
+    """The bytes at hand end before the header does."""
+
+
 class Header:
-    def __init__(self, path: Path) -> None:
-        self.path, self.file = path, CheckpointFile(path)
+    """The header at the start of `data`. That of a split model has the tensors of all parts."""
+
+    def __init__(self, path: Path, data: memoryview) -> None:
+        self.path = path
+        self.files: list[CheckpointFile] = []  # none if the model is not downloaded
         self.keys_read: set[str] = set()
-        if self.file.read(0, 4) != b"GGUF":
+        if data[:8] == b"version ":
+            raise CheckpointError(f"{path} is only a Git LFS pointer, so run `git lfs pull`")
+        if data[:4] != b"GGUF":
             raise CheckpointError(f"{path} is neither a checkpoint folder nor a GGUF file")
         try:
-            self._parse(_Cursor(self.file.map(0, np.dtype(np.uint8), (self.file.size,)).data, 4))
+            self._parse(_Cursor(data, 4))
         except (struct.error, KeyError, OverflowError, RecursionError) as error:
-            raise CheckpointError(f"{path} is cut short or damaged in its header") from error
-        finally:
-            self.file.check_unchanged()
+            kind = CutHeaderError if isinstance(error, struct.error) else CheckpointError
+            raise kind(f"{path} is cut short or damaged in its header") from error
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         """Return the value of `key`, checked to be a `kind`. Without a default, it is required."""
@@ -70,10 +78,6 @@ class Header:
         for _ in range(key_count):
             (key,), (kind,) = cursor.strings(1), cursor.numbers("I")
             (self.metadata[key],) = cursor.values(kind, 1)
-        if self.get("split.count", int, 1) > 1:
-            raise CheckpointError(
-                f"{self.path} is one part of a split model: join them with llama-gguf-split --merge"
-            )
 
         listed = []
         for _ in range(tensor_count):
@@ -85,14 +89,13 @@ class Header:
         self.tensors: dict[str, TensorInfo] = {}
         for name, kind, shape, offset in listed:
             if kind not in GGML_QUANT_SIZES:
-                raise CheckpointError(f"tensor {name} has the unknown GGUF type {kind}")
+                raise CheckpointError(
+                    f"{self.path}: tensor {name} has the unknown GGUF type {kind}"
+                )
             info = TensorInfo(name, GGMLQuantizationType(kind), shape, base + offset)
             if not shape or shape[-1] % GGML_QUANT_SIZES[info.type][0]:
-                raise CheckpointError(f"tensor {name} has rows that are not whole blocks")
-            if (end := info.start + info.size) > len(cursor.data):
                 raise CheckpointError(
-                    f"{self.path} is truncated: tensor {name} ends at byte {end} "
-                    f"of {len(cursor.data)}"
+                    f"{self.path}: tensor {name} has rows that are not whole blocks"
                 )
             self.tensors[name] = info
 

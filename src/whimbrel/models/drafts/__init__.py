@@ -3,8 +3,7 @@
 import json
 from dataclasses import replace
 
-from whimbrel.checkpoint import Checkpoint, open_checkpoint, open_config
-from whimbrel.checkpoint.base import Json
+from whimbrel.checkpoint import Checkpoint, Source, open_checkpoint, open_config
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import LoadFormat
 from whimbrel.distributed.ranks import Ranks
@@ -20,28 +19,33 @@ from whimbrel.models.drafts.mtp import load_mtp
 __all__ = ["Draft", "check_draft", "load_draft"]
 
 
-def check_draft(name: str) -> None:
-    """Refuse a draft checkpoint by its config, which is all that is downloaded."""
+def check_draft(name: str, source: Source) -> Checkpoint | None:
+    """Refuse a draft checkpoint by its config, which is all that is downloaded.
+
+    `source` is the model's. Returns the shapes of a draft that is a whole model.
+    """
     try:
-        checkpoint = open_config(name)
-        _check_config(checkpoint.config)
+        checkpoint = open_config(name, source.for_another())
+        _check_config(checkpoint)
         checkpoint.check_format()
     except CheckpointError as error:
         raise CheckpointError(f"the draft {name}: {error}") from error
+    return None if eagle.may_be_head(checkpoint.config) else checkpoint
 
 
-def _check_config(config: Json) -> None:
-    if eagle.may_be_head(config):
-        eagle.HeadConfig.of(config)
+def _check_config(checkpoint: Checkpoint) -> None:
+    if eagle.may_be_head(checkpoint.config):
+        eagle.HeadConfig.of(checkpoint.config)
     else:
-        read_config(config)
+        read_config(checkpoint.config)
 
 
 def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: Scope) -> Draft:
     """Load the draft `name` (`mtp`, or a checkpoint) for the target with `config` and `scope`."""
     if name == "mtp":
         return load_mtp(config, scope)
-    checkpoint = open_checkpoint(name, load_format, _check_config, is_draft=True)
+    source = scope.checkpoint.source.for_another()
+    checkpoint = open_checkpoint(name, load_format, _check_config, is_draft=True, source=source)
     try:
         # It is small, so every rank runs all of it.
         own = replace(scope, checkpoint=checkpoint, kv_cache_dtype="auto", ranks=Ranks())
