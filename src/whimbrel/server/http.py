@@ -6,8 +6,10 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
+from functools import partial
 from ssl import SSLContext
 from types import FrameType
+from typing import Any, cast
 
 import uvicorn
 import uvloop
@@ -15,6 +17,7 @@ from starlette.types import ASGIApp
 
 from whimbrel.core.errors import EngineStopped
 from whimbrel.frontend.process_client import ProcessClient
+from whimbrel.server.connection import Connection, ConnectionLimit
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ class Server(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=cast(Any, partial(Connection, ConnectionLimit())),
             ws="none",
             lifespan="off",
             log_config=None,

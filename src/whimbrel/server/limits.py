@@ -1,11 +1,19 @@
 """The server's limits on requests. docs/server.md lists these for users."""
 
+MAX_CONNECTIONS = 8192
+MAX_HEADER_BYTES = 32 * 2**10  # of the address, the names and the values
+MAX_HEADERS = 128
+MAX_PIPELINED = 16  # requests behind the one that is being answered
+STALL_SECONDS = 60  # for a head to arrive, and between two pieces of a body or a reply
+SLOWEST_UPLOAD = 1024  # bytes a second, in the long run
+HANG_SECONDS = 60  # without progress in the engine, while answers are open
 MAX_BODY_BYTES = 32 * 2**20
 MAX_BODY_VALUES = 2**21  # counted as commas and opening brackets, before parsing
 MAX_CONTAINERS = 2**17  # objects and arrays
 MAX_DEPTH = 64
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
+MAX_NAMESPACE_CHARACTERS = 256  # it is repeated in the name of each of its tools
 MAX_N = 128
 MAX_PROMPTS = 1024
 MAX_CHOICES = 2048  # prompts × n
