@@ -83,7 +83,8 @@ def run(args: Namespace) -> None:
         from whimbrel.server.http import Server
         from whimbrel.server.service import open_service
 
-        def announce() -> None:
+        def on_ready() -> None:
+            service.health.watch()
             scheme, name = "https" if context else "http", f"[{host}]" if ":" in host else host
             url = f"{scheme}://{name}:{listener.getsockname()[1]}"
             logger.info("ready in %.2f s at %s", time.perf_counter() - started, url)
@@ -96,7 +97,7 @@ def run(args: Namespace) -> None:
                 listener.listen()
             app, seconds = build_app(service, api_key, origins), args.drain_timeout
             server = Server(
-                app, service.engine, tls=context, drain_seconds=seconds, on_ready=announce
+                app, service.engine, tls=context, drain_seconds=seconds, on_ready=on_ready
             )
             server.serve_forever(listener)
 

@@ -60,12 +60,16 @@ class Accepted(Message):
     request_id: int  # of its first request
 
 
+class Progress(Message):
+    """Says that a step is under way, however long it takes."""
+
+
 class StartFailed(Message):
     reason: str
 
 
 Command = Start | EndTokens | Add | Cancel
-Event = Ready | Report | Accepted | StartFailed
+Event = Ready | Report | Accepted | Progress | StartFailed
 
 
 def pack(message: Message) -> bytes:

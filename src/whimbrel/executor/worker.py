@@ -13,6 +13,7 @@ from typing import Any
 
 from whimbrel.checkpoint import Source, open_checkpoint
 from whimbrel.core.errors import RankLost, WhimbrelError
+from whimbrel.core.progress import on_progress
 from whimbrel.engine.engine import Engine
 from whimbrel.engine.grammars import GrammarCompiler
 from whimbrel.executor.loop import EngineLoop
@@ -20,6 +21,7 @@ from whimbrel.executor.messages import (
     Command,
     EndTokens,
     Message,
+    Progress,
     Ready,
     Start,
     StartFailed,
@@ -66,6 +68,7 @@ class Worker:
         compiler = GrammarCompiler(checkpoint, engine.limits.vocab_size, ends.tokens)
         logger.info("grammars: vocabulary indexed in %.2f s", time.perf_counter() - started)
         self._send(Ready(engine.limits, engine.capacity, engine.load()))
+        on_progress(lambda: self._send(Progress()))
         self._is_ready = True
         return EngineLoop(engine, lambda: compiler, self._inbox, self._send)
 

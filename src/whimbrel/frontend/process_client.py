@@ -35,6 +35,7 @@ class ProcessClient(EngineClient, asyncio.Protocol):
         super().__init__(model, settings)
         self.on_death: Callable[[], object] = lambda: None
         self._unpacker = Unpacker(Event)
+        self.bytes_received = 0
 
     def launch(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -79,6 +80,7 @@ class ProcessClient(EngineClient, asyncio.Protocol):
         self._socket.close()
 
     def data_received(self, data: bytes) -> None:
+        self.bytes_received += len(data)
         for event in self._unpacker.feed(data):
             self._receive(event)
 

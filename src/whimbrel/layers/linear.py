@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 
 from whimbrel.core.errors import SettingsError
+from whimbrel.core.progress import note_progress
 from whimbrel.distributed.ranks import Place, Rows
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.activation import RELU2, SILU, MlpActivation
@@ -86,6 +87,7 @@ class Projections:
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Project `[tokens, columns]` → one `[tokens, rows]` for each part."""
+        note_progress()  # here, since the layers of every family come this way
         outputs = [(self._ops.linear.linear(x, weight), spans) for weight, spans in self._gemms]
         return [output[:, start:end] for output, spans in outputs for start, end in spans]
 

@@ -48,8 +48,8 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         return json_response({"id": name or service.name, **model_entry})
 
     async def health(_: Request) -> Response:
-        if service.engine.stopped:
-            raise ApiError(503, service.engine.stopped)
+        if problem := service.health.problem:
+            raise ApiError(503, problem)
         return json_response({"status": "ok"})
 
     async def version(_: Request) -> Response:

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from whimbrel.core.memory import MemoryBudget
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.request_state import RequestState
@@ -39,8 +40,8 @@ _VLLM_NAMES = {
 class Metrics(Collector):
     """The metrics of one engine, whose model is served as `model_name`."""
 
-    def __init__(self, engine: EngineClient, model_name: str) -> None:
-        self._engine, self._model_name = engine, model_name
+    def __init__(self, engine: EngineClient, model_name: str, memory: MemoryBudget) -> None:
+        self._engine, self._model_name, self._memory = engine, model_name, memory
         self._recorded = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -114,6 +115,7 @@ class Metrics(Collector):
             "kv_pages_in_use": ("Cache pages held by live requests", stats.pages_in_use),
             "kv_pages": ("Cache pages in the pool", stats.pages_total),
             "kv_cache_usage_ratio": ("The share of the pool that live requests hold", usage),
+            "request_memory_bytes": ("Reserved by requests in flight", self._memory.held),
             "speculative_accept_length": ("Tokens for each verification", stats.accept_length),
         }
         counters = {

@@ -15,6 +15,7 @@ from whimbrel.frontend.job import Job
 from whimbrel.frontend.process_client import ProcessClient
 from whimbrel.server.admission import MemoryQueue, pricing_answers
 from whimbrel.server.errors import ApiError
+from whimbrel.server.health import Health
 from whimbrel.server.limits import (
     MAX_BIASES,
     MAX_CHOICES,
@@ -41,9 +42,10 @@ class Service:
         self.names, self.frontend, self.engine = names, frontend, engine
         self.name = names[0]  # which replies carry
         self.processor = frontend.processor
-        self.metrics = Metrics(engine, self.name)
+        self.health = Health(engine)
         self.memory = MemoryBudget(memory_mib * MIB)
         self.memory_queue = MemoryQueue(self.memory)
+        self.metrics = Metrics(engine, self.name, self.memory)
         self.responses = ResponseStore(MAX_STORED_RESPONSES, MAX_STORED_BYTES)
         self.decoding_sound = asyncio.Semaphore(MAX_LARGE_INPUTS)
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)

@@ -1,0 +1,36 @@
+"""Tells whether the engine can answer."""
+
+import asyncio
+import logging
+
+from whimbrel.frontend.process_client import ProcessClient
+from whimbrel.server import limits
+
+logger = logging.getLogger(__name__)
+
+
+class Health:
+    """Counts the seconds in which answers were open and the engine gave no sign of life.
+
+    Only the engine resets the count, so clients that give up and come again cannot hide a hang.
+    """
+
+    def __init__(self, engine: ProcessClient) -> None:
+        self._engine = engine
+        self._heard = self._silent_seconds = 0
+
+    def watch(self) -> None:
+        """Look at the engine now, and again every second."""
+        asyncio.get_running_loop().call_later(1, self.watch)
+        if self._engine.bytes_received != self._heard:
+            self._heard, self._silent_seconds = self._engine.bytes_received, 0
+        elif self._engine.open_requests:
+            self._silent_seconds += 1
+            if self._silent_seconds == limits.HANG_SECONDS:
+                logger.error("%s", self.problem)
+
+    @property
+    def problem(self) -> str | None:
+        if self._silent_seconds >= limits.HANG_SECONDS and not self._engine.stopped:
+            return f"the engine has made no progress for {self._silent_seconds} s of waiting work"
+        return self._engine.stopped
