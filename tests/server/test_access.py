@@ -50,7 +50,7 @@ def status(headers, local="127.0.0.1", allowed=()):
         sent.append(message)
 
     pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-    scope = {"type": "http", "path": "/v1/completions", "headers": pairs, "server": (local, 80)}
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": pairs, "server": (local, 80)}
     asyncio.run(OriginGuard(Response(), allowed)(scope, None, send))
     return sent[0]["status"]
 
@@ -74,6 +74,14 @@ def test_origins(origin, host, local, expected):
     headers = {"origin": origin, "host": host}
     assert status(headers, local) == expected
     assert status(headers, local, [origin]) == status(headers, local, ["*"]) == 200
+
+
+def test_a_rebound_page_cannot_read():
+    browser = {"host": "rebound.test:80", "accept-language": "en", "x-forwarded-for": "192.0.2.1"}
+    assert status(browser) == 403
+    assert status(browser | {"host": "localhost:80"}) == status(browser, "192.0.2.1") == 200
+    assert status(browser | {"sec-fetch-mode": "cors"}) == 200  # Node, or behind an HTTPS proxy
+    assert status(browser, allowed=["http://rebound.test:8080"]) == 200  # behind a plain one
 
 
 def test_proxies_are_served():

@@ -39,15 +39,23 @@ class OriginGuard:
     """Refuses requests that a browser sends for another site's page.
 
     CORS only hides the reply: the browser still sends a plain POST, and the server would run it.
-    Other clients and proxies send no `Origin`, and are served whatever their `Host`.
+    A site that points its own name at loopback (DNS rebinding) can also read, and its GET has no
+    `Origin`. Other clients and proxies are served whatever their `Host`.
     """
 
     def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
         self._app, self._allowed = app, frozenset(allowed)
+        self._allowed_names = set(map(_name, allowed))  # a proxy may drop the port from `Host`
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        origin = Headers(scope=scope).get("origin")
-        if origin is None or self._allowed & {origin, "*"} or _is_own_page(origin, scope):
+        headers = Headers(scope=scope)
+        if (origin := headers.get("origin")) is not None:
+            is_served = origin in self._allowed or _is_own_page(origin, scope)
+        else:
+            origin = f"http://{headers.get('host', '')}"
+            is_known = _name(origin) in self._allowed_names
+            is_served = is_known or not (_is_browsers_get(scope) and _may_be_rebound(origin, scope))
+        if is_served or "*" in self._allowed:
             await self._app(scope, receive, send)
             return
         message = (
@@ -65,14 +73,27 @@ def _is_own_page(origin: str, scope: Scope) -> bool:
     if headers.get("sec-fetch-site") == "same-origin":
         return True
     host = headers.get("host", "")
-    if origin not in (f"http://{host}", f"https://{host}"):
-        return False
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return origin in (f"http://{host}", f"https://{host}") and not _may_be_rebound(origin, scope)
+
+
+def _is_browsers_get(scope: Scope) -> bool:
+    """Whether a browser reads over plain HTTP. A page can neither drop nor add these headers."""
+    headers = Headers(scope=scope)
+    is_plain_browser = "accept-language" in headers and "sec-fetch-mode" not in headers
+    return is_plain_browser and scope["method"] in ("GET", "HEAD")
+
+
+def _may_be_rebound(origin: str, scope: Scope) -> bool:
+    """Whether the request came over loopback, under a name that any site could point there."""
+    name, local = _name(origin), _address(scope["server"][0])
     if name == "localhost" or name.endswith(".localhost") or _address(name):
-        return True
-    # Any site can point its own name at loopback (DNS rebinding), and then matches `Host` too.
-    local = _address(scope["server"][0])
-    return local is not None and not local.is_loopback
+        return False
+    return local is None or local.is_loopback
+
+
+def _name(origin: str) -> str:
+    host = origin.partition("://")[2]
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
 def _address(name: str) -> IPv4Address | IPv6Address | None:
