@@ -120,6 +120,52 @@ def test_wrong_prompts_and_sizes(babbler, fields):
     assert refusal(babbler, path, GOOD[path] | fields)["param"] == next(iter(fields))
 
 
+def schema_of(characters):
+    return {"title": "x" * (characters - len('{"title":""}'))}
+
+
+def in_namespace(count, name="n"):
+    tools = [{"type": "function", "name": f"f{index}"} for index in range(count)]
+    return {"tools": [{"type": "namespace", "name": name, "tools": tools}]}
+
+
+def saying(text):
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+TOKENS = limits.MAX_TOKENIZED
+BOUNDS = {
+    "prompts": ("/v1/completions", limits.MAX_PROMPTS, lambda k: {"prompt": ["a"] * k}),
+    "choices": ("/v1/completions", 256, lambda k: {"prompt": ["a"] * k, "n": 8}),
+    "schema": ("/v1/completions", 2**18, lambda k: {"guided_json": schema_of(k)}),
+    "schema text": ("/v1/completions", 2**18, lambda k: {"guided_json": "{}".ljust(k)}),
+    "tokenize": ("/tokenize", TOKENS, lambda k: {"prompt": "a" * k, "add_special_tokens": False}),
+    "detokenize": ("/detokenize", TOKENS, lambda k: {"tokens": [1] * k}),
+    # The template adds 18 tokens.
+    "count": ("/v1/messages/count_tokens", TOKENS - 18, lambda k: saying("a" * k)),
+    "namespace": ("/v1/responses", limits.MAX_TOOLS, in_namespace),
+    "namespace name": ("/v1/responses", 256, lambda k: in_namespace(1, "n" * k)),
+    "token": ("/v1/messages", 256, lambda k: {"chat_template_kwargs": {"eos_token": "x" * k}}),
+}
+
+
+@pytest.mark.parametrize("name", BOUNDS)
+def test_a_limit_admits_its_number_and_no_more(babbler, name):
+    path, number, fields = BOUNDS[name]
+    cut = {"truncate_prompt_tokens": 9} if name == "namespace" else {}
+    assert babbler.call(path, GOOD[path] | fields(number) | cut).status == 200
+    assert refusal(babbler, path, GOOD[path] | fields(number + 1) | cut)["message"]
+
+
+def test_a_stored_conversation_has_the_limits_of_a_body(babbler):
+    skipped = {"type": "reasoning"}
+    first = babbler.post("/v1/responses", input=[skipped] * 9000 + HELLO, max_output_tokens=1)
+    body = GOOD["/v1/responses"] | {"previous_response_id": first["id"]}
+    assert babbler.call("/v1/responses", body | {"input": [skipped] * 997 + HELLO}).status == 200
+    said = refusal(babbler, "/v1/responses", body | {"input": [skipped] * 998 + HELLO})
+    assert "10000 items" in said["message"]
+
+
 def test_an_oversized_body(babbler):
     megabytes = [b" " * 2**20] * 33
     assert "32 MiB" in refusal(babbler, "/v1/completions", b"".join(megabytes), 413)["message"]

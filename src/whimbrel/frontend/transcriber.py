@@ -9,6 +9,7 @@ from statistics import fmean
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
+from whimbrel.core.memory import reserve
 from whimbrel.core.request import Limits
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.processor import InputProcessor
@@ -22,6 +23,7 @@ from whimbrel.media.windows import Recording
 Groups = Iterator[list[Decoding]]
 
 _WINDOWS_AT_ONCE = 16
+_FEATURE_COPIES = 3  # of a window's: ours, the engine's, and the message between them
 _LEAST_ROOM = 16  # tokens of context that an answer needs
 _TOKENS_PER_SECOND = 30  # more than anyone says in any script, so that a loop is stopped early
 _LEAST_PROGRESS = FRAMES_PER_SECOND // 2  # from one window to the next, so that they end
@@ -81,6 +83,9 @@ class Transcriber:
             temperature=temperature,
             room=limits.context - len(earlier) - 1,
         )
+        work.waiting += work.recording.windows()
+        at_once = min(len(work.waiting), _WINDOWS_AT_ONCE)
+        reserve(at_once * _FEATURE_COPIES * limits.encoder_input_bytes, "its audio", "file")
         transcript = Transcript(language, len(samples) / RATE, [])
         return transcript, work.fill(transcript)
 
@@ -108,7 +113,6 @@ class _Transcription:
     segments: list[Segment] = field(default_factory=list)
 
     def fill(self, transcript: Transcript) -> Groups:
-        self.waiting += self.recording.windows()
         running: list[Iterator[Decoding]] = []
         while True:
             decodings = {window: each for window in running if (each := next(window, None))}

@@ -13,6 +13,7 @@ import numpy as np
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.extras import require_extra
+from whimbrel.core.memory import reserve
 from whimbrel.media.containers import Part, split_parts
 from whimbrel.ops.tensor import Array
 
@@ -31,6 +32,7 @@ _OPTIONS = {
     "protocol_whitelist": "none",
     "correct_ts_overflow": "0",  # or the restart of times in a joined MPEG could look like a gap
 }
+_BYTES_A_SECOND = 4 * RATE
 _SLOWEST_RATE = 1000
 _MOST_CHANNELS = 64  # that FFmpeg resamples
 _SLACK_SECONDS = 0.1  # by which encoders' delay and padding may shift a length or a time
@@ -61,10 +63,16 @@ def read_sound(data: bytes) -> Array:
         seconds = 0.0
         for part in parts:
             seconds = _measure(part, seconds)
+        paid = math.ceil(seconds) * _BYTES_A_SECOND
+        reserve(paid, "its audio", "file")
         for part in parts:
             for block in _decode(part):
                 samples.frombytes(block.tobytes())
-                _check_length(len(samples) / RATE)  # packets can hold more than they say
+                # Packets can hold more than they say, and gaps are filled.
+                _check_length(seconds := len(samples) / RATE)
+                if seconds * _BYTES_A_SECOND > paid:
+                    reserve(more := paid // 8 + _BYTES_A_SECOND, "its audio", "file")
+                    paid += more
     except av.FFmpegError as error:
         message = f"the audio is damaged, or is not {FORMATS}: {error.strerror}"
         raise RequestError(message, "file") from error
@@ -205,6 +213,7 @@ def _fill_gaps(frames: Iterable["AudioFrame"], start: float) -> Iterator["AudioF
 
     now = start
     for frame in frames:
+        _check_length((frame.time or 0) - start)
         while frame.time is not None and frame.time - now > _SLACK_SECONDS:
             count = int(min(frame.time - now, 1) * frame.sample_rate)
             silence = av.AudioFrame(frame.format, frame.layout, count)

@@ -14,6 +14,7 @@ from whimbrel.text.replies import ReplyFormat, dialects, harmony
 from whimbrel.text.template import Template
 
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_MAX_TOKEN_CHARACTERS = 256  # for `eos_token` and the like, which a template writes in every turn
 _DROPS_USER = "the chat template leaves the user's message out: it must read it from `messages`"
 _END_OF_PREFIX = "WHIMBREL_CONTINUES_HERE"
 
@@ -143,6 +144,10 @@ class ChatFormat:
         for name, value in chat.variables.items():
             if name in _OUR_VARIABLES:
                 message = f"chat_template_kwargs cannot set {name}"
+                raise RequestError(message, "chat_template_kwargs")
+            if name.endswith("_token") and len(str(value)) > _MAX_TOKEN_CHARACTERS:
+                limit = f"{_MAX_TOKEN_CHARACTERS} characters"
+                message = f"{name:.40} in chat_template_kwargs has more than {limit}"
                 raise RequestError(message, "chat_template_kwargs")
             is_untrusted = self._escapes_all or name == "documents"
             variables[name] = escape(value) if escape and is_untrusted else value

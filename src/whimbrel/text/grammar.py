@@ -11,6 +11,7 @@ from whimbrel.text.chat import Json, parse_json
 from whimbrel.text.replies.parser import FORCED_ARGUMENTS, FORCED_NAME
 
 MAX_GRAMMAR_CHARACTERS = 2**18
+_MAX_SOURCE_CHARACTERS = 2 * MAX_GRAMMAR_CHARACTERS + 2**16  # with our escapes, spaces and rules
 MAX_PROPERTIES = 2048  # in one schema: compiling optional ones takes quadratic time
 
 # With free whitespace, a model that would rather not answer can fill the context with it.
@@ -31,6 +32,8 @@ def grammar_of_kind(kind: Any, value: Any, field: str) -> Grammar | None:
         return json_grammar({"type": "object"}, field)
     if kind != "json":
         return text_grammar(kind, value, field)
+    if isinstance(value, str):
+        _check_given(len(value), field)
     schema = parse_json(value) if isinstance(value, str) else value
     if not isinstance(schema, dict):
         raise RequestError(f"{field} must hold a JSON schema", field)
@@ -46,7 +49,7 @@ def text_grammar(kind: Literal["regex", "grammar"], text: str, field: str) -> Gr
     """Build a grammar from a regular expression, or from Lark or GBNF source."""
     import llguidance
 
-    check_length(len(text), field)
+    _check_given(len(text), field)
     if kind == "regex":  # as Lark, so that it can be nested in another grammar
         return _grammar(f"start: /{llguidance.regex_to_lark(text)}/", field)
     try:
@@ -58,7 +61,7 @@ def text_grammar(kind: Literal["regex", "grammar"], text: str, field: str) -> Gr
 def choice_grammar(choices: list[str], field: str) -> Grammar:
     if not choices:
         raise RequestError(f"{field} has no choices", field)
-    check_length(len(choices) + sum(map(len, choices)), field)
+    _check_given(sum(len(choice) or 1 for choice in choices), field)
     return _grammar("start: " + " | ".join(map(literal, choices)), field)
 
 
@@ -89,10 +92,10 @@ def styled_schema(schema: Json, field: str, *, strict: bool = True) -> str:
 
     Many have keywords that no grammar can enforce. Only a `strict` one is refused for them.
     """
+    _check_given(len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))), field)
     options = _JSON_STYLE if strict else _JSON_STYLE | _LENIENT
     enforced = schema if strict else _without_hard_patterns(schema)
     text = json.dumps(enforced | {"x-guidance": options}, ensure_ascii=False)
-    check_length(len(text), field)
     if (count := _count_properties(schema)) > MAX_PROPERTIES:
         raise RequestError(f"{field} has {count} properties; the limit is {MAX_PROPERTIES}", field)
     return text
@@ -132,6 +135,13 @@ def _grammar(source: str, field: str, *, is_json: bool = False) -> Grammar:
 
 
 def check_length(characters: int, field: str) -> None:
+    """Refuse a grammar that has grown too long, from many schemas or from their references."""
+    if characters > _MAX_SOURCE_CHARACTERS:
+        sizes = f"{characters} characters; the limit is {_MAX_SOURCE_CHARACTERS}"
+        raise RequestError(f"{field} makes a grammar of {sizes}", field)
+
+
+def _check_given(characters: int, field: str) -> None:
     if characters > MAX_GRAMMAR_CHARACTERS:
         message = f"{field} has {characters} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
         raise RequestError(message, field)

@@ -14,10 +14,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.meta import find_undeclared_variables
 from jinja2.nodes import CallBlock, Const, Node, TemplateData
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from whimbrel.core.errors import CheckpointError, RequestError, SettingsError
+from whimbrel.core.errors import CheckpointError, RequestError, SettingsError, WhimbrelError
 from whimbrel.core.text_file import read_text
+from whimbrel.text.sandbox import Sandbox
 
 _BUILT_IN = {  # by `model_type`
     "deepseek_v32": "deepseek_v32",
@@ -55,7 +55,7 @@ class Template:
     """A compiled Jinja chat template."""
 
     def __init__(self, source: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -89,7 +89,9 @@ class Template:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
-            return self._compiled.render(variables)
+            return Sandbox.render(self._compiled, variables)
+        except WhimbrelError:
+            raise
         except Exception as error:  # a template is a program, and may fail in any way
             reason = " ".join(str(error).split())[:300]
             message = f"the chat template refused these messages: {reason}"

@@ -7,9 +7,11 @@ from functools import partial
 import tokenizers
 
 from whimbrel.core.errors import CheckpointError, RequestError
+from whimbrel.core.memory import reserved
 
 _LONG_TEXT = 4096  # characters
 _SLICE = 2**17
+_WORKSPACE = 128  # bytes that the package takes for each byte of a text
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level vocabularies spell a byte as itself if it prints, else as the next unused character.
@@ -53,14 +55,15 @@ class Tokenizer:
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """Tokenise `text`. `special` adds what the model expects around it, such as a BOS."""
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             message = f"the prompt is not valid Unicode at character {error.start}"
             raise RequestError(message, "prompt") from None
         if len(text) < _LONG_TEXT:
             encoding = self._inner.encode(text, add_special_tokens=special)
         else:  # only the batch call lets other threads run meanwhile
-            (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=special)
+            with reserved(_WORKSPACE * size, "the tokenising of its text", "prompt"):
+                (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=special)
         ids: list[int] = encoding.ids
         return ids
 

@@ -97,7 +97,7 @@ def _messages(turn: Turn) -> Iterator[Json]:
         yield {"role": turn.role, "content": turn.content}
         return
     message: Json = {"role": turn.role, "content": [], "tool_calls": []}
-    results = 0
+    results, thoughts = 0, []
     for block in turn.content:
         match block:
             case {"type": "tool_result", "tool_use_id": str(id)}:
@@ -108,11 +108,13 @@ def _messages(turn: Turn) -> Iterator[Json]:
                 function = {"name": name, "arguments": arguments}
                 message["tool_calls"].append({"id": id, "type": "function", "function": function})
             case {"type": "thinking", "thinking": str(text)}:
-                message["reasoning"] = message.get("reasoning", "") + text
+                thoughts.append(text)
             case {"type": "redacted_thinking"}:
                 pass  # encrypted by another server
             case _:
                 message["content"].append(block)
+    if thoughts:
+        message["reasoning"] = "".join(thoughts)
     if not results or results < len(turn.content):
         yield message
 

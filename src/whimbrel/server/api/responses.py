@@ -11,6 +11,7 @@ from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.job import Block, Delta
 from whimbrel.server.api.adapter import BlockAdapter, named_event
 from whimbrel.server.api.responses_request import ResponsesBody
+from whimbrel.server.body import decode_json
 from whimbrel.server.errors import ApiError
 from whimbrel.server.limits import MAX_BODY_BYTES, MAX_MESSAGES
 from whimbrel.server.response_store import History, new_id
@@ -33,12 +34,10 @@ class Responses(BlockAdapter[ResponsesBody]):
 
     def generation(self) -> Generation:
         body, history = self.body, self._earlier_turns()
-        items = [item for turn in history for item in msgspec.json.decode(turn)]
-        if len(items) > MAX_MESSAGES or sum(map(len, history)) > MAX_BODY_BYTES:
-            message = "previous_response_id names a conversation that is larger than a body may be"
-            raise RequestError(message, "previous_response_id")
+        conversation = (*history, msgspec.json.encode(body.items))
+        items = _earlier_items(conversation) if history else []
         if body.store:
-            self._history = (*history, msgspec.json.encode(body.items))
+            self._history = conversation
         return Generation(
             prompts=[body.chat(items)],
             sampling=body.sampling(max_tokens=body.max_output_tokens),
@@ -179,6 +178,21 @@ class Responses(BlockAdapter[ResponsesBody]):
             "previous_response_id": body.previous_response_id,
             "store": body.store,
         }
+
+
+def _earlier_items(conversation: History) -> list[Json]:
+    """The items before the last turn of a conversation, which as a whole must fit in a body."""
+    field = "previous_response_id"
+    too_large = f"{field} and input make a conversation that is larger than a body may be"
+    if sum(map(len, conversation)) > MAX_BODY_BYTES:
+        raise RequestError(f"{too_large}: more than {MAX_BODY_BYTES // 2**20} MiB", field)
+    try:
+        turns = decode_json(b"[%b]" % b",".join(conversation))
+    except RequestError as error:
+        raise RequestError(f"{too_large}: {error}", field) from None
+    if sum(map(len, turns)) > MAX_MESSAGES:
+        raise RequestError(f"{too_large}: more than {MAX_MESSAGES} items", field)
+    return [item for turn in turns[:-1] for item in turn]
 
 
 def _custom_input(arguments: str) -> str:

@@ -16,6 +16,7 @@ from whimbrel.server.api.fields import (
     thinking_variables,
 )
 from whimbrel.server.api.hosted_tools import is_offered
+from whimbrel.server.limits import MAX_NAMESPACE_CHARACTERS, MAX_TOOLS
 from whimbrel.text.chat import Chat, Json
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text")
@@ -96,14 +97,20 @@ class ResponsesBody(SamplingBody, kw_only=True):
         return {_full_name(it["name"], space) for it, space in tools if it["type"] == "custom"}
 
     def _offered_tools(self) -> Iterator[tuple[Json, str | None]]:
-        for tool in self.tools or ():
-            members, space = _members(tool)
+        groups = [_members(tool) for tool in self.tools or ()]
+        if (count := sum(len(members) for members, _ in groups)) > MAX_TOOLS:
+            message = f"tools has {count} tools with those in namespaces; the limit is {MAX_TOOLS}"
+            raise RequestError(message, "tools")
+        for members, space in groups:
             yield from ((it, space) for it in members if is_offered(it, ("function", "custom")))
 
 
 def _members(tool: Json) -> tuple[list[Json], str | None]:
     """The tools in a namespace, and its name. Any other tool stands alone."""
     match tool:
+        case {"type": "namespace", "name": str(space)} if len(space) > MAX_NAMESPACE_CHARACTERS:
+            message = f"a namespace in tools has a name past {MAX_NAMESPACE_CHARACTERS} characters"
+            raise RequestError(message, "tools")
         case {"type": "namespace", "name": str(space), "tools": list(members)}:
             return [it if isinstance(it, dict) else {} for it in members], space
         case {"type": "namespace"}:

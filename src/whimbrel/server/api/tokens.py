@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import ContextExceeded, RequestError
 from whimbrel.server.api.fields import MessageList, Tools
 from whimbrel.server.api.messages_request import MessagesBody
 from whimbrel.server.body import Body
@@ -49,10 +49,12 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
         tokens = processor.chat(chat, limit).tokens
     else:
         raise RequestError("give either prompt or messages", "prompt")
-    return {"count": len(tokens), "max_model_len": service.engine.limits.context, "tokens": tokens}
+    count = _counted(service, tokens, "messages" if body.messages else "prompt")
+    return {"count": count, "max_model_len": service.engine.limits.context, "tokens": tokens}
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
+    _counted(service, body.tokens, "tokens")
     size = service.engine.limits.vocab_size
     if (largest := max(body.tokens, default=0)) >= size:
         message = f"token id {largest!s:.40} in tokens is outside the vocabulary of {size}"
@@ -61,7 +63,16 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
 
 
 def count_tokens(service: Service, body: MessagesBody) -> Json:
-    return {"input_tokens": len(service.processor.chat(body.chat(), service.counting_limit).tokens)}
+    tokens = service.processor.chat(body.chat(), service.counting_limit).tokens
+    return {"input_tokens": _counted(service, tokens, "messages")}
+
+
+def _counted(service: Service, tokens: list[int], field: str) -> int:
+    if (count := len(tokens)) > (limit := service.counting_limit):
+        raise ContextExceeded(
+            f"there are {count} tokens; the limit is {limit}", field, limit, count
+        )
+    return count
 
 
 ROUTES: dict[str, tuple[type[Body], Callable[[Service, Any], Json]]] = {

@@ -11,13 +11,14 @@ from starlette.responses import Response
 from whimbrel.core.errors import RequestError
 from whimbrel.core.logs import request_logger
 from whimbrel.frontend.job import Job
-from whimbrel.media.transcript import ResponseFormat
+from whimbrel.media.transcript import ResponseFormat, Transcript
 from whimbrel.server.body import Body
+from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import cancel_on_disconnect, read_body
 from whimbrel.server.service import Service
 
 _MAX_FIELDS = 32
-_LONG_SECONDS = 120
+_PIECE = 2**16  # bytes of a form that are parsed before streams get their turn
 _GRANULARITIES = ("timestamp_granularities[]", "timestamp_granularities")
 
 
@@ -39,16 +40,20 @@ async def transcribe(service: Service, request: Request) -> Response:
         temperature = float(body.temperature)
     except ValueError:
         raise RequestError("temperature must be a number", "temperature") from None
-    async with service.decoding_sound:
-        transcript, jobs = await asyncio.to_thread(
-            service.frontend.prepare_transcription,
-            data,
-            language=body.language or None,
-            prompt=body.prompt,
-            temperature=temperature,
-        )
-        if transcript.duration > _LONG_SECONDS:  # hold the semaphore while its samples fill memory
-            await _run(service, request, jobs)
+
+    async def decode() -> tuple[Transcript, Iterator[Job]]:
+        async with service.decoding_sound:
+            if await request.is_disconnected():
+                raise ApiError(499, "the client has left")
+            return await asyncio.to_thread(
+                service.frontend.prepare_transcription,
+                data,
+                language=body.language or None,
+                prompt=body.prompt,
+                temperature=temperature,
+            )
+
+    transcript, jobs = await service.memory_queue.run(decode)
     await _run(service, request, jobs)
     fields = {"path": request.scope["path"], "audio_seconds": transcript.duration}
     extra = {"fields": fields | {"status": 200}}
@@ -69,7 +74,9 @@ async def _read_form(request: Request) -> tuple[bytes, TranscriptionBody]:
     whole = await read_body(request)
 
     async def pieces() -> AsyncGenerator[bytes, None]:
-        yield whole
+        for start in range(0, len(whole), _PIECE):
+            yield whole[start : start + _PIECE]
+            await asyncio.sleep(0)
 
     try:
         parser = MultiPartParser(request.headers, pieces(), max_files=1, max_fields=_MAX_FIELDS)
