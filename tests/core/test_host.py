@@ -1,4 +1,5 @@
 import os
+import resource
 
 import pytest
 
@@ -61,10 +62,43 @@ def test_cores_are_physical_and_within_the_quota(tmp_path, monkeypatch, files, e
             },
             4000,
         ),
+        (
+            {
+                "proc/self/cgroup": "0::/",
+                "sys/fs/cgroup/memory.max": "9000",
+                "sys/fs/cgroup/memory.high": "5000",
+                "sys/fs/cgroup/memory.current": "3000",
+            },
+            2000,
+        ),
+        (
+            {
+                "proc/self/cgroup": "4:memory:/hidden/a",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712",
+                "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000",
+                "sys/fs/cgroup/memory/memory.stat": "hierarchical_memory_limit 7000",
+            },
+            6000,
+        ),
+        (
+            {
+                "proc/meminfo": "MemAvailable: 80 kB\nCommitLimit: 9 kB\nCommitted_AS: 7 kB",
+                "proc/sys/vm/overcommit_memory": "2",
+            },
+            2048,
+        ),
     ],
 )
 def test_memory_is_within_every_limit(tmp_path, files, expected):
     assert free_memory(machine(tmp_path, MEMINFO | files)) == expected
+
+
+@pytest.mark.parametrize(("kind", "left"), [(resource.RLIMIT_AS, 3), (resource.RLIMIT_DATA, 8)])
+def test_memory_is_within_a_ulimit(tmp_path, monkeypatch, kind, left):
+    unlimited = resource.RLIM_INFINITY
+    monkeypatch.setattr(resource, "getrlimit", lambda it: [10240 if it == kind else unlimited] * 2)
+    status = {"proc/self/status": "VmSize:\t 7 kB\nVmData:\t 2 kB"}
+    assert free_memory(machine(tmp_path, MEMINFO | status)) == left * 1024
 
 
 VM_STAT = """\

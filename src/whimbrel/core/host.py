@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import resource
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """The bytes that can be taken without swapping or passing a cgroup limit."""
+    """The bytes that can be taken without swapping or passing a cgroup's limit or a `ulimit`."""
     if available := _fields(root / "proc/meminfo").get("MemAvailable:"):
         free = available * 1024
     elif report := _output(root / "usr/bin/vm_stat"):  # macOS
@@ -43,17 +44,33 @@ def free_memory(root: Path = Path("/")) -> int:
         free = int(page_size) * sum(map(int, pages))
     else:
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return max(min([free, *_cgroup_room(root), *_mapping_room(root)]), 0)
+
+
+def _cgroup_room(root: Path) -> Iterator[int]:
+    """Yield the bytes left under each memory limit of this process's cgroups."""
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-        if limit.isdigit() and used.isdigit():
-            stat = _fields(group / "memory.stat")
-            files = sum(
-                stat.get(f"total_{name}", stat.get(name, 0))
-                for name in ("active_file", "inactive_file")
-            )
-            free = min(free, int(limit) - int(used) + files)  # cached files can be dropped
-    return max(free, 0)
+        stat = _fields(group / "memory.stat")
+        limits = [_read(group / f"memory.{name}") for name in ("max", "high", "limit_in_bytes")]
+        limits.append(str(stat.get("hierarchical_memory_limit")))  # of ancestors that are hidden
+        files = sum(  # which can be dropped
+            stat.get(f"total_{name}", stat.get(name, 0))
+            for name in ("active_file", "inactive_file")
+        )
+        if used.isdigit():
+            yield from (int(limit) - int(used) + files for limit in limits if limit.isdigit())
+
+
+def _mapping_room(root: Path) -> Iterator[int]:
+    """Yield the bytes left under each limit that counts memory before it is touched."""
+    status = _fields(root / "proc/self/status")
+    for kind, used in (resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:"):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - status.get(used, 0) * 1024
+    if _read(root / "proc/sys/vm/overcommit_memory") == "2":
+        memory = _fields(root / "proc/meminfo")
+        yield (memory["CommitLimit:"] - memory["Committed_AS:"]) * 1024
 
 
 def _allowed_cpus(root: Path) -> list[int]:
