@@ -13,6 +13,7 @@ from importlib import import_module
 
 from whimbrel.cli.options import engine_settings
 from whimbrel.cli.parser import Parser
+from whimbrel.cli.streams import guard_streams
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.core.logs import LogSettings
 
@@ -36,19 +37,19 @@ _COMMANDS = {  # with an example of each one's arguments
 def main() -> None:
     # OpenBLAS starts threads when NumPy is imported, and they would spin beside our pool.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    guard_streams()
     LogSettings().apply()
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        run(parse(sys.argv[1:]))
-        sys.stdout.flush()
+        try:
+            run(parse(sys.argv[1:]))
+        finally:
+            sys.stdout.flush()
     except WhimbrelError as error:
         logger.critical("error: %s", error)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
-        for stream in sys.stdout, sys.stderr:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except BrokenPipeError:
         sys.exit(1)
 
 

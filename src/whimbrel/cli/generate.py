@@ -32,7 +32,7 @@ def run(args: Namespace) -> None:
 
 
 def _piped_prompt() -> str:
-    is_piped = sys.stdin is not None and not sys.stdin.isatty()
+    is_piped = not sys.stdin.isatty()
     if is_piped and (text := decode_text(sys.stdin.buffer.read(), "the input")).strip():
         return text
     raise SettingsError("there is nothing to answer: give a PROMPT, or pipe one in")
