@@ -1,10 +1,10 @@
 """`whimbrel quantize` on tiny models."""
 
 import json
-import os
 import resource
 import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -213,10 +213,17 @@ def test_finished_work_is_kept_if_its_place_was_taken(tmp_path):
     assert (new / "config.json").exists()
 
 
-def test_a_mount_point_is_refused_before_the_work(tmp_path, monkeypatch):
-    monkeypatch.setattr(os.path, "ismount", lambda path: path == tmp_path)
-    with pytest.raises(SettingsError, match="is a mount point"), output.new_folder(tmp_path):
-        pytest.fail("the work began")
+def test_an_empty_folder_stays_itself(tmp_path, monkeypatch):
+    (tmp_path / ".partial-killed").mkdir()
+    tmp_path.chmod(0o750)
+    monkeypatch.chdir(tmp_path)
+    before = tmp_path.stat()
+    with pytest.raises(KeyboardInterrupt), output.new_folder(Path()):
+        raise KeyboardInterrupt
+    with output.new_folder(Path()) as folder:
+        (folder / "config.json").write_text("{}")
+    assert sorted(path.name for path in Path().iterdir()) == [".partial-killed", "config.json"]
+    assert (tmp_path.stat().st_ino, tmp_path.stat().st_mode) == (before.st_ino, before.st_mode)
 
 
 def test_refusals(tmp_path, with_tokenizer):

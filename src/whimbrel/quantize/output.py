@@ -1,7 +1,7 @@
 """Writes a checkpoint folder that appears only when it is complete."""
 
+import errno
 import json
-import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -17,6 +17,7 @@ from whimbrel.core.errors import SettingsError
 from whimbrel.ops.tensor import Array
 
 SHARD_BYTES = 1 << 29  # a shard is held in memory until it is full
+_PARTIAL = ".partial-"
 _COPIED = (
     "LICENSE*",
     "added_tokens.json",
@@ -35,20 +36,22 @@ def check_target(target: Path) -> Path:
     """Check that `target` can become the new folder, and return its absolute path."""
     try:
         target = target.expanduser().resolve()
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if target.exists() and (not target.is_dir() or not _is_empty(target)):
             raise SettingsError(f"{target} exists and is not an empty folder")
     except OSError as error:
         raise SettingsError(f"cannot write {target}: {error.strerror}") from error
-    if os.path.ismount(target):
-        raise SettingsError(f"{target} is a mount point: name a new folder inside it")
     return target
 
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """Yield a hidden folder beside `target`, which is renamed to it on success or else removed."""
+    """Yield a hidden folder, which becomes `target` on success and is otherwise removed.
+
+    A `target` that exists stays the same folder, with its mode and owner, and gets the files.
+    """
     target = check_target(target)
-    staging = target.parent / f".{target.name}.partial-{secrets.token_hex(4)}"
+    name = _PARTIAL + secrets.token_hex(4)
+    staging = target / name if target.exists() else target.parent / f".{target.name}{name}"
     try:
         staging.mkdir(parents=True)
         yield staging
@@ -59,11 +62,28 @@ def new_folder(target: Path) -> Iterator[Path]:
         reason = getattr(error, "strerror", None) or error
         raise SettingsError(f"cannot write {target}: {reason}") from error
     try:
-        staging.rename(target)
+        _publish(staging, target)
     except OSError as error:
         raise SettingsError(
             f"the model in {staging} is complete, but cannot become {target}: {error.strerror}"
         ) from error
+
+
+def _publish(staging: Path, target: Path) -> None:
+    if not target.exists():
+        staging.rename(target)
+        return
+    if not _is_empty(target):
+        raise OSError(errno.ENOTEMPTY, "it is no longer empty")
+    # The config goes last, since a folder without one is no model.
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+        shutil.move(path, target / path.name)
+    staging.rmdir()
+
+
+def _is_empty(folder: Path) -> bool:
+    """Whether it holds nothing but the unfinished work of this or a killed run."""
+    return all(path.name.startswith(_PARTIAL) for path in folder.iterdir())
 
 
 def write_settings(folder: Path, source: Path, config: Json) -> None:
