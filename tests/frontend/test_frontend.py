@@ -3,14 +3,13 @@
 import asyncio
 import threading
 from contextlib import closing
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import pytest
 
 from tests.support import toy
 from whimbrel.core.errors import EngineStopped, GenerationError, RequestError
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine.grammars import GrammarCompiler
 from whimbrel.frontend.frontend import Frontend
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.thread_client import ThreadClient
@@ -107,9 +106,12 @@ def test_a_step_that_raises_fails_its_own_requests(frontend, caplog):
             raise MemoryError("no room")
 
         engine._runner.launch = fail_once
-        failing, waiting = submit(frontend, n=2), submit(frontend)
+        failing = submit(frontend)
     with pytest.raises(GenerationError, match="MemoryError: no room"):
         failing.wait()
+    with frontend.client.paused():
+        engine._runner.launch = fail_once  # among several, none is to blame for one failure
+        waiting, _ = submit(frontend), submit(frontend)
     assert text(waiting) == wanted and "fail_once" in caplog.text
     assert_idle(frontend)
 
@@ -140,20 +142,4 @@ def test_a_grammar_fails_alone_whether_it_cannot_compile_or_cannot_end(frontend)
         with pytest.raises(RequestError) as failure:
             handle.wait()
         assert failure.value.field == field
-    assert_idle(frontend)
-
-
-def test_others_run_while_a_grammar_compiles(frontend):
-    may_end, compile = threading.Event(), GrammarCompiler.compile
-
-    def slow(*arguments):
-        assert may_end.wait(60)
-        return compile(*arguments)
-
-    with patch.object(GrammarCompiler, "compile", slow):
-        left, kept = submit(frontend, "a{4000}", max_tokens=4000), submit(frontend, "ab")
-        assert text(submit(frontend))
-        left.cancel()
-        may_end.set()
-        assert text(kept) == "ab"
     assert_idle(frontend)

@@ -89,6 +89,56 @@ try:
 except EngineStopped:
     assert threading.active_count() == 1
 """,
+    "generates and forks from a signal handler while it reads a stream": """
+from whimbrel.frontend.job import Job
+read, seen = Job.read, []
+def interrupted_read(job):
+    Job.read = read
+    time.sleep(0.05)  # the engine has a token for this job meanwhile
+    signal.raise_signal(signal.SIGTERM)
+    return read(job)
+def handler(*_):
+    seen.append(text())
+    if not os.fork():
+        os._exit(text() != wanted)
+    seen.append(os.wait()[1])
+signal.signal(signal.SIGTERM, handler)
+Job.read = interrupted_read
+assert "".join(llm.stream("Hello", SHORT)) == wanted and seen == [wanted, 0]
+""",
+    "gets one SIGINT in an asyncio handler": """
+import asyncio
+async def main():
+    calls = []
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, calls.append, 1)
+    keep_busy()
+    threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
+    while not calls:
+        text()
+        await asyncio.sleep(0)
+    text()
+    await asyncio.sleep(0.05)
+    assert calls == [1]
+asyncio.run(main())
+""",
+    "closes it with a stream half read": """
+import weakref
+stream = llm.stream("Go", SamplingParams(max_tokens=4000, ignore_eos=True))
+next(stream)
+model = weakref.ref(llm._engine._runner.model)
+llm.close()
+assert model() is None
+""",
+    "uses grammars on both sides of a fork": """
+from whimbrel import StructuredOutputsParams
+def choose(word):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=[word]))
+    return llm.generate("Go", params)[0].outputs[0].text
+assert choose("knot") == "knot"
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.map(choose, ["ruff"]) == ["ruff"] and choose("stint") == "stint"
+    llm.close()
+""",
     "is interrupted while a model loads": """
 def load_for_ever(*_):
     os.kill(os.getpid(), signal.SIGINT)

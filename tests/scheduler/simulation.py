@@ -132,12 +132,13 @@ class Simulation:
         self.scheduler = Scheduler(capacity, frozenset([END]), prefix_cache=prefix_cache)
         self.device = Device(capacity)
         self.in_flight, self.updates, self.plans = deque(), {}, []
+        self.blamed = []
 
-    def add(self, prompt, salt=None, waits=False, encoder_input=None, borders=(), **params):
+    def add(self, prompt, salt=None, waits=False, encoder_input=None, borders=(), job=0, **params):
         params = SamplingParams(**params)
         request = Request(len(self.updates), prompt, params, salt, encoder_input, borders=borders)
         self.updates[request.id] = []
-        self.scheduler.add(request, waits_for_host=waits)
+        self.scheduler.add(request, job, waits_for_host=waits)
         return request
 
     def step(self, fails=False):
@@ -145,7 +146,8 @@ class Simulation:
         plan = self.scheduler.plan()
         assert plan.chunks or self.in_flight or not self.scheduler.busy, "stuck"
         if fails:
-            self.scheduler.abandon(plan)
+            self.blamed += self.scheduler.abandon(plan, [each for each, _ in self.in_flight])
+            self.in_flight.clear()
             return plan
         if plan.chunks:
             if self.tail and not self.in_flight:

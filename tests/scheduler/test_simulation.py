@@ -31,6 +31,7 @@ def random_request(simulation, rng, stems):
         salt=rng.choice([None, None, "salt"]),
         encoder_input=rng.choice([b"a", b"a", b"a", b"b", b"c", b"d"]) if has_encoder else None,
         waits=rng.random() < 0.1,
+        job=rng.choice([0, 0, 0, 1, 2]),
         borders=(rng.randint(0, len(prompt)),),
         max_tokens=rng.choice([None, 0, 1, rng.randint(2, 40 - len(prompt))]),
         ignore_eos=rng.random() < 0.5,
@@ -58,10 +59,10 @@ def test_a_tiny_pool_with_cancellations(groups, seed, steps_ahead):
             victim = rng.choice([r for r in requests if r.id in simulation.scheduler] or requests)
             simulation.scheduler.cancel(victim.id)
             cancelled.setdefault(victim.id, len(simulation.updates[victim.id]))
-        fails = rng.random() < 0.01
-        plan = simulation.step(fails)
-        for request in plan.requests if fails else ():
-            cancelled.setdefault(request.id, len(simulation.updates[request.id]))
+        simulation.scheduler.prefill_limit = rng.choice([2, 16])
+        simulation.step(fails=rng.random() < 0.01)
+        for id in simulation.blamed:
+            cancelled.setdefault(id, len(simulation.updates[id]))
     simulation.finish()
 
     for request in requests:
@@ -81,7 +82,8 @@ def test_a_tiny_pool_with_cancellations(groups, seed, steps_ahead):
 
     load = simulation.scheduler.load()
     assert (load.running, load.waiting, load.pages_in_use) == (0, 0, 0)
-    assert steps_ahead or (load.accept_length > 1) == (seed > 3)
+    # With five tokens a step, only a request that runs alone has room for drafts.
+    assert steps_ahead or step_tokens == 5 or (load.accept_length > 1) == (seed > 3)
 
 
 def simulate(**changes):

@@ -56,7 +56,7 @@ class Model:
     def __init__(self, folder):
         self.checkpoint = open_checkpoint(str(folder))
         self.size, (self.end,) = self.checkpoint.config["vocab_size"], self.checkpoint.end_tokens
-        self.compiler = GrammarCompiler(self.checkpoint, self.size, [self.end])
+        self.compiler = GrammarCompiler(self.checkpoint.tokenizer_json(), self.size, [self.end])
         self.tokenizer = InputProcessor(self.checkpoint).tokenizer
 
     def prompt(self, sign, tools, ending="", grammar=None):
@@ -73,7 +73,7 @@ class Model:
 
     def follow(self, prompt, text):
         """The constraint after `text`, or None if that is not allowed."""
-        (constraint,) = self.compiler.compile(prompt.grammar, 1)
+        constraint = self.compiler.compile(prompt.grammar)()
         for token in self.tokenizer.encode(text, special=False):
             if token not in self.allowed(constraint):
                 return None

@@ -48,7 +48,7 @@ class GenerationError(WhimbrelError):
 
 
 class StepFailed(WhimbrelError):
-    """An engine step raised. Its requests are gone, and the engine can go on with the others."""
+    """An engine step raised. The requests to blame are gone, and the engine can go on."""
 
     def __init__(self, request_ids: list[int], cause: Exception) -> None:
         super().__init__(f"the engine's step failed with {describe(cause)}")

@@ -93,6 +93,7 @@ class StepPlan:
     groups: dict[CacheKind, GroupPlan] = field(default_factory=dict)
     new_requests: list[NewRequest] = field(default_factory=list)
     budget: int = 0  # the tokens that the step has not spent
+    prefill_tokens: int = 0  # those that it has spent on prompts
     tail: int = 0  # if set, all chunks decode, and their pages hold so many draft tokens too
     # By request index, for those that have one: the most tokens that a run of drafts may give.
     accept_limits: dict[int, int] = field(default_factory=dict)

@@ -9,13 +9,18 @@ from whimbrel.core.request import TimestampRules, TokenMask
 from whimbrel.ops.tensor import Array
 
 
+class MaskLate(Exception):
+    """A constraint that runs elsewhere has not sent its next mask yet."""
+
+
 class Constraint(Protocol):
     """Limits which tokens may come next, as a grammar does."""
 
     def allowed(self) -> Array:
         """The mask of the next token: int32 `[⌈vocab / 32⌉]`.
 
-        Bit `t % 32` of word `t // 32` admits token `t`.
+        Bit `t % 32` of word `t // 32` admits token `t`. Only between two draft tokens may this
+        raise `MaskLate`: before a step, the caller has the engine `hold` such a request.
         """
 
     def accept(self, token: int) -> None:

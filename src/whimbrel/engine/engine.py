@@ -13,7 +13,7 @@ from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
 from whimbrel.core.step import StepPlan, StepResult
 from whimbrel.distributed.ranks import Ranks
-from whimbrel.engine.constraints import Constraint, MaskSchedule
+from whimbrel.engine.constraints import Constraint, MaskLate, MaskSchedule
 from whimbrel.engine.suppression import Suppression
 from whimbrel.loader.loading import load
 from whimbrel.ops.backend import Backend
@@ -45,6 +45,8 @@ class Engine:
         self._in_flight: deque[_Launched] = deque()
         self._retired_at = 0.0
         self._constraints: dict[int, Constraint] = {}
+        self._cut_short: set[int] = set()  # requests whose last step ended on a late mask
+        self.prefill_tokens = 0  # of the plan that the last `step` retired
         self._probe = ops.zeros((1,), np.int32)
 
     @property
@@ -55,8 +57,8 @@ class Engine:
     def load(self) -> SchedulerStats:
         return self._scheduler.load()
 
-    def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        """Queue a request, whose id must be new."""
+    def add(self, request: Request, constraint: Constraint | None = None, job: int = 0) -> None:
+        """Queue a request, whose id must be new. Those of one `job` get one share of the engine."""
         self.limits.check(request.prompt, request.params, request.encoder_input)
         if request.id in self._scheduler:
             raise ValueError(f"request id {request.id} is in use")
@@ -65,17 +67,25 @@ class Engine:
         constraint = self._suppression.constrain(request, constraint)
         if constraint is not None:
             self._constraints[request.id] = constraint
-        self._scheduler.add(request, waits_for_host=constraint is not None)
+        self._scheduler.add(request, job, waits_for_host=constraint is not None)
 
     def cancel(self, request_id: int) -> None:
         """Drop a request, which gives no further output. An id that has ended is ignored."""
         self._scheduler.cancel(request_id)
         self._constraints.pop(request_id, None)
 
+    def hold(self, request_id: int, is_held: bool) -> None:
+        """Leave a constrained request out of steps while its mask is late, or let it back in."""
+        self._scheduler.hold(request_id, is_held)
+
+    def limit_prefill(self, tokens: int) -> None:
+        """Set the most prompt tokens of a step in which other jobs decode."""
+        self._scheduler.prefill_limit = tokens
+
     def step(self) -> list[EngineOutput]:
         """Launch the next step, and return what the oldest one in flight produced.
 
-        After `StepFailed`, the requests that were in the step are gone and the rest can go on.
+        After `StepFailed`, the requests that it names are gone and the rest can go on.
         After any other error the engine must not be stepped again.
         """
         tree = self._choose_tree()
@@ -87,6 +97,7 @@ class Engine:
             else:
                 self._runner.graphs.run_idle()
             if len(self._in_flight) <= (self.ops.steps_ahead if plan.chunks and not tree else 0):
+                self.prefill_tokens = 0
                 return []
             plan, wait, started = self._in_flight.popleft()
             result = wait()
@@ -97,25 +108,35 @@ class Engine:
         if self._speculator and plan.only_decodes and not plan.tail:
             since, self._retired_at = max(started, self._retired_at), time.perf_counter()
             self._speculator.note_plain(len(plan.chunks), self._retired_at - since)
-        outputs = self._scheduler.retire(plan, result)
-        for output in outputs if self._constraints else ():
-            if output.finish_reason:
-                self._constraints.pop(output.request_id, None)
-            elif constraint := self._constraints.get(output.request_id):
-                constraint.accept(output.tokens[-1])  # `_advance` gave it the earlier ones
+        outputs, self.prefill_tokens = self._scheduler.retire(plan, result), plan.prefill_tokens
+        if self._constraints:
+            self._accept(outputs)
         return outputs
 
     def close(self) -> None:
         self.ops.close()
 
+    def _accept(self, outputs: list[EngineOutput]) -> None:
+        """Give each constraint its newest token. `_advance` gave it the earlier ones."""
+        for output in outputs:
+            id = output.request_id
+            if output.finish_reason:
+                self._constraints.pop(id, None)
+            elif id in self._constraints and id not in self._cut_short:
+                self._constraints[id].accept(output.tokens[-1])
+        self._cut_short.clear()
+
     def _abandon(self, plan: StepPlan) -> list[int]:
-        """Drop the requests of a step that failed, and return their ids."""
-        request_ids = [request.id for request in plan.requests]
-        self._scheduler.abandon(plan)
-        for request_id in request_ids:
-            self._constraints.pop(request_id, None)
+        """Give up a step that failed and any other in flight. Return the requests that are lost."""
         self.ops.read(self._probe)()  # raises if the device is lost, as after a fault in a kernel
-        return request_ids
+        lost = set(self._scheduler.abandon(plan, [each.plan for each in self._in_flight]))
+        if plan.tail:  # these may have taken in draft tokens, which cannot be undone
+            lost |= {request.id for request in plan.requests} & self._constraints.keys()
+        for request_id in lost:
+            self.cancel(request_id)
+        self._in_flight.clear()
+        self._cut_short.clear()
+        return sorted(lost)
 
     def _choose_tree(self) -> TreeShape | None:
         # Among several ranks, a constraint's masks come once a step, not for each draft token.
@@ -139,6 +160,10 @@ class Engine:
         plan.tail = 0
         self._in_flight.append(_Launched(plan, self._runner.launch(plan, masks), started))
 
-    def _advance(self, request_id: int, token: int) -> Array:
+    def _advance(self, request_id: int, token: int) -> Array | None:
         self._constraints[request_id].accept(token)
-        return self._constraints[request_id].allowed()
+        try:
+            return self._constraints[request_id].allowed()
+        except MaskLate:
+            self._cut_short.add(request_id)
+            return None

@@ -1,7 +1,6 @@
 """Grammars as the engine's constraints, through llguidance."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -12,12 +11,6 @@ from whimbrel.core.request import TokenMask
 from whimbrel.engine.constraints import token_mask
 from whimbrel.engine.thinking import ThinkingCounter
 from whimbrel.ops.tensor import Array
-
-
-class Vocabulary(Protocol):
-    """A source of tokenizer.json, such as a checkpoint."""
-
-    def tokenizer_json(self) -> str | None: ...
 
 
 class GrammarConstraint:
@@ -90,12 +83,12 @@ CompiledGrammar = GrammarConstraint | BudgetConstraint
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary. It releases the GIL, and can run beside the engine."""
+    """Compiles grammars for one vocabulary, whose `description` is its tokenizer.json."""
 
-    def __init__(self, vocabulary: Vocabulary, vocab_size: int, end_tokens: Sequence[int]) -> None:
+    def __init__(self, description: str | None, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer: LLTokenizer | str  # or why there is none
         self._ends = token_mask(TokenMask(list(end_tokens), only=True), vocab_size)
-        if (description := vocabulary.tokenizer_json()) is None or not end_tokens:
+        if description is None or not end_tokens:
             self._tokenizer = "this model lacks a tokenizer or an end token"
             return
         try:
@@ -103,7 +96,8 @@ class GrammarCompiler:
         except ValueError as error:
             self._tokenizer = f"llguidance cannot read this model's tokenizer ({error})"
 
-    def compile(self, grammar: Grammar, copies: int) -> list[CompiledGrammar]:
+    def compile(self, grammar: Grammar) -> Callable[[], CompiledGrammar]:
+        """Return a function that makes the constraint of one more answer."""
         if isinstance(self._tokenizer, str):
             message = f"{grammar.field} cannot be enforced: {self._tokenizer}"
             raise RequestError(message, grammar.field)
@@ -118,7 +112,7 @@ class GrammarCompiler:
             counter = ThinkingCounter(budget, tokenizer.decode_bytes)
             return BudgetConstraint(counter, inner, len(self._ends))
 
-        return [copy() for _ in range(copies)]
+        return copy
 
 
 def _matcher(tokenizer: LLTokenizer, source: str, field: str) -> LLMatcher:

@@ -56,21 +56,28 @@ class Leader:
         self._replicas = [RankOutput([], engine.load(), False)] * settings.dp
         self._rank_input = RankInput()
         self._constraints: dict[int, Constraint] = {}
+        self._unsent: set[int] = set()  # requests whose next mask the other ranks lack
+        self._held: set[int] = set()
 
     @property
     def busy(self) -> bool:
-        return bool(self._rank_input) or any(replica.busy for replica in self._replicas)
+        has_news = self._rank_input.adds or self._rank_input.cancels
+        return bool(has_news) or any(replica.busy for replica in self._replicas)
+
+    @property
+    def prefill_tokens(self) -> int:
+        return max(replica.prefill_tokens for replica in self._replicas)
 
     def load(self) -> SchedulerStats:
         counts = zip(*(astuple(each.stats) for each in self._replicas), strict=True)
         return SchedulerStats(*map(sum, counts))
 
-    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+    def add(self, request: Request, constraint: Constraint | None = None, job: int = 0) -> None:
         self.limits.check(request.prompt, request.params, request.encoder_input)
         if request.id in self._router:
             raise ValueError(f"request id {request.id} is in use")
         request = _in_plain_types(request)
-        self._rank_input.adds.append((self._router.place(request), request))
+        self._rank_input.adds.append((self._router.place(request), job, request))
         if constraint is not None:
             self._constraints[request.id] = constraint
             self._rank_input.masks[request.id] = constraint.allowed().tobytes()
@@ -80,8 +87,18 @@ class Leader:
             self._forget(request_id)
             self._rank_input.cancels.append(request_id)
 
+    def hold(self, request_id: int, is_held: bool) -> None:
+        self._rank_input.holds[request_id] = is_held
+        (self._held.add if is_held else self._held.discard)(request_id)
+
+    def limit_prefill(self, tokens: int) -> None:
+        self._rank_input.prefill_limit = tokens
+
     def step(self) -> list[EngineOutput]:
         """Run one step on every rank. If this raises, the ranks have ended."""
+        for request_id in self._unsent - self._held:
+            self._rank_input.masks[request_id] = self._constraints[request_id].allowed().tobytes()
+        self._unsent &= self._held
         with self._processes.ending_all_on_error():
             rank_input, self._rank_input = self._rank_input, RankInput()
             self._replicas = self._rank.step(rank_input)
@@ -92,7 +109,7 @@ class Leader:
                 self._forget(output.request_id)
             elif constraint := self._constraints.get(output.request_id):
                 constraint.accept(output.tokens[-1])
-                self._rank_input.masks[output.request_id] = constraint.allowed().tobytes()
+                self._unsent.add(output.request_id)
         return outputs
 
     def close(self) -> None:
@@ -103,6 +120,8 @@ class Leader:
     def _forget(self, request_id: int) -> None:
         self._router.release(request_id)
         self._constraints.pop(request_id, None)
+        self._unsent.discard(request_id)
+        self._held.discard(request_id)
 
 
 def _in_plain_types(request: Request) -> Request:

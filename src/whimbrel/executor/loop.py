@@ -3,37 +3,43 @@
 import logging
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from time import perf_counter
+from typing import Any
 
 from whimbrel.core.errors import RequestError, StepFailed
 from whimbrel.core.request import EngineOutput, Request
-from whimbrel.executor.grammar_pool import Compiled, GrammarPool
+from whimbrel.executor.grammar_pool import Compiled, Failed, GrammarPool, RemoteGrammar
+from whimbrel.executor.grammar_protocol import Vocabulary
 from whimbrel.executor.messages import Accepted, Add, Cancel, Event, Report
+from whimbrel.executor.pacing import PrefillPacer
 from whimbrel.executor.starting import AnyEngine
 
-if TYPE_CHECKING:
-    from whimbrel.engine.grammars import CompiledGrammar, GrammarCompiler
-
 logger = logging.getLogger("whimbrel.engine")
+
+_MASK_SHARE = 0.25  # of a step's time, that the next one may wait for its masks
+_POLL_SECONDS = 0.002  # between looks at the inbox, while only grammars have work
 
 
 class EngineLoop:
     """Steps an engine for as long as it has requests, and otherwise sleeps on `inbox`.
 
     Any thread may put into `inbox`: `Add`, `Cancel`, a function to call between two steps, or
-    `None` to end the loop. `emit` is called on the loop's thread.
+    `None` to end the loop. `emit` is called on the loop's thread. Only rank 0 has a loop, so
+    whatever goes by a clock is decided here.
     """
 
     def __init__(
         self,
         engine: AnyEngine,
-        make_compiler: "Callable[[], GrammarCompiler]",
+        vocabulary: Callable[[], Vocabulary],
         inbox: SimpleQueue[Any],
         emit: Callable[[Event], None],
     ) -> None:
         self._engine, self._inbox, self._emit = engine, inbox, emit
-        self._grammars = GrammarPool(make_compiler, inbox.put)
-        self._constraints: dict[int, CompiledGrammar] = {}
+        self._grammars = GrammarPool(vocabulary, engine.capacity.max_num_seqs)
+        self._held: set[int] = set()  # requests that sit out steps, since their masks are late
+        self._pacer = PrefillPacer(engine.capacity.step_tokens)
+        self._step_seconds = 0.0
         self._outputs: list[EngineOutput] = []  # for the next report
 
     def run(self) -> None:
@@ -42,7 +48,10 @@ class EngineLoop:
         A fault of one request or one step only becomes an output with an error.
         """
         engine, reported = self._engine, self._engine.load()
+        engine.limit_prefill(self._pacer.tokens)
         while self._take_commands():
+            if self._grammars.links:
+                self._follow_grammars()
             if engine.busy:
                 self._step()
             if (stats := engine.load()) != reported or self._outputs:
@@ -54,7 +63,7 @@ class EngineLoop:
 
     def _take_commands(self) -> bool:
         """Handle every queued command, waiting for one if idle. False ends the loop."""
-        must_wait = not self._engine.busy
+        must_wait = not (self._engine.busy or self._grammars.links)
         while must_wait or not self._inbox.empty():
             must_wait = False
             match command := self._inbox.get():
@@ -62,69 +71,71 @@ class EngineLoop:
                     return False
                 case Add(requests, None):
                     for request in requests:
-                        self._add(request)
-                case Add():
-                    self._compile(command)
-                case Compiled():
-                    self._add_compiled(command)
+                        self._add(request, None, job=requests[0].id)
+                case Add(requests, grammar) if grammar:
+                    try:
+                        self._grammars.submit(grammar, requests)
+                    except Exception as error:
+                        self._fail([request.id for request in requests], error)
                 case Cancel(request_ids):
                     for request_id in request_ids:
                         self._cancel(request_id)
-                case function:
-                    function()
+                case _:
+                    command()
         return True
 
-    def _add(self, request: Request, constraint: "CompiledGrammar | None" = None) -> None:
-        if constraint:
-            self._constraints[request.id] = constraint
+    def _add(self, request: Request, constraint: RemoteGrammar | None, job: int) -> None:
         try:
-            self._engine.add(request, constraint)
+            self._engine.add(request, constraint, job)
         except Exception as error:
             self._fail([request.id], error)
 
-    def _compile(self, add: Add) -> None:
-        try:
-            self._grammars.submit(add)
-        except RuntimeError as error:  # no thread could be started
-            self._fail([request.id for request in add.requests], error)
-
-    def _add_compiled(self, compiled: Compiled) -> None:
-        requests, result = compiled
-        if not self._grammars.claim(requests):
-            return
-        if isinstance(result, Exception):
-            self._fail([request.id for request in requests], result)
-            return
-        self._emit(Accepted(requests[0].id))
-        for request, constraint in zip(requests, result, strict=True):
-            self._add(request, constraint)
+    def _follow_grammars(self) -> None:
+        """Take in compiled grammars and masks, and hold the requests whose masks are late."""
+        grammars, engine = self._grammars, self._engine
+        if due := grammars.late - self._held:
+            grammars.receive(self._step_seconds * _MASK_SHARE, due)
+        else:
+            stats = engine.load()
+            is_idle = stats.running <= len(self._held) and (self._held or not stats.waiting)
+            grammars.receive(_POLL_SECONDS if is_idle else 0)
+        while grammars.events:
+            match grammars.events.popleft():
+                case Compiled(requests):
+                    self._emit(Accepted(first := requests[0][0].id))
+                    for request, constraint in requests:
+                        if request.id in grammars.links:
+                            self._add(request, constraint, job=first)
+                case Failed(request_ids, error):
+                    self._fail(request_ids, error)
+        for request_id in self._held ^ grammars.late:
+            engine.hold(request_id, request_id in grammars.late)
+        self._held = set(grammars.late)
 
     def _step(self) -> None:
+        engine, started = self._engine, perf_counter()
         try:
-            outputs = self._engine.step()
+            outputs = engine.step()
         except StepFailed as error:
             self._fail(error.request_ids, error)
             return
-        self._outputs += map(self._checked, outputs) if self._constraints else outputs
-
-    def _checked(self, output: EngineOutput) -> EngineOutput:
-        """Return `output`, or a failure if it ends a request whose grammar gave up."""
-        constraint = output.finish_reason and self._constraints.pop(output.request_id, None)
-        if constraint and not output.error:
-            try:
-                constraint.check()
-            except RequestError as error:
-                return EngineOutput.failure(output.request_id, error)
-        return output
+        self._step_seconds = perf_counter() - started
+        if engine.prefill_tokens:
+            self._pacer.note(engine.prefill_tokens, self._step_seconds)
+            engine.limit_prefill(self._pacer.tokens)
+        for output in outputs if self._grammars.links else ():
+            if output.finish_reason:
+                self._grammars.release(output.request_id)
+        self._outputs += outputs
 
     def _fail(self, request_ids: list[int], error: Exception) -> None:
         if not isinstance(error, RequestError):
-            logger.error("%d requests failed", len(request_ids), exc_info=error)
+            logger.error("a fault ended %d requests", len(request_ids), exc_info=error)
         for request_id in request_ids:
             self._cancel(request_id)
             self._outputs.append(EngineOutput.failure(request_id, error))
 
     def _cancel(self, request_id: int) -> None:
         self._engine.cancel(request_id)
-        self._grammars.cancel(request_id)
-        self._constraints.pop(request_id, None)
+        self._grammars.release(request_id)
+        self._held.discard(request_id)

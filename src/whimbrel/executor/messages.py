@@ -1,5 +1,6 @@
 """Messages to and from the engine loop. Between processes, each is MessagePack after its length."""
 
+import operator
 from typing import Any
 
 import msgspec
@@ -73,7 +74,7 @@ Event = Ready | Report | Accepted | Progress | StartFailed
 
 
 def pack(message: Message) -> bytes:
-    data = msgspec.msgpack.encode(message)
+    data = msgspec.msgpack.encode(message, enc_hook=operator.index)  # a program's NumPy integers
     return len(data).to_bytes(_LENGTH_BYTES) + data
 
 

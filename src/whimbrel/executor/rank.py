@@ -28,12 +28,15 @@ from whimbrel.ops.tensor import Array
 class RankInput(msgspec.Struct, array_like=True):
     """What rank 0 broadcasts before a step."""
 
-    adds: list[tuple[int, Request]] = []  # each with its replica
+    adds: list[tuple[int, int, Request]] = []  # each after its replica and its job
     cancels: list[int] = []
     masks: dict[int, bytes] = {}  # by request id: the allowed tokens, where they have changed
+    # These two go by rank 0's clock.
+    holds: dict[int, bool] = {}  # by request id
+    prefill_limit: int = 0  # if it has changed
 
     def __bool__(self) -> bool:
-        return bool(self.adds or self.cancels or self.masks)
+        return bool(self.adds or self.cancels or self.masks or self.holds or self.prefill_limit)
 
 
 class RankOutput(msgspec.Struct, array_like=True):
@@ -42,6 +45,7 @@ class RankOutput(msgspec.Struct, array_like=True):
     outputs: list[EngineOutput]
     stats: SchedulerStats
     busy: bool
+    prefill_tokens: int = 0
 
 
 class _RemoteConstraint:
@@ -88,7 +92,8 @@ class Rank:
                 msgspec.msgpack.encode(rank_input) if rank_input else b""
             ):
                 self._handle(msgspec.msgpack.decode(data, type=RankInput))
-            result = RankOutput(self.engine.step(), self.engine.load(), self.engine.busy)
+            engine = self.engine
+            result = RankOutput(engine.step(), engine.load(), engine.busy, engine.prefill_tokens)
             for output in result.outputs if self._constraints else ():
                 if output.finish_reason:
                     self._constraints.pop(output.request_id, None)
@@ -99,13 +104,17 @@ class Rank:
             return [msgspec.msgpack.decode(report, type=RankOutput) for report in reports]
 
     def _handle(self, rank_input: RankInput) -> None:
-        for replica, request in rank_input.adds:
+        for replica, job, request in rank_input.adds:
             if replica == self._replica:
                 if request.id in rank_input.masks:
                     self._constraints[request.id] = _RemoteConstraint()
-                self.engine.add(request, self._constraints.get(request.id))
+                self.engine.add(request, self._constraints.get(request.id), job)
         for request_id in rank_input.masks.keys() & self._constraints.keys():
             self._constraints[request_id].mask = rank_input.masks[request_id]
+        for request_id, is_held in rank_input.holds.items():
+            self.engine.hold(request_id, is_held)
+        if rank_input.prefill_limit:
+            self.engine.limit_prefill(rank_input.prefill_limit)
         for request_id in rank_input.cancels:
             self.engine.cancel(request_id)
             self._constraints.pop(request_id, None)

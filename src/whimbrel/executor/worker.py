@@ -15,7 +15,7 @@ from whimbrel.checkpoint import Source, open_checkpoint
 from whimbrel.core.errors import RankLost, WhimbrelError
 from whimbrel.core.progress import on_progress
 from whimbrel.engine.engine import Engine
-from whimbrel.engine.grammars import GrammarCompiler
+from whimbrel.executor.grammar_protocol import Vocabulary
 from whimbrel.executor.loop import EngineLoop
 from whimbrel.executor.messages import (
     Command,
@@ -62,15 +62,13 @@ class Worker:
         engine = start_engine(start.model, checkpoint, start.settings, self._on_rank_lost)
         if not isinstance(engine, Engine):
             self._exit_hook = engine.shutdown
-        # Now, since this holds the GIL and would freeze running streams later.
         ends: EndTokens = self._inbox.get()
-        started = time.perf_counter()
-        compiler = GrammarCompiler(checkpoint, engine.limits.vocab_size, ends.tokens)
-        logger.info("grammars: vocabulary indexed in %.2f s", time.perf_counter() - started)
+        # Now, since the files may change, and reading them later would hold up running streams.
+        vocabulary = Vocabulary(checkpoint.tokenizer_json(), engine.limits.vocab_size, ends.tokens)
         self._send(Ready(engine.limits, engine.capacity, engine.load()))
         on_progress(lambda: self._send(Progress()))
         self._is_ready = True
-        return EngineLoop(engine, lambda: compiler, self._inbox, self._send)
+        return EngineLoop(engine, lambda: vocabulary, self._inbox, self._send)
 
     def _listen(self) -> None:
         """Queue commands until the socket closes, which it does however the server ends."""
@@ -83,6 +81,7 @@ class Worker:
             pass
         except Exception:
             logger.exception("the engine could not read a command")
+            os._exit(1)
         self._exit_hook()
         os._exit(0)
 
@@ -105,4 +104,4 @@ if __name__ == "__main__":
     # systemd signals every process of a service, and the server needs this one while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # other ranks inherit it
     Worker(socket.socket(fileno=int(sys.argv[1]))).run()
-    os._exit(1)  # without waiting for a grammar that is still compiling
+    os._exit(1)  # without the exit hooks, which could wait for a lost device

@@ -1,10 +1,10 @@
 """The front end's side of the engine loop, wherever that loop runs."""
 
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import EngineStopped
@@ -16,8 +16,6 @@ from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.processor import InputProcessor
 from whimbrel.frontend.request_state import RequestState
-
-POLL_SECONDS = 0.1  # how often a wait for another thread checks that it can still end
 
 
 class EngineClient(ABC):
@@ -38,7 +36,6 @@ class EngineClient(ABC):
         # Called with the seconds between two outputs of one request.
         self.on_token_gap: Callable[[float], None] | None = None
         self._open: dict[int, tuple[RequestState, Handle]] = {}
-        self._lock = threading.Lock()  # held while a `RequestState` is fed or read
 
     def launch(self) -> None:  # noqa: B027 (a thread would only compete with the caller)
         """Begin any loading that can run while the front end reads the tokenizer."""
@@ -66,7 +63,7 @@ class EngineClient(ABC):
         by_grammar = defaultdict[Grammar | None, list[Request]](list)  # each compiles only once
         for choice in job.choices:
             by_grammar[choice.prompt.grammar].append(choice.state.request)
-        handle = Handle(job, self._lock, self.cancel, len(by_grammar.keys() - {None}))
+        handle = Handle(job, self.cancel, len(by_grammar.keys() - {None}))
         try:
             # Before the check, so that `stop` on another thread cannot miss them.
             self._open |= {each.state.request.id: (each.state, handle) for each in job.choices}
@@ -100,15 +97,10 @@ class EngineClient(ABC):
         match event:
             case Report(outputs, stats):
                 self.stats = stats
-                # A signal handler may interrupt a reader that has the lock, and wait in `close`.
-                while not self._lock.acquire(timeout=POLL_SECONDS):
-                    if self.stopped:
-                        return
-                try:
-                    for output in outputs:
-                        self._deliver(output)
-                finally:
-                    self._lock.release()
+                for output in outputs:
+                    if entry := self._open.get(output.request_id):  # or it was cancelled
+                        self.generated_tokens += len(output.tokens)
+                        entry[1].update(partial(self._deliver, output))
             case Accepted(request_id) if entry := self._open.get(request_id):
                 entry[1].on_accepted()
             case Ready():
@@ -118,7 +110,6 @@ class EngineClient(ABC):
         if (entry := self._open.get(output.request_id)) is None:
             return  # cancelled while this was on its way
         state, handle = entry
-        self.generated_tokens += len(output.tokens)
         if output.error:
             handle.cancel(output.exception())
             return

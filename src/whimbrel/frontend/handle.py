@@ -1,6 +1,7 @@
 """Reading, awaiting and cancelling a submitted job."""
 
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -19,10 +20,10 @@ class Handle:
     job's error. Leaving a `with` block cancels whatever is still running.
     """
 
-    def __init__(
-        self, job: Job, lock: threading.Lock, on_cancel: Callable[[Job], None], grammars: int
-    ) -> None:
-        self.job, self._lock, self._on_cancel = job, lock, on_cancel
+    def __init__(self, job: Job, on_cancel: Callable[[Job], None], grammars: int) -> None:
+        self.job, self._on_cancel = job, on_cancel
+        self._lock = threading.Lock()  # held while the job is fed or read
+        self._backlog: deque[Callable[[], None]] = deque()
         self._compiling = grammars
         self._unfinished = len(job.choices)
         self._is_streamed = self._is_cancelled = False
@@ -87,6 +88,14 @@ class Handle:
         elif self._wakeups.empty():
             self._wakeups.put(None)
 
+    def update(self, change: Callable[[], None]) -> None:
+        """Change the job now or, if it is being read, have the reader do so afterwards.
+
+        The engine must not wait: a signal handler may interrupt that read, and need the engine.
+        """
+        self._backlog.append(change)
+        self._catch_up()
+
     def on_accepted(self) -> None:
         self._compiling -= 1
         self.wake()
@@ -102,7 +111,17 @@ class Handle:
 
     def _read(self) -> list[Delta]:
         with self._lock:
-            return self.job.read()
+            deltas = self.job.read()
+        self._catch_up()
+        return deltas
+
+    def _catch_up(self) -> None:
+        while self._backlog and self._lock.acquire(blocking=False):
+            try:
+                while self._backlog:
+                    self._backlog.popleft()()
+            finally:
+                self._lock.release()
 
     def _raise_error(self) -> None:
         if self._error:

@@ -10,21 +10,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import GenerationError, WhimbrelError, describe
 from whimbrel.core.settings import EngineSettings
+from whimbrel.executor.grammar_protocol import Vocabulary
 from whimbrel.executor.loop import EngineLoop
 from whimbrel.executor.messages import Add, Cancel, Ready
 from whimbrel.executor.starting import AnyEngine, start_engine
-from whimbrel.frontend.client import POLL_SECONDS, EngineClient
+from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.processor import InputProcessor
 
-if TYPE_CHECKING:
-    from whimbrel.engine.grammars import GrammarCompiler
-
 logger = logging.getLogger("whimbrel.engine")
+
+_POLL_SECONDS = 0.1  # how often a wait for another thread checks that it can still end
 
 
 class ThreadClient(EngineClient):
@@ -39,6 +39,7 @@ class ThreadClient(EngineClient):
         self._inbox: SimpleQueue[Any] = SimpleQueue()
         self._engine: AnyEngine | None = None
         self._thread: threading.Thread | None = None  # a forked child has none until it needs one
+        self._spawning = threading.RLock()  # which a signal handler may enter again
 
     def start(self, checkpoint: Checkpoint, processor: InputProcessor) -> None:
         self._processor = processor
@@ -72,7 +73,7 @@ class ThreadClient(EngineClient):
         try:
             if thread := self._other_thread():
                 self._inbox.put(pause)
-                while thread.is_alive() and not arrived.wait(POLL_SECONDS):
+                while thread.is_alive() and not arrived.wait(_POLL_SECONDS):
                     pass
             engine = self._engine
             self.check()
@@ -84,7 +85,7 @@ class ThreadClient(EngineClient):
     def _send(self, command: Add | Cancel) -> None:
         self._inbox.put(command)
         if not self._thread and isinstance(command, Add):
-            with self._lock:
+            with self._spawning:
                 if not self._thread and self._engine:
                     self._spawn(partial(self._serve, self._engine))
 
@@ -115,7 +116,7 @@ class ThreadClient(EngineClient):
             self._serve(engine)
 
     def _serve(self, engine: AnyEngine) -> None:
-        with closing(EngineLoop(engine, self._make_compiler, self._inbox, self._receive)) as loop:
+        with closing(EngineLoop(engine, self._vocabulary, self._inbox, self._receive)) as loop:
             try:
                 loop.run()
             except WhimbrelError as error:
@@ -125,16 +126,14 @@ class ThreadClient(EngineClient):
                 self.stop(f"the engine failed with {describe(error)}")
             self._engine = None
 
-    def _make_compiler(self) -> "GrammarCompiler":
-        from whimbrel.engine.grammars import GrammarCompiler  # slow to import, and seldom needed
-
+    def _vocabulary(self) -> Vocabulary:
         processor = self._processor
-        return GrammarCompiler(processor, self.limits.vocab_size, processor.end_tokens)
+        return Vocabulary(processor.tokenizer_json(), self.limits.vocab_size, processor.end_tokens)
 
     def _adopt_in_child(self) -> None:
         """After a fork, keep the engine, and drop the parent's thread and requests."""
         inherited, self._inbox = self._inbox, SimpleQueue()
-        self._thread, self._lock = None, threading.Lock()
+        self._thread, self._spawning = None, threading.RLock()
         while not inherited.empty():
             if isinstance(command := inherited.get(), Cancel):
                 self._inbox.put(command)

@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Iterable
-from itertools import repeat, takewhile
-from operator import add
+from itertools import repeat
+from operator import add, attrgetter
 
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import Capacity
@@ -13,17 +12,19 @@ from whimbrel.core.step import NOT_FINITE, PENDING, GroupPlan, NewRequest, StepP
 from whimbrel.scheduler.groups import build_groups
 from whimbrel.scheduler.hashing import PromptHasher
 from whimbrel.scheduler.sequence import Sequence
+from whimbrel.scheduler.waiting import WaitingQueue
 
 _NOT_FINITE_ERROR = (
     "the model's logits are NaN or infinite: its weights are damaged or, in float16, its values "
     "pass 65,504 and need --dtype bfloat16"
 )
+_MOST_STRIKES = 3
 
 _Chunk = tuple[Sequence, int]  # with the number of its tokens that run
 
 
 class Scheduler:
-    """Plans steps for requests, which start by priority, and then in the order that they came.
+    """Plans steps for requests, which start in the order of a `WaitingQueue`.
 
     Plans are retired in order, and the next one may be made while one is in flight.
     """
@@ -36,9 +37,13 @@ class Scheduler:
         self._hash_prompt = PromptHasher(capacity.page_size)
         self._free_indices = list(reversed(range(capacity.max_num_seqs)))
         self._sequences: dict[int, Sequence] = {}  # until they end and their last step retires
-        self._waiting: deque[Sequence] = deque()
+        self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # oldest first
         self._preemptions = self._verified = self._accepted = 0
+        self.prefill_limit = capacity.step_tokens  # tokens in a step, while other jobs decode
+        self._lacks_room = False  # for the next waiting sequence
+        self._short_first = False  # true in every other step beside a long prefill
+        self._single_prefills = 0  # steps that take only one prefill, to find a failure's cause
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._sequences
@@ -52,7 +57,7 @@ class Scheduler:
         pool = self.groups[0].pool
         return SchedulerStats(
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=self._waiting.length,
             pages_in_use=pool.in_use,
             pages_total=pool.total,
             preemptions=self._preemptions,
@@ -60,7 +65,7 @@ class Scheduler:
             accepted=self._accepted,
         )
 
-    def add(self, request: Request, *, waits_for_host: bool = False) -> None:
+    def add(self, request: Request, job: int = 0, *, waits_for_host: bool = False) -> None:
         """Queue a request. One that `waits_for_host` never has two decodes in flight."""
         params = request.params
         room = self._capacity.context - len(request.prompt)
@@ -72,12 +77,16 @@ class Scheduler:
         tokens = list(request.prompt)
         hashes = self._hash_prompt(request, long_rope=0 < switch < len(tokens))
         max_cached = min(switch, context) if len(tokens) <= switch else context
-        sequence = Sequence(request, tokens, hashes, limit, stop_tokens, waits_for_host, max_cached)
-        self._sequences[request.id] = sequence
-        later = takewhile(
-            lambda other: other.request.params.priority > params.priority, reversed(self._waiting)
+        sequence = Sequence(
+            request, tokens, hashes, limit, stop_tokens, waits_for_host, max_cached, job
         )
-        self._waiting.insert(len(self._waiting) - len(list(later)), sequence)
+        self._sequences[request.id] = sequence
+        self._waiting.add(sequence)
+
+    def hold(self, request_id: int, is_held: bool) -> None:
+        """Leave a request that `waits_for_host` out of plans, or let it back in."""
+        if sequence := self._sequences.get(request_id):
+            sequence.is_held = is_held
 
     def cancel(self, request_id: int) -> None:
         sequence = self._sequences.get(request_id)
@@ -86,6 +95,9 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         """The next step. It is empty if nothing can run until a step in flight retires."""
+        greedy = self._lacks_room and self._waiting.over_share(self._running)
+        if greedy and not self._preempt(greedy):
+            return StepPlan()
         groups = {it.kind: GroupPlan(it.table_updates, it.page_copies) for it in self.groups}
         plan = StepPlan(groups=groups, budget=self._capacity.step_tokens)
         # Decodes go first, so that a long prompt never holds up a running stream.
@@ -101,9 +113,9 @@ class Scheduler:
                     decodes.append(sequence)
         plan.budget -= len(decodes)
         _add_chunks(plan, zip(decodes, repeat(1)))
-        if prefills or self._waiting:
+        if prefills or self._waiting.length:
             chunks = self._plan_prefills(prefills, plan)
-            if prefills and not (decodes or chunks) and self._preempt_youngest():
+            if prefills and not (decodes or chunks) and self._preempt(self._running[-1]):
                 return self.plan()
             _add_chunks(plan, sorted(chunks, key=lambda chunk: chunk[1] > 1))
         return plan
@@ -155,11 +167,29 @@ class Scheduler:
                 outputs.append(output)
         return outputs
 
-    def abandon(self, plan: StepPlan) -> None:
-        """Retire a plan that failed to run, and cancel its requests."""
-        for request in plan.requests:
-            self.cancel(request.id)
-        self.retire(plan, StepResult([[] for _ in plan.requests]))
+    def abandon(self, failed: StepPlan, in_flight: Iterable[StepPlan] = ()) -> list[int]:
+        """Retire a plan that failed, and all others in flight. Return the requests to blame.
+
+        The suspects are its prefills or, if it has none, its decodes. A lone suspect is cancelled.
+        Everything else goes back to the queue, to be computed again one prefill at a time.
+        """
+        own = [self._sequences[request.id] for request in failed.requests]
+        suspects = [each for each in own if each.computed < len(each.tokens) - 1] or own
+        for sequence in suspects:
+            sequence.strikes += _MOST_STRIKES if len(suspects) == 1 else 1
+        blamed = [each.request.id for each in suspects if each.strikes >= _MOST_STRIKES]
+        for request_id in blamed:
+            self.cancel(request_id)
+        touched = {request.id for plan in (failed, *in_flight) for request in plan.requests}
+        for request_id in sorted(touched, reverse=True):
+            sequence = self._sequences[request_id]
+            sequence.steps = sequence.pending = 0
+            if sequence.status == "ended":
+                self._forget_if_retired(sequence)
+            else:
+                self._requeue(sequence)
+        self._single_prefills = 0 if len(suspects) == 1 else len(touched)
+        return blamed
 
     def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Allocate a decode's next page, preempting the youngest sequences (even it) as needed.
@@ -170,46 +200,63 @@ class Scheduler:
             if self._can_allocate(sequence, sequence.planned + 1):
                 self._allocate(sequence, sequence.planned + 1, plan)
                 break
-            if not self._preempt_youngest():
+            if not self._preempt(self._running[-1]):
                 return False
         return True
 
     def _plan_prefills(self, prefills: list[Sequence], plan: StepPlan) -> list[_Chunk]:
-        """Spend what is left of the budget on running prefills, and then on waiting requests."""
-        chunks = []
+        """Spend what is left of the budget on running prefills, and then on waiting requests.
+
+        Beside a prefill of many steps, every other step goes to the shortest first.
+        """
+        is_shared, left, chunks = self._waiting.is_shared, plan.budget, []
+        if is_shared and len(prefills) < len(self._running):
+            plan.budget = min(left, self.prefill_limit)
+        offered, self._lacks_room = plan.budget, not self._free_indices
+        is_long = is_shared and any(each.gap > offered for each in prefills)
+        self._short_first = is_long and not self._short_first
+        if self._short_first:
+            prefills.sort(key=attrgetter("gap"))
+            chunks += self._admit_waiting(plan, longest=prefills[0].gap // 2)
+        expected = len(chunks) + len(prefills)
         for sequence in prefills:
             if count := self._chunk_length(sequence, plan):
-                self._allocate(sequence, sequence.planned + count, plan)
-                plan.budget -= count
-                chunks.append((sequence, count))
-        if len(chunks) == len(prefills) and self._waiting and self._free_indices:
-            chunks += self._admit_waiting(plan)
+                chunks.append(self._take_chunk(sequence, count, plan))
+        if len(chunks) == expected and self._waiting.length and self._free_indices:
+            chunks += self._admit_waiting(plan, longest=self._capacity.context)
+        plan.prefill_tokens = offered - plan.budget
+        plan.budget = left - plan.prefill_tokens
         return chunks
 
-    def _admit_waiting(self, plan: StepPlan) -> list[_Chunk]:
-        """Admit requests in order. One whose prefix is being computed lets others pass."""
-        waiting, size, passed, chunks = self._waiting, self._capacity.page_size, 0, []
+    def _admit_waiting(self, plan: StepPlan, longest: int) -> list[_Chunk]:
+        """Admit requests in order. One that is too long, or is about to hit, lets others pass."""
+        waiting, size, chunks = self._waiting, self._capacity.page_size, []
         prefills = [each for each in self._running if each.computed < len(each.hashes.pages) * size]
-        while (
-            plan.budget > 0
-            and self._free_indices
-            and passed < min(len(waiting), self._capacity.max_num_seqs)
-        ):
-            sequence = waiting[passed]
+        passed: list[Sequence] = []
+        while plan.budget > 0 and self._free_indices and waiting.length:
+            passed.append(sequence := waiting.pop())
             sequence.planned = sequence.computed = self._longest_hit(sequence)
-            if self._is_about_to_hit(sequence, prefills):
-                passed += 1
-                continue
+            if not 0 < sequence.gap <= longest or self._is_about_to_hit(sequence, prefills):
+                if len(passed) < self._capacity.max_num_seqs:
+                    continue
+                break
             verdicts = [group.can_admit(sequence) for group in self.groups]
             if not all(verdicts) or not (count := self._chunk_length(sequence, plan)):
+                self._lacks_room = True
                 break
-            del waiting[passed]
-            self._start(sequence, plan)
-            self._allocate(sequence, sequence.planned + count, plan)
-            plan.budget -= count
-            chunks.append((sequence, count))
+            self._start(passed.pop(), plan)
+            chunks.append(self._take_chunk(sequence, count, plan))
             prefills.append(sequence)
+        for sequence in reversed(passed):
+            waiting.put_back(sequence)
         return chunks
+
+    def _take_chunk(self, sequence: Sequence, count: int, plan: StepPlan) -> _Chunk:
+        self._allocate(sequence, sequence.planned + count, plan)
+        plan.budget -= count
+        if self._single_prefills:
+            self._single_prefills, plan.budget = self._single_prefills - 1, 0
+        return sequence, count
 
     def _longest_hit(self, sequence: Sequence) -> int:
         """The longest prefix, in tokens, that every group can serve.
@@ -256,6 +303,7 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_time = sequence.planned, time.perf_counter()
         self._running.append(sequence)
+        self._waiting.start(sequence)
         tokens, switch = sequence.tokens, self._capacity.rope_switch
         offset = switch if len(tokens) > switch else 0
         plan.new_requests.append(NewRequest(sequence.request, sequence.req_index, tokens, offset))
@@ -304,15 +352,16 @@ class Scheduler:
         size = self._capacity.page_size
         sequence.next_commit = (sequence.computed // size + 1) * size
 
-    def _preempt_youngest(self) -> bool:
-        """Send the youngest sequence back to the queue, unless a step is in flight.
+    def _preempt(self, victim: Sequence) -> bool:
+        """Send a running sequence back to the queue, unless a step is in flight.
 
         Its full pages stay in the prefix cache, so it resumes cheaply if they last.
         """
         if any(sequence.steps for sequence in self._sequences.values()):
             return False
-        self._requeue(self._running[-1])
+        self._requeue(victim)
         self._preemptions += 1
+        self._short_first = True  # so that the next step is the oldest's, which must progress
         return True
 
     def _requeue(self, sequence: Sequence) -> None:
@@ -320,11 +369,11 @@ class Scheduler:
         self._running.remove(sequence)
         self._free(sequence)
         sequence.status = "waiting"
-        self._waiting.appendleft(sequence)
+        self._waiting.requeue(sequence)
 
     def _end(self, sequence: Sequence) -> None:
+        self._waiting.remove(sequence)
         if sequence.status == "waiting":
-            self._waiting.remove(sequence)
             del self._sequences[sequence.request.id]
         else:
             self._running.remove(sequence)
@@ -340,6 +389,7 @@ class Scheduler:
         for group in self.groups:
             group.free(sequence)
         self._free_indices.append(sequence.req_index)
+        self._lacks_room = False
 
 
 def _add_chunks(plan: StepPlan, new: Iterable[_Chunk]) -> None:

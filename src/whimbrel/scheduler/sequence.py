@@ -21,6 +21,7 @@ class Sequence:
     stop_tokens: frozenset[int]
     waits_for_host: bool  # its next step cannot be planned until the last token is confirmed
     max_cached: int  # the context; or `Capacity.rope_switch`, until it is longer than that
+    job: int  # shared by the sequences of one caller
 
     status: Status = "waiting"
     req_index: int = -1
@@ -28,6 +29,8 @@ class Sequence:
     planned: int = 0  # tokens that are in the caches, or will be
     computed: int = 0  # tokens that are in the caches
     steps: int = 0  # in flight
+    is_held: bool = False  # it waits for the host, whose next mask is late
+    strikes: int = 0  # the failed steps that it may have caused
 
     # These two keep cache groups out of a decode, except at a page border.
     allocated: int = 0  # the page border up to which every group has room
@@ -40,7 +43,7 @@ class Sequence:
     @property
     def gap(self) -> int:
         """The number of tokens that could run now."""
-        if self.pending and self.waits_for_host:
+        if self.waits_for_host and (self.pending or self.is_held):
             return 0
         known = len(self.tokens) + self.pending
         if known == self.limit > len(self.request.prompt):

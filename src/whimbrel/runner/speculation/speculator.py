@@ -29,8 +29,8 @@ from whimbrel.runner.speculation.recurrence import RecurrentCall, commit_rows, k
 
 _LONGEST_PAUSE = 16  # steps
 
-Advance = Callable[[int, int], Array]
-"""A function that gives a request's constraint a token, and returns the next token mask."""
+Advance = Callable[[int, int], Array | None]
+"""A function that gives a request's constraint a token, and returns the next mask unless late."""
 
 
 class _Scored(NamedTuple):
@@ -188,12 +188,15 @@ class Speculator:
     ) -> None:
         """Advance the grammars by one level of the walk. They live on the host, so this waits."""
         walking, tokens = (self._ops.read(each)().tolist() for each in (tree.req_indices, sampled))
-        rows = zip(plan.requests, plan.chunks.req_indices, walking, tokens, strict=False)
-        going_on = {
-            request.id: advance(request.id, token)
-            for request, req_index, walks_as, token in rows
-            if walks_as == req_index and request.id in masks  # a walk that ended became padding
-        }
+        going_on = {}
+        for row, request in enumerate(plan.requests):
+            # A walk that ended became padding, and a late mask ends one.
+            if walking[row] == plan.chunks.req_indices[row] and request.id in masks:
+                if (mask := advance(request.id, tokens[row])) is not None:
+                    going_on[request.id] = mask
+                else:
+                    walking[row] = self._graphs.capacity.max_num_seqs
+                    self._ops.write(tree.req_indices, np.array(walking, np.int32))
         self._runner.sampling_states.allow(plan, going_on)
 
     def _collect(self, plan: StepPlan, tree: Tree, logits: Tensor) -> StepResult:
