@@ -105,7 +105,7 @@ const int32_t* check_request(const AttentionArgs& args, int request) {
   check_index("query offset", begin, end + 1L);
   check_index("page table offset", table, args.page_table_size + 1L);
   check_index("key length", keys, long{args.page_table_size - table} * kPageSize + 1);
-  if (args.causal) check_index("query count", end - begin, keys + 1L);
+  if (args.causal || args.window) check_index("query count", end - begin, keys + 1L);
   for (int i = 0; i < divide_up(keys, kPageSize); ++i) {
     check_index("page", args.pages[table + i], args.cache.pages);
   }
@@ -116,7 +116,7 @@ const int32_t* check_request(const AttentionArgs& args, int request) {
 Span blocks_seen(const AttentionArgs& args, const AttentionItem& item) {
   int first = item.keys;
   for (int token = item.tokens.begin; token < item.tokens.end && first > 0; ++token) {
-    first = std::min(first, args.ranges(args.path(item, token)).begin);
+    first = std::min(first, args.ranges(item, token, args.path(item, token)).begin);
   }
   return {first / kKeyBlock, divide_up(item.keys, kKeyBlock)};
 }
@@ -131,8 +131,10 @@ void plan_attention(const AttentionArgs& args, int, std::byte*) {
     for (int head = 0; head < args.cache.kv_heads; ++head) {
       for (int first = queries.begin; first < queries.end; first += args.tile) {
         const Span tokens{first, std::min(first + args.tile, queries.end)};
-        const int keys = args.key_lengths[request] - (args.causal ? queries.end - tokens.end : 0);
-        AttentionItem item{tokens, {}, head, keys, pages, -1};
+        const int length = args.key_lengths[request], later = queries.end - tokens.end;
+        const int ahead = args.causal ? 0 : args.window ? args.window - 1 : later;
+        const int keys = length - std::max(later - ahead, 0), shift = length - queries.end;
+        AttentionItem item{tokens, {}, head, keys, pages, -1, shift};
         for (int token = first; args.masks && token < tokens.end; ++token) {
           if (!args.path(item, token).is_valid()) throw_out_of_range("mask", args.masks[token], 0);
         }
@@ -146,7 +148,8 @@ void plan_attention(const AttentionArgs& args, int, std::byte*) {
         item.partial = partials;
         args.merges[plan.merges++] = item;
         for (int block = blocks.begin; block < blocks.end; ++block, partials += tokens.size()) {
-          args.items[plan.items++] = {tokens, {block, block + 1}, head, keys, pages, partials};
+          args.items[plan.items++] = {tokens, {block, block + 1}, head, keys,
+                                      pages,  partials,           shift};
         }
       }
     }
@@ -220,7 +223,7 @@ Result<float> attention(Cpu& cpu, const Floats3& q, const OwnedCache& owned, nb:
   args.window = positive_or_zero<int>(variant, "window");
   args.chunk = positive_or_zero<int>(variant, "chunk");
   args.causal = field<bool>(variant, "causal");
-  require(args.causal || !(args.window || args.chunk), "a window or a chunk must be causal");
+  require(args.causal || !args.chunk, "a chunk must be causal");
   args.sinks = optional_vector_field<float>(variant, "sinks", heads);
   args.masks = args.causal ? optional_vector_field<int32_t>(batch, "masks", tokens) : nullptr;
   args.tokens = tokens;

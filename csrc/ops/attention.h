@@ -82,6 +82,7 @@ struct AttentionItem {
   int keys;  // how many the last of `tokens` can attend to
   const int32_t* pages;
   int partial;  // in tokens: where a split item stores its partial result, or -1
+  int shift;    // a token's position less its index in the batch, if attention is not causal
 };
 
 // The task counts that `plan_attention` computes.
@@ -118,7 +119,11 @@ struct AttentionArgs {
   }
 
   // The range of keys that a token attends to, before its tree mask is applied.
-  Span ranges(const Path& path) const {
+  Span ranges(const AttentionItem& item, int token, const Path& path) const {
+    if (!causal && window) {
+      const int begin = token + item.shift - window + 1, end = token + item.shift + window;
+      return {begin > 0 ? begin : 0, end < item.keys ? end : item.keys};
+    }
     const int position = path.position();
     const int in_window = window && position >= window ? position - window + 1 : 0;
     const int in_chunk = chunk ? position / chunk * chunk : 0;

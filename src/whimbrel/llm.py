@@ -21,6 +21,13 @@ from whimbrel.frontend.frontend import Frontend
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.model_tokenizer import ModelTokenizer
+from whimbrel.frontend.pooling import Embedding, PoolingJob, Scoring
+from whimbrel.frontend.pooling_results import (
+    EmbeddingRequestOutput,
+    ScoringRequestOutput,
+    collect_embeddings,
+    collect_scores,
+)
 from whimbrel.frontend.results import RequestOutput, collect
 from whimbrel.frontend.thread_client import ThreadClient
 from whimbrel.media.transcript import Transcript
@@ -170,6 +177,43 @@ class LLM(BaseLLM):
             raise RequestError("stream gives one answer, so n must be 1", "n")
         return self._stream(job)
 
+    def embed(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embed texts or lists of token ids, as one batch. The results are in their order."""
+        several: Any = [prompts] if _is_one_prompt(prompts) else prompts
+        request = Embedding(
+            inputs=[_unwrapped(prompt) for prompt in several],
+            dimensions=dimensions,
+            prompt_name=prompt_name,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+        )
+        return collect_embeddings(self._pool(request, use_tqdm))
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[ScoringRequestOutput]:
+        """Score one query against each document, or two lists pair by pair."""
+        request = Scoring(
+            queries=queries,
+            documents=documents,
+            instruction=instruction,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+        )
+        return collect_scores(self._pool(request, use_tqdm))
+
     def transcribe(
         self,
         audio: bytes | str | os.PathLike[str],
@@ -195,6 +239,13 @@ class LLM(BaseLLM):
             self._frontend.submit(job).wait(report)
         finally:
             self._client.cancel(job)
+
+    def _pool(self, request: Embedding | Scoring, use_tqdm: bool) -> PoolingJob:
+        job = self._frontend.prepare_pooling(request)
+        shown = use_tqdm and job.choices
+        with _progress_bar(len(job.choices), "texts") if shown else nullcontext() as report:
+            self._finish(job, report)
+        return job
 
     def _run(self, job: Job, use_tqdm: bool) -> list[RequestOutput]:
         bar = _progress_bar(len(job.choices)) if use_tqdm and job.choices else nullcontext()
@@ -226,7 +277,7 @@ def _engine_settings(given: Mapping[str, Any]) -> EngineSettings:
 
 
 @contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[int], object]]:
+def _progress_bar(total: int, unit: str = "answers") -> Iterator[Callable[[int], object]]:
     """Show on stderr how many answers are done. It starts no thread, and leaves stdout alone."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -239,7 +290,7 @@ def _progress_bar(total: int) -> Iterator[Callable[[int], object]]:
         redirect_stdout=False,
         redirect_stderr=False,
     ) as bar:
-        task = bar.add_task("answers", total=total)
+        task = bar.add_task(unit, total=total)
         yield lambda done: bar.update(task, completed=done, refresh=True)
         bar.update(task, completed=total)
 

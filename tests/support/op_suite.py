@@ -46,6 +46,7 @@ VARIANTS = {
     "chunk": Variant(chunk=50),
     "capped, with sinks": Variant(soft_cap=1.5, sinks=np.array([2, -1, 5, -np.inf], np.float32)),
     "cross": Variant(causal=False),
+    "two-sided window": Variant(causal=False, window=9),
 }
 _RANDOM = np.random.default_rng(0)
 ROUTINGS = {

@@ -218,7 +218,7 @@ class Attender {
     const int base = block * kKeyBlock;
     for (int r = 0, token = first / args_.group, head = first % args_.group; r < Height; ++r) {
       const Path path = args_.path(item_, item_.tokens.begin + token);
-      const Span all = args_.ranges(path);
+      const Span all = args_.ranges(item_, item_.tokens.begin + token, path);
       const Span own{max(all.begin - base, 0), min(all.end - base, kKeyBlock)};
       row_ranges[r] = {own, {path.own - base, path.mask}};
       if (own.size() > 0) keys = {min(keys.begin, own.begin), max(keys.end, own.end)};

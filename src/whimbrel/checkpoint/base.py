@@ -146,6 +146,10 @@ class Checkpoint(ABC):
         """Read a tensor of any shape as float32."""
         return self.vector(name, math.prod(shape)).reshape(shape)
 
+    def module_array(self, folder: str, name: str, shape: tuple[int, ...]) -> Array:
+        """Read a tensor as float32, from the folder of a sentence-transformers module."""
+        raise CheckpointError(f"the module {folder} is missing")
+
     def ids(self, name: str, shape: tuple[int, ...]) -> Array:
         """Read a tensor of integers as int64."""
         raise CheckpointError(f"tensor {name} is missing")

@@ -45,6 +45,9 @@ class DummyCheckpoint(FolderCheckpoint):
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
         return np.ones(shape, np.float32)
 
+    def module_array(self, folder: str, name: str, shape: tuple[int, ...]) -> Array:
+        return self.array(name, shape)
+
     def ids(self, name: str, shape: tuple[int, ...]) -> Array:
         return np.broadcast_to(np.arange(shape[-1]), shape)
 

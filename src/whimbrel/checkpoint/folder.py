@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
-from whimbrel.checkpoint import formats
+from whimbrel.checkpoint import formats, sentence_files
 from whimbrel.checkpoint.base import Checkpoint, Json
 from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, replaced_parts, sampled_digest
 from whimbrel.checkpoint.file import CheckpointFile
@@ -54,6 +55,8 @@ class FolderCheckpoint(Checkpoint):
         self.config = read_json(folder / "config.json")
         if settings := formats.find_settings(folder, self.config):
             self.config["quantization_config"] = settings
+        if pipeline := sentence_files.read_pipeline(folder, self.config):
+            self.config[sentence_files.PIPELINE] = msgspec.to_builtins(pipeline)
         self.generation_config = read_json(folder / "generation_config.json", optional=True)
 
     @cached_property
@@ -68,7 +71,8 @@ class FolderCheckpoint(Checkpoint):
 
     def fingerprint(self) -> bytes:
         digest = hashlib.blake2b(sampled_digest(self.weight_files, FINGERPRINT_SAMPLES))
-        for pattern in _FINGERPRINTED + (TEKKEN_FILE,) * uses_tekken(self.folder):
+        pooling = sentence_files.FILES if sentence_files.PIPELINE in self.config else ()
+        for pattern in _FINGERPRINTED + (TEKKEN_FILE,) * uses_tekken(self.folder) + pooling:
             for file in map(CheckpointFile, sorted(self.folder.glob(pattern))):
                 digest.update(file.read(0, file.size))
         digest.update(replaced_parts(self))
@@ -111,6 +115,9 @@ class FolderCheckpoint(Checkpoint):
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
         module, _, part = name.rpartition(".")
         return StoredModule(self.tensors, module).read(part, shape).astype(np.float32)
+
+    def module_array(self, folder: str, name: str, shape: tuple[int, ...]) -> Array:
+        return TensorFiles(self.folder / folder, Usage()).read(name, shape).astype(np.float32)
 
     def ids(self, name: str, shape: tuple[int, ...]) -> Array:
         values = self.tensors.read(name, shape)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 from urllib.parse import quote
 
+from whimbrel.checkpoint import sentence_files
 from whimbrel.checkpoint.file import RemoteFile
 from whimbrel.checkpoint.gguf_names import choose_files, model_files
 from whimbrel.checkpoint.json_file import read_json
@@ -27,11 +28,15 @@ _Need: TypeAlias = Literal["model", "draft", "config", "tokenizer"]
 
 # Data only: code in a repository is never fetched, let alone run.
 _TEMPLATES = "additional_chat_templates/*.jinja"
-_FETCHED = ("*.json", "*.jinja", "LICENSE*", TIKTOKEN_FILE, _TEMPLATES)
+_FETCHED = ("*.json", "*.jinja", "LICENSE*", TIKTOKEN_FILE, _TEMPLATES, *sentence_files.FILES)
 # Of those, the ones that we read. A cached copy that lacks one of them is not complete.
-_CONFIG_FILES = ("config.json", "hf_quant_config.json", "quant_config.json", "quantize_config.json")
+_CONFIG_FILES = (
+    *("config.json", "hf_quant_config.json", "quant_config.json", "quantize_config.json"),
+    *sentence_files.SETTINGS_FILES,
+)
 _MODEL_FILES = (
     *_CONFIG_FILES,
+    *sentence_files.FILES,
     "generation_config.json",
     *TOKENIZER_FILES,
 )

@@ -44,6 +44,14 @@ class MediaSpan:
 
 
 @dataclass(frozen=True, slots=True)
+class Pooling:
+    """The parts of a prompt that is to be embedded or scored, instead of answered."""
+
+    start: int = 0  # the tokens before this are left out of pooling
+    second_start: int | None = None  # in a pair, the tokens from here on have token type 1
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One prompt and one answer. The caller splits `params.n` and watches for `params.stop`."""
 
@@ -59,6 +67,7 @@ class Request:
     # prompt's. Recurrent state is saved there.
     borders: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()  # `params.bad_words`, as tokens
+    pooling: Pooling | None = None  # with it, `params.max_tokens` is 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +94,7 @@ class EngineOutput:
     error_field: str | None = None  # set if the request itself is at fault
     # In the first output: the time since the request's first step was planned.
     prefill_seconds: float = field(default=0.0, compare=False)
+    pooled: bytes = b""  # float32: the vector or the score of a request with `pooling`
 
     @classmethod
     def failure(cls, request_id: int, error: Exception) -> Self:
@@ -125,6 +135,18 @@ class Limits:
     vocab_size: int
     encoder_input_bytes: int = 0  # if the model has an encoder
     wants_borders: bool = False  # whether `Request.borders` has any effect
+    pools: bool = False  # whether the model embeds or scores, instead of generating
+
+    def check_task(self, *, pools: bool) -> None:
+        """Raise `RequestError` unless the model does this kind of work."""
+        if pools != self.pools:
+            raise RequestError(
+                "this model does not generate: use /v1/embeddings, /v1/rerank or /v1/score, or "
+                "whimbrel embed, LLM.embed or LLM.score"
+                if self.pools
+                else "this model does not embed or score: use an embedding model or a reranker",
+                "model",
+            )
 
     def check(self, prompt: list[int], params: SamplingParams, audio: bytes | None = None) -> None:
         """Raise `RequestError` unless this request can run whole. `audio` is its encoder input."""
@@ -139,10 +161,10 @@ class Limits:
         if not prompt:
             raise RequestError("the prompt is empty", "prompt")
         self._check_length(len(prompt), params.max_tokens)
-        self._check_ids("prompt", prompt)
-        self._check_ids("stop_token_ids", params.stop_token_ids or ())
-        self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
-        self._check_ids("logit_bias", params.logit_bias or ())
+        self.check_ids("prompt", prompt)
+        self.check_ids("stop_token_ids", params.stop_token_ids or ())
+        self.check_ids("allowed_token_ids", params.allowed_token_ids or ())
+        self.check_ids("logit_bias", params.logit_bias or ())
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self.vocab_size:
                 message = f"{name} is {count}, but the vocabulary has {self.vocab_size} tokens"
@@ -163,7 +185,7 @@ class Limits:
                 prompt + max_tokens,
             )
 
-    def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
+    def check_ids(self, name: str, tokens: Iterable[int]) -> None:
         for token in tokens:
             if not 0 <= token < self.vocab_size:
                 raise RequestError(

@@ -231,6 +231,7 @@ class EngineSettings:
         has_encoder: bool = False,
         compresses_cache: bool = False,
         has_state: bool = False,
+        pools: bool = False,
     ) -> None:
         """Refuse flags that conflict with each other or with the model, before anything loads."""
         max_num_seqs, budget = self.max_num_seqs, self.max_num_batched_tokens
@@ -297,6 +298,9 @@ class EngineSettings:
                 has_encoder and self.speculative
             ),
             "tp does not apply to models with an encoder": has_encoder and self.tp > 1,
+            "speculative and tp do not apply to models that embed or score": (
+                pools and (self.speculative or self.tp > 1)
+            ),
         }
         for reason, applies in refusals.items():
             if applies:
@@ -315,6 +319,12 @@ class Capacity:
     # With LongRoPE, the length past which a request uses other frequencies for all of its tokens.
     # Its positions are then raised by this much, to reach their rows in RoPE's table.
     rope_switch: int = 0
+    whole_prompts: bool = False  # if so, a prompt is never cut: one past the budget runs alone
+
+    @property
+    def largest_step(self) -> int:
+        """The most tokens in one step."""
+        return max(self.step_tokens, self.context) if self.whole_prompts else self.step_tokens
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -119,3 +119,4 @@ class StepResult:
     tokens: list[list[int]]  # those sampled; all but a chunk's last are in the cache
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # of `tokens`, if wanted
     scores: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # of `Chunks.targets`
+    pooled: dict[int, bytes] = field(default_factory=dict)  # as in `EngineOutput`

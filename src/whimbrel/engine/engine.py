@@ -59,6 +59,7 @@ class Engine:
 
     def add(self, request: Request, constraint: Constraint | None = None, job: int = 0) -> None:
         """Queue a request, whose id must be new. Those of one `job` get one share of the engine."""
+        self.limits.check_task(pools=request.pooling is not None)
         self.limits.check(request.prompt, request.params, request.encoder_input)
         if request.id in self._scheduler:
             raise ValueError(f"request id {request.id} is in use")

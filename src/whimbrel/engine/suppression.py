@@ -33,7 +33,7 @@ class Suppression:
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         # Whisper's requests carry these rules in their scripts.
-        config = {} if limits.encoder_input_bytes else checkpoint.generation_config
+        config = {} if limits.encoder_input_bytes or limits.pools else checkpoint.generation_config
         given = {name: value for name, value in config.items() if value is not None}
         try:
             self._settings = settings = msgspec.convert(given, _Settings)

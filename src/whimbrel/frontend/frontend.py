@@ -14,6 +14,7 @@ from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
+from whimbrel.frontend.pooling import Embedding, PoolingJob, Scoring, open_pooling
 from whimbrel.frontend.pricing import reserve_prompt
 from whimbrel.frontend.processor import InputProcessor, Prompt
 from whimbrel.frontend.transcriber import Transcriber
@@ -42,6 +43,7 @@ class Frontend:
         try:
             self.processor = InputProcessor(checkpoint, chat_template, client.settings)
             self._transcriber = Transcriber(checkpoint, self.processor)
+            self._pooling = open_pooling(checkpoint, self.processor, chat_template)
             logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
             client.start(checkpoint, self.processor)
         except BaseException:
@@ -58,6 +60,7 @@ class Frontend:
         """
         arrival, all_params = time.perf_counter(), request.params
         self.client.check()
+        self.client.limits.check_task(pools=False)
         if all_params is None:
             given = {name: value for name, value in request.sampling.items() if value is not None}
             shared = self.default_params(**{"max_tokens": None} | given)
@@ -96,6 +99,14 @@ class Frontend:
                 yield Job([(prompt, [state]) for prompt, state in group], arrival)
 
         return transcript, jobs()
+
+    def prepare_pooling(self, request: Embedding | Scoring) -> PoolingJob:
+        """Tokenise texts to embed or pairs to score, and check every limit. It starts nothing."""
+        self.client.check()
+        self.client.limits.check_task(pools=True)
+        assert self._pooling
+        salt = self._cache_epoch + (request.cache_salt or "") or None
+        return self._pooling.prepare(request, self.client.limits, salt)
 
     def submit(self, job: Job) -> Handle:
         return self.client.submit(job)

@@ -82,7 +82,7 @@ class InputProcessor:
         self.special_tokens = named_tokens(config)
         self._formats: dict[str, ChatFormat] = {}  # by the template's source
         self._control_tokens: dict[ChatFormat, ControlTokens] = {}
-        self._ids = itertools.count()
+        self.request_ids = itertools.count()
         self._model_type = str(checkpoint.config.get("model_type"))
         self._vocab_size = text_config(checkpoint.config).get("vocab_size")
 
@@ -243,7 +243,7 @@ class InputProcessor:
                 changes["seed"] = (int(params.seed) + index * _SEED_STRIDE) % 2**64
             own = replace(params, **changes)
             request = Request(
-                next(self._ids),
+                next(self.request_ids),
                 prompt.tokens,
                 own,
                 cache_salt,

@@ -29,6 +29,7 @@ class RequestState:
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []  # from the second token
         self.cached_tokens = 0
+        self.pooled = b""  # as in `EngineOutput`
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
         self.first_token_time = 0.0  # from time.perf_counter(); 0 until it happens
@@ -59,7 +60,7 @@ class RequestState:
         if not self.first_token_time:
             self.first_token_time = self.last_token_time
             self.prefill_seconds = output.prefill_seconds
-            self.cached_tokens = output.cached_tokens
+            self.cached_tokens, self.pooled = output.cached_tokens, output.pooled
             self.prompt_logprobs = list(output.prompt_logprobs)
         self.tokens += output.tokens
         self.logprobs += output.logprobs

@@ -15,10 +15,12 @@ from whimbrel.layers.scope import Scope
 from whimbrel.loader.device import withheld_memory
 from whimbrel.loader.estimate import draft_bytes
 from whimbrel.loader.footprint import check_fit
-from whimbrel.loader.sizing import allocate_caches, wanted_capacity
+from whimbrel.loader.sizing import allocate_caches, wanted_capacity, with_whole_prompts
 from whimbrel.models import read_config
+from whimbrel.models.pooling.base import PoolingModel
 from whimbrel.ops.backend import Backend
 from whimbrel.runner import Runner
+from whimbrel.runner.pooling import PoolingRunner
 from whimbrel.runner.speculation import Speculator, load_speculation
 
 logger = logging.getLogger(__name__)
@@ -38,6 +40,8 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     wanted = wanted_capacity(settings, ops, config.context)
     if wanted.context > config.rope_switch:
         wanted = replace(wanted, rope_switch=config.rope_switch)
+    if config.whole_prompts:
+        wanted = with_whole_prompts(wanted, ops)
     checkpoint.rename(config.tensor_name)
 
     scope = Scope(
@@ -62,6 +66,8 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     logger.info("weights: loaded in %.2f s (%s, %s)", seconds, form, ops.description)
 
     new_runner = partial(Runner, model, scope, vocab_size=config.vocab_size)
+    if isinstance(model, PoolingModel):
+        new_runner = partial(PoolingRunner, model, scope)
     tail = speculation.shape.tail if speculation else 0
     capacity = allocate_caches(settings, scope, wanted, tail, new_runner, withheld)
     runner = new_runner(capacity)
@@ -69,4 +75,4 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     speculator = Speculator(speculation, runner, adaptive=adaptive) if speculation else None
     snapshots = settings.prefix_cache and "state" in runner.page_tables
     limits = Limits(capacity.context, config.vocab_size, model.encoder_input_bytes, snapshots)
-    return Loaded(runner, speculator, limits)
+    return Loaded(runner, speculator, replace(limits, pools=config.pools))

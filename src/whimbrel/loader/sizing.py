@@ -44,6 +44,14 @@ def wanted_capacity(settings: EngineSettings, ops: Backend, model_context: int) 
     return Capacity(context, ops.page_size, step_tokens, max_num_seqs, (full,))
 
 
+def with_whole_prompts(wanted: Capacity, ops: Backend) -> Capacity:
+    """The sizes for a model that never cuts a prompt. Only the steps in flight then hold pages."""
+    wanted = replace(wanted, whole_prompts=True)
+    each = wanted.pages_for(wanted.largest_step) + 2 * wanted.max_num_seqs  # with partial and spare
+    pages = min((1 + ops.steps_ahead) * each + 1, wanted.groups[0].pages)
+    return replace(wanted, groups=(GroupCapacity("full", pages),))
+
+
 class _Group:
     """The caches of one kind, which share their page tables."""
 
@@ -186,7 +194,7 @@ def _largest_plan(capacity: Capacity) -> StepPlan:
     """A step that fills the token budget and every request index, all on the reserved page."""
     request = Request(-1, [0], SamplingParams(logprobs=1, prompt_logprobs=1))
     count = capacity.max_num_seqs
-    length = min(capacity.step_tokens // count, capacity.context)
+    length = min(capacity.largest_step // count, capacity.context)
     chunks = Chunks.uniform(list(range(count)), [0] * count, [0] * (count * length))
     if length > 1:
         chunks.targets = dict.fromkeys(range(count), [0] * (length - 1))

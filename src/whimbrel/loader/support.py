@@ -49,6 +49,7 @@ def check_config(config: Json, settings: EngineSettings) -> ModelConfig:
         has_encoder=model.has_encoder,
         compresses_cache=model.compresses_cache,
         has_state=model.has_state,
+        pools=model.pools,
     )
     return model
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from whimbrel.checkpoint.base import Json, text_config
+from whimbrel.checkpoint.sentence_files import PIPELINE
 from whimbrel.core.errors import CheckpointError
 from whimbrel.models.base import Model, ModelConfig
 
@@ -54,6 +55,15 @@ _MODELS = {
     "smollm3": "smollm3.SmolLM3Config",
     "whisper": "whisper.WhisperConfig",
 }
+# The same for checkpoints that embed or score.
+_POOLING_MODELS = {
+    "bert": "pooling.bert.BertConfig",
+    "modernbert": "pooling.modernbert.ModernBertConfig",
+    "nomic_bert": "pooling.bert.NomicBertConfig",
+    "qwen3": "pooling.qwen.Qwen3PoolingConfig",
+    "roberta": "pooling.bert.RobertaConfig",
+    "xlm-roberta": "pooling.bert.RobertaConfig",
+}
 # Multimodal models whose text part runs unchanged without images, and its usual type.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
@@ -76,6 +86,8 @@ def find_model(config: Json) -> type[ModelConfig]:
     """Return the family's config class for a config.json, or refuse the architecture by name."""
     kind, names = str(config.get("model_type")), config.get("architectures") or []
     names = names if isinstance(names, list) else [names]
+    if PIPELINE in config and kind in _POOLING_MODELS:
+        return _import_family(_POOLING_MODELS[kind])
     # The same body under another head, such as a classifier's, is not a language model.
     head = "ForConditionalGeneration" if kind in (*_MULTIMODAL, "whisper") else "ForCausalLM"
     if kind in _MULTIMODAL:
@@ -84,10 +96,15 @@ def find_model(config: Json) -> type[ModelConfig]:
         named = ", ".join(map(str, names)) or "in config.json"
         raise CheckpointError(
             f"the architecture {named} (model_type {kind!r}) is not supported; "
-            f"Whimbrel runs causal models of type {', '.join(_MODELS)}"
+            f"Whimbrel runs causal models of type {', '.join(_MODELS)}, and embeds or scores with "
+            f"{', '.join(_POOLING_MODELS)}"
         )
     if False in (config.get("is_causal"), text_config(config).get("is_causal")):
         raise CheckpointError("config.json: is_causal false is for embeddings, not for generating")
-    file, name = _MODELS[kind].split(".")
+    return _import_family(_MODELS[kind])
+
+
+def _import_family(path: str) -> type[ModelConfig]:
+    file, name = path.rsplit(".", 1)
     family: type[ModelConfig] = getattr(import_module(f"{__name__}.{file}"), name)
     return family

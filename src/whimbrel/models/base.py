@@ -30,6 +30,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     fixed: ClassVar[Options] = {}  # keys that it builds with these values only, and has no use for
     aliases: ClassVar[dict[str, str]] = {}  # keys that stand for a field, and override it
     has_encoder: ClassVar[bool] = False
+    pools: ClassVar[bool] = False  # whether it embeds or scores, instead of generating
     compresses_cache: ClassVar[bool] = False  # whether a cache entry may cover several tokens
     overflows_float16: ClassVar[bool] = False  # whether trained activations pass 65,504
 
@@ -78,6 +79,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def has_state(self) -> bool:
         """Whether any layer is recurrent."""
+        return False
+
+    @property
+    def whole_prompts(self) -> bool:
+        """Whether a prompt must run in one piece, with nothing from the prefix cache."""
         return False
 
     @property

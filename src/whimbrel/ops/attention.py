@@ -45,7 +45,7 @@ class Variant:
     """
 
     causal: bool = True  # if not, every query sees all of its request's keys, which may be none
-    window: int | None = None  # p − window < j
+    window: int | None = None  # p − window < j; and if not causal, j < p + window
     chunk: int | None = None  # j // chunk == p // chunk
     soft_cap: float | None = None  # a scaled score s becomes cap · tanh(s / cap)
     sinks: Tensor | None = None  # float32 [heads]: one more score for each head, with no value

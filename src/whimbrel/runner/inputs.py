@@ -51,7 +51,7 @@ class InputBuffer:
 
     def __init__(self, ops: Backend, capacity: Capacity, page_tables: PageTables) -> None:
         self._ops, self._capacity, self._page_tables = ops, capacity, page_tables
-        requests, tokens = capacity.max_num_seqs, capacity.step_tokens
+        requests, tokens = capacity.max_num_seqs, capacity.largest_step
         scoring = Shape(tokens, requests, requests, requests, tokens)
         sampling = Shape(tokens + 1, requests, requests, requests, 0)  # has output queries
         size = max(_offsets(self._lengths(shape))[-1] for shape in (scoring, sampling))

@@ -32,6 +32,7 @@ class Scheduler:
     def __init__(
         self, capacity: Capacity, end_tokens: frozenset[int], *, prefix_cache: bool
     ) -> None:
+        prefix_cache = prefix_cache and not capacity.whole_prompts
         self._capacity, self._end_tokens, self._prefix_cache = capacity, end_tokens, prefix_cache
         self.groups = build_groups(capacity, prefix_cache=prefix_cache)
         self._hash_prompt = PromptHasher(capacity.page_size)
@@ -164,6 +165,8 @@ class Scheduler:
             elif output := self._confirm(sequence, end, new):
                 if index in logprobs:
                     output.logprobs = logprobs[index][: len(output.tokens)]
+                if index in result.pooled:
+                    output.pooled = result.pooled[index]
                 outputs.append(output)
         return outputs
 
@@ -285,6 +288,10 @@ class Scheduler:
         if plan.budget <= 0:
             return 0
         end = sequence.planned + min(sequence.gap, plan.budget)
+        if self._capacity.whole_prompts and sequence.gap > plan.budget:
+            if plan.budget < self._capacity.step_tokens:
+                return 0
+            end = sequence.gap
         for group in self.groups:
             end = group.chunk_end(sequence, end)
         return end - sequence.planned if self._can_allocate(sequence, end) else 0

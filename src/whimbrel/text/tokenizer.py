@@ -35,7 +35,7 @@ class Tokenizer:
 
     def __init__(self, description: str) -> None:
         try:
-            self._inner = inner = tokenizers.Tokenizer.from_str(description)
+            self.inner = inner = tokenizers.Tokenizer.from_str(description)
         except Exception as error:  # the package raises nothing narrower
             raise CheckpointError(f"the tokenizer cannot be read: {error}") from error
         inner.no_truncation()
@@ -60,10 +60,10 @@ class Tokenizer:
             message = f"the prompt is not valid Unicode at character {error.start}"
             raise RequestError(message, "prompt") from None
         if len(text) < _LONG_TEXT:
-            encoding = self._inner.encode(text, add_special_tokens=special)
+            encoding = self.inner.encode(text, add_special_tokens=special)
         else:  # only the batch call lets other threads run meanwhile
             with reserved(_WORKSPACE * size, "the tokenising of its text", "prompt"):
-                (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=special)
+                (encoding,) = self.inner.encode_batch_fast([text], add_special_tokens=special)
         ids: list[int] = encoding.ids
         return ids
 
@@ -74,9 +74,9 @@ class Tokenizer:
     def encode_as_text(self, token: str) -> list[int]:
         """Encode an added token's text as ordinary tokens, for the middle of a prompt."""
         if token not in self._as_text:
-            plain = tokenizers.Tokenizer(self._inner.model)
-            plain.normalizer = self._inner.normalizer
-            plain.pre_tokenizer = self._inner.pre_tokenizer
+            plain = tokenizers.Tokenizer(self.inner.model)
+            plain.normalizer = self.inner.normalizer
+            plain.pre_tokenizer = self.inner.pre_tokenizer
             # Some vocabularies can also merge their way to the token, but not letter by letter.
             for pieces in ([token], token):
                 encode = partial(_after_newline, lambda text: plain.encode(text).ids)
@@ -104,10 +104,10 @@ class Tokenizer:
         return text.removeprefix(" ") if self.adds_space else text
 
     def to_json(self) -> str:
-        return str(self._inner.to_str())
+        return str(self.inner.to_str())
 
     def token_id(self, text: str) -> int | None:
-        token: int | None = self._inner.token_to_id(text)
+        token: int | None = self.inner.token_to_id(text)
         return token
 
     def hidden_tokens(self, markers: tuple[str, ...] = ()) -> dict[int, str]:
@@ -126,7 +126,7 @@ class Tokenizer:
         return self._tables[markers]
 
     def _spell(self, token: int) -> bytes:
-        name: str | None = self._inner.id_to_token(token)
+        name: str | None = self.inner.id_to_token(token)
         if name is None:  # a model's vocabulary is often padded past its tokenizer's
             return b""
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
@@ -136,7 +136,7 @@ class Tokenizer:
             is_plain = token in self._added or max(spelled, default="") > "\xff"
             return name.encode() if is_plain else spelled.encode("latin-1")
         # After another token, since decoders treat the first one differently.
-        decoder = self._inner.decoder
+        decoder = self.inner.decoder
         return (decoder.decode(["a", name])[1:] if decoder else f" {name}").encode()
 
 

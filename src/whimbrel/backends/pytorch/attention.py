@@ -111,10 +111,10 @@ class TorchAttention(TorchOps, AttentionOps):
         """Which keys each query sees: bool `[requests, queries, keys]`."""
         lengths, keys = batch.key_lengths[tile.requests, None, None], self.arange(tile.keys)
         queries = (tile.rows.stop - tile.rows.start) // len(lengths)
-        if not variant.causal:
-            within: Tensor = keys < lengths
-            return within.expand(-1, queries, -1)
         back = lengths - tile.back + self.arange(queries)[:, None] - keys
+        if not variant.causal:
+            within: Tensor = (keys < lengths).expand(-1, queries, -1)
+            return within & (back.abs() < variant.window) if variant.window else within
         visible: Tensor = back >= 0
         if batch.masks is not None:
             masks = batch.masks[tile.rows].view(-1, queries, 1)

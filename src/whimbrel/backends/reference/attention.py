@@ -96,7 +96,9 @@ def _ancestry(batch: Batch, rows: slice, keys: int) -> Array:
 def _visibility(batch: Batch, rows: slice, keys: int, variant: Variant) -> Array:
     """Which keys each query of one request attends to: bool `[queries, keys]`."""
     if not variant.causal:
-        return np.ones((rows.stop - rows.start, keys), bool)
+        back = np.arange(keys - (rows.stop - rows.start), keys)[:, None] - np.arange(keys)
+        near: Array = np.abs(back) < (variant.window or np.inf)
+        return near
     visible = _ancestry(batch, rows, keys)
     if variant.window or variant.chunk:
         j = visible.cumsum(axis=1) - 1

@@ -52,6 +52,9 @@ def _key_ranges(query, begin, count, length, masks, LAYER: tl.constexpr):
         for bit in range(_MASK_BITS if LAYER.trees else 0):
             back += tl.where(bit < back, mask >> bit & 1, 0)
         lowest = own - back
+    if not LAYER.causal and LAYER.window is not None:
+        lowest = tl.maximum(length - count + query - LAYER.window + 1, 0)
+        own = tl.minimum(length - count + query + LAYER.window - 1, own)
     return lowest, own, mask
 
 

@@ -1,0 +1,1 @@
+"""The families that embed texts or score pairs of them, instead of generating."""
