@@ -50,7 +50,7 @@ def test_a_bad_line_gets_an_error_row_once(model, tmp_path):
         ('{"custom_id": "caf\xe9"}', "UTF-8"),
         ("[]", "custom_id"),
         (request("first"), "used before"),
-        (request("route", url="/v1/embeddings"), "url must be"),
+        (request("route", url="/v1/moderations"), "url must be"),
         (request("field", temperature=-1), "temperature"),
         (request("long", max_tokens=9999), "context limit"),
         (request("grammar", guided_regex="("), "guided_regex"),

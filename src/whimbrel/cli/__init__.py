@@ -30,6 +30,7 @@ _COMMANDS = {  # with an example of each one's arguments
     "perplexity": f"{_MODEL} book.txt",
     "quantize": f"{_MODEL} qwen3-awq",
     "transcribe": "openai/whisper-tiny talk.wav --response-format srt",
+    "embed": "sentence-transformers/all-MiniLM-L6-v2 lines.txt -o vectors.npy",
     "info": "",
 }
 

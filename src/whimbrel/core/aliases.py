@@ -330,7 +330,9 @@ ALIASES = (
     ),
     _refused("--speculative-algorithm NAME", "give --speculative ngram, mtp or a draft model"),
     _refused(
-        "--runner NAME, --task NAME, --convert NAME", "models only generate", "auto", "generate"
+        "--runner NAME, --task NAME, --convert NAME",
+        "a model's own files say whether it generates, embeds or scores",
+        *("auto", "generate", "pooling", "embed", "score"),
     ),
     _refused("--enable-lora, --lora-modules NAME, --lora NAME", "merge the adapter into the model"),
     _refused("--kv-transfer-config JSON", "one server does both prefill and decode"),

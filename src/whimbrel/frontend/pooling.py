@@ -16,6 +16,7 @@ from whimbrel.core.errors import CheckpointError, ContextExceeded, RequestError
 from whimbrel.core.request import Limits, Pooling, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.job import Job
+from whimbrel.frontend.pricing import reserve_pooled
 from whimbrel.frontend.processor import InputProcessor, Prompt
 from whimbrel.frontend.request_state import RequestState
 from whimbrel.models import read_config
@@ -30,13 +31,13 @@ _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 _Input = tuple[list[int], Pooling]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _PoolingRequest:
     truncate_prompt_tokens: int | None = None  # or -1, for the model's limit
     cache_salt: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Embedding(_PoolingRequest):
     """Texts, or lists of token ids, that each get a vector."""
 
@@ -45,7 +46,7 @@ class Embedding(_PoolingRequest):
     prompt_name: str | None = None  # of one of the model's own prefixes for texts
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Scoring(_PoolingRequest):
     """One query with many documents, or two lists that are scored pair by pair."""
 
@@ -159,6 +160,7 @@ class PoolingProcessor:
                 tokens, own = self._processor.prompt(each, limit.context).tokens, Pooling()
                 del tokens[limit.cut_at or len(tokens) :]
             limit.check(len(tokens), own.start, field, index)
+            reserve_pooled(len(tokens), self._dimensions, field)
             inputs.append((tokens, own))
         return inputs
 
@@ -197,6 +199,7 @@ class PoolingProcessor:
         inputs = []
         for index, (tokens, second_start) in enumerate(encoded):
             limit.check(len(tokens), 0, "documents", index, " with its query")
+            reserve_pooled(len(tokens), self._dimensions, "documents")
             inputs.append((tokens, Pooling(second_start=second_start)))
         return inputs, 0
 

@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 
 from whimbrel.frontend.pooling import PoolingJob
+from whimbrel.ops.tensor import Array
 
 
-@dataclass
+@dataclass(eq=False)
 class EmbeddingOutput:
-    embedding: list[float]
+    vector: Array  # float32 [dimensions]
+
+    @property
+    def embedding(self) -> list[float]:
+        values: list[float] = self.vector.tolist()
+        return values
 
 
 @dataclass
@@ -28,7 +34,7 @@ class ScoringRequestOutput:
 
 
 def collect_embeddings(job: PoolingJob) -> list[EmbeddingRequestOutput]:
-    rows = zip(job.choices, job.vectors().tolist(), strict=True)
+    rows = zip(job.choices, job.vectors(), strict=True)
     return [EmbeddingRequestOutput(it.prompt.tokens, EmbeddingOutput(row)) for it, row in rows]
 
 

@@ -14,6 +14,7 @@ _ANSWER_TOKEN = 160  # its id in both processes, and its piece of text
 _SCORED_TOKEN = 640  # with its part of the reply, as objects and as JSON
 _ALTERNATIVE = 480
 _LISTED_ENTRY = 128
+_POOLED_VALUE = 12  # float32: in the engine, in the front end and normalised
 
 # Few answers reach their limit, so the tokens past this many are priced as they come.
 _PREPAID_TOKENS = 256
@@ -31,6 +32,12 @@ def reserve_prompt(prompt: Prompt, params: SamplingParams, room: int) -> None:
     reserve(params.n * scores, "the logprobs of its prompts, times n", "logprobs")
     answer = _prepaid_tokens(params, room) * _token_price(params)
     reserve(params.n * answer, "its answers and their logprobs, times n", "max_tokens")
+
+
+def reserve_pooled(tokens: int, dimensions: int, field: str) -> None:
+    """Reserve the memory of one text to embed or pair to score, and of its vector."""
+    size = _CHOICE + tokens * (_PROMPT_TOKEN + _PROMPT_TOKEN_COPY) + dimensions * _POOLED_VALUE
+    reserve(size, "its texts", field)
 
 
 def unpaid_bytes(job: Job, context: int) -> int:

@@ -17,7 +17,7 @@ from whimbrel.core.logs import request_logger
 from whimbrel.core.memory import MIB, reserve
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
-from whimbrel.server.api.adapter import Adapter
+from whimbrel.server.api.adapter import Adapter, BaseAdapter
 from whimbrel.server.body import check_size, decode_json
 from whimbrel.server.errors import ApiError
 from whimbrel.server.limits import MAX_LARGE_INPUTS
@@ -98,9 +98,9 @@ def cancel_on_disconnect(handle: Handle, receive: Receive) -> Iterator[None]:
 
 
 class GenerationRoute:
-    """The ASGI application of one route that generates."""
+    """The ASGI application of one route that runs a job."""
 
-    def __init__(self, service: Service, adapter_type: type[Adapter[Any]]) -> None:
+    def __init__(self, service: Service, adapter_type: type[BaseAdapter[Any]]) -> None:
         self._service, self._adapter_type = service, adapter_type
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -117,23 +117,24 @@ class GenerationRoute:
         if response:
             await response(scope, receive, send)
 
-    async def _answer(self, adapter: Adapter[Any], receive: Receive, send: Send) -> Response | None:
+    async def _answer(
+        self, adapter: BaseAdapter[Any], receive: Receive, send: Send
+    ) -> Response | None:
         with self._service.running(adapter.job) as handle, cancel_on_disconnect(handle, receive):
-            if not adapter.body.stream:
+            if not (isinstance(adapter, Adapter) and adapter.body.stream):
                 return Response(await whole_reply(adapter, handle), media_type="application/json")
             await handle.accepted()  # so that a bad grammar still gets its status
             await _stream(adapter, handle, send)
             return None
 
 
-async def whole_reply(adapter: Adapter[Any], handle: Handle) -> bytes:
+async def whole_reply(adapter: BaseAdapter[Any], handle: Handle) -> bytes:
     await handle.finished()
 
     def write() -> bytes:
         return msgspec.json.encode(adapter.whole(adapter.job.read()))
 
-    has_logprobs = handle.job.choices[0].state.request.params.logprobs is not None  # maybe millions
-    return await asyncio.to_thread(write) if has_logprobs else write()
+    return await asyncio.to_thread(write) if adapter.has_large_reply else write()
 
 
 async def _stream(adapter: Adapter[Any], handle: Handle, send: Send) -> None:

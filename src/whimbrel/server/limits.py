@@ -17,6 +17,7 @@ MAX_NAMESPACE_CHARACTERS = 256  # it is repeated in the name of each of its tool
 MAX_N = 128
 MAX_PROMPTS = 1024
 MAX_CHOICES = 2048  # prompts × n
+MAX_INPUTS = 2048  # texts to embed, or pairs to score; twice this must fit MAX_OPEN_ANSWERS
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_BAD_WORDS = 1024  # each of at most MAX_STOP_CHARACTERS

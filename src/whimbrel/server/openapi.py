@@ -3,6 +3,7 @@
 import msgspec
 
 from whimbrel.server.api import ADAPTERS, tokens
+from whimbrel.server.api.adapter import Adapter
 from whimbrel.server.api.transcriptions import TranscriptionBody
 from whimbrel.text.chat import Json
 
@@ -28,7 +29,8 @@ def describe() -> Json:
         "/metrics": {"get": _operation("text/plain")},
     }
     for path, schema in zip(bodies, schemas, strict=True):
-        streams = ("text/event-stream",) if path in ADAPTERS else ()
+        can_stream = path in ADAPTERS and issubclass(ADAPTERS[path], Adapter)
+        streams = ("text/event-stream",) if can_stream else ()
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths[path] = {"post": _operation("application/json", *streams) | {"requestBody": body}}
     form = msgspec.json.schema(TranscriptionBody)["$defs"]["TranscriptionBody"]

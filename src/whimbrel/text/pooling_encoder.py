@@ -10,13 +10,14 @@ import tokenizers
 from tokenizers import normalizers
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.memory import reserved
 from whimbrel.text.control_tokens import ControlTokens, Escaper
 from whimbrel.text.template import Template
-from whimbrel.text.tokenizer import Tokenizer
+from whimbrel.text.tokenizer import WORKSPACE, Tokenizer
 
 Text = str | tuple[str, str]
 
-_BLOCK = 256  # texts that are encoded together, which bounds the tokenizer's memory
+_BLOCK = 64  # texts that are encoded together, which bounds the tokenizer's memory
 _CHARACTERS_EACH, _MARGIN = 16, 64  # far above what a token usually spans, or a cut word changes
 
 
@@ -37,7 +38,10 @@ class PoolingEncoder:
         """Encode in blocks, on all cores. With `cut_at`, no result has more tokens than that."""
         rest = iter(texts)
         while block := list(islice(rest, _BLOCK)):
-            for text, encoding in zip(block, self._plain.encode_batch_fast(block), strict=True):
+            size = sum(len(part.encode()) for text in block for part in _parts(text))
+            with reserved(WORKSPACE * size, "the tokenising of its texts"):
+                encodings = self._plain.encode_batch_fast(block)
+            for text, encoding in zip(block, encodings, strict=True):
                 if cut_at is not None and len(encoding) > cut_at:
                     encoding = self._cut(text, cut_at)
                 types = () if isinstance(text, str) else encoding.type_ids
@@ -59,7 +63,7 @@ class PoolingEncoder:
 
     def _cut(self, text: Text, tokens: int) -> tokenizers.Encoding:
         """Drop a text's end. In a pair, the longer text loses its end first."""
-        parts = [text] if isinstance(text, str) else text
+        parts = _parts(text)
         _check_room(tokens, self._plain.num_special_tokens_to_add(len(parts) > 1) + len(parts))
         with self._cutting_lock:
             self._cutting.enable_truncation(tokens)
@@ -101,6 +105,10 @@ class PairTemplate:
         given = {"system": instruction or None, "query": query, "document": document}
         messages = [{"role": role, "content": it} for role, it in given.items() if it is not None]
         return self._template.render({**self._variables, "messages": messages})
+
+
+def _parts(text: Text) -> tuple[str, ...]:
+    return (text,) if isinstance(text, str) else text
 
 
 def _check_room(tokens: int, least: int) -> None:

@@ -11,7 +11,7 @@ from whimbrel.core.memory import reserved
 
 _LONG_TEXT = 4096  # characters
 _SLICE = 2**17
-_WORKSPACE = 128  # bytes that the package takes for each byte of a text
+WORKSPACE = 128  # bytes that the package takes for each byte of a text
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level vocabularies spell a byte as itself if it prints, else as the next unused character.
@@ -62,7 +62,7 @@ class Tokenizer:
         if len(text) < _LONG_TEXT:
             encoding = self.inner.encode(text, add_special_tokens=special)
         else:  # only the batch call lets other threads run meanwhile
-            with reserved(_WORKSPACE * size, "the tokenising of its text", "prompt"):
+            with reserved(WORKSPACE * size, "the tokenising of its text", "prompt"):
                 (encoding,) = self.inner.encode_batch_fast([text], add_special_tokens=special)
         ids: list[int] = encoding.ids
         return ids

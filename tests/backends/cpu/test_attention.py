@@ -97,7 +97,9 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize(
-    "variant", [*VARIANTS.values(), Variant(causal=False)], ids=[*VARIANTS, "cross"]
+    "variant",
+    [*VARIANTS.values(), Variant(causal=False), Variant(causal=False, window=65)],
+    ids=[*VARIANTS, "cross", "two-sided window"],
 )
 def test_variants_match_the_reference(isa, rng, variant):
     layer, both = Layer(rng, 3, 1, 16), backends(isa, "float32")

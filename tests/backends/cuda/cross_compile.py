@@ -134,6 +134,12 @@ def every_variant_at_once(ops):
     )
 
 
+def encoder_attention(ops):
+    batch, (q, *_) = paged_batch(ops, [(0, 1), (0, 200)]), normal(ops, 201, 2, 32)
+    cache = ops.attention.allocate_cache(CacheSpec((2, 2, 32), ops.dtype.name), 16)
+    ops.attention.attention(q, cache, batch, 1.0, Variant(causal=False, window=65))
+
+
 def the_rest(ops):
     x, ids, logits = (
         normal(ops, 2, 4096)[0],
@@ -267,6 +273,7 @@ def main(name):
     host_experts(ops)
     attention(ops, [64, 128, 256, 512])
     every_variant_at_once(ops)
+    encoder_attention(ops)
     the_rest(ops)
     deepseek(ops)
     recurrent(ops)

@@ -39,7 +39,7 @@ VARIANTS = {
     "chunk": Variant(chunk=100),
     "capped, with sinks": Variant(soft_cap=1.5, sinks=SINKS),
     "cross": Variant(causal=False),
-    "two-sided window": Variant(causal=False, window=9),
+    "two-sided window": Variant(causal=False, window=65),
 }
 
 

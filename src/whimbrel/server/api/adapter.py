@@ -8,27 +8,50 @@ import msgspec
 
 from whimbrel.core.errors import ContextExceeded, RequestError
 from whimbrel.frontend.generation import Generation
-from whimbrel.frontend.job import Block, Delta
+from whimbrel.frontend.job import Block, Delta, Job
 from whimbrel.server.api.fields import SamplingBody
+from whimbrel.server.body import Body
 from whimbrel.server.errors import ApiError
 from whimbrel.server.service import Service
 from whimbrel.text.chat import Json
 
+A = TypeVar("A", bound=Body)
 B = TypeVar("B", bound=SamplingBody)
 
 
-class Adapter(ABC, Generic[B]):
-    """Turns one request into a `Generation`, and its deltas into the API's reply or events.
+class BaseAdapter(ABC, Generic[A]):
+    """Turns one request into a job, and the finished job into the API's reply.
 
     The constructor checks and tokenises the request, but does not submit it.
     """
 
-    body_type: type[B]
+    body_type: type[A]
+    job: Job
 
     def __init__(self, service: Service, given: Any, arrival: float) -> None:
         self.service = service
         self.body = self.body_type.read(given)
         service.check_model(self.body.model)
+
+    @property
+    def has_large_reply(self) -> bool:
+        """Whether the reply is worth writing off the event loop, as logprobs are."""
+        return self.job.choices[0].state.request.params.logprobs is not None
+
+    def field_names(self) -> dict[str, str]:
+        """Map the front end's field names to this API's, for error messages."""
+        return {}
+
+    @abstractmethod
+    def whole(self, deltas: list[Delta]) -> Json:
+        """Build the reply without streaming, from one delta for each choice."""
+
+
+class Adapter(BaseAdapter[B]):
+    """Turns one request into a `Generation`, and its deltas into the API's reply or events."""
+
+    def __init__(self, service: Service, given: Any, arrival: float) -> None:
+        super().__init__(service, given, arrival)
         try:
             self.job = service.prepare(self.generation(), arrival)
         except RequestError as error:
@@ -37,20 +60,12 @@ class Adapter(ABC, Generic[B]):
                 error.args = (self.overflow_message(error),)
             raise
 
-    def field_names(self) -> dict[str, str]:
-        """Map the front end's field names to this API's, for error messages."""
-        return {}
-
     def overflow_message(self, error: ContextExceeded) -> str:
         """This API's words for a prompt that is too long. Clients compact when they see them."""
         return f"This model's maximum context length is {error.context} tokens: {error}"
 
     @abstractmethod
     def generation(self) -> Generation: ...
-
-    @abstractmethod
-    def whole(self, deltas: list[Delta]) -> Json:
-        """Build the reply without streaming, from one delta for each choice."""
 
     @abstractmethod
     def events(self, delta: Delta) -> Iterator[bytes]: ...

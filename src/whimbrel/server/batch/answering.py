@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from whimbrel.core.errors import EngineStopped, RequestError
 from whimbrel.server.api import ADAPTERS
+from whimbrel.server.api.adapter import Adapter
 from whimbrel.server.batch.lines import Line
 from whimbrel.server.batch.output import Output
 from whimbrel.server.body import check_size, decode_json, split_object
@@ -48,7 +49,7 @@ async def _answer(service: Service, line: Line) -> tuple[bytes | ApiError, str]:
     async def attempt() -> bytes:
         check_size(len(body))
         adapter = ADAPTERS[url](service, decode_json(body), time.perf_counter())
-        if adapter.body.stream:
+        if isinstance(adapter, Adapter) and adapter.body.stream:
             raise RequestError("stream has no meaning in a batch", "stream")
         while service.engine.open_requests + len(adapter.job.choices) > MAX_OPEN_ANSWERS:
             await asyncio.sleep(0.1)
