@@ -1,5 +1,6 @@
 // The Python module `whimbrel._native`: the runtime's classes, then each op family's bindings.
 #include "bindings/cpu.h"
+#include "ops/lora.h"
 #include "ops/recurrent.h"
 #include "runtime/mapped_file.h"
 
@@ -74,6 +75,7 @@ void bind(nb::module_& module) {
   bind_activation(cpu);
   bind_linear(module, cpu);
   bind_attention(module, cpu);
+  bind_lora(module, cpu);
   bind_mla(cpu);
   bind_indexer(cpu);
   bind_recurrent(cpu);

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from tests.support import latent, recurrent
+from tests.support import latent, lora, recurrent
 from tests.support.latent import (
     LONGEST,
     agree,
@@ -118,7 +118,7 @@ def sampler_state(ops, requests, vocab):
     return SamplerState(*map(ops.upload, tables))
 
 
-class Suite(latent.Suite, recurrent.Suite):
+class Suite(latent.Suite, lora.Suite, recurrent.Suite):
     @each_count
     @covers("tensor.take_rows", "tensor.put_rows", "tensor.add", "tensor.scale_rows")
     def test_rows(self, ops, tokens):

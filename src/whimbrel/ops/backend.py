@@ -13,6 +13,7 @@ from whimbrel.ops.attention import AttentionOps
 from whimbrel.ops.hyper_connection import HyperConnectionOps
 from whimbrel.ops.indexer import IndexerOps
 from whimbrel.ops.linear import LinearOps
+from whimbrel.ops.lora import LoraOps
 from whimbrel.ops.mla import MlaOps
 from whimbrel.ops.moe import MoeOps
 from whimbrel.ops.norm import NormOps
@@ -41,6 +42,7 @@ class OpFamilies:
     norm: NormOps
     activation: ActivationOps
     linear: LinearOps
+    lora: LoraOps
     attention: AttentionOps
     mla: MlaOps
     indexer: IndexerOps

@@ -21,6 +21,7 @@ from tests.backends.cuda import cases
 from tests.backends.cuda.hazards import find_hazards
 from tests.backends.cuda.sweep import border_sizes
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
+from tests.support import lora
 from tests.support.gpu import HostOnlyBackend, normal, paged_batch
 from tests.support.recurrent import Conv, Delta, Mamba
 from whimbrel.backends import cuda
@@ -98,6 +99,12 @@ def experts(ops, formats):
             weights, ids = ops.moe.route(ops.zeros((tokens, 4), np.float32), Routing(2, True))
             ops.moe.experts(normal(ops, tokens, 256)[0], gate_up, down, weights, ids, SILU)
             ops.moe.experts(normal(ops, tokens, 256)[0], down, down, weights, ids, RELU2)
+
+
+def adapters(ops, ranks):
+    for rank in ranks:
+        for tokens in (3, 40):
+            lora.run_all(ops, tokens, (1024, 1024), 2048, rank)
 
 
 def host_experts(ops):
@@ -271,6 +278,7 @@ def main(name):
         products(ops, ["dense", "int4"], [1])
     experts(ops, ["dense", "int4"])
     host_experts(ops)
+    adapters(ops, [16, 512])
     attention(ops, [64, 128, 256, 512])
     every_variant_at_once(ops)
     encoder_attention(ops)
@@ -292,6 +300,7 @@ def main(name):
     products(exact, ["dense", "int4"], [16])
     attention(exact, [128, 512])
     recurrent(exact)
+    adapters(exact, [512])
 
 
 HOPPER_ONLY = {

@@ -13,6 +13,7 @@ from whimbrel.backends.cpu.hyper_connection import CpuHyperConnection
 from whimbrel.backends.cpu.indexer import CpuIndexer
 from whimbrel.backends.cpu.isa import instruction_set
 from whimbrel.backends.cpu.linear import CpuLinear
+from whimbrel.backends.cpu.lora import CpuLora
 from whimbrel.backends.cpu.mla import CpuMla
 from whimbrel.backends.cpu.moe import CpuMoe
 from whimbrel.backends.cpu.norm import CpuNorm
@@ -51,6 +52,7 @@ class CpuBackend(HostBackend):
             norm=CpuNorm(native),
             activation=CpuActivation(native),
             linear=linear,
+            lora=CpuLora(native, CpuActivation(native)),
             attention=CpuAttention(native),
             mla=CpuMla(native, linear),
             indexer=CpuIndexer(native),

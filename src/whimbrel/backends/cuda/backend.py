@@ -18,6 +18,7 @@ from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.hyper_connection import CudaHyperConnection
 from whimbrel.backends.cuda.indexer.ops import CudaIndexer
 from whimbrel.backends.cuda.linear.ops import CudaLinear, rounds_inputs
+from whimbrel.backends.cuda.lora import CudaLora
 from whimbrel.backends.cuda.mla.flash import FlashInferLatent
 from whimbrel.backends.cuda.mla.ops import CudaMla
 from whimbrel.backends.cuda.moe.host import HostMoe
@@ -79,6 +80,7 @@ class CudaBackend(Backend):
             norm=CudaNorm(gpu),
             activation=CudaActivation(gpu),
             linear=linear,
+            lora=CudaLora(gpu),
             attention=CudaAttention(gpu, floats, self.page_size, attention_backend),
             mla=CudaMla(gpu, linear, self.page_size, flash),
             indexer=CudaIndexer(gpu, self.page_size),

@@ -14,6 +14,7 @@ from whimbrel.backends.pytorch.context import TorchContext
 from whimbrel.backends.pytorch.hyper_connection import TorchHyperConnection
 from whimbrel.backends.pytorch.indexer import TorchIndexer
 from whimbrel.backends.pytorch.linear import TorchLinear
+from whimbrel.backends.pytorch.lora import TorchLora
 from whimbrel.backends.pytorch.mla import TorchMla
 from whimbrel.backends.pytorch.moe import TorchMoe
 from whimbrel.backends.pytorch.norm import TorchNorm
@@ -51,6 +52,7 @@ class TorchBackend(Backend):
             norm=TorchNorm(context),
             activation=TorchActivation(context),
             linear=linear,
+            lora=TorchLora(context),
             attention=TorchAttention(context),
             mla=TorchMla(context, linear),
             indexer=TorchIndexer(context),

@@ -8,6 +8,7 @@ from whimbrel.backends.reference.attention import ReferenceAttention
 from whimbrel.backends.reference.hyper_connection import ReferenceHyperConnection
 from whimbrel.backends.reference.indexer import ReferenceIndexer
 from whimbrel.backends.reference.linear import ReferenceLinear
+from whimbrel.backends.reference.lora import ReferenceLora
 from whimbrel.backends.reference.mla import ReferenceMla
 from whimbrel.backends.reference.moe import ReferenceMoe
 from whimbrel.backends.reference.norm import ReferenceNorm
@@ -37,6 +38,7 @@ class ReferenceBackend(HostBackend):
             norm=ReferenceNorm(),
             activation=ReferenceActivation(),
             linear=linear,
+            lora=ReferenceLora(),
             attention=ReferenceAttention(page_size),
             mla=ReferenceMla(linear, page_size),
             indexer=ReferenceIndexer(page_size),
