@@ -49,8 +49,8 @@ def test_vllms_keywords_are_translated_noted_or_refused(folder, caplog):
     assert (got.speculative, got.speculative_steps) == ("ngram", 2)
     notes = [message.split()[0] for message in caplog.messages if "is not needed" in message]
     assert notes == ["--trust-remote-code", "--log-requests"]
-    with pytest.raises(WhimbrelError, match="enable-lora is not supported"):
-        LLM(model=folder, enable_lora=True)
+    with pytest.raises(WhimbrelError, match="cpu-offload-gb is not supported"):
+        LLM(model=folder, cpu_offload_gb=4)
 
 
 def test_max_tokens_is_a_ceiling(llm):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from whimbrel.async_llm import AsyncEngineArgs, AsyncLLM
+    from whimbrel.core.adapters import LoRARequest
     from whimbrel.core.errors import WhimbrelError
     from whimbrel.core.sampling import SamplingParams, StructuredOutputsParams
     from whimbrel.frontend.results import CompletionOutput, RequestOutput
@@ -15,6 +16,7 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "CompletionOutput",
+    "LoRARequest",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -32,6 +34,7 @@ _HOMES = {
     "AsyncEngineArgs": "whimbrel.async_llm",
     "CompletionOutput": "whimbrel.frontend.results",
     "RequestOutput": "whimbrel.frontend.results",
+    "LoRARequest": "whimbrel.core.adapters",
     "SamplingParams": "whimbrel.core.sampling",
     "StructuredOutputsParams": "whimbrel.core.sampling",
     "WhimbrelError": "whimbrel.core.errors",

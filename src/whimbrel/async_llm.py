@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.frontend.adapters import LoraLike
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.results import RequestOutput, ResultBuilder
 from whimbrel.llm import BaseLLM, Messages, PromptLike
@@ -46,6 +47,8 @@ class AsyncLLM(BaseLLM):
         prompt: PromptLike | Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoraLike = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the result so far for one prompt or conversation, whenever it has grown.
 
@@ -56,7 +59,7 @@ class AsyncLLM(BaseLLM):
             raise RequestError(f"the request {request_id!r:.80} is still running", "request_id")
         request = self._open[request_id] = _OpenRequest()
         try:
-            job = await asyncio.to_thread(self._prepare_one, prompt, sampling_params)
+            job = await asyncio.to_thread(self._prepare_one, prompt, sampling_params, lora_request)
             builder = ResultBuilder(self._frontend.processor, job.choices, job.arrival, request_id)
             with self._frontend.submit(job) as request.handle:
                 if request.is_aborted:

@@ -17,6 +17,7 @@ from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.executor.starting import AnyEngine
+from whimbrel.frontend.adapters import LoraLike
 from whimbrel.frontend.frontend import Frontend
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.job import Job
@@ -109,20 +110,27 @@ class BaseLLM:
         with self._client.paused() as engine:
             return engine
 
-    def _prepare(self, prompts: list[Any], params: Any) -> Job:
+    def _prepare(self, prompts: list[Any], params: Any, lora_request: Any = None) -> Job:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sampling_params")
         for own in each:
             if not isinstance(own, SamplingParams):
                 raise RequestError(f"sampling_params must be SamplingParams, not {own!r:.40}")
-        generation = Generation(prompts=prompts, params=each, max_tokens_is_ceiling=True)
+        adapters = self._frontend.adapters.resolve(lora_request, len(prompts))
+        generation = Generation(
+            prompts=prompts, params=each, max_tokens_is_ceiling=True, adapters=adapters
+        )
         return self._frontend.prepare(generation)
 
-    def _prepare_one(self, given: Any, params: SamplingParams | None) -> Job:
+    def _prepare_one(
+        self, given: Any, params: SamplingParams | None, lora_request: LoraLike
+    ) -> Job:
         """Prepare one prompt or conversation, whose answer by default has no limit of its own."""
         prompt = _unwrapped(given) if _is_one_prompt(given) else Chat(messages=given)
-        return self._prepare([prompt], [params or self.default_params(max_tokens=None)])
+        return self._prepare(
+            [prompt], [params or self.default_params(max_tokens=None)], lora_request
+        )
 
 
 class LLM(BaseLLM):
@@ -134,12 +142,14 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoraLike | Sequence[LoraLike] = None,
     ) -> list[RequestOutput]:
         """Continue texts or lists of token ids, as one batch. The results are in their order."""
         several: Any = [prompts] if _is_one_prompt(prompts) else prompts
         params = self.default_params() if sampling_params is None else sampling_params
         return self._run(
-            self._prepare([_unwrapped(prompt) for prompt in several], params), use_tqdm
+            self._prepare([_unwrapped(prompt) for prompt in several], params, lora_request),
+            use_tqdm,
         )
 
     def chat(
@@ -148,6 +158,7 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoraLike | Sequence[LoraLike] = None,
         chat_template: str | os.PathLike[str] | None = None,
         tools: Sequence[dict[str, Any]] | None = None,
         add_generation_prompt: bool = True,
@@ -166,13 +177,17 @@ class LLM(BaseLLM):
         if sampling_params is None:
             sampling_params = self.default_params(max_tokens=None)
         chats = [chat(messages=each) for each in split_conversations(messages)]
-        return self._run(self._prepare(chats, sampling_params), use_tqdm)
+        return self._run(self._prepare(chats, sampling_params, lora_request), use_tqdm)
 
     def stream(
-        self, prompt: PromptLike | Messages, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptLike | Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoraLike = None,
     ) -> Generator[str, None, RequestOutput]:
         """Yield the answer to one prompt or conversation in pieces, and return its result."""
-        job = self._prepare_one(prompt, sampling_params)
+        job = self._prepare_one(prompt, sampling_params, lora_request)
         if len(job.choices) > 1:
             raise RequestError("stream gives one answer, so n must be 1", "n")
         return self._stream(job)

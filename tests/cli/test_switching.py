@@ -112,7 +112,7 @@ def test_each_flag_that_does_nothing_gets_one_line(resolve, caplog):
     ("line", "config", "cause"),
     [
         ("--additional-config.a 1", "", "--additional-config is not supported"),
-        ("--lora-modules a=b c=d", "", "--lora-modules is not supported"),
+        ("--lora a.gguf", "", "--lora is not supported"),
         ("--pipeline_parallel_size 2", "", "--pipeline-parallel-size is not supported: use --tp"),
         ("--nnodes 2", "", "torchrun"),
         ("--kv-cache-dtype fp8_e5m2", "", "--kv-cache-dtype fp8_e5m2"),
@@ -131,7 +131,7 @@ def test_each_flag_that_does_nothing_gets_one_line(resolve, caplog):
         ("--config c.yaml", "api-key: 'secret", "c.yaml is not YAML at line 1"),
         ("--config c.yaml", "api-key: [secret, b]", "--api-key takes one key"),
         ("--config c.yaml", "api-ky: secret", "--api-ky in c.yaml"),
-        ("--config c.yaml", "enable-lora: true", "--enable-lora is not supported"),
+        ("--config c.yaml", "headless: true", "--headless is not supported"),
     ],
 )
 def test_a_refusal_names_the_flag(resolve, capsys, line, config, cause):

@@ -1,23 +1,27 @@
 """Finds and reads checkpoints: Hugging Face folders, hub names and GGUF files."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from whimbrel.checkpoint.adapter import PeftAdapter
 from whimbrel.checkpoint.base import Checkpoint
 from whimbrel.checkpoint.dummy import DummyCheckpoint
 from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.hub import Preview, locate, preview
+from whimbrel.checkpoint.merged import MergedCheckpoint, find_base
 from whimbrel.checkpoint.overrides import overridden
 from whimbrel.checkpoint.shapes import ShapeCheckpoint
 from whimbrel.checkpoint.source import Source
 from whimbrel.checkpoint.tekken_file import TEKKEN_FILE
+from whimbrel.checkpoint.tensor_files import ADAPTER_CONFIG, has_weights
 from whimbrel.checkpoint.tiktoken_file import TIKTOKEN_FILE
 from whimbrel.checkpoint.tokenizer_files import uses_tekken
 from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.core.extras import require_extra
 from whimbrel.core.settings import LoadFormat
 
-__all__ = ["Checkpoint", "Source", "open_checkpoint", "open_config"]
+__all__ = ["Checkpoint", "Source", "open_adapter", "open_checkpoint", "open_config"]
 
 
 def open_checkpoint(
@@ -31,7 +35,8 @@ def open_checkpoint(
     """Open a folder, a GGUF file or a Hugging Face name, downloading what is missing.
 
     No weights are read yet. None are downloaded if their format is unsupported, or if `check`
-    raises for the model's shapes, as `open_config` gives them.
+    raises for the model's shapes, as `open_config` gives them. A LoRA adapter is merged into the
+    weights beside it, or else into those of the base model that it names.
     """
     tokenizer, is_dummy = _locate_tokenizer(model, source), load_format == "dummy"
 
@@ -47,9 +52,16 @@ def open_checkpoint(
         if check:
             check(shapes)
 
-    path = locate(model, source, weights=not is_dummy, check=check_shapes, is_draft=is_draft)
+    find = partial(locate, weights=not is_dummy, check=check_shapes, is_draft=is_draft)
+    path, adapter = find(model, source), None
+    if (path / ADAPTER_CONFIG).exists():
+        adapter = None if is_dummy else PeftAdapter(path)
+        if not ((path / "config.json").exists() and (is_dummy or has_weights(path))):
+            path = find_base(path, source, find)
     checkpoint: Checkpoint
-    if path.is_dir():
+    if adapter:
+        checkpoint = MergedCheckpoint(path, adapter)
+    elif path.is_dir():
         checkpoint = DummyCheckpoint(path) if is_dummy else FolderCheckpoint(path)
     elif is_dummy:
         raise SettingsError(f"load_format dummy needs a folder with a config.json, not {path}")
@@ -66,8 +78,18 @@ def open_config(model: str, source: Source = Checkpoint.source) -> Checkpoint:
     return _open_shapes(preview(model, source), source)
 
 
+def open_adapter(name: str, source: Source = Checkpoint.source) -> PeftAdapter:
+    """Open a LoRA adapter's folder or Hugging Face name. `source` is that of its model."""
+    path = locate(name, source.for_another(), is_draft=True)  # like a draft, it needs no tokenizer
+    if not path.is_dir():
+        raise CheckpointError(f"{path} is a file, but an adapter is a folder in PEFT's format")
+    return PeftAdapter(path)
+
+
 def _open_shapes(found: Preview, source: Source) -> Checkpoint:
     if isinstance(found, Path) and found.is_dir():
+        if (found / ADAPTER_CONFIG).exists() and not (found / "config.json").exists():
+            found = find_base(found, source, preview)
         return _from_source(ShapeCheckpoint(found), source)
     from whimbrel.checkpoint import gguf
 

@@ -16,7 +16,14 @@ from whimbrel.checkpoint.gguf_names import choose_files, model_files
 from whimbrel.checkpoint.json_file import read_json
 from whimbrel.checkpoint.source import Source, parse_name
 from whimbrel.checkpoint.tekken_file import TEKKEN_FILE
-from whimbrel.checkpoint.tensor_files import INDEX, PICKLED, SINGLE, indexed_files
+from whimbrel.checkpoint.tensor_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    INDEX,
+    PICKLED,
+    SINGLE,
+    indexed_files,
+)
 from whimbrel.checkpoint.tiktoken_file import TIKTOKEN_FILE
 from whimbrel.checkpoint.tokenizer_files import TOKENIZER_FILES
 from whimbrel.core.errors import CheckpointError, SettingsError
@@ -33,6 +40,7 @@ _FETCHED = ("*.json", "*.jinja", "LICENSE*", TIKTOKEN_FILE, _TEMPLATES, *sentenc
 _CONFIG_FILES = (
     *("config.json", "hf_quant_config.json", "quant_config.json", "quantize_config.json"),
     *sentence_files.SETTINGS_FILES,
+    ADAPTER_CONFIG,
 )
 _MODEL_FILES = (
     *_CONFIG_FILES,
@@ -128,6 +136,7 @@ class _Repository:
     def _gguf_files(self, listing: Collection[str]) -> list[str]:
         """Return the parts of the GGUF file to load, or nothing for a folder of safetensors."""
         is_folder = "config.json" in listing and _matching(listing, ["*.safetensors", PICKLED])
+        is_folder = is_folder or _adapter_files(listing)
         if self._need != "tokenizer" and (self._gguf or (not is_folder and model_files(listing))):
             return choose_files(self._name, listing, self._gguf)
         return []
@@ -148,6 +157,8 @@ class _Repository:
         """Infer the file list of a copy that has none cached, such as one from transformers."""
         absent = self._root / ".no_exist" / snapshot.name
         names = [name for name in _USUAL_FILES if not (absent / name).exists()]
+        if (snapshot / ADAPTER_CONFIG).exists():  # which may come with none of them
+            names = []
         if any((snapshot / name).exists() for name in (TIKTOKEN_FILE, TEKKEN_FILE)):  # stand-ins
             names = [name for name in names if name != "tokenizer.json"]
         names += [path.name for path in snapshot.iterdir()]
@@ -166,9 +177,14 @@ class _Repository:
         if self._need == "tokenizer":
             return _matching(listing, [*TOKENIZER_FILES, *tekken])
         patterns = [*_MODEL_FILES, *tekken] if self._need == "model" else _CONFIG_FILES
-        return ["config.json", *_matching(listing, patterns)]
+        return [_main_file(listing), *_matching(listing, patterns)]
 
     def _weights(self, snapshot: Path, listing: Collection[str]) -> list[str]:
+        """Return the weight files of a model, of an adapter, or of both."""
+        others = [name for name in listing if name not in ADAPTER_FILES]
+        return self._shards(snapshot, others) + _adapter_files(listing)
+
+    def _shards(self, snapshot: Path, listing: Collection[str]) -> list[str]:
         """Return the weight files that `shard_paths` will choose, and no other copies."""
         if SINGLE in listing:
             return [SINGLE]
@@ -216,7 +232,9 @@ class _Repository:
                 check(remote)
             folder = self._fetch(commit, parts)
         else:
-            self._require(self._need == "tokenizer" or "config.json" in listing, "config.json")
+            self._require(
+                self._need == "tokenizer" or _main_file(listing) in listing, "config.json"
+            )
             if self._need in ("config", "tokenizer"):
                 names = self._settings(listing)
                 self._require(bool(names), "tokenizer.json")
@@ -318,6 +336,16 @@ def _closing_bars() -> Iterator[type[Any]]:
                 bars.callback(self.close)
 
         yield Bar
+
+
+def _adapter_files(listing: Collection[str]) -> list[str]:
+    """Return the file with an adapter's weights, if there is one."""
+    return [name for name in ADAPTER_FILES if name in listing and ADAPTER_CONFIG in listing][:1]
+
+
+def _main_file(listing: Collection[str]) -> str:
+    is_bare_adapter = ADAPTER_CONFIG in listing and "config.json" not in listing
+    return ADAPTER_CONFIG if is_bare_adapter else "config.json"
 
 
 def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:

@@ -20,6 +20,8 @@ from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8, Array
 
 SINGLE, INDEX, PICKLED = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": BFLOAT16,
     "F8_E4M3": FLOAT8,
@@ -38,11 +40,19 @@ def shard_paths(folder: Path) -> list[Path]:
         return [single]
     if (index := folder / INDEX).exists():
         return [folder / name for name in indexed_files(index)]
-    if paths := sorted(folder.glob("*.safetensors")):
+    if paths := sorted(set(folder.glob("*.safetensors")) - {folder / ADAPTER_FILES[0]}):
         return paths
     if (pickled := folder / PICKLED).exists():  # as many EAGLE heads are published
         return [pickled]
     raise CheckpointError(f"{folder} holds no .safetensors file")
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether a folder has weight files other than an adapter's."""
+    try:
+        return bool(shard_paths(folder))
+    except CheckpointError:
+        return False
 
 
 def indexed_files(index: Path) -> list[str]:
@@ -59,9 +69,9 @@ def _weight_map(index: Path) -> dict[str, str]:
 class TensorFiles:
     """The tensors of all shards, by name."""
 
-    def __init__(self, folder: Path, usage: Usage) -> None:
+    def __init__(self, folder: Path, usage: Usage, paths: list[Path] | None = None) -> None:
         self._folder, self.usage = folder, usage
-        self.files = {path: CheckpointFile(path) for path in shard_paths(folder)}
+        self.files = {path: CheckpointFile(path) for path in paths or shard_paths(folder)}
         self._entries: dict[str, Entry] = {}
         homes: dict[str, str] | None = None
         for path, file in self.files.items():

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_file("-o", "--output-file", help="Results, as JSONL.")
     options.add_served_names(parser)
     options.add_chat_template(parser)
-    options.add_engine_flags(parser)
+    options.add_engine_flags(parser, adapters=True)
 
 
 def run(args: Namespace) -> None:
@@ -37,7 +37,7 @@ def run(args: Namespace) -> None:
     model, names = args.model, options.served_names(args)
     input_file, output_file = args.input_file, args.output_file
     text = read_text(input_file, errors="surrogateescape")  # a bad byte spoils only its own line
-    lines = read_lines(text, input_file, *names)
+    lines = read_lines(text, input_file, *names, *settings.adapter_paths)
     if output_file.exists() and output_file.samefile(input_file):
         raise SettingsError("the output must not be the input file")
     checkpoint = open_model(model, settings)

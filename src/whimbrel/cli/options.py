@@ -11,7 +11,7 @@ from whimbrel.cli.terminal import note
 from whimbrel.core.aliases import flag_of
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.core.settings import SERVING, EngineSettings, choices_of
+from whimbrel.core.settings import ADAPTERS, SERVING, EngineSettings, choices_of
 from whimbrel.core.text_file import read_text
 
 if TYPE_CHECKING:
@@ -46,16 +46,20 @@ def add_answer_flags(parser: ArgumentParser) -> None:
     add_chat_template(parser)
 
 
-def add_engine_flags(parser: ArgumentParser, *, serving: bool = False) -> None:
+def add_engine_flags(
+    parser: ArgumentParser, *, serving: bool = False, adapters: bool = False
+) -> None:
     """Add a flag for each field of `EngineSettings`, under its heading. Some are for `serving`."""
     group_for = cache(parser.add_argument_group)
     for field in fields(EngineSettings):
         heading, metavar = field.metadata["heading"], field.metadata["metavar"]
-        if heading == SERVING and not serving:
+        if not {SERVING: serving, ADAPTERS: serving or adapters}.get(heading, True):
             continue
         kind: dict[str, Any]
         if field.type is bool:
             kind = {"action": BooleanOptionalAction}
+        elif field.name == "lora_modules":
+            kind = {"action": "extend", "nargs": "+", "metavar": metavar}
         elif choices := choices_of(field):
             kind = {"choices": choices}
         else:

@@ -22,6 +22,7 @@ _RENAMED = {
 }
 _KINDS = {flag: kind for alias in ALIASES for flag, kind in alias.kinds.items()}
 _SETTINGS = {flag_of(field.name): field for field in fields(EngineSettings)}
+del _SETTINGS["--lora-modules"]  # whose mentions add up
 _SWITCHES = {flag for flag, kind in _KINDS.items() if not kind} | {
     flag for flag, field in _SETTINGS.items() if field.type is bool
 }
@@ -132,6 +133,9 @@ def _with_config(parser: Parser, line: Line) -> Line:
         if value is None and flag == "--api-key":  # likely a template's unset variable
             value = ""
         if value is None or (flag in given and flag not in _OBJECTS):
+            continue
+        if isinstance(value, list) and flag == "--lora-modules":
+            flags += [_as_flag(parser, keyword_of(flag), each) for each in value]
             continue
         if isinstance(value, list) and value and flag == "--served-model-name":
             bare += [(str(more), keyword_of(flag)) for more in value[1:]]

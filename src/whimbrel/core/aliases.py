@@ -245,6 +245,7 @@ ALIASES = (
     _same("--max-running-requests N, --parallel N, -np N", "max_num_seqs"),
     _same("--chunked-prefill-size N, --batch-size N, -b N", "max_num_batched_tokens"),
     _opposite("--disable-radix-cache", "prefix_cache"),
+    _same("--max-loras-per-batch N", "max_loras"),
     _same("--random-seed N", "seed"),
     _same("--speculative-draft-model-path NAME, --model-draft NAME, -md NAME", "speculative"),
     _same("--speculative-num-steps N, --draft-max N", "speculative_steps"),
@@ -271,6 +272,12 @@ ALIASES = (
         "--reasoning-parser NAME, --reasoning-config JSON",
         "the chat template gives the format of reasoning",
         sets="require_reasoning_format",
+    ),
+    _not_needed("--max-cpu-loras N", "every loaded adapter stays in the host's memory"),
+    _not_needed(
+        "--lora-dtype NAME, --fully-sharded-loras, --lora-extra-vocab-size N, --lora-backend NAME, "
+        "--specialize-active-lora",
+        "adapters have the model's type, vocabulary and shards",
     ),
     _not_needed("--jinja", "the chat template is always used"),
     _not_needed("--trust-remote-code, --code-revision NAME", "a checkpoint's code is never run"),
@@ -334,7 +341,11 @@ ALIASES = (
         "a model's own files say whether it generates, embeds or scores",
         *("auto", "generate", "pooling", "embed", "score"),
     ),
-    _refused("--enable-lora, --lora-modules NAME, --lora NAME", "merge the adapter into the model"),
+    _refused("--lora NAME, --lora-paths NAME", "give --lora-modules NAME=PATH, in PEFT's format"),
+    _refused(
+        "--default-mm-loras JSON, --enable-tower-connector-lora", "adapters change only text layers"
+    ),
+    _refused("--lora-target-modules NAME", "every layer that an adapter has is applied"),
     _refused("--kv-transfer-config JSON", "one server does both prefill and decode"),
     _refused("--api-key-file NAME", "set WHIMBREL_API_KEY"),
     _refused(

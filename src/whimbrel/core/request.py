@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
+from whimbrel.core.adapters import AdapterLimits
 from whimbrel.core.errors import (
     ContextExceeded,
     GenerationError,
@@ -136,6 +137,7 @@ class Limits:
     encoder_input_bytes: int = 0  # if the model has an encoder
     wants_borders: bool = False  # whether `Request.borders` has any effect
     pools: bool = False  # whether the model embeds or scores, instead of generating
+    adapters: AdapterLimits | None = None  # if the model takes LoRA adapters
 
     def check_task(self, *, pools: bool) -> None:
         """Raise `RequestError` unless the model does this kind of work."""

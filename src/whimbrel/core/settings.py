@@ -7,6 +7,7 @@ from dataclasses import Field, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
+from whimbrel.core.adapters import named_adapters
 from whimbrel.core.cache import GroupCapacity
 from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.sampling import SAMPLING_FIELDS, SamplingParams
@@ -36,11 +37,13 @@ def _flag(
 
 
 SERVING = "defaults and requirements"  # the heading of the flags that only `serve` and `LLM` take
+ADAPTERS = "LoRA adapters"  # and of those that `batch` takes too
 _model = partial(_flag, "model and device")
 _memory = partial(_flag, "memory and batching")
 _speculation = partial(_flag, "speculation")
 _parallel = partial(_flag, "parallelism")
 _serving = partial(_flag, SERVING)
+_adapters = partial(_flag, ADAPTERS)
 
 
 def choices_of(setting: Field[Any]) -> tuple[str, ...]:
@@ -148,6 +151,17 @@ class EngineSettings:
         None, "The cache for downloads. Default: Hugging Face's, HF_HUB_CACHE."
     )
     load_format: LoadFormat = _model("auto", "dummy makes random weights, for benchmarks.")
+    lora_modules: list[Any] | None = _adapters(
+        None, "PEFT adapters, which a request chooses by its model.", metavar="NAME=PATH"
+    )
+    enable_lora: bool = _adapters(False, "Keep room for adapters that come later.")
+    max_loras: int = _adapters(8, "The adapters that may run at once.", largest=256)
+    max_lora_rank: int | None = _adapters(
+        None, "Default: 16, or the greatest in --lora-modules.", largest=512
+    )
+    allow_runtime_lora_updating: bool = _serving(
+        False, "Let callers of the server load and unload adapters, from any path."
+    )
     seed: int | None = _serving(
         None, "Draws a seed for each request that has none, so that a run repeats.", metavar="N"
     )
@@ -188,6 +202,9 @@ class EngineSettings:
             raise SettingsError(
                 f"speculative takes ngram, mtp or a model, not {self.speculative!r}"
             )
+        if not isinstance(self.lora_modules, list | None):
+            raise SettingsError(f"lora_modules takes a list, not {self.lora_modules!r:.40}")
+        named_adapters(self.lora_modules or ())
         share = self.gpu_memory_utilization
         if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
             message = f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
@@ -217,6 +234,15 @@ class EngineSettings:
             known = ", ".join(names)
             raise SettingsError(f"override_generation_config has no key {key!r}; it has {known}")
         return {names[key]: value for key, value in given.items()}
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        """`lora_modules`, by name."""
+        return named_adapters(self.lora_modules or ())
+
+    @property
+    def takes_adapters(self) -> bool:
+        return bool(self.enable_lora or self.lora_modules or self.allow_runtime_lora_updating)
 
     @property
     def torch_device(self) -> str:
@@ -296,6 +322,12 @@ class EngineSettings:
             ),
             "speculative does not apply to models with an encoder": (
                 has_encoder and self.speculative
+            ),
+            "LoRA adapters apply only to models that generate from text": (
+                (has_encoder or pools) and self.takes_adapters
+            ),
+            "LoRA adapters do not run with dp: use tp alone, or a server for each replica": (
+                self.dp > 1 and self.takes_adapters
             ),
             "tp does not apply to models with an encoder": has_encoder and self.tp > 1,
             "speculative and tp do not apply to models that embed or score": (

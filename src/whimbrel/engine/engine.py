@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.adapters import AdapterWeights
 from whimbrel.core.errors import StepFailed
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
@@ -40,7 +41,10 @@ class Engine:
         self._suppression = Suppression(checkpoint, self.limits)
         self._runner.sampling_states.suppressed = self._suppression.tokens
         self._scheduler = Scheduler(
-            self.capacity, checkpoint.end_tokens, prefix_cache=settings.prefix_cache
+            self.capacity,
+            checkpoint.end_tokens,
+            prefix_cache=settings.prefix_cache,
+            max_loras=settings.max_loras,
         )
         self._in_flight: deque[_Launched] = deque()
         self._retired_at = 0.0
@@ -69,6 +73,10 @@ class Engine:
         if constraint is not None:
             self._constraints[request.id] = constraint
         self._scheduler.add(request, job, waits_for_host=constraint is not None)
+
+    def share_adapter(self, digest: bytes, weights: AdapterWeights | None) -> None:
+        """Take an adapter for requests to name. With None, drop one that no request uses."""
+        self._runner.adapters.share(digest, weights)
 
     def cancel(self, request_id: int) -> None:
         """Drop a request, which gives no further output. An id that has ended is ignored."""
@@ -149,6 +157,7 @@ class Engine:
         started, speculator = time.perf_counter(), self._speculator
         ids = (request.id for request in plan.requests) if self._constraints else ()
         masks = {id: self._constraints[id].allowed() for id in ids if id in self._constraints}
+        self._runner.adapters.assign(plan)
         if tree:
             self._scheduler.reserve_lookahead(plan, tree.tail)
         if speculator:

@@ -12,6 +12,7 @@ import msgspec
 import torch
 
 from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.adapters import AdapterWeights
 from whimbrel.core.errors import RequestError
 from whimbrel.core.logs import LogSettings
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
@@ -81,6 +82,9 @@ class Leader:
         if constraint is not None:
             self._constraints[request.id] = constraint
             self._rank_input.masks[request.id] = constraint.allowed().tobytes()
+
+    def share_adapter(self, digest: bytes, weights: AdapterWeights | None) -> None:
+        self._rank_input.adapters.append((digest, weights))
 
     def cancel(self, request_id: int) -> None:
         if request_id in self._router:

@@ -10,7 +10,7 @@ from whimbrel.core.errors import RequestError, StepFailed
 from whimbrel.core.request import EngineOutput, Request
 from whimbrel.executor.grammar_pool import Compiled, Failed, GrammarPool, RemoteGrammar
 from whimbrel.executor.grammar_protocol import Vocabulary
-from whimbrel.executor.messages import Accepted, Add, Cancel, Event, Report
+from whimbrel.executor.messages import Accepted, Add, Cancel, Event, Report, ShareAdapter
 from whimbrel.executor.pacing import PrefillPacer
 from whimbrel.executor.starting import AnyEngine
 
@@ -23,9 +23,9 @@ _POLL_SECONDS = 0.002  # between looks at the inbox, while only grammars have wo
 class EngineLoop:
     """Steps an engine for as long as it has requests, and otherwise sleeps on `inbox`.
 
-    Any thread may put into `inbox`: `Add`, `Cancel`, a function to call between two steps, or
-    `None` to end the loop. `emit` is called on the loop's thread. Only rank 0 has a loop, so
-    whatever goes by a clock is decided here.
+    Any thread may put into `inbox`: `Add`, `Cancel`, `ShareAdapter`, a function to call between
+    two steps, or `None` to end the loop. `emit` is called on the loop's thread. Only rank 0 has a
+    loop, so whatever goes by a clock is decided here.
     """
 
     def __init__(
@@ -80,6 +80,8 @@ class EngineLoop:
                 case Cancel(request_ids):
                     for request_id in request_ids:
                         self._cancel(request_id)
+                case ShareAdapter(digest, weights):
+                    self._engine.share_adapter(digest, weights)
                 case _:
                     command()
         return True

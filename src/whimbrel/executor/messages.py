@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from whimbrel.core.adapters import AdapterWeights
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.logs import LogSettings
 from whimbrel.core.request import EngineOutput, Limits, Request, SchedulerStats
@@ -42,6 +43,13 @@ class Cancel(Message):
     request_ids: list[int]
 
 
+class ShareAdapter(Message):
+    """An adapter for later requests to name. Without weights, it says that none uses it now."""
+
+    digest: bytes
+    weights: AdapterWeights | None
+
+
 class Ready(Message):
     limits: Limits
     capacity: Capacity
@@ -69,7 +77,7 @@ class StartFailed(Message):
     reason: str
 
 
-Command = Start | EndTokens | Add | Cancel
+Command = Start | EndTokens | Add | Cancel | ShareAdapter
 Event = Ready | Report | Accepted | Progress | StartFailed
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.adapters import AdapterWeights
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
@@ -31,12 +32,13 @@ class RankInput(msgspec.Struct, array_like=True):
     adds: list[tuple[int, int, Request]] = []  # each after its replica and its job
     cancels: list[int] = []
     masks: dict[int, bytes] = {}  # by request id: the allowed tokens, where they have changed
+    adapters: list[tuple[bytes, AdapterWeights | None]] = []  # for `Engine.share_adapter`
     # These two go by rank 0's clock.
     holds: dict[int, bool] = {}  # by request id
     prefill_limit: int = 0  # if it has changed
 
     def __bool__(self) -> bool:
-        return bool(self.adds or self.cancels or self.masks or self.holds or self.prefill_limit)
+        return any(msgspec.structs.astuple(self))
 
 
 class RankOutput(msgspec.Struct, array_like=True):
@@ -104,6 +106,8 @@ class Rank:
             return [msgspec.msgpack.decode(report, type=RankOutput) for report in reports]
 
     def _handle(self, rank_input: RankInput) -> None:
+        for digest, weights in rank_input.adapters:
+            self.engine.share_adapter(digest, weights)
         for replica, job, request in rank_input.adds:
             if replica == self._replica:
                 if request.id in rank_input.masks:

@@ -11,7 +11,7 @@ from whimbrel.core.errors import EngineStopped
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.request import EngineOutput, Limits, Request, SchedulerStats
 from whimbrel.core.settings import Capacity, EngineSettings
-from whimbrel.executor.messages import Accepted, Add, Cancel, Event, Ready, Report
+from whimbrel.executor.messages import Accepted, Add, Cancel, Event, Ready, Report, ShareAdapter
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.processor import InputProcessor
@@ -49,11 +49,19 @@ class EngineClient(ABC):
         """Stop, and free the engine. Calling it again does nothing."""
 
     @abstractmethod
-    def _send(self, command: Add | Cancel) -> None: ...
+    def _send(self, command: Add | Cancel | ShareAdapter) -> None: ...
 
     @property
     def open_requests(self) -> int:
         return len(self._open)
+
+    @property
+    def open_adapters(self) -> set[bytes | None]:
+        """The digests of the adapters of open requests."""
+        return {state.request.adapter_digest for state, _ in self._open.copy().values()}
+
+    def share(self, adapter: ShareAdapter) -> None:
+        self._send(adapter)
 
     def check(self) -> None:
         if self.stopped:

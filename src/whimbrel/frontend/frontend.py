@@ -10,6 +10,7 @@ from typing import Any
 
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.frontend.adapters import AdapterRegistry
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.handle import Handle
@@ -39,6 +40,7 @@ class Frontend:
         self._cache_epoch = ""  # a part of every cache salt
         # Before the launch, so that only one process downloads.
         checkpoint = open_model(client.model, client.settings)
+        self.adapters = AdapterRegistry(client, checkpoint)
         client.launch()
         try:
             self.processor = InputProcessor(checkpoint, chat_template, client.settings)
@@ -46,6 +48,7 @@ class Frontend:
             self._pooling = open_pooling(checkpoint, self.processor, chat_template)
             logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
             client.start(checkpoint, self.processor)
+            self.adapters.start()
         except BaseException:
             client.close()
             raise
@@ -68,7 +71,8 @@ class Frontend:
         groups, salt = [], request.cache_salt
         if self._cache_epoch:
             salt = self._cache_epoch + (salt or "")
-        for each, params in zip(request.prompts, all_params, strict=True):
+        adapters = request.adapters or [None] * len(request.prompts)
+        for each, params, adapter in zip(request.prompts, all_params, adapters, strict=True):
             prompt = self._prompt(each, request, request.grammar or _grammar_of(params))
             prompt = self.processor.truncated(prompt, params, self.client.limits.context)
             room = self.client.limits.context - len(prompt.tokens)
@@ -77,9 +81,13 @@ class Frontend:
             self.client.limits.check(prompt.tokens, params)
             reserve_prompt(prompt, params, room)
             prompt = self.processor.with_thinking_budget(prompt.stopping_at(params), params)
-            states = self.processor.request_states(prompt, params, salt)
+            states = self.processor.request_states(
+                prompt, params, salt, adapter.digest if adapter else None
+            )
             groups.append((prompt, states))
-        return Job(groups, arrival)
+        job = Job(groups, arrival)
+        job.adapters.update(filter(None, adapters))
+        return job
 
     def prepare_transcription(
         self, data: bytes, **options: Any
@@ -109,7 +117,7 @@ class Frontend:
         return self._pooling.prepare(request, self.client.limits, salt)
 
     def submit(self, job: Job) -> Handle:
-        return self.client.submit(job)
+        return self.adapters.submit(job)
 
     def reset_prefix_cache(self) -> None:
         """Keep later requests from reusing what is cached now. Its pages are freed as they age."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from whimbrel.core.adapters import AdapterWeights
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.text.chat import Chat
@@ -20,5 +21,6 @@ class Generation:
     max_tokens_is_ceiling: bool = False  # one that does not fit is lowered, and not refused
     grammar: Grammar | None = None
     cache_salt: str | None = None
+    adapters: Sequence[AdapterWeights | None] = ()  # one for each prompt, or none at all
     add_special_tokens: bool = True  # to a text
     suffix: str = ""  # of each text; the answer then fills the gap between the two

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from whimbrel.core.adapters import AdapterWeights
 from whimbrel.frontend.processor import Prompt
 from whimbrel.frontend.request_state import RequestState
 from whimbrel.text.chat import Json
@@ -109,6 +110,7 @@ class Job:
             numbered = enumerate(states, len(self.choices))
             self.by_prompt.append([Choice(index, prompt, state) for index, state in numbered])
             self.choices += self.by_prompt[-1]
+        self.adapters: set[AdapterWeights] = set()  # that its requests name
         self.arrival = arrival  # from time.perf_counter()
         self.created = int(time.time())
         self.key = secrets.token_hex(12)

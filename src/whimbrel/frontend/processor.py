@@ -217,7 +217,11 @@ class InputProcessor:
         return replace(prompt, grammar=replace(prompt.grammar or Grammar("", field), budget=budget))
 
     def request_states(
-        self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        adapter_digest: bytes | None = None,
     ) -> list[RequestState]:
         """Create the state, with the engine's request, for each of the `params.n` choices."""
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -247,6 +251,7 @@ class InputProcessor:
                 prompt.tokens,
                 own,
                 cache_salt,
+                adapter_digest=adapter_digest,
                 borders=prompt.borders,
                 bad_words=bad_words,
             )

@@ -17,7 +17,7 @@ from whimbrel.core.errors import GenerationError, WhimbrelError, describe
 from whimbrel.core.settings import EngineSettings
 from whimbrel.executor.grammar_protocol import Vocabulary
 from whimbrel.executor.loop import EngineLoop
-from whimbrel.executor.messages import Add, Cancel, Ready
+from whimbrel.executor.messages import Add, Cancel, Ready, ShareAdapter
 from whimbrel.executor.starting import AnyEngine, start_engine
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.processor import InputProcessor
@@ -82,7 +82,7 @@ class ThreadClient(EngineClient):
         finally:
             resume.put(None)
 
-    def _send(self, command: Add | Cancel) -> None:
+    def _send(self, command: Add | Cancel | ShareAdapter) -> None:
         self._inbox.put(command)
         if not self._thread and isinstance(command, Add):
             with self._spawning:

@@ -51,6 +51,7 @@ class Block(ABC):
         input_norm: Norm | None = None,  # for a layer that stores none
     ) -> None:
         self._ops, self._scale, hidden = layer.ops, scale, spec.hidden
+        self._adapters = layer.adapters
         self._input_norm = input_norm or (layer / "input_layernorm").norm(hidden, norm)
         self._norms = [(layer / name).norm(hidden, norm) for name in self.norm_names]
         self.mixer = spec.mixer.build(layer, self._input_norm) if spec.mixer else _absent
@@ -78,6 +79,7 @@ class Block(ABC):
         if rows is not None:
             take = self._ops.tensor.take_rows
             x, mixed, residual = take(x, rows), take(mixed, rows), take(residual, rows)
+            self._adapters.keep_outputs()
         return self._after_mixer(x, mixed, residual, batch), residual
 
     @abstractmethod

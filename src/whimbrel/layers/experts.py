@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from whimbrel.core.errors import SettingsError
 from whimbrel.distributed.ranks import Rows
 from whimbrel.layers.expert_stacks import StackShape, load_stacks
-from whimbrel.layers.linear import Linear, MlpShape, MlpShard
+from whimbrel.layers.linear import Gemm, Linear, MlpShape, MlpShard
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.moe import Routing
@@ -61,13 +61,13 @@ class SharedExpert:
         self._ops, self._gate = layer.ops, None
         self._mlp = MlpShard(layer / shape.shared_name, shape.shared, layer.ranks.experts.place)
         if name := shape.shared_gate_name:
-            self._gate = layer.ops.linear.pack([(layer / name).matrix(1, shape.hidden)])
+            self._gate = Gemm(layer, [(layer / name).matrix(1, shape.hidden)], None)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._gate is None:
             return self._mlp(x)
         # The gate is a router with one expert to choose from.
-        logits = self._ops.linear.logits(x, self._gate)
+        logits = self._gate.logits(x)
         weights, _ = self._ops.moe.route(logits, Routing(1, normalize=False, scoring="sigmoid"))
         return self._ops.tensor.scale_rows(self._mlp(x), weights)
 
@@ -91,7 +91,7 @@ class Experts:
             )
         self._shared = SharedExpert(layer, shape) if shape.shared_inner else None
         # `--quantization` spares the router: it is tiny, and its errors swap whole experts.
-        self._router = scope.ops.linear.pack([router.matrix(shape.num_experts, shape.hidden)])
+        self._router = Gemm(scope, [router.matrix(shape.num_experts, shape.hidden)], None)
         self._owned = owner.span(shape.num_experts)
         share = range(shape.num_experts)[self._owned], scope.inner_span(shape.inner, place)
         routed = replace(shape, hidden=shape.latent or shape.hidden)
@@ -102,7 +102,7 @@ class Experts:
         return self._ranks.experts(self._routed_rows(x, batch), batch, self._compute, self._shared)
 
     def _routed_rows(self, x: Tensor, batch: Batch) -> Rows:
-        logits = self._ops.linear.logits(x, self._router)
+        logits = self._router.logits(x)
         route = self._ops.moe.route(logits, self._routing, batch.tokens)
         return Rows(x, *route, self._shape.num_experts)
 

@@ -11,13 +11,14 @@ from whimbrel.checkpoint.sharding import Share, take_columns
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.settings import IndexerDType, KvCacheDType, Quantization
 from whimbrel.distributed.ranks import Place, Ranks
+from whimbrel.layers.adapters import Adapters
 from whimbrel.layers.rope import Rope
 from whimbrel.layers.tables import Tables
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import FLOAT8, Array, Tensor
-from whimbrel.ops.weights import Weight, take_rows
+from whimbrel.ops.weights import Source, Weight, take_rows
 
 
 @dataclass
@@ -57,8 +58,9 @@ class Scope:
     indexer_dtype: IndexerDType = "auto"
     ranks: Ranks = field(default_factory=Ranks)
     frees_windows: bool = True  # whether a windowed layer's old pages are given back
-    caches: list[Cache] = field(default_factory=list)  # shared by the whole tree, as is the next
+    caches: list[Cache] = field(default_factory=list)  # shared by the whole tree, as are the next
     tables: Tables = field(default_factory=Tables)
+    adapters: Adapters = field(default_factory=Adapters)
     name: str = ""
 
     def __truediv__(self, child: str | int) -> Self:
@@ -77,6 +79,9 @@ class Scope:
         children = [self / name for name in spellings]
         return next((child for child in children if child.is_stored), children[0])
 
+    def without_adapters(self) -> Self:
+        return replace(self, adapters=Adapters())
+
     def skip(self) -> None:
         """Allow this module's tensors to stay unread, which is otherwise an error."""
         self.checkpoint.skip(self.name)
@@ -93,7 +98,9 @@ class Scope:
         """Read a linear layer's weight `[rows, columns]`, or only the rows in `outputs`."""
         only = Share(outputs, slice(0, columns)) if isinstance(outputs, slice) else None
         weight = self.checkpoint.matrix(self.name, rows, columns, bias=bias, only=only)
-        return weight if outputs is None or weight.shape[0] < rows else take_rows(weight, outputs)
+        if outputs is not None and weight.shape[0] == rows:
+            weight = take_rows(weight, outputs)
+        return self._with_source(weight, (rows, columns), outputs, slice(None))
 
     def columns(
         self, rows: int, columns: int, span: slice, *, bias: bool = False
@@ -101,7 +108,20 @@ class Scope:
         """Read the columns `span` of a weight `[rows, columns]`, as `take_columns` returns them."""
         only = Share(slice(0, rows), span)
         weight = self.checkpoint.matrix(self.name, rows, columns, bias=bias, only=only)
-        return (weight, span) if weight.shape[1] < columns else take_columns(weight, span)
+        weight, inputs = (weight, span) if weight.shape[1] < columns else take_columns(weight, span)
+        return self._with_source(weight, (rows, columns), None, inputs), inputs
+
+    def _with_source(
+        self,
+        weight: Weight,
+        shape: tuple[int, int],
+        outputs: slice | Array | None,
+        inputs: slice | Array,
+    ) -> Weight:
+        if not self.adapters.slots:
+            return weight
+        rows = np.arange(shape[0])[slice(None) if outputs is None else outputs]
+        return replace(weight, source=Source(self.name, shape, rows, inputs))
 
     def stacked(
         self, rows: int, columns: int, index: int, count: int, *, transposed: bool = False

@@ -6,7 +6,7 @@ import numpy as np
 
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.tensor import Tensor
-from whimbrel.ops.weights import Dense, Packed, Weight
+from whimbrel.ops.weights import Dense, Packed, Source, Weight
 
 _ALIGNMENT = 16  # of each rank's range of token ids
 
@@ -14,7 +14,7 @@ _ALIGNMENT = 16  # of each rank's range of token ids
 class Vocabulary:
     """The embedding and the LM head, each `[vocab, hidden]`, sharded over ranks by token id.
 
-    A tied model may store either matrix, or both.
+    A tied model may store either matrix, or both. Adapters change each of the two by itself.
     """
 
     def __init__(
@@ -22,6 +22,11 @@ class Vocabulary:
     ) -> None:
         self._ops, self._group, self._size = embedding.ops, embedding.ranks.replica, size
         self._span = self._group.place.span(size, _ALIGNMENT)
+        shape, ids = (size, hidden), np.arange(size)[self._span]
+        self._table_lora, self._head_lora = (
+            each.adapters.add_site(each.ops, [Source(each.name, shape, ids)], hidden)
+            for each in (embedding, head)
+        )
         pack = partial(pack_vocabulary, embedding)
         read = partial(Scope.matrix, rows=size, columns=hidden, outputs=self._span)
         if tied and not (embedding.is_stored and head.is_stored):
@@ -34,13 +39,21 @@ class Vocabulary:
 
     def embed(self, tokens: Tensor, scale: float = 1.0) -> Tensor:
         """Look up int32 `[tokens]` → `[tokens, hidden]`."""
-        find = partial(self._ops.linear.embed, table=self.table, scale=scale)
-        return self._group.look_up(tokens, self._span, find)
+        return self._group.look_up(tokens, self._span, partial(self._find, scale=scale))
 
     def logits(self, hidden: Tensor, scale: float = 1.0, soft_cap: float | None = None) -> Tensor:
         """Apply the LM head: `[rows, hidden]` → float32 `[rows, vocab]`."""
         own = self._ops.linear.logits(hidden, self.head, scale, soft_cap)
+        if (lora := self._head_lora) and lora.slots is not None:
+            assert soft_cap is None, "a head whose logits are capped is given no room for adapters"
+            self._ops.lora.add(hidden, lora.stack, lora.slots, own, scale)
         return self._group.join(own, self._size, _ALIGNMENT)
+
+    def _find(self, ids: Tensor, scale: float) -> Tensor:
+        rows = self._ops.linear.embed(ids, self.table, scale)
+        if (lora := self._table_lora) and lora.slots is not None:
+            self._ops.lora.add_embedding(ids, lora.stack, lora.slots, rows, scale)
+        return rows
 
 
 def pack_vocabulary(scope: Scope, weight: Weight) -> Packed:

@@ -12,6 +12,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
+from whimbrel.loader.adapters import room_for_adapters
 from whimbrel.loader.device import withheld_memory
 from whimbrel.loader.estimate import draft_bytes
 from whimbrel.loader.footprint import check_fit
@@ -52,6 +53,7 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         kv_cache_dtype=settings.kv_cache_dtype,
         indexer_dtype=settings.indexer_dtype,
         ranks=ranks,
+        adapters=room_for_adapters(settings),
     )
     speculation, withheld = None, withheld_memory(settings, ops)
     with checked_loading(checkpoint, ranks.world):
@@ -75,4 +77,5 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     speculator = Speculator(speculation, runner, adaptive=adaptive) if speculation else None
     snapshots = settings.prefix_cache and "state" in runner.page_tables
     limits = Limits(capacity.context, config.vocab_size, model.encoder_input_bytes, snapshots)
-    return Loaded(runner, speculator, replace(limits, pools=config.pools))
+    limits = replace(limits, pools=config.pools, adapters=scope.adapters.limits(ops))
+    return Loaded(runner, speculator, limits)

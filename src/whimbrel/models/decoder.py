@@ -157,7 +157,8 @@ class Decoder(Model):
         body = scope / "model"
         self._vocabulary = Vocabulary(
             body / "embed_tokens",
-            scope / "lm_head",
+            # An adapter would have to be added before the cap, which the GEMM applies.
+            (scope.without_adapters() if self._scales.logit_cap else scope) / "lm_head",
             config.vocab_size,
             config.hidden_size,
             tied=config.tie_word_embeddings,

@@ -5,7 +5,7 @@ A back end packs it into a layout of its own, after which it is dropped.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,8 +21,22 @@ MXFP4_VALUES = np.array(
 )
 
 
+class Source(NamedTuple):
+    """The rows and columns of a checkpoint's matrix that a weight holds. Adapters are cut alike."""
+
+    module: str
+    shape: tuple[int, int]  # of the whole matrix
+    rows: Array
+    columns: slice | Array = slice(None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sourced:
+    source: Source | None = None  # only in a model that takes adapters
+
+
 @dataclass(frozen=True)
-class Dense:
+class Dense(_Sourced):
     """An unquantised weight."""
 
     values: Array  # [rows, columns], float32, float16 or bfloat16
@@ -54,7 +68,7 @@ class TwoLevel:
 
 
 @dataclass(frozen=True)
-class GroupedInt:
+class GroupedInt(_Sourced):
     """An integer weight, with a zero point, a scale and an offset for each group of columns.
 
     `W[n, k] = (code − zero) · scale + offset`. The last group may be short. Scales and offsets are
@@ -100,7 +114,7 @@ class GroupedInt:
 
 
 @dataclass(frozen=True)
-class BlockFp8:
+class BlockFp8(_Sourced):
     """An FP8 weight, with a scale for each group of columns: `W[n, k] = value · scale`.
 
     A scale that covers a whole tensor or tile is repeated for each of its rows.
@@ -126,7 +140,7 @@ class BlockFp8:
 
 
 @dataclass(frozen=True)
-class Mxfp4:
+class Mxfp4(_Sourced):
     """An MXFP4 weight: `W[n, k] = MXFP4_VALUES[code] · 2^(exponent − 127)`."""
 
     codes: Array  # [rows, columns / 2] uint8, the even column low
@@ -148,7 +162,7 @@ class Mxfp4:
 
 
 @dataclass(frozen=True)
-class Nvfp4:
+class Nvfp4(_Sourced):
     """An NVFP4 weight: `W[n, k] = MXFP4_VALUES[code] · (scale · row_scale)`.
 
     A checkpoint's scale for a whole matrix is repeated for each of its rows.
@@ -198,7 +212,8 @@ def take_rows(weight: Weight, rows: slice | Array) -> Weight:
         for name, part in vars(weight).items()
         if isinstance(part, np.ndarray | TwoLevel) and name != "input_order"
     }
-    return replace(weight, **by_row)
+    source = weight.source and weight.source._replace(rows=weight.source.rows[rows])
+    return replace(weight, **by_row, source=source)
 
 
 def is_group_size(size: int, columns: int) -> bool:

@@ -11,6 +11,7 @@ from whimbrel.core.settings import Capacity
 from whimbrel.core.step import Chunks
 from whimbrel.layers.tables import Tables
 from whimbrel.ops.backend import Backend
+from whimbrel.runner.adapter_slots import AdapterSlots
 from whimbrel.runner.dp_sync import EAGER, PADDED, DpDecision, DpProposal, DpSync
 from whimbrel.runner.inputs import InputBuffer, Inputs
 from whimbrel.runner.microbatch import MicroBatchBuffer, choose_cut
@@ -36,10 +37,11 @@ class GraphRunner:
         page_tables: PageTables,
         dp_sync: DpSync | None,
         usual: Callable[[Inputs], object],
+        adapters: AdapterSlots | None = None,
     ) -> None:
         """With a `dp_sync`, the `usual` work also runs when only other replicas have tokens."""
         self.ops, self.capacity, self.dp_sync = ops, capacity, dp_sync
-        self.tables, self.page_tables = tables, page_tables
+        self.tables, self.page_tables, self._adapters = tables, page_tables, adapters
         self._buffer = InputBuffer(ops, capacity, page_tables)
         self._recordings: dict[Hashable, Callable[[], Any]] = {}
         self._idle = partial(self._launch, Chunks(), usual, PLAIN_DECODE)
@@ -94,6 +96,7 @@ class GraphRunner:
         keys = max(map(add, chunks.starts, chunks.lengths), default=1)
         self.tables.reach(keys + self.capacity.rope_switch)
         shape = self._buffer.fill(chunks)
+        adapted = self._adapters and self._adapters.fill(chunks)
         splits = decision.micro_batches if decision else ()
         micro_batches = (
             self._micro_batches.fill(chunks, _cut(chunks, key), splits) if splits else ()
@@ -112,9 +115,9 @@ class GraphRunner:
 
         if not recorded:
             return bound()()
-        if (key, shape) not in self._recordings:
-            self._recordings[key, shape] = self.ops.record(bound())
-        result: T = self._recordings[key, shape]()
+        if (key, shape, adapted) not in self._recordings:
+            self._recordings[key, shape, adapted] = self.ops.record(bound())
+        result: T = self._recordings[key, shape, adapted]()
         return result
 
 

@@ -13,6 +13,7 @@ from whimbrel.layers.scope import Scope
 from whimbrel.models import Model
 from whimbrel.ops.batch import whole_request
 from whimbrel.ops.tensor import Array, Tensor
+from whimbrel.runner.adapter_slots import AdapterSlots
 from whimbrel.runner.dp_sync import DpSync
 from whimbrel.runner.graph_runner import PLAIN_DECODE, GraphRunner
 from whimbrel.runner.inputs import Inputs
@@ -47,8 +48,9 @@ class Runner:
         dp_sync = DpSync(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
         self.page_tables = PageTables(ops, capacity)
         self.state_pages = StatePages(ops, scope.caches, capacity)
+        self.adapters = AdapterSlots(ops, scope.adapters, capacity)
         self.graphs = GraphRunner(
-            ops, capacity, scope.tables, self.page_tables, dp_sync, self._forward
+            ops, capacity, scope.tables, self.page_tables, dp_sync, self._forward, self.adapters
         )
         self.sampling_states = SamplingStates(ops, capacity.max_num_seqs, vocab_size)
 
@@ -104,8 +106,10 @@ class Runner:
     def _forward(self, inputs: Inputs) -> _Outputs:
         ops, state, samples = self._ops, self.sampling_states.state, inputs.sample_indices.shape[0]
         ops.sampling.fill_pending(inputs.batch.tokens, inputs.decode_indices, state)
-        hidden = self.model(inputs.batch)
-        logits = self.model.logits(hidden[:samples])
+        with self.adapters.applied():
+            hidden = self.model(inputs.batch)
+        with self.adapters.applied(slice(samples)):
+            logits = self.model.logits(hidden[:samples])
         req_indices, positions = inputs.sample_indices, inputs.sample_positions
         tokens = self.sample(logits, req_indices, positions)
         return _Outputs(logits, tokens, hidden[samples:], inputs.targets, req_indices, positions)
@@ -119,12 +123,13 @@ class Runner:
     def _score_prompts(self, plan: StepPlan, outputs: _Outputs) -> dict[int, list[Scores]]:
         """The scores of each chunk that has targets, by its index."""
         scores: dict[int, list[Scores]] = {}
-        end = 0
+        end, samples = 0, outputs.logits.shape[0]
         for index, targets in plan.chunks.targets.items():
             start, end = end, end + len(targets)
             for first in range(start, end, _SCORED_ROWS):
                 rows = slice(first, min(first + _SCORED_ROWS, end))
-                logits = self.model.logits(outputs.scored[rows])
+                with self.adapters.applied(slice(samples + rows.start, samples + rows.stop)):
+                    logits = self.model.logits(outputs.scored[rows])
                 top = plan.requests[index].params.prompt_logprobs or 0
                 scores.setdefault(index, []).append(
                     score(self._ops, logits, outputs.targets[rows], top)

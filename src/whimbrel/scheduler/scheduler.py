@@ -30,10 +30,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, capacity: Capacity, end_tokens: frozenset[int], *, prefix_cache: bool
+        self,
+        capacity: Capacity,
+        end_tokens: frozenset[int],
+        *,
+        prefix_cache: bool,
+        max_loras: int = 1,
     ) -> None:
         prefix_cache = prefix_cache and not capacity.whole_prompts
         self._capacity, self._end_tokens, self._prefix_cache = capacity, end_tokens, prefix_cache
+        self._max_loras = max_loras
         self.groups = build_groups(capacity, prefix_cache=prefix_cache)
         self._hash_prompt = PromptHasher(capacity.page_size)
         self._free_indices = list(reversed(range(capacity.max_num_seqs)))
@@ -238,6 +244,8 @@ class Scheduler:
         passed: list[Sequence] = []
         while plan.budget > 0 and self._free_indices and waiting.length:
             passed.append(sequence := waiting.pop())
+            if not self._has_adapter_slot(sequence):
+                break  # or a steady flow of other requests could keep it waiting for ever
             sequence.planned = sequence.computed = self._longest_hit(sequence)
             if not 0 < sequence.gap <= longest or self._is_about_to_hit(sequence, prefills):
                 if len(passed) < self._capacity.max_num_seqs:
@@ -260,6 +268,12 @@ class Scheduler:
         if self._single_prefills:
             self._single_prefills, plan.budget = self._single_prefills - 1, 0
         return sequence, count
+
+    def _has_adapter_slot(self, sequence: Sequence) -> bool:
+        if not (own := sequence.request.adapter_digest):
+            return True
+        running = {each.request.adapter_digest for each in self._running}
+        return len(running - {None, own}) < self._max_loras
 
     def _longest_hit(self, sequence: Sequence) -> int:
         """The longest prefix, in tokens, that every group can serve.

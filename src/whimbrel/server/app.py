@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.server import openapi, page
 from whimbrel.server.admission import Reservations
-from whimbrel.server.api import ADAPTERS, tokens
+from whimbrel.server.api import ADAPTERS, lora, tokens
 from whimbrel.server.api.transcriptions import transcribe
 from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import GenerationRoute, error_response, json_response, with_body
@@ -38,14 +38,18 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         "interactive_defaults": interactive_defaults(service.processor.defaults),  # for the page
     }
 
+    def describe(name: str) -> Json:
+        adapter = service.frontend.adapters.named.get(name)
+        origin = {"root": adapter.path, "parent": service.name} if adapter else {}
+        return {"id": name, **model_entry, **origin}
+
     async def models(_: Request) -> Response:
-        return json_response(
-            {"object": "list", "data": [{"id": name, **model_entry} for name in service.names]}
-        )
+        names = *service.names, *service.frontend.adapters.named
+        return json_response({"object": "list", "data": [describe(name) for name in names]})
 
     async def model(request: Request) -> Response:
-        service.check_model(name := request.path_params["name"])
-        return json_response({"id": name or service.name, **model_entry})
+        service.find_adapter(name := request.path_params["name"])
+        return json_response(describe(name or service.name))
 
     async def health(_: Request) -> Response:
         if problem := service.health.problem:
@@ -76,6 +80,10 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         ),
         *(Route(path, _tokenizing(service, path), methods=["POST"]) for path in tokens.ROUTES),
         Route("/v1/audio/transcriptions", partial(transcribe, service), methods=["POST"]),
+        *(
+            Route(path, partial(answer, service), methods=["POST"])
+            for path, (_, answer) in lora.ROUTES.items()
+        ),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -100,7 +108,7 @@ def _tokenizing(service: Service, path: str) -> Callable[[Request], Awaitable[Re
 
     def work(given: Any) -> Json:
         body = body_type.read(given)
-        service.check_model(body.model)
+        service.find_adapter(body.model)
         return answer(service, body)
 
     async def endpoint(request: Request) -> Response:

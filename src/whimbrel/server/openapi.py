@@ -2,7 +2,7 @@
 
 import msgspec
 
-from whimbrel.server.api import ADAPTERS, tokens
+from whimbrel.server.api import ADAPTERS, lora, tokens
 from whimbrel.server.api.adapter import Adapter
 from whimbrel.server.api.transcriptions import TranscriptionBody
 from whimbrel.text.chat import Json
@@ -17,6 +17,7 @@ _ERROR = {
 def describe() -> Json:
     bodies = {path: adapter.body_type for path, adapter in ADAPTERS.items()}
     bodies |= {path: body_type for path, (body_type, _) in tokens.ROUTES.items()}
+    bodies |= {path: body_type for path, (body_type, _) in lora.ROUTES.items()}
     schemas, components = msgspec.json.schema_components(
         bodies.values(), ref_template="#/components/schemas/{name}"
     )
@@ -32,7 +33,8 @@ def describe() -> Json:
         can_stream = path in ADAPTERS and issubclass(ADAPTERS[path], Adapter)
         streams = ("text/event-stream",) if can_stream else ()
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
-        paths[path] = {"post": _operation("application/json", *streams) | {"requestBody": body}}
+        whole = "text/plain" if path in lora.ROUTES else "application/json"
+        paths[path] = {"post": _operation(whole, *streams) | {"requestBody": body}}
     form = msgspec.json.schema(TranscriptionBody)["$defs"]["TranscriptionBody"]
     form["properties"]["file"], form["required"] = {"type": "string", "format": "binary"}, ["file"]
     body = {"required": True, "content": {"multipart/form-data": {"schema": form}}}

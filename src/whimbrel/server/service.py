@@ -5,7 +5,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.adapters import AdapterWeights
+from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.memory import MIB, MemoryBudget
 from whimbrel.core.settings import EngineSettings
 from whimbrel.frontend.frontend import Frontend
@@ -54,6 +55,13 @@ class Service:
         if name and name not in self.names:
             message = f"the model {name!r:.100} is not served here; {self.name!r} is"
             raise ApiError(404, message, "model", "model_not_found")
+
+    def find_adapter(self, name: str | None) -> AdapterWeights | None:
+        """The LoRA adapter that a request's `model` names, or None for the base model."""
+        if named := self.frontend.adapters.named.get(name or ""):
+            return named.weights
+        self.check_model(name)
+        return None
 
     def prepare(self, generation: Generation, arrival: float) -> Job:
         _check_size(generation)
@@ -104,6 +112,8 @@ def open_service(
     memory_mib: int = REQUEST_MEMORY_MIB,
 ) -> Iterator[Service]:
     """Load `model`. Call `service.engine.connect()` from the event loop before any request."""
+    for name in settings.adapter_paths.keys() & names:
+        raise SettingsError(f"the adapter {name!r:.80} has the name of the base model")
     engine = ProcessClient(model, settings)
     with closing(Frontend(engine, chat_template)) as frontend:
         plan = engine.capacity

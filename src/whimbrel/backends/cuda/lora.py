@@ -146,7 +146,7 @@ def lora_shrink(
     pdl.wait(SM)
 
     x += m[:, None] * x_stride
-    sums = tl.zeros((TILE.tokens, TILE.ranks), tl.float32)
+    sums = tl.zeros((m.shape[0], r.shape[0]), tl.float32)
     for step in range(STEPS):
         inputs = tl.load(x + k, live[:, None] & (k < columns), 0.0)
         current = weights
@@ -175,11 +175,12 @@ def _product(inner, weights, part, m, live, tokens, SPLITS: tl.constexpr, TILE: 
     r, stride = tl.arange(0, TILE.ranks), tokens * TILE.parts * TILE.ranks
     inner += (m * TILE.parts + part)[:, None] * TILE.ranks + r[None, :]
     if TILE.tokens == 1:
-        split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
+        PADDED: tl.constexpr = triton.next_power_of_2(SPLITS)
+        split = tl.arange(0, PADDED)[:, None]
         values = tl.sum(tl.load(inner + split * stride, live[:, None] & (split < SPLITS), 0.0), 0)
         y = tl.sum(values[:, None] * weights.to(tl.float32), 0)[None, :]
     else:
-        values = tl.zeros((TILE.tokens, TILE.ranks), tl.float32)
+        values = tl.zeros(inner.shape, tl.float32)
         for split in tl.static_range(SPLITS):
             values += tl.load(inner + split * stride, live[:, None], 0.0)
         y = tl.dot(values.to(weights.dtype), weights, input_precision="ieee")

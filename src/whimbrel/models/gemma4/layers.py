@@ -82,7 +82,7 @@ class ParallelExperts(Experts):
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return weights and ids `[tokens, top_k]`, each weight times its expert's own scale."""
         ops, pairs = self._ops, x.shape[0] * self._routing.top_k
-        weights, ids = ops.moe.route(ops.linear.logits(x, self._router), self._routing)
+        weights, ids = ops.moe.route(self._router.logits(x), self._routing)
         scales = ops.tensor.take_rows(self._expert_scales, ops.view(ids, (pairs,)))
         scaled = ops.tensor.scale_rows(ops.view(weights, (pairs, 1)), scales)
         return ops.view(scaled, ids.shape), ids

@@ -31,7 +31,8 @@ def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope
     assert settings.speculative
     draft = None
     if settings.speculative != "ngram":
-        own = replace(scope, frees_windows=False)  # since a draft may catch up from far back
+        # A draft keeps its windows' old pages, since it may catch up from far back.
+        own = replace(scope.without_adapters(), frees_windows=False)
         draft = load_draft(settings.speculative, settings.load_format, config, own)
     draft_has_state, first = _has_state(scope), len(scope.caches)
     _checked_shape(settings, draft, scope)

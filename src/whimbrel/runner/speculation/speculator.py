@@ -151,9 +151,9 @@ class Speculator:
         masks = ops.view(tree.masks, (-1,)) if tree.shape.topk > 1 else None
         batch = replace(inputs.batch, masks=masks, output_rows=None)
         ops.speculation.place_nodes(tree, batch, inputs.sample_indices)
-        with keeping_rows(ops, batch, self._zeros) as calls:
-            hidden = model(batch)
-        return _Scored(batch, model.logits(hidden), tuple(calls))
+        with self._runner.adapters.applied(), keeping_rows(ops, batch, self._zeros) as calls:
+            logits = model.logits(model(batch))
+        return _Scored(batch, logits, tuple(calls))
 
     def _accept(
         self, tree: Tree, scored: _Scored, between: Callable[[Tree, Tensor], None] | None = None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -31,7 +32,8 @@ class BaseAdapter(ABC, Generic[A]):
     def __init__(self, service: Service, given: Any, arrival: float) -> None:
         self.service = service
         self.body = self.body_type.read(given)
-        service.check_model(self.body.model)
+        self.lora = service.find_adapter(self.body.model)
+        self.model = self.body.model if self.lora else service.name  # which replies carry
 
     @property
     def has_large_reply(self) -> bool:
@@ -53,7 +55,10 @@ class Adapter(BaseAdapter[B]):
     def __init__(self, service: Service, given: Any, arrival: float) -> None:
         super().__init__(service, given, arrival)
         try:
-            self.job = service.prepare(self.generation(), arrival)
+            generation = self.generation()
+            if self.lora:
+                generation = replace(generation, adapters=[self.lora] * len(generation.prompts))
+            self.job = service.prepare(generation, arrival)
         except RequestError as error:
             _rename_fields(error, self.field_names())
             if isinstance(error, ContextExceeded):

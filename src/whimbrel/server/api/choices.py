@@ -87,7 +87,7 @@ class ChoicesAdapter(Adapter[B]):
             "id": self.id_prefix + self.job.key,
             "object": kind,
             "created": self.job.created,
-            "model": self.service.name,
+            "model": self.model,
             "choices": choices,
         }
 

@@ -77,7 +77,7 @@ class Messages(BlockAdapter[MessagesBody]):
             "id": f"msg_{self.job.key}",
             "type": "message",
             "role": "assistant",
-            "model": self.service.name,
+            "model": self.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -163,7 +163,7 @@ class Responses(BlockAdapter[ResponsesBody]):
             "id": self._id,
             "object": "response",
             "created_at": self.job.created,
-            "model": self.service.name,
+            "model": self.model,
             "status": status,
             "error": None,
             "incomplete_details": None,

@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from whimbrel.checkpoint import Checkpoint
+from whimbrel.checkpoint import Checkpoint, open_adapter
 from whimbrel.core.settings import EngineSettings
 from whimbrel.server.batch.lines import Line, digest
 from whimbrel.server.errors import ApiError
@@ -26,7 +26,9 @@ class Origin:
     def of(
         cls, checkpoint: Checkpoint, settings: EngineSettings, name: str, template: str | None
     ) -> Self:
-        model = digest(checkpoint.fingerprint(), settings.quantization, template)
+        paths = sorted(settings.adapter_paths.items())
+        adapters = [(own, open_adapter(path, checkpoint.source).digest()) for own, path in paths]
+        model = digest(checkpoint.fingerprint(), settings.quantization, template, *adapters)
         return cls(model, digest(asdict(settings), name))
 
 
