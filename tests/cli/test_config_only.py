@@ -73,7 +73,11 @@ def test_flags_and_windows_count(check, changes, flag, text):
         ({"model_type": "mamba"}, [], "mamba"),
         ({"hidden_act": "relu"}, [], "hidden_act"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
-        ({"quantization_config": {"quant_method": "fp8", "quant_algo": "NVFP4"}}, [], "NVFP4"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "quant_algo": "W4A8_AWQ"}},
+            [],
+            "W4A8_AWQ",
+        ),
         ({}, ["--tp=3"], "3 ranks cannot share"),
         ({}, ["--speculative=mtp"], "no MTP layer"),
     ],
@@ -84,8 +88,8 @@ def test_refusals_name_their_cause(check, changes, flags, text):
 
 
 def test_a_format_that_only_hf_quant_config_names(check, tmp_path):
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(WhimbrelError, match=r"'modelopt' \(NVFP4\) is not supported"):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4_SVD"}}')
+    with pytest.raises(WhimbrelError, match="quant_algo 'NVFP4_SVD' is not supported"):
         check(LLAMA_8B)
 
 

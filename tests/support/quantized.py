@@ -254,6 +254,42 @@ def mxfp4(method="compressed-tensors"):
     return Scheme(compressed_settings("mxfp4-pack-quantized", **weights), convert)
 
 
+def nvfp4(method="modelopt"):
+    def convert(weight):
+        groups = weight.reshape(len(weight), -1, 16)
+        scale = weight.abs().max() / (6 * 448) * (1 + torch.rand(()))  # so that siblings differ
+        scales = (groups.abs().amax(-1, keepdim=True) / 6 / scale).to(torch.float8_e4m3fn)
+        codes = ((groups / (scales.float() * scale))[..., None] - FP4).abs().argmin(-1)
+        packed = (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8).flatten(1)
+        if method == "modelopt":
+            parts = {"weight": packed, "weight_scale_2": scale, "input_scale": torch.tensor(0.1)}
+        else:
+            parts = {"weight_packed": packed, "weight_global_scale": 1 / scale[None]}
+        floats = (FP4[codes] * (scales.float() * scale)).flatten(1)
+        return parts | {"weight_scale": scales[..., 0]}, floats
+
+    if method == "modelopt":
+        return Scheme({"quant_method": method, "quant_algo": "NVFP4"}, convert)
+    weights = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+    return Scheme(compressed_settings("nvfp4-pack-quantized", **weights), convert)
+
+
+def auto_round(bits, group_size=32):
+    """AutoRound's default layout: GPTQ's, with fields that run on from word to word."""
+
+    def pack(values):
+        stream = (values[..., None] >> torch.arange(bits) & 1).flatten(1)
+        return pack_words(stream, 1)
+
+    def convert(weight):
+        rounded = round_to_integers(weight, bits, group_size, symmetric=True)
+        parts = {"qweight": pack(rounded.codes).T, "qzeros": pack(rounded.zeros.T - 1)}
+        return parts | {"scales": rounded.scales.T}, rounded.dequantize()
+
+    settings = {"bits": bits, "group_size": group_size, "packing_format": "auto_round:auto_gptq"}
+    return Scheme({"quant_method": "auto-round"} | settings, convert)
+
+
 def mxfp4_blocks_checkpoint(folder):
     """Qwen3-MoE with stacked `…_blocks`, whose rows alternate between gate and up."""
     model = tiny_model("qwen3_moe")
@@ -299,4 +335,7 @@ SCHEMES = {
     "fp8-channel": fp8("channel"),
     "fp8-tensor": fp8("tensor"),
     "fp8-fp4": mxfp4("fp8"),
+    "modelopt-nvfp4": nvfp4(),
+    "compressed-nvfp4": nvfp4("compressed-tensors"),
+    "auto-round-3": auto_round(3),
 }

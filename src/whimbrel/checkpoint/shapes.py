@@ -13,7 +13,7 @@ from whimbrel.checkpoint.sharding import Share
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Dense, Weight
 
-_FLOAT_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert")
+_FLOAT_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
 _USUALLY_FLOAT = r".*(embed_tokens\w*|lm_head|\.gate|\.router)$"
 
 

@@ -12,7 +12,7 @@ from whimbrel.layers.linear import can_fuse, split_gate_up
 from whimbrel.layers.scope import Scope
 from whimbrel.ops.activation import RELU2, SILU, MlpActivation
 from whimbrel.ops.tensor import Array
-from whimbrel.ops.weights import Dense, GroupedInt, Packed, Weight, take_rows
+from whimbrel.ops.weights import GroupedInt, Mxfp4, Packed, Weight, take_rows
 
 # What checkpoints call an expert's gate, up and down, or the two stacks that hold all experts.
 _SEPARATE: list[tuple[str, ...]] = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
@@ -80,7 +80,7 @@ def _find_experts(scope: Scope, shape: StackShape, span: slice) -> tuple[Reader,
         if not gated:
             return [take_rows(from_stack(scope / firsts[0], inner, hidden, index), own)]
         both = from_stack(scope / firsts[0], 2 * inner, hidden, index)
-        if shape.alternating and isinstance(both, Dense):  # other formats sort them as they read
+        if shape.alternating and not isinstance(both, Mxfp4):  # which sorts them as it is read
             return [take_rows(take_rows(both, slice(start, None, 2)), own) for start in (0, 1)]
         return split_gate_up(both, own)
 

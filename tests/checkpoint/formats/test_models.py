@@ -15,11 +15,13 @@ from tests.support.quantized import (
     SCHEMES,
     WITH_HEAD_AND_ROUTER,
     Scheme,
+    auto_round,
     awq,
     compressed,
     edit_tensors,
     fp8,
     gptq,
+    nvfp4,
     quantized_checkpoint,
 )
 from tests.support.tiny import edit_config, oracle_logprobs, tiny_model
@@ -127,6 +129,42 @@ def test_gptq_dynamic_overrides(tmp_path):
     check(*quantized_checkpoint(tmp_path, scheme, modules=modules))
 
 
+def test_auto_round_overrides(tmp_path):
+    extra = {"q_proj": {"bits": 8}, ".*down.*": {"bits": 2, "group_size": 64}, "o": {"bits": 16}}
+    modules = {"q_proj": auto_round(8), "down": auto_round(2, 64), "o_proj": None}
+    scheme = Scheme(auto_round(4).settings | {"extra_config": extra}, None)
+    check(*quantized_checkpoint(tmp_path, scheme, modules=modules | {LINEARS: auto_round(4)}))
+
+
+def test_modelopt_mixed_precision_in_its_older_file(tmp_path):
+    modules = {"q_proj": fp8("tensor"), "k_proj": fp8("channel"), "v_proj": None}
+    modules |= {"o_proj": fp8("block"), LINEARS: nvfp4()}
+    folder, oracle = quantized_checkpoint(tmp_path, nvfp4(), "mixtral", modules)
+    edit_config(folder, remove=["quantization_config"])
+    layers = {"q_proj": {"quant_algo": "FP8"}, "experts": {"quant_algo": "W4A16_NVFP4"}}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    check(folder, oracle, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scheme"), [("gpt_oss", nvfp4()), ("llama4_text", fp8("tensor"))]
+)
+def test_modelopt_stacks_keep_their_transposed_layout(tmp_path, model_type, scheme):
+    model = tiny_model(model_type, intermediate_size=64)
+    stored = model.state_dict()
+    for name in [name for name in stored if ".experts." in name and name.endswith("proj")]:
+        parts, floats = zip(*(scheme.convert(each.T) for each in stored[name]), strict=True)
+        stored[name].copy_(torch.stack(floats).mT)
+        for part in parts[0]:
+            stack = torch.stack([each[part].t() for each in parts])
+            stored[name if part == "weight" else f"{name}_{part}"] = stack
+    model.config.save_pretrained(tmp_path)
+    save_file(stored, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config=nvfp4().settings)
+    check(tmp_path, model)
+
+
 def test_compressed_tensors_with_several_groups(tmp_path):
     modules = {
         "q_proj": compressed(8, 32),
@@ -134,6 +172,7 @@ def test_compressed_tensors_with_several_groups(tmp_path):
         "v_proj": fp8("channel", "compressed-tensors"),
         "o_proj": fp8("block", "compressed-tensors"),
         "up_proj": compressed(8, -1, packed=False),
+        "down_proj": quantized.nvfp4("compressed-tensors"),
         LINEARS: compressed(),
     }
     groups = {

@@ -11,10 +11,12 @@ import msgspec
 import numpy as np
 
 from whimbrel.checkpoint.base import Json, text_config
+from whimbrel.checkpoint.formats.autoround import AutoRound
 from whimbrel.checkpoint.formats.awq import Awq
 from whimbrel.checkpoint.formats.compressed import CompressedTensors
 from whimbrel.checkpoint.formats.fp8 import Fp8
 from whimbrel.checkpoint.formats.gptq import Gptq
+from whimbrel.checkpoint.formats.modelopt import ModelOpt
 from whimbrel.checkpoint.formats.mxfp4 import Microscaled
 from whimbrel.checkpoint.formats.stored import Format, StoredModule
 from whimbrel.checkpoint.json_file import read_json
@@ -27,10 +29,12 @@ MATRIX_ENDINGS = (".weight", ".qweight", ".weight_packed", "", "_blocks")
 """What follows a module's name in that of the tensor that holds its matrix."""
 
 _METHODS: dict[str, type[Format]] = {
+    "auto-round": AutoRound,
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
     "mxfp4": Microscaled,
 }
 _OLD_FILES = ("quant_config.json", "quantize_config.json")
@@ -46,13 +50,18 @@ def find_settings(folder: Path, config: Json) -> Json:
     if "quant_method" not in settings:
         for name in _OLD_FILES:
             settings = read_json(folder / name, optional=True) | settings
-        match read_json(folder / "hf_quant_config.json", optional=True):
-            case {"quantization": {"quant_algo": str(name)}} | {"quant_algo": str(name)}:
-                settings = {"quant_algo": name} | settings
+    if "quant_algo" not in settings and settings.get("quant_method") in (None, "modelopt"):
+        exported = read_json(folder / "hf_quant_config.json", optional=True)
+        match exported.get("quantization", exported):
+            case dict({"quant_algo": str()}) as found:
+                settings = found | settings
+    # ModelOpt keeps the name of its source's method when it turns FP8 experts into NVFP4.
+    method = str(settings.get("quant_method") or "modelopt").removesuffix("_fp4")
+    if settings.get("quant_algo") and method in ("modelopt", "modelopt_mixed", "fp8"):
+        is_plain_fp8 = (method, settings["quant_algo"]) == ("fp8", "FP8")
+        settings = settings if is_plain_fp8 else settings | {"quant_method": "modelopt"}
     if settings and "quant_method" not in settings:
-        if "quant_algo" in settings:
-            settings = settings | {"quant_method": "modelopt"}
-        elif settings.keys() & {"zero_point", *_OLD_KEYS}:
+        if settings.keys() & {"zero_point", *_OLD_KEYS}:
             settings = settings | {"quant_method": "awq"}
         elif settings.keys() & {"desc_act", "sym", "damp_percent"}:
             settings = settings | {"quant_method": "gptq"}
@@ -63,7 +72,7 @@ def open_format(settings: Json | None) -> Format | None:
     if not settings:
         return None
     name = settings.get("quant_method")
-    method = _METHODS.get(str(name).lower().replace("_", "-"))
+    method = _METHODS.get(str(name).lower().replace("_", "-").removeprefix("intel/"))
     if method is None:
         variant = f" ({settings['quant_algo']!s:.40})" if "quant_algo" in settings else ""
         raise CheckpointError(
@@ -90,7 +99,7 @@ def read_weight(format: Format | None, module: StoredModule, *, bias: bool = Fal
     if weight.bias is None and (bias or module.has("bias")):
         values = module.read("bias", (module.rows,)).astype(np.float32)
         # Some GPTQ tools give every linear a bias of zeros.
-        needed = bias or not isinstance(format, Gptq) or bool(values.any())
+        needed = bias or not isinstance(format, Gptq | AutoRound) or bool(values.any())
         if module.only and weight.shape != module.shape:
             values, needed = values[module.only.rows], needed and not module.only.columns.start
         weight = replace(weight, bias=values if needed else None)

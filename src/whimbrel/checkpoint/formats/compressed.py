@@ -1,4 +1,4 @@
-"""compressed-tensors, as llm-compressor writes it: packed integers, int8, FP8 and MXFP4.
+"""compressed-tensors, as llm-compressor writes it: packed integers, int8, FP8, MXFP4 and NVFP4.
 
 Packed fields and zero points hold the signed value plus half the range. Settings for activations
 and caches are not read: the weights are right without them.
@@ -13,9 +13,10 @@ from whimbrel.checkpoint.formats import words
 from whimbrel.checkpoint.formats.fp8 import read_fp8, read_row_scales
 from whimbrel.checkpoint.formats.gptq import read_order
 from whimbrel.checkpoint.formats.mxfp4 import read_mxfp4
+from whimbrel.checkpoint.formats.nvfp4 import DIVISOR, read_nvfp4
 from whimbrel.checkpoint.formats.stored import WORDS, Format, StoredModule, require
 from whimbrel.ops.tensor import FLOAT8, Array
-from whimbrel.ops.weights import MXFP4_GROUP, GroupedInt, Weight
+from whimbrel.ops.weights import MXFP4_GROUP, NVFP4_GROUP, GroupedInt, Weight
 
 _FORMATS = (
     "pack-quantized",
@@ -23,6 +24,8 @@ _FORMATS = (
     "float-quantized",
     "naive-quantized",
     "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "nvfp4-pack-quantized",
     "mixed-precision",
 )
 
@@ -39,17 +42,17 @@ class Scheme(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         require("type", self.type, "int", "float")
         require("num_bits", self.num_bits, 4, 8)
-        blocks = ["block"] if self.type == "float" else []
+        blocks = ["block", "tensor_group"] if self.type == "float" else []
         require("strategy", self.strategy or "tensor", "tensor", "channel", "group", *blocks)
         if self.type == "float":
             require("symmetric", self.symmetric, True)
             if self.num_bits == 4:
-                require("group_size", self.group_size, MXFP4_GROUP)
+                require("group_size", self.group_size, MXFP4_GROUP, NVFP4_GROUP)
 
     @property
     def size(self) -> int:
         """The inputs in a group, or -1 for all."""
-        return (self.group_size or -1) if self.strategy in ("group", None) else -1
+        return (self.group_size or -1) if self.strategy in ("group", "tensor_group", None) else -1
 
     @property
     def block(self) -> tuple[int, int] | None:
@@ -115,6 +118,8 @@ class CompressedTensors(Format, frozen=True, kw_only=True):
             return _read_integers(module, scheme, packed)
         if scheme.num_bits == 4:
             module.skip("weight_shape")  # the codes' own shape is checked
+            if scheme.group_size == NVFP4_GROUP:
+                return read_nvfp4(module, part, DIVISOR)
             return read_mxfp4(module, part, "weight_scale")
         return read_fp8(module, scheme.block)
 

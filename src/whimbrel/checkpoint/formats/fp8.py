@@ -20,11 +20,9 @@ class Fp8(Format, frozen=True, kw_only=True):
     fmt: str = "e4m3"
     activation_scheme: str = "dynamic"
     weight_block_size: tuple[int, int] | None = None
-    quant_algo: str = "FP8"  # ModelOpt keeps this method's name when it adds NVFP4 experts
 
     def __post_init__(self) -> None:
         require("fmt", self.fmt, "e4m3", "e4m3fn", "float8_e4m3fn")
-        require("quant_algo", self.quant_algo, "FP8")
         require("activation_scheme", self.activation_scheme, "dynamic", "static")
 
     @property
@@ -41,7 +39,7 @@ class Fp8(Format, frozen=True, kw_only=True):
 def read_fp8(module: StoredModule, block: tuple[int, int] | None) -> BlockFp8:
     """Read an FP8 weight. `block` is the outputs and inputs that share a scale, if by tile."""
     rows, columns = module.shape
-    values = module.read("weight", module.shape, [FLOAT8])
+    values = module.by_row("weight", module.shape, [FLOAT8])
     part = next(filter(module.has, _SCALE_NAMES), _SCALE_NAMES[0 if block else 1])
     if block is None:
         scales = read_row_scales(module, part)
@@ -56,7 +54,9 @@ def read_fp8(module: StoredModule, block: tuple[int, int] | None) -> BlockFp8:
     if module.dtype_of(part) == np.uint8:
         scales = np.ldexp(np.float32(1), read_exponents(module, part, shape).astype(np.int32) - 127)
     else:
-        scales = module.scales(part, shape).astype(np.float32)
+        spread = shape[0], 1, shape[1], 1  # as ModelOpt stores them
+        stored = spread if module.shape_of(part) == spread else shape
+        scales = module.scales(part, stored).reshape(shape).astype(np.float32)
     return BlockFp8(values, width, scales[np.arange(rows) // height])
 
 
@@ -93,6 +93,8 @@ def _read_fused_kv_scales(module: StoredModule, part: str, block: tuple[int, int
 def read_row_scales(module: StoredModule, part: str) -> Array:
     """Read scales `[rows, 1]`, which are stored for each output or once for all."""
     shape = module.shape_of(part)
+    if module.expert and module.is_scalar(part):
+        return np.full((module.rows, 1), module.scalar(part))
     if math.prod(shape) != 1 and shape != (module.rows,):
         shape = (module.rows, 1)
     return np.broadcast_to(module.scales(part, shape).reshape(-1, 1), (module.rows, 1)).copy()

@@ -1,7 +1,7 @@
 """GPTQ with b bits, for K inputs, N outputs and G groups.
 
 `qweight` is int32 `[K·b / 32, N]`, `qzeros` int32 `[G, N·b / 32]`, `scales` `[G, N]`, and `g_idx`
-`[K]` gives each input's group.
+`[K]` gives each input's group. Fields of 2 and 3 bits are widened to 4.
 """
 
 from typing import Any
@@ -35,7 +35,7 @@ class Gptq(Format, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for bits, _ in self._schemes():
-            require("bits", bits, 4, 8)
+            require("bits", bits, 2, 3, 4, 8)
         require("checkpoint_format", self._layout(), "gptq", "gptq_v2")
         require("is_marlin_format", self.is_marlin_format, False)
         require("pack_dtype", self.pack_dtype, "int32")
@@ -44,7 +44,7 @@ class Gptq(Format, frozen=True, kw_only=True):
 
     @property
     def least_bits(self) -> int:
-        return min(bits for bits, _ in self._schemes())
+        return max(min(bits for bits, _ in self._schemes()), 4)
 
     def read(self, module: StoredModule) -> GroupedInt | None:
         if not any(map(module.has, ("qweight", "qzeros", "scales"))):
@@ -57,6 +57,14 @@ class Gptq(Format, frozen=True, kw_only=True):
             raise module.error("qweight", f"has an odd number of inputs, {columns}")
 
         packed = module.read("qweight", (-(-columns * bits // 32), rows), WORDS).view(np.uint32)
+        zeros = module.read("qzeros", (groups, -(-rows * bits // 32)), WORDS).view(np.uint32)
+        if bits < 4:
+            packed = words.transpose(words.widen(words.transpose(packed), bits))[: -(-columns // 8)]
+            zeros = words.widen(zeros, bits)
+            # A full field may be a zero point of 0 that borrowed, or one past the top.
+            if self._layout() == "gptq" and (words.unpack(zeros, 4) == (1 << bits) - 1).any():
+                raise module.error("qzeros", "holds an ambiguous zero point: export it as gptq_v2")
+            bits = 4
         ordered = module.has("g_idx") or (self.desc_act and groups > 1)
         order = read_order(module, "g_idx", size) if ordered else None
         outputs, inputs = module.share_on(1, size if order is None and size % 8 == 0 else columns)
@@ -64,7 +72,6 @@ class Gptq(Format, frozen=True, kw_only=True):
         if order is not None:
             packed = words.take_fields(packed, bits, order)
 
-        zeros = module.read("qzeros", (groups, -(-rows * bits // 32)), WORDS).view(np.uint32)
         if self._layout() == "gptq":
             # Writers take 1 from all fields of a word at once, so a zero point of 0 borrows from
             # its neighbour. Adding to the whole word gives that back.

@@ -1,12 +1,14 @@
 """Checked access to one module's tensors, and the base class of quantised formats."""
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
+from whimbrel.checkpoint.formats import words
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.checkpoint.tensor_files import TensorFiles
 from whimbrel.core.errors import CheckpointError
@@ -25,7 +27,7 @@ class StoredModule:
     rows: int = 0
     columns: int = 0
     expert: tuple[int, int] | None = None  # index and count, if each part is a stack
-    transposed: bool = False  # whether a float weight is `[columns, rows]`
+    transposed: bool = False  # whether a float weight, or ModelOpt's, is `[columns, rows]`
     only: Share | None = None  # all that the caller needs
 
     @property
@@ -44,6 +46,8 @@ class StoredModule:
         transformers stores stacked experts as bare parameters: `down_proj`, `down_proj_scale_inv`.
         """
         if self.name in self.tensors or f"{self.name}_blocks" in self.tensors:
+            if (modelopts := f"{self.name}_{part}") in self.tensors:
+                return modelopts
             return self.name if part == "weight" else f"{self.name}_{part.removeprefix('weight_')}"
         return f"{self.name}.{part}" if self.name else part
 
@@ -68,6 +72,22 @@ class StoredModule:
             needed = " or ".join(np.dtype(dtype).name for dtype in dtypes)
             raise self.error(part, f"is {array.dtype}, where {needed} is needed")
         return array
+
+    def by_row(self, part: str, shape: tuple[int, int], dtypes: Collection[DTypeLike]) -> Array:
+        """Read a part `[rows, n]`, which ModelOpt stores the other way round if the weight is."""
+        if self.transposed and f"{self.name}_weight_scale" in self.tensors:
+            return words.transpose(self.read(part, shape[::-1], dtypes))
+        return self.read(part, shape, dtypes)
+
+    def is_scalar(self, part: str) -> bool:
+        return math.prod(self.shape_of(part)) == 1
+
+    def scalar(self, part: str) -> np.float32:
+        """Read a scale for the whole matrix. A stack has one for each expert, or one for all."""
+        is_shared = math.prod(self.tensors.shape(self.path(part))) == 1
+        module = replace(self, expert=None) if is_shared else self
+        shape = module.shape_of(part) if self.is_scalar(part) else ()
+        return np.float32(module.scales(part, shape).item())
 
     def skip(self, *parts: str) -> None:
         """Allow parts that the format does not need to go unread."""

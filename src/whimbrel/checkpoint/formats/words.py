@@ -40,6 +40,19 @@ def unpack(words: Array, bits: int) -> Array:
     return unpack_nibbles(packed) if bits == 4 else packed
 
 
+def widen(words: Array, bits: int) -> Array:
+    """Widen the fields of uint32 `[rows, words]`, a stream of 2 or 3 bits each, to 4 bits."""
+    stream = np.ascontiguousarray(words).view(np.uint8)
+    octets = np.pad(stream, ((0, 0), (0, -stream.shape[1] % bits))).reshape(len(words), -1, bits)
+    narrow = np.zeros(octets.shape[:2], np.uint32)  # eight fields each
+    for byte in range(bits):
+        narrow |= octets[..., byte].astype(np.uint32) << 8 * byte
+    wide = np.zeros_like(narrow)
+    for field in range(8):
+        wide |= (narrow >> bits * field & (1 << bits) - 1) << 4 * field
+    return wide
+
+
 def take_fields(words: Array, bits: int, order: Array) -> Array:
     """Reorder the fields of uint32 `[words, n]`, packed along the first axis."""
     per_word = 32 // bits
