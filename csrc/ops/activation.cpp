@@ -19,6 +19,10 @@ WHIMBREL_INLINE Floats gelu(Floats x) {
   return x * (x < 0 ? tail : 1.0f - tail);
 }
 
+WHIMBREL_INLINE Floats gelu_tanh(Floats x) {
+  return activate(x, splat(1.0f), {1.595769122f, 0.071354816f, kInfinity, 0});
+}
+
 }  // namespace
 
 template <>
@@ -55,7 +59,23 @@ void kernel(const MapArgs& args, int task, std::byte*) {
     for (int i = 0; i < args.width; i += kLanes) {
       const int left = args.width - i;
       const Floats x = load_first(args.x[row] + i, left);
-      store_first(args.out[row] + i, left, args.factors.data ? x * *args.factors[row] : gelu(x));
+      if (args.factors.data) {
+        store_first(args.out[row] + i, left, x * *args.factors[row]);
+      } else {
+        store_first(args.out[row] + i, left, args.tanh ? gelu_tanh(x) : gelu(x));
+      }
+    }
+  }
+}
+
+template <>
+void kernel(const ClampArgs& args, int task, std::byte*) {
+  const Span rows = args.rows[task];
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int i = 0; i < args.width; i += kLanes) {
+      const int left = args.width - i;
+      const Floats x = load_first(args.x[row] + i, left);
+      store_first(args.out[row] + i, left, clamp(x, args.low, args.high));
     }
   }
 }
@@ -102,14 +122,23 @@ Result<float> relu2(Cpu& cpu, const Floats2& x) {
   return out;
 }
 
-Result<float> gelu(Cpu& cpu, const Floats2& x) { return map_rows(cpu, x, {}); }
+Result<float> gelu(Cpu& cpu, const Floats2& x, bool tanh) { return map_rows(cpu, x, {}, tanh); }
+
+Result<float> clamp(Cpu& cpu, const Floats2& x, float low, float high) {
+  const int rows = extent(x, 0), width = extent(x, 1);
+  const auto out = cpu.result<float>({x.shape(0), x.shape(1)});
+  const ClampArgs args{rows_of(x, "x", {rows, width}), rows_of(out), low, high, width,
+                       cpu.split(rows, width)};
+  cpu.dispatch(args, args.rows.parts);
+  return out;
+}
 
 }  // namespace
 
-Result<float> map_rows(Cpu& cpu, const Floats2& x, Rows<const float> factors) {
+Result<float> map_rows(Cpu& cpu, const Floats2& x, Rows<const float> factors, bool tanh) {
   const int rows = extent(x, 0), width = extent(x, 1);
   const auto out = cpu.result<float>({x.shape(0), x.shape(1)});
-  const MapArgs args{rows_of(x, "x", {rows, width}), factors, rows_of(out), width,
+  const MapArgs args{rows_of(x, "x", {rows, width}), factors, rows_of(out), tanh, width,
                      cpu.split(rows, width)};
   cpu.dispatch(args, args.rows.parts);
   return out;
@@ -124,7 +153,8 @@ void bind_activation(nb::class_<Cpu>& cpu) {
   cpu.def("gate", gate, "gate"_as_is, "up"_as_is, "activation"_a)
       .def("multiply", multiply, "gate"_as_is, "x"_as_is, "sigmoid"_a)
       .def("relu2", relu2, "x"_as_is)
-      .def("gelu", gelu, "x"_as_is);
+      .def("gelu", gelu, "x"_as_is, "tanh"_a)
+      .def("clamp", clamp, "x"_as_is, "low"_a, "high"_a);
 }
 
 }  // namespace whimbrel

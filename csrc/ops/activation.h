@@ -32,6 +32,16 @@ struct MultiplyArgs {
 struct MapArgs {
   Rows<const float> x, factors;
   Rows<float> out;
+  bool tanh;  // whether GELU is the tanh approximation
+  int width;
+  Split rows;
+};
+
+// `out = min(max(x, low), high)`.
+struct ClampArgs {
+  Rows<const float> x;
+  Rows<float> out;
+  float low, high;
   int width;
   Split rows;
 };
@@ -39,7 +49,7 @@ struct MapArgs {
 #ifndef WHIMBREL_ISA
 Activation read_activation(nb::handle activation);
 // Submits `MapArgs` for `x`, and returns the output.
-Result<float> map_rows(Cpu& cpu, const Floats2& x, Rows<const float> factors);
+Result<float> map_rows(Cpu& cpu, const Floats2& x, Rows<const float> factors, bool tanh = false);
 #endif
 
 }  // namespace whimbrel

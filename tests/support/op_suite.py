@@ -156,11 +156,17 @@ class Suite(latent.Suite, lora.Suite, recurrent.Suite):
             return (strided(ops, seed, tokens, 37) for seed in (0, 1))
 
         agree(ops, lambda ops: ops.activation.gelu(next(pair(ops))))
+        agree(ops, lambda ops: ops.activation.gelu(next(pair(ops)), tanh=True))
         agree(ops, lambda ops: ops.activation.relu2(next(pair(ops))))
         for each in SILU, GELU_TANH, CLIPPED:
             agree(ops, lambda ops, each=each: ops.activation.gate(*pair(ops), each))
         for sigmoid in False, True:
             agree(ops, lambda ops, each=sigmoid: ops.activation.multiply(*pair(ops), each))
+
+    @each_count
+    @covers("activation.clamp")
+    def test_clamp(self, ops, tokens):
+        agree(ops, lambda ops: ops.activation.clamp(strided(ops, 0, tokens, 37), -0.25, 0.75))
 
     @each_count
     @pytest.mark.parametrize("name", ["bfloat16", "int4-64", "q6_k", "fp8-128", "mxfp4"])

@@ -49,5 +49,9 @@ class ActivationOps(ABC):
         """Apply the squared ReLU, `max(x, 0)²`, to `[tokens, width]`."""
 
     @abstractmethod
-    def gelu(self, x: Tensor) -> Tensor:
-        """Apply the exact GELU, `x · Φ(x)`, to `[tokens, width]`."""
+    def gelu(self, x: Tensor, tanh: bool = False) -> Tensor:
+        """Apply the exact GELU, `x · Φ(x)`, or its `tanh` approximation, to `[tokens, width]`."""
+
+    @abstractmethod
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        """Limit `[tokens, width]` to the range from `low` to `high`."""

@@ -158,6 +158,8 @@ def the_rest(ops):
     ops.activation.multiply(x, x, sigmoid=True)
     ops.activation.relu2(x)
     ops.activation.gelu(x)
+    ops.activation.gelu(x, tanh=True)
+    ops.activation.clamp(x, -1.0, 2.0)
     ops.tensor.scale_rows(x, logits[:, :1])
     ops.moe.route(logits[:, :256], Routing(8, True, "sigmoid", 2.5, 8, 4, logits[0]))
     hopper_gemm.stage_inputs(ops.gpu, x, tuning.Tile(1, 1, 1, fp8_inputs=True))

@@ -20,5 +20,8 @@ class CpuActivation(ActivationOps):
     def relu2(self, x: Array) -> Array:
         return self.native.relu2(x)
 
-    def gelu(self, x: Array) -> Array:
-        return self.native.gelu(x)
+    def gelu(self, x: Array, tanh: bool = False) -> Array:
+        return self.native.gelu(x, tanh)
+
+    def clamp(self, x: Array, low: float, high: float) -> Array:
+        return self.native.clamp(x, low, high)

@@ -10,7 +10,7 @@ from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.kernels import epilogue, pdl
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.tensor import PIECE, piece, pieces
-from whimbrel.ops.activation import Activation, ActivationOps
+from whimbrel.ops.activation import GELU_TANH, Activation, ActivationOps
 
 
 @dataclass
@@ -31,9 +31,19 @@ class CudaActivation(ActivationOps):
         self.gpu.launch(relu2, grid, x, out, x.stride(0), x.shape[1], 2 * PIECE)
         return out
 
-    def gelu(self, x: Tensor) -> Tensor:
+    def gelu(self, x: Tensor, tanh: bool = False) -> Tensor:
         out, grid = pieces(self.gpu, len(x), x)
-        self.gpu.launch(gelu, grid, x, out, x.stride(0), x.shape[1], PIECE)
+        if tanh:
+            sizes = x.stride(0), x.stride(0), x.shape[1]
+            self.gpu.launch(gate, grid, x, None, out, *sizes, Epilogue(GELU_TANH), PIECE)
+        else:
+            self.gpu.launch(gelu, grid, x, out, x.stride(0), x.shape[1], PIECE)
+        return out
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        out, grid = pieces(self.gpu, len(x), x)
+        bounds = float(low), float(high)
+        self.gpu.launch(clamp, grid, x, out, *bounds, x.stride(0), x.shape[1], PIECE)
         return out
 
 
@@ -53,7 +63,10 @@ def gate(
     pdl.follow(SM)
     row, i = piece(width, BLOCK)
     first = tl.load(gates + row * gate_stride + i, i < width, 0.0).to(tl.float32)
-    second = tl.load(ups + row * up_stride + i, i < width, 0.0).to(tl.float32)
+    if ups is None:
+        second = tl.full(first.shape, 1.0, tl.float32)
+    else:
+        second = tl.load(ups + row * up_stride + i, i < width, 0.0).to(tl.float32)
     tl.store(out + row * width + i, epilogue.activate(first, second, EPILOGUE), i < width)
 
 
@@ -85,3 +98,11 @@ def gelu(x, out, x_stride, width, BLOCK: tl.constexpr, SM: tl.constexpr):
     row, i = piece(width, BLOCK)
     values = tl.load(x + row * x_stride + i, i < width, 0.0).to(tl.float32)
     tl.store(out + row * width + i, values * (1 + tl.erf(values * 0.5**0.5)) / 2, i < width)
+
+
+@triton.jit
+def clamp(x, out, low, high, x_stride, width, BLOCK: tl.constexpr, SM: tl.constexpr):
+    pdl.follow(SM)
+    row, i = piece(width, BLOCK)
+    values = tl.load(x + row * x_stride + i, i < width, 0.0).to(tl.float32)
+    tl.store(out + row * width + i, tl.minimum(tl.maximum(values, low), high), i < width)

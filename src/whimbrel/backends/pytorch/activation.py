@@ -19,8 +19,12 @@ class TorchActivation(TorchOps, ActivationOps):
     def relu2(self, x: Tensor) -> Tensor:
         return x.float().relu().square().to(x.dtype)
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return torch.nn.functional.gelu(x.float()).to(x.dtype)
+    def gelu(self, x: Tensor, tanh: bool = False) -> Tensor:
+        form = "tanh" if tanh else "none"
+        return torch.nn.functional.gelu(x.float(), approximate=form).to(x.dtype)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
 
 
 def apply_soft_cap(x: Tensor, cap: float | None) -> Tensor:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from whimbrel.ops.activation import Activation, ActivationOps
+from whimbrel.ops.activation import GELU_TANH, Activation, ActivationOps
 from whimbrel.ops.tensor import Array
 
 
@@ -25,9 +25,14 @@ class ReferenceActivation(ActivationOps):
         squared: Array = np.square(np.maximum(x, 0))
         return squared
 
-    def gelu(self, x: Array) -> Array:
+    def gelu(self, x: Array, tanh: bool = False) -> Array:
+        if tanh:
+            return self.gate(x, np.ones_like(x), GELU_TANH)
         share: Array = np.vectorize(math.erfc, [np.float32])(-x / math.sqrt(2)) / 2
         return np.multiply(x, share, out=share)
+
+    def clamp(self, x: Array, low: float, high: float) -> Array:
+        return x.clip(low, high)
 
 
 def apply_soft_cap(x: Array, cap: float | None) -> Array:
