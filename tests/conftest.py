@@ -3,6 +3,9 @@
 import os
 import signal
 import sys
+from functools import cache
+
+import pytest
 
 from whimbrel.loader.device import count_gpus
 
@@ -17,3 +20,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 
 if not count_gpus():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which PyTorch may cause
+
+
+@pytest.fixture(scope="session")
+def vision(tmp_path_factory):
+    """Gives the tiny checkpoint of a family that reads images, with its oracle."""
+    from tests.support.vision import tiny_vision
+
+    return cache(lambda kind: tiny_vision(kind, tmp_path_factory.mktemp(kind)))

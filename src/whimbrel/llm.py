@@ -10,7 +10,7 @@ from dataclasses import fields
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 from whimbrel.core.aliases import flag_of, translate
 from whimbrel.core.errors import RequestError, SettingsError
@@ -20,6 +20,7 @@ from whimbrel.executor.starting import AnyEngine
 from whimbrel.frontend.adapters import LoraLike
 from whimbrel.frontend.frontend import Frontend
 from whimbrel.frontend.generation import Generation
+from whimbrel.frontend.images import ImagePrompt
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.model_tokenizer import ModelTokenizer
 from whimbrel.frontend.pooling import Embedding, PoolingJob, Scoring
@@ -46,10 +47,12 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 class BaseLLM:
@@ -320,6 +323,9 @@ def _unwrapped(given: Any) -> Any:
     """The text or ids in one of vLLM's `TextPrompt` and `TokensPrompt`. Others stay as they are."""
     if not isinstance(given, Mapping):
         return given
+    if "multi_modal_data" in given:
+        rest = {key: value for key, value in given.items() if key != "multi_modal_data"}
+        return ImagePrompt.of(_unwrapped(rest), given["multi_modal_data"] or {})
     if given.keys() not in ({"prompt_token_ids"}, {"prompt"}):
         message = "a prompt given as a dict needs one key: prompt or prompt_token_ids"
         raise RequestError(message, "prompt")

@@ -113,6 +113,10 @@ class Checkpoint(ABC):
     def tokenizer_config(self) -> Json:
         """Return tokenizer_config.json, with `chat_template` filled in from other files."""
 
+    def image_processor_config(self) -> Json:
+        """Return the settings of transformers' image processor, or nothing if there are none."""
+        return {}
+
     @abstractmethod
     def has(self, module: str) -> bool:
         """Whether a matrix is stored for `module`, such as `lm_head`, in any format."""

@@ -106,6 +106,12 @@ class FolderCheckpoint(Checkpoint):
     def tokenizer_config(self) -> Json:
         return read_tokenizer_config(self.tokenizer_folder or self.folder)
 
+    def image_processor_config(self) -> Json:
+        whole = read_json(self.folder / "processor_config.json", optional=True)
+        if isinstance(nested := whole.get("image_processor"), dict):
+            return nested
+        return read_json(self.folder / "preprocessor_config.json", optional=True)
+
     def has(self, module: str) -> bool:
         return any(module + ending in self.tensors for ending in formats.MATRIX_ENDINGS)
 

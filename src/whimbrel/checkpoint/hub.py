@@ -45,7 +45,7 @@ _CONFIG_FILES = (
 _MODEL_FILES = (
     *_CONFIG_FILES,
     *sentence_files.FILES,
-    "generation_config.json",
+    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *TOKENIZER_FILES,
 )
 # Nearly every model has these, so with no list of its files they are assumed to exist.

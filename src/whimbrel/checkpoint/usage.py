@@ -12,7 +12,7 @@ _HARMLESS = re.compile(
     | [._](input|input_global|activation|act|output)_(scale|zero_point)$  # for rounding inputs
     | \.(q|k|v|kv|prob)_(scale|zero_point)$                # for rounding attention and its cache
     | \._extra_state$                                      # Transformer Engine's training state
-    | ^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector)\.
+    | ^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector|connector)\.
     | ^(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\.  # Gemma 4's
     | ^model\.(vision_resampler\.|image_newline$)  # LLaVA's, beside a plain model
     | ^(model\.)?(mtp|mtp_layers|medusa_head|v_head)\.     # drafts, and the value head of PPO

@@ -2,6 +2,8 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
 
 from whimbrel.cli import options
 from whimbrel.cli.terminal import show_answer
@@ -14,6 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     meaning = "What to answer. Default: all that is piped in."
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help=meaning)
     parser.add_argument("--raw", action="store_true", help="Skip the chat template.")
+    meaning = "An image to ask about. Give the flag again for more."
+    parser.add_argument("--image", action="append", type=Path, metavar="FILE", help=meaning)
     options.add_answer_flags(parser)
     options.add_engine_flags(parser)
 
@@ -24,11 +28,16 @@ def run(args: Namespace) -> None:
         raise SettingsError("--raw skips the chat template, and so --system and --chat-template")
     sampling = options.sampling_flags(args)
     prompt = _piped_prompt() if args.prompt is None else args.prompt
-    messages = [{"role": "system", "content": args.system}] if args.system else []
-    messages.append({"role": "user", "content": prompt})
+    for path in args.image or ():  # so that a mistake does not wait for a load
+        if not path.exists():
+            raise SettingsError(f"there is no image {path}")
+    images = [{"type": "image", "image": path} for path in args.image or ()]
+    messages: list[Any] = [{"role": "system", "content": args.system}] if args.system else []
+    messages.append({"role": "user", "content": [*images, {"type": "text", "text": prompt}]})
+    raw = {"prompt": prompt, "multi_modal_data": {"image": args.image or []}}
     with options.open_llm(args) as llm:
         params = options.answer_params(llm, sampling)
-        show_answer(llm.stream(prompt if args.raw else messages, params))
+        show_answer(llm.stream(raw if args.raw else messages, params))
 
 
 def _piped_prompt() -> str:

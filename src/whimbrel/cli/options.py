@@ -58,7 +58,7 @@ def add_engine_flags(
         kind: dict[str, Any]
         if field.type is bool:
             kind = {"action": BooleanOptionalAction}
-        elif field.name == "lora_modules":
+        elif field.name in ("lora_modules", "allowed_media_domains"):
             kind = {"action": "extend", "nargs": "+", "metavar": metavar}
         elif choices := choices_of(field):
             kind = {"choices": choices}

@@ -21,8 +21,8 @@ _RENAMED = {
     "--chat-template-file": "--chat-template",
 }
 _KINDS = {flag: kind for alias in ALIASES for flag, kind in alias.kinds.items()}
-_SETTINGS = {flag_of(field.name): field for field in fields(EngineSettings)}
-del _SETTINGS["--lora-modules"]  # whose mentions add up
+_LISTS = ("--lora-modules", "--allowed-media-domains")  # whose mentions add up
+_SETTINGS = {flag: it for it in fields(EngineSettings) if (flag := flag_of(it.name)) not in _LISTS}
 _SWITCHES = {flag for flag, kind in _KINDS.items() if not kind} | {
     flag for flag, field in _SETTINGS.items() if field.type is bool
 }
@@ -134,7 +134,7 @@ def _with_config(parser: Parser, line: Line) -> Line:
             value = ""
         if value is None or (flag in given and flag not in _OBJECTS):
             continue
-        if isinstance(value, list) and flag == "--lora-modules":
+        if isinstance(value, list) and flag in _LISTS:
             flags += [_as_flag(parser, keyword_of(flag), each) for each in value]
             continue
         if isinstance(value, list) and value and flag == "--served-model-name":

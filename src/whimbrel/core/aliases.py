@@ -301,11 +301,13 @@ ALIASES = (
         "it tunes another engine's kernels or scheduler",
     ),
     _not_needed(
-        "--limit-mm-per-prompt JSON, --language-model-only, --allowed-local-media-path NAME, "
-        "--mm-processor-kwargs JSON, --media-io-kwargs JSON, --video-pruning-rate X, "
+        "--allowed-local-media-path NAME, --media-io-kwargs JSON, --video-pruning-rate X",
+        "a chat takes no video or sound, and names no local files",
+    ),
+    _not_needed(
         "--mm-encoder-tp-mode NAME, --mm-encoder-attn-backend NAME, --mm-processor-cache-gb X, "
         "--mm-processor-cache-type NAME, --disable-chunked-mm-input, --skip-mm-profiling",
-        "a chat takes no images, video or sound",
+        "it tunes another engine's vision tower",
     ),
     _not_needed(
         "--tokenizer-mode NAME, --config-format NAME, --chat-template-content-format NAME",

@@ -50,3 +50,18 @@ class GroupCapacity:
     kind: CacheKind
     pages: int  # the reserved page included
     length: int = 0  # the largest of its caches'
+
+
+@dataclass(frozen=True)
+class ImageCapacity:
+    """What the scheduler and the runner know of a model's images."""
+
+    tokens: int  # whose features are kept
+    # The work of encoding an image, in tokens of a step's budget: for each token, and each pair.
+    token_cost: float
+    pair_cost: float
+    bidirectional: bool = False  # whether its tokens see each other, and so run in one chunk
+    mrope: bool = False  # whether it takes only as many positions as its longer side has tokens
+
+    def cost(self, tokens: int) -> int:
+        return math.ceil(tokens * (self.token_cost + tokens * self.pair_cost))

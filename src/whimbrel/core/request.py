@@ -16,6 +16,8 @@ from whimbrel.core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
 
+TEXT_ONLY = "this model reads only text"
+
 
 @dataclass(frozen=True, slots=True)
 class TimestampRules:
@@ -37,11 +39,13 @@ class TokenMask:
 
 @dataclass(frozen=True, slots=True)
 class MediaSpan:
-    """The prompt tokens `[start, end)` that stand for one image or sound."""
+    """The prompt tokens `[start, end)` that stand for an image, or for one tile of it."""
 
     start: int
     end: int
     digest: bytes  # of its content
+    columns: int = 1  # the tokens in each of its rows
+    pixels: bytes = field(default=b"", compare=False, repr=False)  # uint8 [height, width, 3]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +140,7 @@ class Limits:
     vocab_size: int
     encoder_input_bytes: int = 0  # if the model has an encoder
     wants_borders: bool = False  # whether `Request.borders` has any effect
+    image_refusal: str = TEXT_ONLY  # why the model takes no images; empty if it does
     pools: bool = False  # whether the model embeds or scores, instead of generating
     adapters: AdapterLimits | None = None  # if the model takes LoRA adapters
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 from whimbrel.core.adapters import named_adapters
-from whimbrel.core.cache import GroupCapacity
+from whimbrel.core.cache import GroupCapacity, ImageCapacity
 from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.sampling import SAMPLING_FIELDS, SamplingParams
 
@@ -20,6 +20,7 @@ AttentionBackend = Literal["auto", "triton", "flashinfer"]
 LoadFormat = Literal["auto", "dummy"]
 
 _DEVICES = "auto", "cpu", "cuda", "reference", "torch:DEVICE"
+_MAX_IMAGES = 128
 _LARGEST_TREE = 32  # nodes, of which a mask's 31 bits can tell all but the last apart
 
 
@@ -42,6 +43,7 @@ _model = partial(_flag, "model and device")
 _memory = partial(_flag, "memory and batching")
 _speculation = partial(_flag, "speculation")
 _parallel = partial(_flag, "parallelism")
+_images = partial(_flag, "images")
 _serving = partial(_flag, SERVING)
 _adapters = partial(_flag, ADAPTERS)
 
@@ -64,6 +66,9 @@ def _check(setting: Field[Any], value: object) -> None:
         raise SettingsError(f"{name} must be True or False, not {value!r}")
     if setting.metadata["metavar"] == "JSON" and not isinstance(value, dict):
         raise SettingsError(f"{name} must be a JSON object, not {value!r:.40}")
+    is_names = isinstance(value, list | tuple) and all(isinstance(it, str) for it in value)
+    if setting.metadata["metavar"] == "HOST" and not is_names:
+        raise SettingsError(f"{name} must be a list of host names, not {value!r:.40}")
     if largest:
         if type(value) is not int or value < 1:
             raise SettingsError(f"{name} must be a positive integer, not {value!r}")
@@ -150,6 +155,16 @@ class EngineSettings:
     download_dir: str | None = _model(
         None, "The cache for downloads. Default: Hugging Face's, HF_HUB_CACHE."
     )
+    language_model_only: bool = _images(False, "Load no vision tower, and refuse images.")
+    limit_mm_per_prompt: dict[str, Any] | None = _images(
+        None, f'The most images in a request. Default: {{"image": {_MAX_IMAGES}}}.', metavar="JSON"
+    )
+    mm_processor_kwargs: dict[str, Any] | None = _images(
+        None, 'Changes to the resizing, such as {"max_pixels": 1000000}.', metavar="JSON"
+    )
+    allowed_media_domains: list[str] | None = _images(
+        None, "The hosts that images may be fetched from. Default: only data URLs.", metavar="HOST"
+    )
     load_format: LoadFormat = _model("auto", "dummy makes random weights, for benchmarks.")
     lora_modules: list[Any] | None = _adapters(
         None, "PEFT adapters, which a request chooses by its model.", metavar="NAME=PATH"
@@ -214,6 +229,10 @@ class EngineSettings:
         except RequestError as error:
             source = "" if error.field == "seed" else "override_generation_config: "
             raise SettingsError(f"{source}{error}") from None
+        if type(self.max_images) is not int or self.max_images < 0:
+            raise SettingsError(
+                f"limit_mm_per_prompt: image must be a count, not {self.max_images}"
+            )
         if self.dtype != "auto":
             self.check_dtype(self.dtype)
         self.check_combinations()
@@ -243,6 +262,13 @@ class EngineSettings:
     @property
     def takes_adapters(self) -> bool:
         return bool(self.enable_lora or self.lora_modules or self.allow_runtime_lora_updating)
+
+    @property
+    def max_images(self) -> int:
+        """The most images in one request."""
+        limit = (self.limit_mm_per_prompt or {}).get("image", _MAX_IMAGES)
+        limit = limit.get("count", _MAX_IMAGES) if isinstance(limit, dict) else limit
+        return 0 if self.language_model_only else limit
 
     @property
     def torch_device(self) -> str:
@@ -351,6 +377,7 @@ class Capacity:
     # With LongRoPE, the length past which a request uses other frequencies for all of its tokens.
     # Its positions are then raised by this much, to reach their rows in RoPE's table.
     rope_switch: int = 0
+    images: ImageCapacity | None = None
     whole_prompts: bool = False  # if so, a prompt is never cut: one past the budget runs alone
 
     @property

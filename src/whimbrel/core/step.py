@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from whimbrel.core.cache import CacheKind
-from whimbrel.core.request import Request, TokenLogprobs
+from whimbrel.core.request import MediaSpan, Request, TokenLogprobs
 
 PENDING = -1
 """A placeholder for the token that a step in flight is sampling. Only the device knows it."""
@@ -84,6 +84,16 @@ class GroupPlan:
     to_encode: list[tuple[int, bytes]] = field(default_factory=list)  # request index, input
 
 
+class Encoding(NamedTuple):
+    """A part of the work on one image, which is done before the forward pass."""
+
+    request_id: int  # that is waiting for it
+    span: MediaSpan
+    key: bytes  # of its features
+    share: float  # of the work, which is done after this part
+    kept: frozenset[bytes] | None  # in the first part: the keys whose features are still cached
+
+
 @dataclass(slots=True)
 class StepPlan:
     """One forward pass, with the changes to caches that go with it."""
@@ -97,6 +107,10 @@ class StepPlan:
     tail: int = 0  # if set, all chunks decode, and their pages hold so many draft tokens too
     # By request index, for those that have one: the most tokens that a run of drafts may give.
     accept_limits: dict[int, int] = field(default_factory=dict)
+    encodings: list[Encoding] = field(default_factory=list)
+    # The keys of the images' features that the chunks may read, by request id and digest.
+    image_keys: dict[tuple[int, bytes], bytes] = field(default_factory=dict)
+    prefill_rows: int = 0  # the tokens in chunks that do not decode
 
     @property
     def only_decodes(self) -> bool:

@@ -101,6 +101,8 @@ class Engine:
         # Draft tokens start from tokens that the host has seen, so nothing may be in flight.
         plan = StepPlan() if tree and self._in_flight else self._scheduler.plan()
         try:
+            if plan.encodings and self._runner.images:
+                self._runner.images.encode(plan.encodings)
             if plan.chunks:
                 self._launch(plan, tree)
             else:

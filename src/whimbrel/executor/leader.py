@@ -138,8 +138,10 @@ def _in_plain_types(request: Request) -> Request:
 
     params = replace(request.params, ignore_eos=bool(request.params.ignore_eos), stop=None)
     try:
-        data = msgspec.msgpack.encode(replace(request, params=params), enc_hook=plain)
-        return msgspec.msgpack.decode(data, type=Request, strict=False)
+        data = msgspec.msgpack.encode(replace(request, params=params, media=()), enc_hook=plain)
+        return replace(
+            msgspec.msgpack.decode(data, type=Request, strict=False), media=request.media
+        )
     except (msgspec.MsgspecError, OverflowError, TypeError) as error:
         message = f"the request cannot be sent to the other ranks: {error}"
         raise RequestError(message, "sampling_params") from error

@@ -1,6 +1,7 @@
 """Messages to and from the engine loop. Between processes, each is MessagePack after its length."""
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -8,7 +9,7 @@ import msgspec
 from whimbrel.core.adapters import AdapterWeights
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.logs import LogSettings
-from whimbrel.core.request import EngineOutput, Limits, Request, SchedulerStats
+from whimbrel.core.request import EngineOutput, Limits, MediaSpan, Request, SchedulerStats
 from whimbrel.core.settings import Capacity, EngineSettings
 
 _LENGTH_BYTES = 4
@@ -81,7 +82,31 @@ Command = Start | EndTokens | Add | Cancel | ShareAdapter
 Event = Ready | Report | Accepted | Progress | StartFailed
 
 
+def pixels_once(requests: list[Request]) -> list[Request]:
+    """Leave out the pixels of each image that came before, as in the choices of one prompt."""
+    seen: set[bytes] = set()
+
+    def once(span: MediaSpan) -> MediaSpan:
+        is_repeat = span.digest in seen
+        seen.add(span.digest)
+        return replace(span, pixels=b"") if is_repeat else span
+
+    return [replace(it, media=tuple(map(once, it.media))) if it.media else it for it in requests]
+
+
+def pixels_shared(requests: list[Request]) -> list[Request]:
+    """Undo `pixels_once`."""
+    pixels: dict[bytes, bytes] = {}
+
+    def full(span: MediaSpan) -> MediaSpan:
+        return replace(span, pixels=pixels.setdefault(span.digest, span.pixels))
+
+    return [replace(it, media=tuple(map(full, it.media))) if it.media else it for it in requests]
+
+
 def pack(message: Message) -> bytes:
+    if isinstance(message, Add):
+        message = msgspec.structs.replace(message, requests=pixels_once(message.requests))
     data = msgspec.msgpack.encode(message, enc_hook=operator.index)  # a program's NumPy integers
     return len(data).to_bytes(_LENGTH_BYTES) + data
 
@@ -98,6 +123,8 @@ class Unpacker:
         buffer, messages = self._buffer, []
         buffer += data
         while (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])) <= len(buffer):
-            messages.append(self._decode(buffer[_LENGTH_BYTES:end]))
+            messages.append(message := self._decode(buffer[_LENGTH_BYTES:end]))
+            if isinstance(message, Add):
+                message.requests = pixels_shared(message.requests)
             del buffer[:end]
         return messages

@@ -22,6 +22,7 @@ from whimbrel.distributed.placement import Placement
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import connect_ranks
 from whimbrel.engine.engine import Engine
+from whimbrel.executor.messages import pixels_once, pixels_shared
 from whimbrel.loader.device import open_backend
 from whimbrel.ops.tensor import Array
 
@@ -39,6 +40,12 @@ class RankInput(msgspec.Struct, array_like=True):
 
     def __bool__(self) -> bool:
         return any(msgspec.structs.astuple(self))
+
+    def changed(self, change: Callable[[list[Request]], list[Request]]) -> "RankInput":
+        """The same input, with `change` applied to its requests."""
+        requests = change([request for _, request in self.adds])
+        adds = [(replica, it) for (replica, _), it in zip(self.adds, requests, strict=True)]
+        return msgspec.structs.replace(self, adds=adds)
 
 
 class RankOutput(msgspec.Struct, array_like=True):
@@ -91,9 +98,9 @@ class Rank:
         """Run one step. Rank 0 passes `rank_input`, and gets back each replica's output."""
         with self._placement.held():
             if data := self._hosts.broadcast_bytes(
-                msgspec.msgpack.encode(rank_input) if rank_input else b""
+                msgspec.msgpack.encode(rank_input.changed(pixels_once)) if rank_input else b""
             ):
-                self._handle(msgspec.msgpack.decode(data, type=RankInput))
+                self._handle(msgspec.msgpack.decode(data, type=RankInput).changed(pixels_shared))
             engine = self.engine
             result = RankOutput(engine.step(), engine.load(), engine.busy, engine.prefill_tokens)
             for output in result.outputs if self._constraints else ():

@@ -5,28 +5,27 @@ that merges the system prompt into a message, or drops the reasoning of earlier 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 
 from whimbrel.core.errors import RequestError
 from whimbrel.text.chat import Chat
-from whimbrel.text.chat_format import ChatFormat
 from whimbrel.text.tokenizer import Tokenizer
 
 _QUESTION, _ANSWER = ({"role": role, "content": "¤"} for role in ("user", "assistant"))
 
 
 def message_borders(
-    chat: Chat, form: ChatFormat, tokenizer: Tokenizer, text: str, tokens: list[int]
+    chat: Chat, write: Callable[[Chat], str], tokenizer: Tokenizer, text: str, tokens: list[int]
 ) -> tuple[int, ...]:
     """The lengths of the prefixes that later chats share with `tokens`, which spell `text`."""
     ends, size = list(accumulate(len(tokenizer.pieces[id]) for id in tokens)), len(text.encode())
     borders = set()
     for later in _later_chats(chat):
         with suppress(RequestError):  # a chat that the template refuses cannot come
-            other, _ = form.write(later)
+            other = write(later)
             shared = len(text[: shared_length(text, other)].encode())
             # Tokens may not spell the text to the byte, so count from its nearer end.
             borders.add(bisect_right(ends, shared + (ends[-1] - size) * (2 * shared > size)))

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,9 @@ from whimbrel.core.grammar import Grammar
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.adapters import AdapterRegistry
 from whimbrel.frontend.client import EngineClient
-from whimbrel.frontend.generation import Generation
+from whimbrel.frontend.generation import AnyPrompt, Generation
 from whimbrel.frontend.handle import Handle
+from whimbrel.frontend.images import ImagePrompt
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.pooling import Embedding, PoolingJob, Scoring, open_pooling
 from whimbrel.frontend.pricing import reserve_prompt
@@ -48,6 +49,8 @@ class Frontend:
             self._pooling = open_pooling(checkpoint, self.processor, chat_template)
             logger.info("files and tokenizer: read in %.2f s", time.perf_counter() - started)
             client.start(checkpoint, self.processor)
+            tokenizer = self.processor.tokenizer if self.processor.has_tokenizer else None
+            self.processor.images.open(checkpoint, tokenizer, client.limits.image_refusal)
             self.adapters.start()
         except BaseException:
             client.close()
@@ -126,14 +129,14 @@ class Frontend:
     def close(self) -> None:
         self.client.close()
 
-    def _prompt(
-        self, given: Chat | str | Iterable[int], request: Generation, grammar: Grammar | None
-    ) -> Prompt:
+    def _prompt(self, given: AnyPrompt, request: Generation, grammar: Grammar | None) -> Prompt:
         context, borders = self.client.limits.context, self.client.limits.wants_borders
         if isinstance(given, Chat):
             return self.processor.chat(given, context, grammar, find_borders=borders)
         special = request.add_special_tokens
-        if request.suffix:
+        if isinstance(given, ImagePrompt):
+            prompt = self.processor.with_images(given, context, special=special)
+        elif request.suffix:
             prompt = self.processor.infill(given, request.suffix, context, special=special)
         else:
             prompt = self.processor.prompt(given, context, special=special)

@@ -7,14 +7,17 @@ from typing import Any
 from whimbrel.core.adapters import AdapterWeights
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.frontend.images import ImagePrompt
 from whimbrel.text.chat import Chat
+
+AnyPrompt = Chat | ImagePrompt | str | Iterable[int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     """Prompts to answer together: conversations, texts or token ids."""
 
-    prompts: Sequence[Chat | str | Iterable[int]]
+    prompts: Sequence[AnyPrompt]
     # Fields of `SamplingParams`, for all prompts. None leaves the model's default.
     sampling: Mapping[str, Any] = field(default_factory=dict)
     params: Sequence[SamplingParams] | None = None  # in place of `sampling`: one for each prompt

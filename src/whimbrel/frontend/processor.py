@@ -16,10 +16,11 @@ from whimbrel.checkpoint.base import text_config
 from whimbrel.checkpoint.tokenizer_files import named_tokens
 from whimbrel.core.errors import CheckpointError, ContextExceeded, RequestError, SettingsError
 from whimbrel.core.grammar import Grammar
-from whimbrel.core.request import Request
+from whimbrel.core.request import MediaSpan, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.frontend.borders import message_borders
+from whimbrel.frontend.images import ImageProcessor, ImagePrompt
 from whimbrel.frontend.request_state import RequestState
 from whimbrel.text.chat import Chat
 from whimbrel.text.chat_format import ChatFormat
@@ -52,6 +53,7 @@ class Prompt:
     max_tokens: int | None = None  # for a request that sets no limit
     borders: tuple[int, ...] = ()  # as in `Request`
     end_tokens: tuple[int, ...] = ()  # that end this answer, beside the model's own
+    media: tuple[MediaSpan, ...] = ()
 
     def stopping_at(self, params: SamplingParams) -> Self:
         """Return a copy whose grammar forbids the stop tokens of `params` until it has matched."""
@@ -83,6 +85,7 @@ class InputProcessor:
         self._formats: dict[str, ChatFormat] = {}  # by the template's source
         self._control_tokens: dict[ChatFormat, ControlTokens] = {}
         self.request_ids = itertools.count()
+        self.images = ImageProcessor(settings)
         self._model_type = str(checkpoint.config.get("model_type"))
         self._vocab_size = text_config(checkpoint.config).get("vocab_size")
 
@@ -148,6 +151,20 @@ class InputProcessor:
                 return self._prompt(list(map(operator.index, ids)), limit)
         raise RequestError("a prompt must be a string or a list of token ids", "prompt")
 
+    def with_images(self, given: ImagePrompt, limit: int, *, special: bool = True) -> Prompt:
+        """Prepare a text or token ids that hold a placeholder for each image."""
+        plain = self.prompt(given.prompt, limit, special=special)
+        if not (pictures := self.images.load(given.sources, limit)):
+            return plain
+        if plain.text is None:
+            tokens = self.images.expand_ids(plain.tokens, pictures)
+        else:
+            tokens = self.tokenizer.encode(
+                self.images.expand(plain.text, pictures), special=special
+            )
+        media = self.images.place(tokens, pictures)
+        return self._prompt(tokens, limit, text=plain.text, media=media)
+
     def infill(self, prefix: object, suffix: str, limit: int, *, special: bool = True) -> Prompt:
         """Prepare a prompt whose answer is the text between `prefix` and `suffix`."""
         if not isinstance(prefix, str):
@@ -163,6 +180,9 @@ class InputProcessor:
             count = limit - (1 if answer is None or answer >= limit else answer)
         if count is None or count >= len(prompt.tokens):
             return prompt
+        if prompt.media:
+            message = "truncate_prompt_tokens cannot cut a prompt that has images"
+            raise RequestError(message, "truncate_prompt_tokens")
         cut = self._prompt(prompt.tokens[-count:], limit)
         return replace(prompt, tokens=cut.tokens, max_tokens=cut.max_tokens, text=None, borders=())
 
@@ -178,7 +198,10 @@ class InputProcessor:
         form = self._chat_format(tools=bool(chat.tools), given=chat.templates)
         control = self._control_tokens_of(form)
         escape = Escaper(control, limit)
+        chat = self.images.mark(chat)
         text, reply = form.write(chat, escape=escape)
+        given = self.images.load(chat.images.sources, limit) if chat.images else []
+        text, pictures = self.images.expand_chat(chat, text, given)
         binds_answer, grammar = grammar is not None, self._reply_grammar(grammar, reply)
 
         shown = control.restore(text) if escape.found else text
@@ -196,10 +219,15 @@ class InputProcessor:
             reply=reply,
             grammar=grammar,
             binds_answer=binds_answer,
+            media=self.images.place(tokens, pictures),
         )
         if not (find_borders and 0 < len(tokens) <= limit):
             return prompt
-        return replace(prompt, borders=message_borders(chat, form, self.tokenizer, shown, tokens))
+
+        def write(later: Chat) -> str:
+            return self.images.expand_chat(later, form.write(later)[0], given)[0]
+
+        return replace(prompt, borders=message_borders(chat, write, self.tokenizer, shown, tokens))
 
     def with_thinking_budget(self, prompt: Prompt, params: SamplingParams) -> Prompt:
         """Return `prompt` with the budget of `params` in its grammar, if that can take effect."""
@@ -251,6 +279,7 @@ class InputProcessor:
                 prompt.tokens,
                 own,
                 cache_salt,
+                media=prompt.media,
                 adapter_digest=adapter_digest,
                 borders=prompt.borders,
                 bad_words=bad_words,

@@ -55,6 +55,7 @@ class AttentionShape:
     value_norm_eps: float | None = None  # if given, each value head gets an RMSNorm with no weight
     has_v_proj: bool = True  # if not, values are the keys before their norm and RoPE
     causal: bool = True
+    bidirectional_images: bool = False  # whether an image's tokens also see its later ones
     window: int | None = None  # this and the next two are as in `Variant`
     chunk: int | None = None
     soft_cap: float | None = None
@@ -152,10 +153,20 @@ class Attention:
 
     def read_cache(self, q: Tensor, batch: Batch) -> Tensor:
         """Attend from another layer's queries `[tokens, heads, head_dim]` → the same."""
-        cache, scale = self._cache, self._shape.scale
-        return self._ops.attention.attention(
-            q, cache.storage, cache.view(batch), scale, self._variant
-        )
+        return self._mix(q, self._cache.view(batch))
+
+    def _mix(self, q: Tensor, batch: Batch) -> Tensor:
+        """Attend to the cache: `[tokens, heads, head_dim]` → the same."""
+        ops, storage, scale = self._ops, self._cache.storage, self._shape.scale
+        mixed = ops.attention.attention(q, storage, batch, scale, self._variant)
+        # Those few rows are computed again, which spares every kernel a mask for them.
+        for image in batch.images if self._shape.bidirectional_images else ():
+            both_ways, flat = replace(self._variant, causal=False), (-1, q.shape[1] * q.shape[2])
+            own = ops.attention.attention(
+                q[image.rows], storage, batch.for_image(image), scale, both_ways
+            )
+            ops.tensor.put_rows(ops.view(own, flat), ops.view(mixed, flat)[image.rows])
+        return mixed
 
     def _declare_cache(self, scope: Scope) -> Cache:
         entry, variant = (2, self._heads[1], self._shape.head_dim), self._variant
@@ -186,9 +197,7 @@ class Attention:
 
     def _attend(self, q: Tensor, batch: Batch, gate: Tensor | None = None) -> Tensor:
         """Attend to the cache, and project: `[tokens, heads, head_dim]` → `[tokens, hidden]`."""
-        mixed = self._ops.attention.attention(
-            q, self._cache.storage, batch, self._shape.scale, self._variant
-        )
+        mixed = self._mix(q, batch)
         tokens, heads, width = q.shape
         if (value_dim := self._shape.value_dim or width) < width:
             padded = self._ops.view(mixed, (tokens * heads, width))

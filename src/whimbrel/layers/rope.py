@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -12,7 +12,7 @@ from whimbrel.ops.tensor import Array
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
-# `type` is read under its newer name. In a text, all of M-RoPE's sections have the same position.
+# `type` is read under its newer name. M-RoPE's keys are for `MultiRope`: text does not need them.
 _HARMLESS = ("type", "finetuned", "mrope_section", "mrope_interleaved")
 _NEUTRAL = {"extrapolation_factor": 1, "llama_4_scaling_beta": 0}  # values that do nothing
 
@@ -134,6 +134,28 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return self.attn_factor * (1 + rise)
 
 
+class MultiRope(NamedTuple):
+    """M-RoPE: a token has positions in time, rows and columns, and each pair turns with one."""
+
+    rope: Rope
+    axes: tuple[int, ...]  # for each pair
+
+    @classmethod
+    def of(cls, rope: Rope, width: int, section: tuple[int, int, int], interleaved: bool) -> Self:
+        """Deal `width / 2` pairs among the axes, as `mrope_section` counts them."""
+        if interleaved:
+            return cls(rope, tuple(i % 3 * (i < 3 * section[i % 3]) for i in range(width // 2)))
+        if 2 * sum(section) != width:
+            raise CheckpointError(f"mrope_section does not add up to the {width // 2} pairs")
+        return cls(rope, tuple(np.repeat(range(3), section).tolist()))
+
+    def table(self, positions: Array) -> Array:
+        """Compute rows of `Rope.table` for `positions` `[3, tokens]`."""
+        first, width = positions.min(), 2 * len(self.axes)
+        plain = self.rope.table(np.arange(first, positions.max() + 1, dtype=np.float32), width)
+        return np.take_along_axis(plain, positions[list(self.axes * 2)].T - first, axis=0)
+
+
 def read_rope(
     config: Mapping[str, Any],
     theta: float,
@@ -158,6 +180,8 @@ def read_rope(
             raise CheckpointError(f"config.json: {key} must be one flat object")
         group = {"rope_type": group.get("type")} | group
         fields |= {name: value for name, value in group.items() if value is not None}
+    if fields.get("rope_type") == "mrope":
+        fields["rope_type"] = "default"
     for name in fields.keys() - {*Rope.__struct_fields__, *_HARMLESS}:
         if fields[name] != _NEUTRAL.get(name):
             raise CheckpointError(f"config.json: the RoPE setting {name!r:.60} is not supported")

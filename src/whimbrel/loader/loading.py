@@ -17,6 +17,7 @@ from whimbrel.loader.device import withheld_memory
 from whimbrel.loader.estimate import draft_bytes
 from whimbrel.loader.footprint import check_fit
 from whimbrel.loader.sizing import allocate_caches, wanted_capacity, with_whole_prompts
+from whimbrel.loader.vision import VisionLoader
 from whimbrel.models import read_config
 from whimbrel.models.pooling.base import PoolingModel
 from whimbrel.ops.backend import Backend
@@ -44,12 +45,13 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     if config.whole_prompts:
         wanted = with_whole_prompts(wanted, ops)
     checkpoint.rename(config.tensor_name)
+    images = VisionLoader(checkpoint, config, settings, wanted)
 
     scope = Scope(
         ops,
         checkpoint,
         settings.quantization,
-        positions=wanted.context + wanted.rope_switch,
+        positions=wanted.context + wanted.rope_switch + images.spare_positions,
         kv_cache_dtype=settings.kv_cache_dtype,
         indexer_dtype=settings.indexer_dtype,
         ranks=ranks,
@@ -61,13 +63,15 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         if settings.speculative:
             speculation = load_speculation(settings, config, scope)
         model = speculation.model if speculation else config.build(scope)
+        images.load(scope)
+    wanted, withheld = replace(wanted, images=images.capacity), withheld + images.working_bytes
     form = settings.quantization or ops.dtype.name
     if checkpoint.is_quantized:
         form = f"as stored, with floats in {form}"
     seconds = time.perf_counter() - started
     logger.info("weights: loaded in %.2f s (%s, %s)", seconds, form, ops.description)
 
-    new_runner = partial(Runner, model, scope, vocab_size=config.vocab_size)
+    new_runner = partial(Runner, model, scope, vocab_size=config.vocab_size, vision=images.vision)
     if isinstance(model, PoolingModel):
         new_runner = partial(PoolingRunner, model, scope)
     tail = speculation.shape.tail if speculation else 0
@@ -78,4 +82,4 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     snapshots = settings.prefix_cache and "state" in runner.page_tables
     limits = Limits(capacity.context, config.vocab_size, model.encoder_input_bytes, snapshots)
     limits = replace(limits, pools=config.pools, adapters=scope.adapters.limits(ops))
-    return Loaded(runner, speculator, limits)
+    return Loaded(runner, speculator, replace(limits, image_refusal=images.refusal))

@@ -47,11 +47,15 @@ _MODELS = {
     "olmo3": "olmo.Olmo3Config",
     "phi3": "phi3.Phi3Config",
     "qwen2": "qwen.Qwen2Config",
+    "qwen2_5_vl": "qwen_vl.Qwen25VlConfig",
+    "qwen2_5_vl_text": "qwen_vl.Qwen25VlConfig",
     "qwen3": "qwen.Qwen3Config",
     "qwen3_5_moe_text": "qwen3_5.Qwen35MoeConfig",
     "qwen3_5_text": "qwen3_5.Qwen35Config",
     "qwen3_moe": "qwen.Qwen3MoeConfig",
     "qwen3_next": "qwen3_5.Qwen3NextConfig",
+    "qwen3_vl_moe_text": "qwen_vl.Qwen3VlMoeConfig",
+    "qwen3_vl_text": "qwen_vl.Qwen3VlConfig",
     "smollm3": "smollm3.SmolLM3Config",
     "whisper": "whisper.WhisperConfig",
 }
@@ -64,16 +68,21 @@ _POOLING_MODELS = {
     "roberta": "pooling.bert.RobertaConfig",
     "xlm-roberta": "pooling.bert.RobertaConfig",
 }
-# Multimodal models whose text part runs unchanged without images, and its usual type.
+# Multimodal models, and the usual type of their text part. `vision` has the towers that run.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "kimi_k25": "kimi_k2",
     "llama4": "llama4_text",
     "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2_5_vl_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "smolvlm": "llama",
 }
 
 

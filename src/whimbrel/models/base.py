@@ -66,7 +66,9 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     @staticmethod
     def tensor_name(stored: str) -> str:
         """Translate a tensor's name in the checkpoint to the name that the model loads."""
-        return stored.replace("model.language_model.", "model.").removeprefix("language_model.")
+        for text_part in ("model.language_model.", "model.text_model."):
+            stored = stored.replace(text_part, "model.")
+        return stored.removeprefix("language_model.")
 
     def build(self, scope: Scope) -> "Model":
         """Load the model's weights, and declare its caches."""

@@ -14,7 +14,7 @@ from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.layers.shared_kv import SharedKvShape
 from whimbrel.layers.vocabulary import Vocabulary
 from whimbrel.models.base import LayerCount, Model, ModelConfig, Size, Tap
-from whimbrel.ops.batch import Batch
+from whimbrel.ops.batch import Batch, ImageRows
 from whimbrel.ops.tensor import Tensor
 
 
@@ -170,8 +170,10 @@ class Decoder(Model):
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
         batch = batch.fresh()  # what the layers memoise holds for one pass only
-        x, residual = None, self.embed(batch.tokens)
+        x, residual = None, self._embed_batch(batch)
         for index, block in enumerate(self._blocks):
+            for image in batch.images if index else ():
+                self._add_deepstack(image, index, residual)
             x = block.norm_input(x, residual)
             if tap:
                 tap(index, residual)
@@ -185,3 +187,16 @@ class Decoder(Model):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._vocabulary.logits(hidden, self._scales.logits, self._scales.logit_cap)
+
+    def _embed_batch(self, batch: Batch) -> Tensor:
+        """Look up the batch's tokens, and give those of images their features instead."""
+        x = self.embed(batch.tokens)
+        for image in batch.images:
+            self._ops.tensor.put_rows(image.features[:, : x.shape[1]], x[image.rows])
+        return x
+
+    def _add_deepstack(self, image: ImageRows, layer: int, residual: Tensor) -> None:
+        """Add any features that an image has for the input of `layer`."""
+        start, end = layer * residual.shape[1], (layer + 1) * residual.shape[1]
+        if end <= image.features.shape[1]:
+            self._ops.tensor.add(image.features[:, start:end], residual[image.rows])

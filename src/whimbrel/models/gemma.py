@@ -119,5 +119,6 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
             window=self.sliding_window if slides else None,
             rope=self.local_rope if slides else self.rope,
             head_norm=self.norm,
+            bidirectional_images=True,
         )
         return LayerSpec(attention, self.mlp, SandwichBlock)

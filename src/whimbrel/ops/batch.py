@@ -50,6 +50,17 @@ class OutputQueries(NamedTuple):
     page_starts: Mapping[CacheKind, Tensor]
 
 
+class ImageRows(NamedTuple):
+    """The rows of a batch that are tokens of one image."""
+
+    rows: slice
+    features: Tensor  # [rows, outputs · hidden]: embeddings, then what each first layer adds
+    request: int  # its index in the batch
+    # These rows as a request of their own, whose keys end with the last of them.
+    query_starts: Tensor
+    key_lengths: Tensor
+
+
 @dataclass(frozen=True)
 class Batch:
     """The tokens of all requests, packed along one axis. Every tensor is int32.
@@ -84,6 +95,7 @@ class Batch:
     output_queries: OutputQueries | None = None  # if `output_rows` are all requests' last rows
     dp_metadata: DpMetadata | None = None  # if there are other replicas
     micro_batches: tuple[MicroBatch, ...] = ()  # two, if they are to overlap
+    images: tuple[ImageRows, ...] = ()  # only in a step that is not recorded
     # What layers work out once for a forward pass.
     memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -107,7 +119,20 @@ class Batch:
             decodes=positions.shape[0],
             max_queries=1,
             spans=(),
+            images=(),
             groups={k: group._replace(page_starts=starts[k]) for k, group in self.groups.items()},
+        )
+
+    def for_image(self, image: ImageRows) -> "Batch":
+        """One image's rows alone, for attention. Fields with an entry for each token are stale."""
+        return replace(
+            self,
+            query_starts=image.query_starts,
+            key_lengths=image.key_lengths,
+            page_starts=self.page_starts[image.request : image.request + 2],
+            decodes=0,
+            max_queries=image.rows.stop - image.rows.start,
+            spans=(),
         )
 
     def for_group(self, kind: CacheKind) -> "Batch":

@@ -65,7 +65,7 @@ class InputBuffer:
         # These three have an entry for each token.
         owners = req_indices.repeat(lengths)
         places = np.arange(len(owners)) + (key_lengths - query_ends).repeat(lengths)  # in caches
-        positions = places + self._page_tables.position_offsets[owners]
+        positions = self._page_tables.positions(owners, places)
 
         (sampled,) = samples.nonzero()
         sampled_rows, sampled_indices = query_ends[sampled] - 1, req_indices[sampled]

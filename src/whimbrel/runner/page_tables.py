@@ -3,6 +3,7 @@
 import numpy as np
 
 from whimbrel.core.cache import CacheKind
+from whimbrel.core.request import MediaSpan
 from whimbrel.core.settings import Capacity
 from whimbrel.core.step import StepPlan, TableUpdate
 from whimbrel.ops.backend import Backend
@@ -43,6 +44,11 @@ class PageTables(dict[CacheKind, PageTable]):
     def __init__(self, ops: Backend, capacity: Capacity) -> None:
         # By request index: what is added to a token's place in its pages, to give its position.
         self.position_offsets = np.zeros(capacity.max_num_seqs + 1, np.intp)
+        # With M-RoPE, that holds from the end of its last image on. Before, it changes at the end
+        # of each image: by request index, those ends, and the offsets before and after each.
+        self._has_mrope = bool(capacity.images and capacity.images.mrope)
+        self._images_end = np.zeros_like(self.position_offsets)
+        self._earlier_offsets: dict[int, tuple[list[int], Array]] = {}
         for group in capacity.groups:
             self[group.kind] = PageTable(ops, capacity.max_num_seqs, capacity.table_width(group))
 
@@ -50,6 +56,25 @@ class PageTables(dict[CacheKind, PageTable]):
         """Bring the tables up to date for `plan`. Steps in flight still see the old entries."""
         for new_request in plan.new_requests:
             self.position_offsets[new_request.req_index] = new_request.position_offset
+            if self._has_mrope:
+                self._note_images(new_request.req_index, new_request.request.media)
         for kind, group in plan.groups.items():
             if group.table_updates:
                 self[kind].apply(group.table_updates)
+
+    def positions(self, owners: Array, places: Array) -> Array:
+        """The positions of the text tokens at `places` in the pages of these request indices."""
+        positions: Array = places + self.position_offsets[owners]
+        if self._has_mrope and (early := places < self._images_end[owners]).any():
+            for owner in set(owners[early].tolist()):
+                (ends, offsets), own = self._earlier_offsets[owner], owners == owner
+                positions[own] = places[own] + offsets[np.searchsorted(ends, places[own], "right")]
+        return positions
+
+    def _note_images(self, req_index: int, spans: tuple[MediaSpan, ...]) -> None:
+        """An image takes as many positions as its longer side has tokens."""
+        sizes = [(span.end - span.start, span.columns) for span in spans]
+        offsets = np.cumsum([0, *(max(n // columns, columns) - n for n, columns in sizes)])
+        self._earlier_offsets[req_index] = [span.end for span in spans], offsets
+        self._images_end[req_index] = spans[-1].end if spans else 0
+        self.position_offsets[req_index] = offsets[-1]

@@ -8,7 +8,7 @@ import numpy as np
 from whimbrel.core.cache import CacheKind
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import Chunks, StepPlan, StepResult
+from whimbrel.core.step import StepPlan, StepResult
 from whimbrel.layers.scope import Scope
 from whimbrel.models import Model
 from whimbrel.ops.batch import whole_request
@@ -16,6 +16,7 @@ from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.runner.adapter_slots import AdapterSlots
 from whimbrel.runner.dp_sync import DpSync
 from whimbrel.runner.graph_runner import PLAIN_DECODE, GraphRunner
+from whimbrel.runner.images import ImageRunner, Vision
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.microbatch import Overlapped
 from whimbrel.runner.page_tables import PageTables
@@ -40,13 +41,21 @@ class _Outputs(NamedTuple):
 class Runner:
     """Launches the steps that the scheduler plans, and collects their results."""
 
-    def __init__(self, model: Model, scope: Scope, capacity: Capacity, vocab_size: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        scope: Scope,
+        capacity: Capacity,
+        vocab_size: int,
+        vision: Vision | None = None,
+    ) -> None:
         ops, ranks = scope.ops, scope.ranks
         self._ops, self._capacity = ops, capacity
         self.replica = ranks.replica
         self.model = Overlapped(model, ops, ranks.interleave) if ranks.interleave else model
         dp_sync = DpSync(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
         self.page_tables = PageTables(ops, capacity)
+        self.images = vision and ImageRunner(vision, self.page_tables)
         self.state_pages = StatePages(ops, scope.caches, capacity)
         self.adapters = AdapterSlots(ops, scope.adapters, capacity)
         self.graphs = GraphRunner(
@@ -68,7 +77,7 @@ class Runner:
         for kind, group in plan.groups.items():
             for req_index, encoder_input in group.to_encode:
                 self._encode(kind, req_index, encoder_input)
-        outputs = self._run(plan.chunks)
+        outputs = self._run(plan)
 
         if narrower := timestamp_masks(self._ops, plan, masks, outputs.logits):
             # A draw depends only on its seed and position, so the other rows keep their tokens.
@@ -96,7 +105,12 @@ class Runner:
         batch = whole_request(self._ops.upload, pages, self._capacity.page_size, length)
         self.model.encode(np.frombuffer(encoder_input, np.float32), batch)
 
-    def _run(self, chunks: Chunks) -> _Outputs:
+    def _run(self, plan: StepPlan) -> _Outputs:
+        chunks = plan.chunks
+        if plan.image_keys and (images := self.images):
+            return self.graphs.run(
+                chunks, lambda inputs: self._forward(images.attach(plan, inputs))
+            )
         decoding = len(chunks.tokens) == sum(chunks.samples) and not chunks.targets
         size = self.graphs.padded_size(len(chunks)) if decoding else None
         if size is None:

@@ -11,6 +11,7 @@ from whimbrel.core.settings import Capacity
 from whimbrel.core.step import NOT_FINITE, PENDING, GroupPlan, NewRequest, StepPlan, StepResult
 from whimbrel.scheduler.groups import build_groups
 from whimbrel.scheduler.hashing import PromptHasher
+from whimbrel.scheduler.images import ImageCache
 from whimbrel.scheduler.sequence import Sequence
 from whimbrel.scheduler.waiting import WaitingQueue
 
@@ -41,6 +42,7 @@ class Scheduler:
         self._capacity, self._end_tokens, self._prefix_cache = capacity, end_tokens, prefix_cache
         self._max_loras = max_loras
         self.groups = build_groups(capacity, prefix_cache=prefix_cache)
+        self._images = capacity.images and ImageCache(capacity.images, prefix_cache=prefix_cache)
         self._hash_prompt = PromptHasher(capacity.page_size)
         self._free_indices = list(reversed(range(capacity.max_num_seqs)))
         self._sequences: dict[int, Sequence] = {}  # until they end and their last step retires
@@ -122,7 +124,8 @@ class Scheduler:
         _add_chunks(plan, zip(decodes, repeat(1)))
         if prefills or self._waiting.length:
             chunks = self._plan_prefills(prefills, plan)
-            if prefills and not (decodes or chunks) and self._preempt(self._running[-1]):
+            is_stuck = prefills and not (decodes or chunks or plan.encodings)
+            if is_stuck and self._preempt(self._running[-1]):
                 return self.plan()
             _add_chunks(plan, sorted(chunks, key=lambda chunk: chunk[1] > 1))
         return plan
@@ -182,7 +185,10 @@ class Scheduler:
         The suspects are its prefills or, if it has none, its decodes. A lone suspect is cancelled.
         Everything else goes back to the queue, to be computed again one prefill at a time.
         """
-        own = [self._sequences[request.id] for request in failed.requests]
+        ids = [it.id for it in failed.requests] + [it.request_id for it in failed.encodings]
+        own = [self._sequences[request_id] for request_id in dict.fromkeys(ids)]
+        if self._images:
+            self._images.abandon(failed)
         suspects = [each for each in own if each.computed < len(each.tokens) - 1] or own
         for sequence in suspects:
             sequence.strikes += _MOST_STRIKES if len(suspects) == 1 else 1
@@ -253,7 +259,7 @@ class Scheduler:
                 break
             verdicts = [group.can_admit(sequence) for group in self.groups]
             if not all(verdicts) or not (count := self._chunk_length(sequence, plan)):
-                self._lacks_room = True
+                self._lacks_room = plan.budget > 0  # or else its image is being encoded
                 break
             self._start(passed.pop(), plan)
             chunks.append(self._take_chunk(sequence, count, plan))
@@ -285,6 +291,8 @@ class Scheduler:
             limit = hit
             for group in self.groups:
                 hit = group.longest_hit(sequence, hit)
+            if self._images:
+                hit = self._images.longest_hit(sequence, hit)
         return hit
 
     def _is_about_to_hit(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
@@ -306,9 +314,15 @@ class Scheduler:
             if plan.budget < self._capacity.step_tokens:
                 return 0
             end = sequence.gap
+        if self._images and sequence.request.media:
+            free_rows = self._capacity.step_tokens - len(plan.chunks) - plan.prefill_rows
+            end = self._images.chunk_end(sequence, plan, free_rows)
         for group in self.groups:
             end = group.chunk_end(sequence, end)
-        return end - sequence.planned if self._can_allocate(sequence, end) else 0
+        if not self._can_allocate(sequence, end):
+            return 0
+        plan.prefill_rows += end - sequence.planned
+        return end - sequence.planned
 
     def _can_allocate(self, sequence: Sequence, end: int) -> bool:
         return all(group.can_allocate(sequence, end) for group in self.groups)

@@ -112,7 +112,8 @@ def _tokenizing(service: Service, path: str) -> Callable[[Request], Awaitable[Re
         return answer(service, body)
 
     async def endpoint(request: Request) -> Response:
-        return json_response(await with_body(request, work))
+        reads_images = service.processor.images.is_on
+        return json_response(await with_body(request, work, may_block=reads_images))
 
     return endpoint
 

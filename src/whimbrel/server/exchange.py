@@ -69,14 +69,14 @@ async def read_body(request: Request) -> bytes:
         pieces.clear()  # a traceback may keep this frame until the collector comes
 
 
-async def with_body(request: Request, work: Callable[[Any], T]) -> T:
+async def with_body(request: Request, work: Callable[[Any], T], *, may_block: bool = False) -> T:
     """Call `work` on the request's JSON, off the event loop unless the body is small."""
     data = await read_body(request)
 
     def parse_and_work() -> T:
         return work(decode_json(data))
 
-    if len(data) <= _SMALL_BODY:
+    if len(data) <= _SMALL_BODY and not may_block:
         return parse_and_work()
     threads = _large_body_threads if len(data) > _LARGE_BODY else None
     run = contextvars.copy_context().run
@@ -109,6 +109,7 @@ class GenerationRoute:
             adapter = await with_body(
                 Request(scope, receive),
                 lambda given: self._adapter_type(self._service, given, arrival),
+                may_block=self._service.processor.images.is_on,  # a short body can name large ones
             )
             response = await self._answer(adapter, receive, send)
             _log_job(scope["path"], adapter.job)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from whimbrel.core.errors import RequestError
+from whimbrel.text.chat_images import ChatImages
 
 Json = dict[str, Any]
 
@@ -13,7 +14,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _FAILURE = "The tool call failed.\n"
 # An agent cannot take these back out of its history, so a refusal would end its conversation.
 _RESULT_MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
+    **dict.fromkeys(("image", "image_url", "input_image", "image_pil"), "An image"),
     **dict.fromkeys(("document", "file", "input_file"), "A file"),
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in theirs
@@ -33,6 +34,7 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)  # more for the template
     templates: Mapping[str, str] | None = None  # Jinja sources by name, in place of the model's
     may_reshape: bool = False  # the turns came from another API's form, so their shape is ours
+    images: ChatImages | None = None  # once they have been taken out of `messages`
 
     def callable_functions(self) -> dict[str, Json]:
         """The description of each tool that the reply may call, by its name."""

@@ -100,6 +100,8 @@ class ChatFormat:
         if chat.continue_final_message:
             messages[-1]["content"] += f"{_END_OF_PREFIX} "
         messages = reshaping.content_as_parts(messages, fitter.probe.roles_with_parts)
+        if images := chat.images:
+            messages = images.as_parts(messages, fitter.probe.roles_with_images(images.placeholder))
         if fitter.probe.reads_thinking_parts:
             messages = reshaping.reasoning_as_parts(messages)
         text = self._render(messages, fitter.tools(tools), variables)

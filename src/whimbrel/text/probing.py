@@ -40,25 +40,29 @@ def _tool(name: str) -> Json:
     return {"type": "function", "function": function}
 
 
+def _samples_by_role() -> dict[str, Messages]:
+    return {
+        "user": turns("user"),
+        "system": turns("system", "user"),
+        "developer": turns("developer", "user"),
+        "assistant": turns("user", "assistant", "user"),
+        "tool": calling("call_1"),
+    }
+
+
 class Probe:
     """Renders sample conversations with one template, either with tools or without."""
 
     def __init__(self, render: Render, *, with_tools: bool) -> None:
         self._render = render
         self._tools = [_tool("f")] if with_tools else []
+        self._roles_with_images: dict[str, set[str]] = {}
 
     @cached_property
     def roles_with_parts(self) -> frozenset[str]:
         """The roles whose content the template reads only as a list of parts."""
-        samples = {
-            "user": turns("user"),
-            "system": turns("system", "user"),
-            "developer": turns("developer", "user"),
-            "assistant": turns("user", "assistant", "user"),
-            "tool": calling("call_1"),
-        }
         roles = frozenset[str]()
-        for role, sample in samples.items():
+        for role, sample in _samples_by_role().items():
             word = next(each["content"] for each in sample if each["role"] == role)
             as_text, as_parts = (
                 self._try(reshaping.content_as_parts(sample, some), self._tools) or ""
@@ -67,6 +71,20 @@ class Probe:
             if word in as_parts and word not in as_text:
                 roles |= {role}
         return roles
+
+    def roles_with_images(self, placeholder: str) -> set[str]:
+        """The roles in whose content the template writes `placeholder` where an image part is."""
+        if placeholder not in self._roles_with_images:
+            before, after = ({"type": "text", "text": f"sample_{it}"} for it in "ab")
+            shown, roles = re.compile(f"(?s)sample_a.*{re.escape(placeholder)}.*sample_b"), set()
+            for role, sample in _samples_by_role().items():
+                parts = {"content": [before, {"type": "image"}, after]}
+                shaped = reshaping.content_as_parts(sample, self.roles_with_parts)
+                shaped = [each | parts if each["role"] == role else each for each in shaped]
+                if shown.search(self._try(shaped, self._tools) or ""):
+                    roles.add(role)
+            self._roles_with_images[placeholder] = roles
+        return self._roles_with_images[placeholder]
 
     @cached_property
     def shows_tools(self) -> bool:

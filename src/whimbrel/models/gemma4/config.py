@@ -152,6 +152,7 @@ class Gemma4Config(WindowedConfig, frozen=True, kw_only=True):
             scale=1.0,
             window=None if is_full else self.sliding_window,
             rope=self.rope if is_full else self.local_rope,
+            bidirectional_images=not is_full and self.use_bidirectional_attention == "vision",
             head_norm=self.norm,
             value_norm_eps=self.rms_norm_eps,
             has_v_proj=not (is_full and self.attention_k_eq_v),

@@ -29,7 +29,7 @@ class Gemma4Decoder(Decoder):
 
     def __call__(self, batch: Batch, tap: Tap | None = None) -> Tensor:
         ops, batch, width = self._ops, batch.fresh(), self._width
-        x, residual, scalar = None, self.embed(batch.tokens), 1.0
+        x, residual, scalar = None, self._embed_batch(batch), 1.0
         inputs = self._per_layer(batch.tokens, residual) if self._per_layer else None
         last = len(self._blocks) - 1
         drops_rows = self._last_writer if batch.output_queries and not tap else last

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 
 from whimbrel.core.errors import EngineStopped, RequestError
 from whimbrel.server.api import ADAPTERS
@@ -48,7 +49,8 @@ async def _answer(service: Service, line: Line) -> tuple[bytes | ApiError, str]:
 
     async def attempt() -> bytes:
         check_size(len(body))
-        adapter = ADAPTERS[url](service, decode_json(body), time.perf_counter())
+        prepare = partial(ADAPTERS[url], service, decode_json(body), time.perf_counter())
+        adapter = await asyncio.to_thread(prepare) if service.processor.images.is_on else prepare()
         if isinstance(adapter, Adapter) and adapter.body.stream:
             raise RequestError("stream has no meaning in a batch", "stream")
         while service.engine.open_requests + len(adapter.job.choices) > MAX_OPEN_ANSWERS:

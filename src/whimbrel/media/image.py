@@ -1,0 +1,89 @@
+"""Decodes an image to upright RGB, after checking its size."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from whimbrel.core.memory import MIB, reserved
+
+MAX_BYTES = 32 * MIB
+MAX_PIXELS = 2**26
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_BYTES_PER_PIXEL = 4  # in Pillow, for RGB too
+
+
+class ImageError(ValueError):
+    """An image cannot be used. The message goes on from a name for it, as in "is not an image"."""
+
+
+def check_bytes(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ImageError(f"is larger than {MAX_BYTES // MIB} MiB")
+
+
+def read_file(path: os.PathLike[str]) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ImageError(f"cannot be read from {error.filename}: {error.strerror}") from error
+
+
+@contextmanager
+def decoded(given: Any) -> Iterator[Image.Image]:
+    """Decode a file's bytes, a Pillow image or uint8 `[height, width, 3]`, for use in this block.
+
+    An animation gives its first frame.
+    """
+    with _errors_named():
+        image = _opened(given)
+    if not 0 < (pixels := image.width * image.height) <= MAX_PIXELS:
+        size = f"{image.width} × {image.height}"
+        raise ImageError(f"has {size} pixels; it must have from 1 to {MAX_PIXELS:,}")
+    copies = 3 if image.mode == "RGB" else 5
+    with reserved(copies * _BYTES_PER_PIXEL * pixels, "decoding an image"):
+        with _errors_named():
+            image = _as_rgb(ImageOps.exif_transpose(image))
+        yield image
+
+
+def _opened(given: Any) -> Image.Image:
+    """Read no more than the header."""
+    if isinstance(given, Image.Image):
+        return given
+    if isinstance(given, bytes):
+        check_bytes(len(given))
+        return Image.open(io.BytesIO(given), formats=_FORMATS)
+    if isinstance(given, np.ndarray) and given.dtype == np.uint8:
+        return Image.fromarray(given)
+    raise ImageError(f"must be a URL or, in Python, an image, not {type(given).__name__}")
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # which Pillow would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _errors_named() -> Iterator[None]:
+    try:
+        yield
+    except (ImageError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise ImageError("is not a PNG, JPEG, WebP or GIF file") from None
+    except Image.DecompressionBombError:
+        raise ImageError(f"has more than {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Pillow's decoders raise many types
+        raise ImageError(f"is damaged: {error!s:.100}") from error
