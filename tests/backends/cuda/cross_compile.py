@@ -306,8 +306,7 @@ def main(name):
 
 
 HOPPER_ONLY = {
-    f"hopper_{name}"
-    for name in ("prefill", "attend", "index_logits", "int4_gemv", "fp8_gemv", "gemm")
+    f"hopper_{name}" for name in ("prefill", "attend", "index_logits", "gemv", "gemm", "scan")
 }
 
 if __name__ == "__main__":

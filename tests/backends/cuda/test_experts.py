@@ -94,6 +94,13 @@ def test_token_counts(ops, tokens):
     check_experts(ops, "dense", tokens)
 
 
+@needs_gpu
+@pytest.mark.parametrize(("tokens", "top_k", "inner"), [(1, 10, 512), (2, 6, 1408), (1, 2, 128)])
+@pytest.mark.parametrize("name", ["int4", "fp8-block"])
+def test_few_tokens_of_any_number_of_experts(half, name, tokens, top_k, inner):
+    check_experts(half, name, tokens, 12, top_k, hidden=200, inner=inner)
+
+
 @pytest.mark.parametrize("tokens", [1, 5, on_gpu(400)])
 @pytest.mark.parametrize("name", BASIC)
 def test_experts_without_a_gate(half, name, tokens):

@@ -76,9 +76,18 @@ def test_a_matrix_large_enough_to_be_prefetched(half, name, rows, columns):
 @needs_gpu
 @pytest.mark.parametrize("columns", [256, 4864])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", [name for name in FORMATS if "int4" in name])
-def test_one_token_by_int4_in_one_step_and_in_several(name, dtype, columns):
+@pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith(("int4", "fp8"))])
+def test_one_token_in_one_step_and_in_several(name, dtype, columns):
     check_products(open_gpu(dtype), gate_and_up(name, 36, columns, bias=True), 1)
+
+
+@needs_gpu
+@pytest.mark.parametrize("size", [0.0, 2.0**-40, 2.0**40])
+def test_one_token_by_fp8_takes_inputs_past_the_range_of_float16(size):
+    ops, weight = open_gpu("bfloat16"), random_weight("fp8-block", 48, 1024)
+    x, host = normal(ops, 1, 1024)
+    y = ops.linear.linear(x * size, ops.linear.pack([weight]))
+    assert_close(ops, y, host @ weight.dequantize().T * size)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 300])

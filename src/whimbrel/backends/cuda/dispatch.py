@@ -20,7 +20,7 @@ Trait = Literal[
     "paired",  # an int4 scale shares a word with its offset
     "in_order",  # the weights' columns are not permuted
     "plain_output",  # in the activations' type, with no scale or cap
-    "specialised",  # attention or the indexer has the shapes and layout of its Gluon kernel
+    "specialised",  # the operands have the shapes and layout that the op's Gluon kernel takes
     "flashinfer",  # the user asked for it
 ]
 """A fact about the GPU or about an op's operands, which a kernel may need."""
@@ -48,6 +48,7 @@ _QUANTISED = {"int4", "int8", "fp8", "mxfp4"}
 _ALL = _QUANTISED | {"dense"}
 _TMA: Set[Trait] = {"wgmma", "aligned", "aligned_scales"}
 _FP8_GEMV: Set[Trait] = {"wgmma", "aligned", "group_64"}
+_INT4_GEMV: Set[Trait] = {"wgmma", "paired"}
 
 # The first rule that applies is taken. Each op's comment says what its rows are.
 # fmt: off
@@ -55,8 +56,8 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
     # Tokens. For many, cuBLAS is faster even if the weights must first be expanded for it.
     "linear": (
         Rule({"dense"}, _NONE, _rows(1, 1), "gemv", tuning.gemv_tile),
-        Rule({"fp8"}, _FP8_GEMV, _rows(1, 1), "hopper_fp8_gemv", tuning.fp8_gemv_tile),
-        Rule({"int4"}, {"wgmma", "paired"}, _rows(1, 1), "hopper_int4_gemv"),
+        Rule({"fp8"}, _FP8_GEMV, _rows(1, 1), "hopper_gemv", tuning.hopper_gemv_tile),
+        Rule({"int4"}, _INT4_GEMV, _rows(1, 1), "hopper_gemv", tuning.hopper_gemv_tile),
         Rule({"fp8"}, {*_TMA, "group_128"}, _rows(33), "hopper_gemm",
              partial(tuning.hopper_tile, fp8_inputs=True)),
         Rule({"int4"}, _TMA, _rows(17), "hopper_gemm", tuning.hopper_tile),
@@ -68,7 +69,9 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
     # Tokens for each expert, on average.
     "experts": (
         Rule({"dense"}, _NONE, _rows(1, 1), "gemv", tuning.gemv_tile),
-        Rule({"fp8"}, _FP8_GEMV, _rows(1, 1), "hopper_fp8_gemv", tuning.fp8_gemv_tile),
+        Rule({"fp8"}, _FP8_GEMV, _rows(1, 1), "hopper_gemv", tuning.hopper_gemv_tile),
+        Rule({"int4"}, {*_INT4_GEMV, "in_order"}, _rows(1, 1), "hopper_gemv",
+             tuning.hopper_gemv_tile),
         Rule({"fp8"}, {*_TMA, "in_order", "group_128"}, _rows(5), "hopper_gemm",
              tuning.hopper_fp8_expert_tile),
         Rule(_QUANTISED, {*_TMA, "in_order"}, _rows(65), "hopper_gemm", tuning.hopper_expert_tile),
@@ -99,6 +102,8 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
     ),
     # The most new tokens of a request. The chunked form rounds its operands to 16 bits.
     "recurrence": (
+        Rule(_NONE, {"half", "wgmma", "specialised"}, _rows(FEW_QUERIES + 1), "hopper_scan",
+             tuning.chunked_tile),
         Rule(_NONE, {"half"}, _rows(FEW_QUERIES + 1), "chunked_scan", tuning.chunked_tile),
         Rule(_NONE, _NONE, _rows(), "stepwise_scan"),
     ),

@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from whimbrel.backends.cuda.gpu import Gpu, power_of_two
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.ops.norm import Norm, NormOps
+
+_LEAST_BLOCK = 2048  # values; with fewer, starting the blocks takes longer than their work
 
 
 @dataclass
@@ -26,28 +28,30 @@ def _launch(gpu: Gpu, x: Tensor, residual: Tensor | None, norm: Norm, scale: flo
     out, width = gpu.empty(*x.shape, dtype=x.dtype), norm.weight.shape[-1]
     if norm.weight.numel() != x.shape[1]:
         raise ValueError(f"a norm of {norm.weight.numel()} weights for rows of {x.shape[1]}")
-    block = max(power_of_two(width), 32)
+    groups, block = x.shape[1] // width, max(power_of_two(width), 32)
+    together = min(power_of_two(groups), max(_LEAST_BLOCK // block, 1))
     gpu.launch(
-        rms_norm, (len(x), x.shape[1] // width), x, residual, norm.weight, norm.bias, out,
-        x.stride(0), 0 if residual is None else residual.stride(0), width,
-        float(norm.eps), float(scale), norm.centered, block,
-        num_warps=min(max(block // 256, 1), 8),
+        rms_norm, (len(x), blocks(groups, together)), x, residual, norm.weight, norm.bias, out,
+        x.stride(0), 0 if residual is None else residual.stride(0), groups, width,
+        float(norm.eps), float(scale), norm.centered, together, block,
+        num_warps=min(max(together * block // 256, 1), 8),
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def rms_norm(
-    x, residual, weight, bias, out, x_stride, residual_stride, width, eps, scale,
-    CENTERED: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
+    x, residual, weight, bias, out, x_stride, residual_stride, groups, width, eps, scale,
+    CENTERED: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """Normalise one group of `width` columns of one row.
+    """Normalise some groups of `width` columns of one row, each by itself.
 
     With a residual, adds `scale · x` to it and normalises the rounded sum, as transformers does.
     """
     pdl.release(SM)
-    row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK) < width
-    i = tl.program_id(1) * width + tl.arange(0, BLOCK)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    group = tl.program_id(1) * BLOCK_G + tl.arange(0, BLOCK_G)[:, None]
+    i, inside = group * width + column, (group < groups) & (column < width)
     gain = tl.load(weight + i, inside)
     pdl.wait(SM)
     values = tl.load(x + row * x_stride + i, inside, 0.0).to(tl.float32)
@@ -58,8 +62,8 @@ def rms_norm(
         tl.store(residual, rounded, inside)
         values = rounded.to(tl.float32)
     if CENTERED:
-        values = tl.where(inside, values - tl.sum(values) / width, 0.0)
-    values = values * tl.rsqrt(tl.sum(values * values) / width + eps) * gain
+        values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps) * gain
     if bias is not None:
         values += tl.load(bias + i, inside)
-    tl.store(out + row * tl.num_programs(1) * width + i, values, inside)
+    tl.store(out + row * groups * width + i, values, inside)

@@ -11,6 +11,8 @@ from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
 from whimbrel.backends.cuda.packing import PANEL, Matrix
 
+MOST_GEMV_WARPS = 16
+
 
 class Tile(NamedTuple):
     """The part of a GEMM that one block computes in one step, and how that block is launched."""
@@ -45,10 +47,18 @@ def gemv_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
     return Tile(1, 2, 1024 if weight.nbytes <= 2**25 else 2048)
 
 
-def fp8_gemv_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
-    """The tile for Hopper's FP8 GEMV, in which a thread takes 16 columns of each row in a step."""
-    warps = min(power_of_two(blocks(weight.width, 512)), 8 if weight.width <= 4096 else 4)
-    return Tile(1, 8, 512 * warps, warps)
+def hopper_gemv_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    """The tile for Hopper's GEMV, in which a warp takes eight pieces of each row in a step."""
+    piece = min(weight.group, 64) if weight.format == "int4" else 32
+    warps = power_of_two(blocks(weight.width, 8 * piece))
+    if weight.format == "int4" or warps > MOST_GEMV_WARPS:
+        warps = min(warps, 8)
+    return Tile(1, 16, 8 * piece * warps, warps)
+
+
+def gemv_registers(weight: Matrix, once: bool) -> int:
+    """The most registers for a thread of Hopper's GEMV. Fewer let more blocks load at once."""
+    return 128 if not once else 80 if weight.format == "int4" else 64
 
 
 def l2_prefetch(gpu: Gpu, weight: Matrix, epilogue: Epilogue) -> L2Prefetch:
@@ -74,7 +84,10 @@ def expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
 
 def gemm_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
     """The tile for Triton's GEMM with one matrix, whose columns are split to fill the GPU."""
-    tile, large = expert_tile(gpu, weight, tokens, size), "large_shared_memory" in gpu.features
+    # A narrow matrix, such as a router, needs small tiles to reach enough of the GPU.
+    is_narrow = 8 * blocks(weight.rows, 128) * blocks(tokens, 128) < gpu.processors
+    tile = expert_tile(gpu, weight, min(tokens, 32) if is_narrow else tokens, size)
+    large = "large_shared_memory" in gpu.features
     if size == 4:
         return tile
     if weight.format == "int4" and tile.tokens <= 32 and large and weight.width % 256 == 0:
@@ -130,11 +143,10 @@ def _hopper_tile(gpu: Gpu, weight: Matrix, height: int, fp8_inputs: bool = False
 def prefill_tile(gpu: Gpu, head_dim: int, size: int) -> AttentionTile:
     if head_dim > 256:
         return _wide_head_tile(32, size)
-    if head_dim * size > 256:
-        return AttentionTile(32, 16, 4, 2)
-    if "large_shared_memory" in gpu.features:
-        return AttentionTile(128, 64, 8, 3)
-    return AttentionTile(64, 32, 4, 3)
+    is_wide = head_dim * size > 256
+    if "large_shared_memory" in gpu.features and (size == 2 or not is_wide):
+        return AttentionTile(128, 64, 8, 2 if is_wide else 3)
+    return AttentionTile(32, 16, 4, 2) if is_wide else AttentionTile(64, 32, 4, 3)
 
 
 def decode_tile(rows: int, head_dim: int, size: int, cached_size: int) -> AttentionTile:
@@ -217,3 +229,8 @@ def chunked_tile(gpu: Gpu, key_dim: int) -> Tile:
     columns = max(power_of_two(key_dim), 16)
     stages = 3 if "large_shared_memory" in gpu.features else 2
     return Tile(64, 64, columns, 4, stages if columns <= 128 else 1)
+
+
+def chunk_matrices_options(gpu: Gpu, key_dim: int) -> dict[str, int]:
+    """On Hopper, a limit on registers lets three blocks share an SM."""
+    return {"maxnreg": 168} if "wgmma" in gpu.features and key_dim <= 128 else {}

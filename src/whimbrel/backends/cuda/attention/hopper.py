@@ -1,20 +1,16 @@
 """Launches Hopper's prefill attention."""
 
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
 from whimbrel.backends.cuda.attention import paged
 from whimbrel.backends.cuda.attention.kernels.hopper_attention import PAGE, SPAN, hopper_prefill
 from whimbrel.backends.cuda.gpu import Gpu
-
-_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+from whimbrel.backends.cuda.tma import describe
 
 
 def prefill(gpu: Gpu, work: paged.Attention) -> None:
     q, cache, batch = work.q, work.cache, work.batch
     (tokens, heads, dim), requests = q.shape, len(batch.key_lengths)
     sources = (
-        TensorDescriptor.from_tensor(rows, [PAGE.value, dim], _LAYOUT)
+        describe(rows, PAGE.value, dim, swizzled=True)
         for rows in (q.view(tokens, heads * dim), cache.view(-1, dim))
     )
     tiles = heads * ((tokens - batch.decodes) // SPAN.value + requests - batch.decodes)

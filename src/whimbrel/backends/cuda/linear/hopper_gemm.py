@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.linear.kernels import weights
+from whimbrel.backends.cuda.linear.kernels import staging
 from whimbrel.backends.cuda.linear.kernels.hopper_gemm import HALF, Gemm, hopper_gemm
 from whimbrel.backends.cuda.packing import PANEL, Matrix
+from whimbrel.backends.cuda.tma import describe
 from whimbrel.backends.cuda.tuning import Tile
 
 
@@ -49,9 +48,11 @@ def stage_inputs(
     scales, block = gpu.empty(rows) if tile.fp8_inputs else None, power_of_two(width)
     share = 1 if order is None else len(order) // len(x)
     height = 1 if table is None else tile.tokens
+    together = min(max(8192 // block, 1), height)
     gpu.launch(
-        weights.stage_inputs, (rows,), x, out, scales, table, order, columns, width, x.stride(0),
-        share, height, block, num_warps=min(max(block // 1024, 1), 16),
+        staging.stage_inputs, (rows // together,), x, out, scales, table, order, columns, width,
+        x.stride(0), share, height, together, block,
+        num_warps=min(max(together * block // 1024, 1), 16),
     )  # fmt: skip
     return out, scales
 
@@ -82,19 +83,14 @@ def _multiply(
         x, values = x.view(torch.float8_e4m3fn), values.view(torch.float8_e4m3fn)
     width, groups = tile.columns * values.shape[1] // weight.width, tile.columns // weight.group
     factors = (
-        None if part is None or by_rows else _describe(part.flatten(0, 1), groups, HALF.value)
+        None if part is None or by_rows else describe(part.flatten(0, 1), groups, HALF.value)
         for part in (weight.scales, weight.offsets)
     )
     gpu.launch(
-        hopper_gemm, (grid,), _describe(x, tile.tokens, tile.columns, swizzled=True),
-        _describe(values, HALF.value, width, swizzled=width * values.itemsize > 64), *factors,
+        hopper_gemm, (grid,), describe(x, tile.tokens, tile.columns, swizzled=True),
+        describe(values, HALF.value, width, swizzled=width * values.itemsize > 64), *factors,
         x_scales, weight.scales if by_rows else None, weight.bias, out, partials, gpu.counters,
         table, order, jobs, split_tiles, tile.splits, steps, row_blocks, len(out), weight.rows,
         weight.scales.stride(0), Gemm(weight.format, tile.tokens, consumers, tile.stages, epilogue),
         num_warps=4, maxnreg=168 if consumers == 2 else 128,
     )  # fmt: skip
-
-
-def _describe(tensor: Tensor, *block: int, swizzled: bool = False) -> TensorDescriptor:
-    layout = NVMMASharedLayout(128 if swizzled else 0, 8 * tensor.itemsize, rank=2)
-    return TensorDescriptor.from_tensor(tensor, list(block), layout)

@@ -153,7 +153,7 @@ def multiply(
     experts: Tensor | None = None,
     share: int = 1,
 ) -> None:
-    """Launch the kernel of `rule`. A GEMV may multiply `x[m // share]` by `experts[m]`."""
+    """Launch the kernel of `rule`. The dense GEMV may multiply `x[m // share]` by `experts[m]`."""
     if not len(x):
         return
     tile = rule.tile(gpu, weight, len(x), x.itemsize)
@@ -167,14 +167,10 @@ def multiply(
     elif rule.kernel == "gemm":
         gemm(gpu, x, weight, out, tile, epilogue)
     else:
-        from whimbrel.backends.cuda.linear import hopper, hopper_gemm  # Gluon is slow to import
+        from whimbrel.backends.cuda.linear import hopper_gemm, hopper_gemv  # slow to import
 
-        if rule.kernel == "hopper_gemm":
-            hopper_gemm.linear(gpu, x, weight, out, tile, epilogue)
-        elif rule.kernel == "hopper_fp8_gemv":
-            hopper.fp8_gemv(gpu, x, weight, out, tile, epilogue, experts, share)
-        else:
-            hopper.int4_gemv(gpu, x, weight, out, epilogue)
+        launch = hopper_gemm.linear if rule.kernel == "hopper_gemm" else hopper_gemv.multiply
+        launch(gpu, x, weight, out, tile, epilogue)
 
 
 def gemm(

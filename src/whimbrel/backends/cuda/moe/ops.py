@@ -60,13 +60,24 @@ class CudaMoe(MoeOps):
         activation: MlpActivation,
         shared: Tensor | None = None,
     ) -> Tensor:
-        weights, ids = weights.contiguous(), ids.contiguous()
-        terms = _expert_terms(self.gpu, x, gate_up, down, ids, activation)
-        (tokens, top_k), width = ids.shape, terms.shape[1]
-        out = self.gpu.empty(tokens, width, dtype=terms.dtype)
-        self.gpu.launch(
-            kernels.combine, (tokens, blocks(width, _BLOCK)), terms, weights, ids, shared, out,
-            0 if shared is None else shared.stride(0), width, top_k, _BLOCK,
+        gpu, weights, ids = self.gpu, weights.contiguous(), ids.contiguous()
+        gate_up, down = gate_up.paired(x.dtype), down.paired(x.dtype)
+        out = gpu.empty(len(x), down.rows, dtype=x.dtype)
+        if not len(x):
+            return out
+        epilogue = Epilogue(relu2=True) if activation == RELU2 else Epilogue(activation)
+        rule, tiles = choose_expert_kernel(gpu, x, gate_up, down, ids.numel())
+        if rule.kernel == "hopper_gemv":  # which sums the terms itself
+            from whimbrel.backends.cuda.linear import hopper_gemv
+
+            inner = gpu.empty(ids.numel(), down.columns, dtype=x.dtype)
+            hopper_gemv.multiply(gpu, x, gate_up, inner, tiles[0], epilogue, ids)
+            hopper_gemv.multiply(gpu, inner, down, out, tiles[1], Epilogue(), ids, weights, shared)
+            return out
+        terms = _expert_terms(gpu, rule, tiles, x, gate_up, down, ids, epilogue)
+        gpu.launch(
+            kernels.combine, (len(x), blocks(down.rows, _BLOCK)), terms, weights, ids, shared, out,
+            0 if shared is None else shared.stride(0), down.rows, ids.shape[1], _BLOCK,
         )  # fmt: skip
         return out
 
@@ -81,16 +92,18 @@ def choose_expert_kernel(
 
 
 def _expert_terms(
-    gpu: Gpu, x: Tensor, gate_up: Matrix, down: Matrix, ids: Tensor, activation: MlpActivation
+    gpu: Gpu,
+    rule: dispatch.Rule,
+    tiles: list[Tile],
+    x: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    ids: Tensor,
+    epilogue: Epilogue,
 ) -> Tensor:
     """Run the chosen experts: `[tokens, hidden]` → `[tokens · top_k, hidden]`."""
-    gate_up, down = gate_up.paired(x.dtype), down.paired(x.dtype)
-    epilogue = Epilogue(relu2=True) if activation == RELU2 else Epilogue(activation)
-    pairs, top_k, count = ids.numel(), ids.shape[1], down.experts
+    pairs, top_k, count, (first, second) = ids.numel(), ids.shape[1], down.experts, tiles
     terms = gpu.empty(pairs, down.rows, dtype=x.dtype)
-    if not pairs:
-        return terms
-    rule, (first, second) = choose_expert_kernel(gpu, x, gate_up, down, pairs)
     if rule.kernel == "hopper_gemm":
         from whimbrel.backends.cuda.linear import hopper_gemm
 
@@ -100,7 +113,7 @@ def _expert_terms(
         return terms
 
     inner = gpu.empty(pairs, down.columns, dtype=x.dtype)
-    if rule.kernel != "gemm":
+    if rule.kernel == "gemv":
         multiply(gpu, rule, x, gate_up, inner, epilogue, experts=ids, share=top_k)
         multiply(gpu, rule, inner, down, terms, Epilogue(), experts=ids)
         return terms

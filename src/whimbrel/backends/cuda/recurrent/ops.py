@@ -13,7 +13,7 @@ from whimbrel.backends.cuda.recurrent.kernels.stepwise import Mixer, stepwise_sc
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.recurrent import Convolution, Decay, RecurrentOps
 
-_CONV_ROWS, _CONV_CHANNELS = 16, 256
+_CONV_ROWS, _CONV_CHANNELS = 16, 512  # four channels to a thread
 
 
 @dataclass
@@ -31,8 +31,7 @@ class CudaRecurrent(RecurrentOps):
                 causal_conv, (tiles, blocks(channels, _CONV_CHANNELS)),
                 x, conv.weight, conv.bias, state, out, _tables(batch), keep,
                 first, requests, x.stride(0), channels,
-                taps, conv.silu, height, power_of_two(taps - 1), _CONV_CHANNELS,
-                num_warps=1 if height == 1 else 4,
+                taps, conv.silu, height, _CONV_CHANNELS, num_warps=4,
             )  # fmt: skip
         return out
 
@@ -81,7 +80,11 @@ class CudaRecurrent(RecurrentOps):
         weights = (decay.rate, decay.bias) + (() if skip is None else (skip,))
         operands = inputs, tuple(x.stride(0) for x in inputs), weights
         decodes, rest = range(batch.decodes), range(batch.decodes, len(batch.key_lengths))
-        rule = dispatch.choose(gpu, "recurrence", batch.max_queries, half=v.itemsize == 2)
+        is_aligned = all(x.data_ptr() % 16 == x.stride(0) % 8 == 0 for x in inputs[:3])
+        fits = is_aligned and key_dim in (64, 128) and value_dim % 64 == 0
+        rule = dispatch.choose(
+            gpu, "recurrence", batch.max_queries, half=v.itemsize == 2, specialised=fits
+        )
         for requests in (decodes, rest) if rule.kernel == "stepwise_scan" else (decodes,):
             tile = tuning.stepwise_tile(gpu, key_dim, len(requests) * heads * value_dim)
             gpu.launch(
@@ -90,36 +93,42 @@ class CudaRecurrent(RecurrentOps):
                 mixer, requests is decodes, tile.rows, tile.columns,
                 num_warps=tile.warps, num_stages=1,
             )  # fmt: skip
-        if rule.kernel == "chunked_scan":
+        if rule.kernel != "stepwise_scan":
             assert keep is None
-            _chunked(gpu, operands, mixer, rule.tile(gpu, key_dim), state, out, batch)
+            _chunked(gpu, rule, operands, mixer, state, out, batch)
         return out
 
 
 def _chunked(
     gpu: Gpu,
+    rule: dispatch.Rule,
     operands: tuple[Any, ...],
     mixer: Mixer,
-    tile: tuning.Tile,
     state: Tensor,
     out: Tensor,
     batch: Batch,
 ) -> None:
     """Launch the chunked form for the requests that are not decodes."""
     size, first, requests = chunked.CHUNK.value, batch.decodes, len(batch.key_lengths)
-    count = _tiles(batch, len(out), size) * mixer.heads
+    count, tile = _tiles(batch, len(out), size) * mixer.heads, rule.tile(gpu, mixer.key_dim)
     solves = gpu.empty(count, size, size, dtype=out.dtype) if mixer.is_delta else None
     scores = gpu.empty(count, size, size, dtype=out.dtype)
     scratch = solves, scores, gpu.empty(count, chunked.FACTORS.value, size)
     gpu.launch(
         chunked.chunk_matrices, (count,), *operands, *scratch, _tables(batch), first, requests,
-        mixer, tile.columns,
+        mixer, tile.columns, **tuning.chunk_matrices_options(gpu, mixer.key_dim),
     )  # fmt: skip
-    gpu.launch(
-        chunked.chunked_scan, (mixer.heads * blocks(mixer.value_dim, tile.rows), requests - first),
-        *operands, *scratch, state, out, _tables(batch), first, mixer, tile.rows, tile.columns,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    grid = mixer.heads * blocks(mixer.value_dim, tile.rows), requests - first
+    place = state, out, _tables(batch), first, mixer
+    if rule.kernel == "hopper_scan":
+        from whimbrel.backends.cuda.recurrent import hopper
+
+        hopper.scan(gpu, grid, operands[0][:3], scratch, operands[2], *place)
+    else:
+        gpu.launch(
+            chunked.chunked_scan, grid, *operands, *scratch, *place, tile.rows, tile.columns,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
 
 
 def _tables(batch: Batch) -> tuple[Tensor, ...]:

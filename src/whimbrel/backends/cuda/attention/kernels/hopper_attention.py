@@ -146,7 +146,7 @@ def _fold(queries, state, rings, count, visible, scale, MASKED: gl.constexpr):
 
 
 @gluon.jit
-def _clear_unwritten(page, written, layout: gl.constexpr):
+def clear_unwritten(page, written, layout: gl.constexpr):
     """Zero the slots past the last key. They may hold NaN, which a zero weight would keep."""
     if written < PAGE:
         row = gl.arange(0, PAGE, gl.SliceLayout(1, layout))[:, None]
@@ -198,8 +198,8 @@ def _compute(out, scale, batch, rings, HEADS: gl.constexpr, HALF: gl.constexpr):
             done += 1
             mixed, last_low, last_high, peak, total = state
             low_values, high_values = _await_span(rings[2], count - 1)
-            _clear_unwritten(low_values, length - (spans - 1) * SPAN, ROWS)
-            _clear_unwritten(high_values, length - (spans - 1) * SPAN - PAGE, ROWS)
+            clear_unwritten(low_values, length - (spans - 1) * SPAN, ROWS)
+            clear_unwritten(high_values, length - (spans - 1) * SPAN - PAGE, ROWS)
             pending = warpgroup_mma(last_low, low_values, mixed, is_async=True)
             pending = warpgroup_mma(last_high, high_values, pending, is_async=True)
             mixed, last_low, last_high = warpgroup_mma_wait(0, [pending, last_low, last_high])

@@ -26,7 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from whimbrel.backends.cuda.kernels import epilogue, pdl
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
+from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block
 from whimbrel.backends.cuda.linear.kernels import weights
 
 HALF = gl.constexpr(64)  # rows: those of the matrix instruction
@@ -306,12 +306,6 @@ def _consume(shared, sizes, table, outputs, scratch, rows, INDEX: gl.constexpr, 
                 _write(low, high, outputs, rows, place, INDEX, GEMM)
 
 
-@gluon.jit
-def _buffers(source, COUNT: gl.constexpr):
-    shape: gl.constexpr = [COUNT, source.block_shape[0], source.block_shape[1]]
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
-
-
 @gluon.jit(
     do_not_specialize=[
         "jobs", "split_tiles", "splits", "steps", "row_blocks", "tokens", "scale_stride"
@@ -333,11 +327,11 @@ def hopper_gemm(
     STAGES: gl.constexpr = GEMM.stages
     SLOTS: gl.constexpr = 2 * GEMM.consumers * STAGES
     matrix = (
-        _buffers(values, SLOTS),
-        scales if scales is None else _buffers(scales, SLOTS),
-        offsets if offsets is None else _buffers(offsets, SLOTS),
+        buffers_for(values, SLOTS),
+        scales if scales is None else buffers_for(scales, SLOTS),
+        offsets if offsets is None else buffers_for(offsets, SLOTS),
     )
-    inputs = _buffers(x, STAGES)
+    inputs = buffers_for(x, STAGES)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):

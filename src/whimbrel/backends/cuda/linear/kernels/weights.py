@@ -155,34 +155,3 @@ def expand_rows(
     k = start + tl.arange(0, BLOCK_K)
     inside = (i < count)[:, None] & (k < columns)[None, :]
     tl.store(out + i[:, None].to(tl.int64) * columns + k[None, :], tile, inside)
-
-
-@triton.jit
-def stage_inputs(
-    x, out, scales, table, order, columns, width, x_stride,
-    SHARE: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
-):  # fmt: skip
-    """Copies a row of `x` to `out` `[rows, width]`, filled up with zeros.
-
-    With `scales` `[rows]`, it is rounded to FP8, and its columns get the order of FP8 weights. With
-    a `table` from `group_by_expert`, `out` has `TILE` rows for each tile, and only those in use are
-    written. They come from the same rows of `x`, or from `x[order // SHARE]`.
-    """
-    pdl.follow(SM)
-    row = tl.program_id(0).to(tl.int64)
-    source = row
-    if table is not None:
-        pair = tl.load(table + row // TILE * 3 + 1) + row % TILE
-        if pair >= tl.load(table + row // TILE * 3 + 2):
-            return
-        if order is not None:
-            source = tl.load(order + pair).to(tl.int64) // SHARE
-    k = tl.arange(0, BLOCK)
-    values = tl.load(x + source * x_stride + k, k < columns, 0.0)
-    if scales is not None:
-        values = values.to(tl.float32)
-        scale = tl.maximum(tl.max(tl.abs(values)), 1e-10) * (1 / float8.LARGEST)
-        tl.store(scales + row, scale)
-        values = float8.narrow(values * tl.div_rn(1.0, scale), SM)
-        values = values.reshape(BLOCK // 64, 8, 4, 2).permute(0, 2, 1, 3).reshape(BLOCK)
-    tl.store(out + row * width + k, values, k < width)

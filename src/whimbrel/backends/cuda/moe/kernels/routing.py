@@ -99,16 +99,17 @@ def group_by_expert(
     """
     pdl.follow(SM)
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    earlier = tl.zeros((BLOCK,), tl.int32)
+    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
         chosen = tl.load(ids + start + lane, start + lane < pairs, -1)
         earlier += (chosen >= 0) & (chosen < expert)
+        own += chosen == expert
     begin = tl.sum(earlier)
-    end = begin
+    end, place = begin + tl.sum(own), begin + tl.cumsum(own) - own  # each lane fills its own run
     for start in range(0, pairs, BLOCK):
-        mine = (tl.load(ids + start + lane, start + lane < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + end + tl.cumsum(mine) - 1, start + lane, mine != 0)
-        end += tl.sum(mine)
+        mine = tl.load(ids + start + lane, start + lane < pairs, -1) == expert
+        tl.store(order + place, start + lane, mine)
+        place += mine
 
     first = begin // TILE + expert
     last = tl.where(expert == tl.num_programs(0) - 1, tile_count, end // TILE + expert + 1)

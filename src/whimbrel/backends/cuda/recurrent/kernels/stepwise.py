@@ -68,15 +68,22 @@ def stepwise_scan(
     SM: tl.constexpr,
 ):  # fmt: skip
     """Run `BLOCK_V` rows of one head's state through the tokens of request `first + grid[1]`."""
-    pdl.follow(SM)
+    pdl.release(SM)
     PARTS: tl.constexpr = (MIXER.value_dim + BLOCK_V - 1) // BLOCK_V
     request, head = first + tl.program_id(1), tl.program_id(0) // PARTS
     begin, count, page, resumes = locate(tables, request)
-    kept = count if keep is None else tl.load(keep + request)
-    row, d = tl.program_id(0) % PARTS * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)
+    first_row = tl.program_id(0) % PARTS * BLOCK_V
+    row, d = first_row + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)
     has_row, has_d = row < MIXER.value_dim, (d < MIXER.key_dim)[None, :]
     value, key = head * MIXER.value_dim + row, head // MIXER.group * MIXER.key_dim + d[None, :]
-    state += (page * (MIXER.heads * MIXER.value_dim) + value[:, None]) * MIXER.key_dim + d[None, :]
+    state += page * (MIXER.heads * MIXER.value_dim * MIXER.key_dim)
+    if DECODES:
+        line = (head * MIXER.value_dim + first_row) * MIXER.key_dim
+        line += tl.arange(0, 32) * (BLOCK_V * BLOCK_K // 32)
+        pdl.touch(state + tl.minimum(line, MIXER.heads * MIXER.value_dim * MIXER.key_dim - 1), SM)
+    state += value[:, None] * MIXER.key_dim + d[None, :]
+    pdl.wait(SM)
+    kept = count if keep is None else tl.load(keep + request)
     s = tl.load(state, has_row[:, None] & has_d & resumes, 0.0)
     for t in range(1 if DECODES else count):
         token = begin + t

@@ -1,0 +1,43 @@
+"""Launches Hopper's GEMV for quantised weights."""
+
+from torch import Tensor
+
+from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
+from whimbrel.backends.cuda.kernels.epilogue import Epilogue
+from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
+from whimbrel.backends.cuda.linear.kernels.hopper_gemv import PIECES, ROWS, Gemv, hopper_gemv
+from whimbrel.backends.cuda.packing import Matrix
+from whimbrel.backends.cuda.tuning import Tile
+
+
+def multiply(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Matrix,
+    out: Tensor,
+    tile: Tile,
+    epilogue: Epilogue,
+    experts: Tensor | None = None,
+    gains: Tensor | None = None,
+    shared: Tensor | None = None,
+) -> None:
+    """`[tokens, columns]` → `out` `[tokens, rows]`, with half the rows for a gated matrix.
+
+    With `experts` `[tokens, top_k]`, `out` has a row for each pair. With their `gains` too, it is
+    `x` that has, and a token's terms are summed, and added to `shared`.
+    """
+    pairs = len(x) if experts is None else experts.numel()
+    terms = pairs // len(out)
+    piece, slots = tile.columns // (tile.warps * PIECES.value), power_of_two(terms)
+    warps = min(tile.warps, max(tuning.MOST_GEMV_WARPS // slots, 1))
+    once = warps * PIECES.value * piece >= weight.width
+    prefetch = tuning.l2_prefetch(gpu, weight, epilogue) if experts is None else L2Prefetch()
+    sizes = weight.group, piece, warps, once, pairs // len(x), terms
+    gpu.launch(
+        hopper_gemv, (blocks(weight.rows, ROWS.value), len(out)),
+        x, weight.values, weight.scales, weight.bias, out, experts, gains, shared,
+        weight.rows, weight.columns, weight.width, x.stride(0),
+        0 if shared is None else shared.stride(0), Gemv(weight.format, *sizes, epilogue, prefetch),
+        num_warps=slots * warps, maxnreg=tuning.gemv_registers(weight, once),
+    )  # fmt: skip
