@@ -16,6 +16,7 @@ from pathlib import Path
 
 import gpu_deepseek
 import gpu_kernels
+import gpu_lora
 import gpu_models
 import gpu_recurrent
 import torch
@@ -35,6 +36,7 @@ CASES = {
     "sparse-attention": gpu_deepseek.sparse_attention,
     "delta-rule": gpu_recurrent.delta_rule,
     "eagle": gpu_models.eagle_cycle,
+    "lora": gpu_lora.adapters,
     "1b": partial(gpu_models.throughput, "Llama-3.2-1B", None),
     "8b-int4": partial(gpu_models.throughput, "Llama-3.1-8B", "int4"),
     "8b": partial(gpu_models.throughput, "Llama-3.1-8B", None, under_load=True),

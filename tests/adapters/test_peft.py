@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
+from tests.support import toy
 from tests.support.adapters import (
     ATTENTION,
     EVERYTHING,
@@ -199,3 +201,14 @@ def test_the_room_for_adapters(llama, llm, tmp_path):
         answer(plain, [request])
     with LLM(folder, **flags, lora_modules=[f"wide={tmp_path}"]) as named:
         assert_matches_peft(answer(named, ["wide", None]), [tuned, oracles[3]])
+
+
+@pytest.mark.slow
+def test_real_weights(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(toy.SMOLLM, dtype=torch.float32)
+    request, tuned = adapted(model, tmp_path, targets="all-linear", r=16, lora_alpha=8)
+    with LLM(toy.SMOLLM, **EXACT) as llm:
+        prompts = [llm.tokenize("The whimbrel is a wader that breeds in the far north.")] * 2
+        results = answer(llm, [request, None], prompts, prompt_logprobs=0)
+    assert_matches_peft(results, [tuned, model], 3e-3)
+    assert abs(logprobs(results[0])[5] - logprobs(results[1])[5]) > 0.05

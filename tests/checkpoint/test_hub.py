@@ -20,7 +20,7 @@ from tests.support.engine import open_engine
 from tests.support.gguf_file import gguf_checkpoint, split_gguf
 from tests.support.tiny import edit_config, save, tiny_model
 from whimbrel import LLM
-from whimbrel.checkpoint import Source, open_checkpoint, open_config
+from whimbrel.checkpoint import Source, open_adapter, open_checkpoint, open_config
 from whimbrel.checkpoint.hub import locate
 from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.quantize.job import Job
@@ -407,3 +407,22 @@ def test_a_speech_model_is_not_downloaded_without_a_decoder(hub, monkeypatch):
     with pytest.raises(SettingsError, match=r"whimbrel\[audio\]"):
         LLM(NAME)
     assert not list(hub.snapshot.glob("*.safetensors"))
+
+
+def test_a_repository_that_is_only_an_adapter(hub, tmp_path, monkeypatch):
+    from tests.support.adapters import adapted  # PEFT is slow to import
+
+    base = hub.repository.rename(tmp_path / "base")
+    adapted(tiny_model("llama"), hub.repository)
+    path = hub.repository / "adapter_config.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": str(base)})
+    )
+    (hub.repository / "merged.Q4_0.gguf").write_text("")
+    assert open_config(NAME).config["model_type"] == "llama"
+    assert open_adapter(NAME).max_rank == 4
+    assert files_in(hub.snapshot) == {"adapter_config.json", "adapter_model.safetensors"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    adapted_query = open_checkpoint(NAME).matrix("model.layers.0.self_attn.q_proj", 64, 64)
+    plain_query = open_checkpoint(str(base)).matrix("model.layers.0.self_attn.q_proj", 64, 64)
+    assert (adapted_query.values != plain_query.values).any()

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.support.gpu import needs_gpu
 from tests.support.latent import agree, given, host, numbers
 from tests.support.lora import mixed_slots, random_stack, run_all
+from tests.support.tiny import save, tiny_model
+from whimbrel import LLM, SamplingParams
 from whimbrel.ops.activation import SILU
 from whimbrel.ops.weights import Dense
 
@@ -40,3 +43,33 @@ def test_a_graph_reads_the_slots_and_waits_for_its_inputs(half, tokens):
     for chosen in mixed_slots(tokens), np.full(tokens, -1, np.int32), mixed_slots(tokens)[::-1]:
         ops.write(slots, chosen)
         np.testing.assert_array_equal(host(ops, replay()).astype("f4"), host(ops, step()))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("interpreter_as_gpu")
+def test_a_model_with_adapters(tmp_path):
+    """The oracle is the CPU back end, since a machine with a GPU may lack PEFT."""
+    model, rng = tiny_model("llama"), np.random.default_rng(0)
+    for name, rank in ("a", 4), ("b", 20):
+        tensors = {}
+        for module, layer in model.named_modules():
+            if module.endswith(("proj", "lm_head")):
+                rows, columns = layer.weight.shape
+                tensors[f"{module}.lora_A.weight"] = rng.normal(0, columns**-0.5, (rank, columns))
+                tensors[f"{module}.lora_B.weight"] = rng.normal(0, 0.5 * rank**-0.5, (rows, rank))
+        (tmp_path / name).mkdir()
+        save_file(tensors, tmp_path / name / "adapter_model.safetensors")
+        (tmp_path / name / "adapter_config.json").write_text(
+            f'{{"r": {rank}, "lora_alpha": {rank}}}'
+        )
+    flags = {"dtype": "float32", "max_total_tokens": 1024, "max_num_seqs": 4, "max_loras": 2}
+    flags |= {"max_num_batched_tokens": 64, "lora_modules": [f"{x}={tmp_path / x}" for x in "ab"]}
+    params = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
+    folder, scores = save(model, tmp_path / "base"), []
+    for device in "cuda", "cpu":
+        with LLM(folder, device=device, **flags) as llm:
+            prompts = [list(range(12))] * 3
+            results = llm.generate(prompts, params, lora_request=["a", None, "b"], use_tqdm=False)
+        scores.append([result.outputs[0].cumulative_logprob for result in results])
+    np.testing.assert_allclose(*scores, atol=2e-3)
+    assert min(np.diff(sorted(scores[0]))) > 0.02
