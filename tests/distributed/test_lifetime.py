@@ -47,7 +47,7 @@ def assert_all_end(pids):
 @pytest.mark.parametrize("victim", ["busy follower", "idle follower", "server"])
 def test_a_killed_rank_ends_everything(folder, victim):
     with serving(folder, *FLAGS, "--tp=2") as server:
-        (follower,) = children(server.engine_pid)
+        follower, _ = children(server.engine_pid)  # the second runs grammars
         for pid in server.engine_pid, follower:
             assert listening_addresses(pid) == {"0100007F"}
         if busy := victim == "busy follower":

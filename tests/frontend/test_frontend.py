@@ -143,3 +143,26 @@ def test_a_grammar_fails_alone_whether_it_cannot_compile_or_cannot_end(frontend)
             handle.wait()
         assert failure.value.field == field
     assert_idle(frontend)
+
+
+def test_a_large_job_enters_the_engine_between_steps(frontend, monkeypatch):
+    monkeypatch.setattr("whimbrel.executor.loop._ADD_SECONDS", 0)
+    with frontend.client.paused() as engine:
+        engine.add = Mock(wraps=engine.add)
+        large, small = submit(frontend, n=128, max_tokens=4000), submit(frontend, max_tokens=1)
+    small.wait()
+    assert engine.add.call_args_list[1].args[0] is small.job.choices[0].state.request
+    large.cancel()
+    assert_idle(frontend)
+
+
+def test_the_loop_limits_prefill_by_time(frontend, monkeypatch):
+    monkeypatch.setattr("whimbrel.executor.pacing._STEP_SECONDS", 1e-9)
+    with submit(frontend, max_tokens=4000) as stream:
+        next(deltas for deltas in stream if deltas)
+        with frontend.client.paused() as engine:
+            launch = engine._runner.launch = Mock(wraps=engine._runner.launch)
+            generation = Generation(prompts=[[9] * 99], sampling={"max_tokens": 1})
+            long = frontend.submit(frontend.prepare(generation))
+        long.wait()
+    assert max(call.args[0].prefill_tokens for call in launch.call_args_list) == 16

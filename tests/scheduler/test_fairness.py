@@ -53,6 +53,13 @@ def test_prefill_is_limited_only_while_another_job_decodes(job, chunk):
     assert simulation.step().chunks.lengths == [1, chunk]
 
 
+def test_prefill_is_limited_while_another_replica_decodes():
+    simulation = Simulation(sizes())
+    simulation.scheduler.prefill_limit, simulation.scheduler.others_decode = 3, True
+    simulation.add([1] * 16)
+    assert simulation.step().chunks.lengths == [3]
+
+
 def test_a_held_request_sits_out_steps():
     simulation = Simulation(sizes())
     held, other = simulation.add([1], waits=True, **LONG), simulation.add([2], **LONG)

@@ -87,9 +87,9 @@ class Engine:
         """Leave a constrained request out of steps while its mask is late, or let it back in."""
         self._scheduler.hold(request_id, is_held)
 
-    def limit_prefill(self, tokens: int) -> None:
-        """Set the most prompt tokens of a step in which other jobs decode."""
-        self._scheduler.prefill_limit = tokens
+    def limit_prefill(self, tokens: int, others_decode: bool = False) -> None:
+        """Set the most prompt tokens of a step in which other jobs, or other replicas, decode."""
+        self._scheduler.prefill_limit, self._scheduler.others_decode = tokens, others_decode
 
     def step(self) -> list[EngineOutput]:
         """Launch the next step, and return what the oldest one in flight produced.

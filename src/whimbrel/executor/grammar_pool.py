@@ -75,7 +75,7 @@ class Failed(NamedTuple):
 
 
 class GrammarPool:
-    """The engine loop's side of `grammar_worker`, which starts with the first grammar.
+    """The engine loop's side of `grammar_worker`, which the first grammar starts if need be.
 
     All of it runs on the loop's thread. `receive` appends what has happened to `events`.
     """
@@ -92,11 +92,17 @@ class GrammarPool:
         self._selector, self._serials = selectors.DefaultSelector(), count()
         self._supervisor: _Supervisor | None = None
 
-    def submit(self, grammar: Grammar, requests: list[Request]) -> None:
-        link = _Link(next(self._serials), grammar, requests)
+    def start(self) -> None:
+        """Have the vocabulary indexed, unless that has begun."""
         if not self._supervisor:
             self._supervisor = _Supervisor(pack(self._vocabulary()))
             self._selector.register(self._supervisor.socket, selectors.EVENT_READ)
+
+    def submit(self, grammar: Grammar, requests: list[Request]) -> None:
+        link = _Link(next(self._serials), grammar, requests)
+        if self._supervisor and self._supervisor.has_ended and not self.links:
+            self._drop_supervisor()
+        self.start()
         self._queued[link] = None
         self.links |= dict.fromkeys(link.requests, link)
 
@@ -190,11 +196,15 @@ class GrammarPool:
         """It says when it is ready. If it has ended, the next grammar starts another."""
         assert self._supervisor
         if not self._supervisor.read_ready():
-            for link in [*self._queued, *self._started]:
-                self._fail(link, GenerationError("the process that runs grammars has ended"))
-            self._selector.unregister(self._supervisor.socket)
-            self._supervisor.close()
-            self._supervisor = None
+            self._drop_supervisor()
+
+    def _drop_supervisor(self) -> None:
+        assert self._supervisor
+        for link in [*self._queued, *self._started]:
+            self._fail(link, GenerationError("the process that runs grammars has ended"))
+        self._selector.unregister(self._supervisor.socket)
+        self._supervisor.close()
+        self._supervisor = None
 
     def _fail(self, link: _Link, error: Exception) -> None:
         self._end(link)
@@ -233,6 +243,10 @@ class _Supervisor:
             target=self._process.communicate, args=[vocabulary], daemon=True
         )
         self._writer.start()
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._writer.is_alive()  # which goes on to wait for the process
 
     def read_ready(self) -> bool:
         """Read its one message. False means that it has ended."""

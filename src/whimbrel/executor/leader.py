@@ -59,6 +59,8 @@ class Leader:
         self._constraints: dict[int, Constraint] = {}
         self._unsent: set[int] = set()  # requests whose next mask the other ranks lack
         self._held: set[int] = set()
+        self._prefill_limit = self.capacity.step_tokens
+        self._sent_limit = self._prefill_limit, False
 
     @property
     def busy(self) -> bool:
@@ -96,13 +98,16 @@ class Leader:
         (self._held.add if is_held else self._held.discard)(request_id)
 
     def limit_prefill(self, tokens: int) -> None:
-        self._rank_input.prefill_limit = tokens
+        self._prefill_limit = tokens
 
     def step(self) -> list[EngineOutput]:
         """Run one step on every rank. If this raises, the ranks have ended."""
         for request_id in self._unsent - self._held:
             self._rank_input.masks[request_id] = self._constraints[request_id].allowed().tobytes()
         self._unsent &= self._held
+        replicas_decode = len(self._replicas) > 1 and any(each.outputs for each in self._replicas)
+        if (limit := (self._prefill_limit, replicas_decode)) != self._sent_limit:
+            self._rank_input.prefill_limit = self._sent_limit = limit
         with self._processes.ending_all_on_error():
             rank_input, self._rank_input = self._rank_input, RankInput()
             self._replicas = self._rank.step(rank_input)

@@ -1,7 +1,8 @@
 """The engine loop: take commands, run a step, report its outputs."""
 
 import logging
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
@@ -16,6 +17,7 @@ from whimbrel.executor.starting import AnyEngine
 
 logger = logging.getLogger("whimbrel.engine")
 
+_ADD_SECONDS = 0.05  # between two steps, for checking and hashing new prompts
 _MASK_SHARE = 0.25  # of a step's time, that the next one may wait for its masks
 _POLL_SECONDS = 0.002  # between looks at the inbox, while only grammars have work
 
@@ -36,7 +38,9 @@ class EngineLoop:
         emit: Callable[[Event], None],
     ) -> None:
         self._engine, self._inbox, self._emit = engine, inbox, emit
-        self._grammars = GrammarPool(vocabulary, engine.capacity.max_num_seqs)
+        self.grammars = GrammarPool(vocabulary, engine.capacity.max_num_seqs)
+        self._arrived: dict[int, tuple[Request, RemoteGrammar | None]] = {}  # not yet in the engine
+        self._turns: deque[tuple[int, Iterator[int]]] = deque()  # their jobs, each with its ids
         self._held: set[int] = set()  # requests that sit out steps, since their masks are late
         self._pacer = PrefillPacer(engine.capacity.step_tokens)
         self._step_seconds = 0.0
@@ -50,8 +54,10 @@ class EngineLoop:
         engine, reported = self._engine, self._engine.load()
         engine.limit_prefill(self._pacer.tokens)
         while self._take_commands():
-            if self._grammars.links:
+            if self.grammars.links:
                 self._follow_grammars()
+            if self._turns:
+                self._add_arrived()
             if engine.busy:
                 self._step()
             if (stats := engine.load()) != reported or self._outputs:
@@ -59,22 +65,21 @@ class EngineLoop:
                 self._emit(Report(outputs, stats))
 
     def close(self) -> None:
-        self._grammars.close()
+        self.grammars.close()
 
     def _take_commands(self) -> bool:
         """Handle every queued command, waiting for one if idle. False ends the loop."""
-        must_wait = not (self._engine.busy or self._grammars.links)
+        must_wait = not (self._engine.busy or self._turns or self.grammars.links)
         while must_wait or not self._inbox.empty():
             must_wait = False
             match command := self._inbox.get():
                 case None:
                     return False
                 case Add(requests, None):
-                    for request in requests:
-                        self._add(request, None, job=requests[0].id)
+                    self._arrive([(request, None) for request in requests])
                 case Add(requests, grammar) if grammar:
                     try:
-                        self._grammars.submit(grammar, requests)
+                        self.grammars.submit(grammar, requests)
                     except Exception as error:
                         self._fail([request.id for request in requests], error)
                 case Cancel(request_ids):
@@ -83,18 +88,33 @@ class EngineLoop:
                 case ShareAdapter(digest, weights):
                     self._engine.share_adapter(digest, weights)
                 case _:
+                    self._add_arrived()
                     command()
         return True
 
-    def _add(self, request: Request, constraint: RemoteGrammar | None, job: int) -> None:
-        try:
-            self._engine.add(request, constraint, job)
-        except Exception as error:
-            self._fail([request.id], error)
+    def _arrive(self, job: Sequence[tuple[Request, RemoteGrammar | None]]) -> None:
+        by_id = {entry[0].id: entry for entry in job}
+        self._arrived |= by_id
+        self._turns.append((job[0][0].id, iter(list(by_id))))
+
+    def _add_arrived(self) -> None:
+        """Add requests to the engine. A job that takes long goes on after a step and the others."""
+        deadline = perf_counter() + _ADD_SECONDS
+        while self._turns:
+            job, request_ids = self._turns[0]
+            for request_id in filter(self._arrived.__contains__, request_ids):
+                try:
+                    self._engine.add(*self._arrived.pop(request_id), job)
+                except Exception as error:
+                    self._fail([request_id], error)
+                if perf_counter() > deadline:
+                    self._turns.rotate(-1)
+                    return
+            self._turns.popleft()
 
     def _follow_grammars(self) -> None:
         """Take in compiled grammars and masks, and hold the requests whose masks are late."""
-        grammars, engine = self._grammars, self._engine
+        grammars, engine = self.grammars, self._engine
         if due := grammars.late - self._held:
             grammars.receive(self._step_seconds * _MASK_SHARE, due)
         else:
@@ -104,10 +124,9 @@ class EngineLoop:
         while grammars.events:
             match grammars.events.popleft():
                 case Compiled(requests):
-                    self._emit(Accepted(first := requests[0][0].id))
-                    for request, constraint in requests:
-                        if request.id in grammars.links:
-                            self._add(request, constraint, job=first)
+                    if requests[0][0].id in grammars.links:  # or it was cancelled meanwhile
+                        self._emit(Accepted(requests[0][0].id))
+                        self._arrive(requests)
                 case Failed(request_ids, error):
                     self._fail(request_ids, error)
         for request_id in self._held ^ grammars.late:
@@ -125,9 +144,9 @@ class EngineLoop:
         if engine.prefill_tokens:
             self._pacer.note(engine.prefill_tokens, self._step_seconds)
             engine.limit_prefill(self._pacer.tokens)
-        for output in outputs if self._grammars.links else ():
+        for output in outputs if self.grammars.links else ():
             if output.finish_reason:
-                self._grammars.release(output.request_id)
+                self.grammars.release(output.request_id)
         self._outputs += outputs
 
     def _fail(self, request_ids: list[int], error: Exception) -> None:
@@ -139,5 +158,6 @@ class EngineLoop:
 
     def _cancel(self, request_id: int) -> None:
         self._engine.cancel(request_id)
-        self._grammars.release(request_id)
+        self.grammars.release(request_id)
+        self._arrived.pop(request_id, None)
         self._held.discard(request_id)

@@ -36,7 +36,7 @@ class RankInput(msgspec.Struct, array_like=True):
     adapters: list[tuple[bytes, AdapterWeights | None]] = []  # for `Engine.share_adapter`
     # These two go by rank 0's clock.
     holds: dict[int, bool] = {}  # by request id
-    prefill_limit: int = 0  # if it has changed
+    prefill_limit: tuple[int, bool] | None = None  # for `Engine.limit_prefill`, if it has changed
 
     def __bool__(self) -> bool:
         return any(msgspec.structs.astuple(self))
@@ -125,7 +125,7 @@ class Rank:
         for request_id, is_held in rank_input.holds.items():
             self.engine.hold(request_id, is_held)
         if rank_input.prefill_limit:
-            self.engine.limit_prefill(rank_input.prefill_limit)
+            self.engine.limit_prefill(*rank_input.prefill_limit)
         for request_id in rank_input.cancels:
             self.engine.cancel(request_id)
             self._constraints.pop(request_id, None)

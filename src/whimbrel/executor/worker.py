@@ -68,7 +68,10 @@ class Worker:
         self._send(Ready(engine.limits, engine.capacity, engine.load()))
         on_progress(lambda: self._send(Progress()))
         self._is_ready = True
-        return EngineLoop(engine, lambda: vocabulary, self._inbox, self._send)
+        loop = EngineLoop(engine, lambda: vocabulary, self._inbox, self._send)
+        if vocabulary.description:
+            loop.grammars.start()  # so that the first grammar does not wait for it
+        return loop
 
     def _listen(self) -> None:
         """Queue commands until the socket closes, which it does however the server ends."""

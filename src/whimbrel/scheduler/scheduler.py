@@ -50,6 +50,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # oldest first
         self._preemptions = self._verified = self._accepted = 0
         self.prefill_limit = capacity.step_tokens  # tokens in a step, while other jobs decode
+        self.others_decode = False  # in other replicas, which wait for this one's steps
         self._lacks_room = False  # for the next waiting sequence
         self._short_first = False  # true in every other step beside a long prefill
         self._single_prefills = 0  # steps that take only one prefill, to find a failure's cause
@@ -225,7 +226,7 @@ class Scheduler:
         Beside a prefill of many steps, every other step goes to the shortest first.
         """
         is_shared, left, chunks = self._waiting.is_shared, plan.budget, []
-        if is_shared and len(prefills) < len(self._running):
+        if self.others_decode or (is_shared and len(prefills) < len(self._running)):
             plan.budget = min(left, self.prefill_limit)
         offered, self._lacks_room = plan.budget, not self._free_indices
         is_long = is_shared and any(each.gap > offered for each in prefills)
