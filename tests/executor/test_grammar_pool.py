@@ -9,6 +9,7 @@ import pytest
 
 from tests.frontend.test_frontend import assert_idle, submit, text
 from tests.support import toy
+from tests.support.serving import children
 from whimbrel.core.errors import GenerationError, RequestError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.executor import grammar_pool
@@ -31,11 +32,6 @@ def folder(tmp_path_factory):
 def frontend(folder):
     with start(folder) as frontend:
         yield frontend
-
-
-def children(pid):
-    files = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for file in files for child in file.read_text().split()]
 
 
 def supervisor(frontend):

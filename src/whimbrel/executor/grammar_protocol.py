@@ -5,7 +5,7 @@ from whimbrel.executor.messages import Message
 
 CPU_SECONDS = 4.0  # to compile, and for masks that take longer than they earn
 MASK_SECONDS = 0.02  # what each mask earns
-WALL_SECONDS = 15.0  # to compile, or for one mask, however busy the machine is
+WALL_SECONDS = 15.0  # for the same, however busy the machine is
 MEMORY_BYTES = 2**30  # for all grammars together
 OVER_BUDGET = (
     f"it is too costly. Compiling and masking may take {CPU_SECONDS:.0f} s and "

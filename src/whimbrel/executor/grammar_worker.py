@@ -106,18 +106,18 @@ class Supervisor:
 
 
 class _TimeBudget:
-    """CPU time, of which each mask earns some back. A timer ends the process when it is spent."""
+    """Time on two clocks, of which each mask earns some back. A timer's end ends the process."""
 
     def __init__(self) -> None:
-        self._left = CPU_SECONDS
+        self._most = {signal.ITIMER_PROF: CPU_SECONDS, signal.ITIMER_REAL: WALL_SECONDS}
+        self._left = dict(self._most)
 
     @contextmanager
     def spending(self) -> Iterator[None]:
-        signal.setitimer(signal.ITIMER_PROF, min(self._left + MASK_SECONDS, CPU_SECONDS))
-        signal.setitimer(signal.ITIMER_REAL, WALL_SECONDS)
+        for timer, most in self._most.items():
+            signal.setitimer(timer, min(self._left[timer] + MASK_SECONDS, most))
         yield
-        self._left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._left = {timer: signal.setitimer(timer, 0)[0] for timer in self._most}
 
 
 def _serve(link: socket.socket, compiler: GrammarCompiler) -> None:
