@@ -69,6 +69,15 @@ void convolve(const ConvArgs& args, const Sequence& sequence, Span tile, Span ch
   }
 }
 
+// A state's rows are far apart and short, so the processor does not fetch them ahead by itself.
+void fetch_state(const ConvArgs& args, const Sequence& sequence, Span channels) {
+  for (ptrdiff_t j = 0; j < args.taps - 1 && sequence.resumes; ++j) {
+    for (int i = channels.begin; i < channels.end; i += kLine / sizeof(float)) {
+      prefetch_stream(sequence.state, (j * args.channels + i) * sizeof(float));
+    }
+  }
+}
+
 }  // namespace
 
 template <>
@@ -82,6 +91,9 @@ void kernel(const ConvArgs& args, int task, std::byte*) {
     const Span channels{channel, min(channel + kConvChannels, args.channels)};
     while (first < sequences.count && sequences.query_starts[first + 1] <= row) ++first;
     for (int r = first; r < sequences.count && sequences.query_starts[r] < tile.end; ++r) {
+      if (r + 1 < sequences.count && sequences.query_starts[r + 1] < tile.end) {
+        fetch_state(args, sequences[r + 1], channels);
+      }
       convolve(args, sequences[r], tile, channels);
     }
   }
