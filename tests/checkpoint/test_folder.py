@@ -107,6 +107,9 @@ def test_a_bad_tensor_is_named(folder, name, change, text):
     assert_refused(folder, f"tensor {name} {text}")
 
 
+NO_ARRAY = b'{"t": {"dtype": "F32", "shape": [0, %d], "data_offsets": [0, 0]}}' % 2**70
+
+
 @pytest.mark.parametrize(
     ("damage", "text"),
     [
@@ -114,6 +117,7 @@ def test_a_bad_tensor_is_named(folder, name, change, text):
         (lambda data: data[:100], "is cut short or is not safetensors"),
         (lambda data: b"", "is cut short or is not safetensors"),
         (lambda data: data.replace(b'"shape"', b'"shope"'), "is cut short or is not safetensors"),
+        (lambda data: len(NO_ARRAY).to_bytes(8, "little") + NO_ARRAY, "no array can have"),
         (lambda data: data.replace(b'"F32"', b'"F16"'), "does not fill its shape"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "run `git lfs pull`"),
     ],

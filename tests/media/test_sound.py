@@ -176,6 +176,11 @@ def test_overlong_audio_is_refused_before_any_is_decoded(monkeypatch, kind):
         read_sound(data * 21)
 
 
+def test_an_absurd_rate_never_reaches_the_resampler():
+    with pytest.raises(WhimbrelError, match="2 MHz"):
+        read_sound(sound_file(tone(1), "WAV", 2**27 + 1, resample=False))
+
+
 def test_a_gap_counts_towards_the_limit(monkeypatch):
     monkeypatch.setattr(sound, "MAX_SECONDS", 60)
     with pytest.raises(WhimbrelError, match="longer than 1 minutes"):

@@ -177,4 +177,6 @@ def _entry(path: Path, base: int, fields: dict[str, Any]) -> Entry:
     shape = tuple(map(int, fields["shape"]))
     if min(start, end - start, *shape) < 0:
         raise ValueError("a tensor has a negative size")
+    if len(shape) > 32 or math.prod(filter(None, shape)) >= 2**60:  # even if it is empty
+        raise ValueError("a tensor has a shape that no array can have")
     return Entry(path, str(fields["dtype"]), shape, base + start, base + end)

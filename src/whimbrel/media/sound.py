@@ -34,6 +34,7 @@ _OPTIONS = {
 }
 _BYTES_A_SECOND = 4 * RATE
 _SLOWEST_RATE = 1000
+_FASTEST_RATE = 2_000_000  # the resampler's filter grows with it, to gigabytes
 _MOST_CHANNELS = 64  # that FFmpeg resamples
 _SLACK_SECONDS = 0.1  # by which encoders' delay and padding may shift a length or a time
 _SLACK_FRAMES = 3
@@ -191,6 +192,8 @@ def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
 def _check_frame(frame: "AudioFrame") -> None:
     if frame.sample_rate < _SLOWEST_RATE:
         raise RequestError(f"a rate of {frame.sample_rate} Hz cannot carry speech", "file")
+    if frame.sample_rate > _FASTEST_RATE:
+        raise RequestError(f"a rate of {frame.sample_rate} Hz is past the limit of 2 MHz", "file")
     if frame.layout.nb_channels > _MOST_CHANNELS:
         raise RequestError(f"the audio has more than {_MOST_CHANNELS} channels", "file")
 
