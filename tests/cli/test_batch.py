@@ -55,12 +55,15 @@ def test_a_bad_line_gets_an_error_row_once(model, tmp_path):
         (request("long", max_tokens=9999), "context limit"),
         (request("grammar", guided_regex="("), "guided_regex"),
         (request("stream", stream=True), "stream"),
+        (request("deep", metadata=json.loads("[" * 63 + "]" * 63)), None),
+        (request("too deep", metadata=json.loads("[" * 64 + "]" * 64)), "64 levels"),
+        (request("too large", user="x" * 2**25), "32 MiB"),
         (request("last"), None),
     ]
     (source := tmp_path / "in").write_text("\n".join(line for line, _ in lines), "latin-1")
     rows = run(model, source, tmp_path / "out")
     assert len(rows) == len(lines)
-    assert {row["custom_id"] for row in rows if not row["error"]} == {"first", "last"}
+    assert {row["custom_id"] for row in rows if not row["error"]} == {"first", "deep", "last"}
     errors = dict(row["error"]["message"].split(":", 1) for row in rows if row["error"])
     for number, (_, cause) in enumerate(lines, 1):
         assert cause is None or cause in errors[f"line {number}"]

@@ -83,6 +83,13 @@ def test_a_client_that_stops_reading_delays_nobody_and_loses_nothing(babbler):
     assert data.count(b'"top_logprobs"') == 16 * 600
 
 
+def test_a_large_echo_is_streamed_as_it_is_sent_whole(babbler):
+    body = {"prompt": "a" * 600, "echo": True, "logprobs": 1, "max_tokens": 1, "seed": 1}
+    event = babbler.call("/v1/completions", body | {"stream": True}).data.split(b"\n")[0]
+    whole = babbler.post("/v1/completions", **body)
+    assert json.loads(event.removeprefix(b"data: "))["choices"] == whole["choices"]
+
+
 def test_a_long_prompt_does_not_freeze_a_stream(actor):
     """Counted in steps: the stream gains a token in each one that reads a part of the prompt."""
     with closing(actor.send("/v1/completions", ENDLESS | {"stream": True})):

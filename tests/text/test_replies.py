@@ -403,6 +403,12 @@ def test_a_forced_call_streams_its_arguments():
     assert ReplyParser(form).feed(LOOK[:35]) == [("call", "look"), ("arguments", '{"cod')]
 
 
+def test_a_long_reply_is_parsed_the_same_at_once_as_in_pieces():
+    sign, calls = FAMILIES["Hermes"]
+    form = reply_format(sign)
+    assert read(form, [calls * 50]) == read(form, [calls] * 50) == CALLS * 50
+
+
 def test_without_tools_a_call_is_text():
     _, calls = FAMILIES["Hermes"]
     assert parse(reply_format("<tool_call>", tools=()), calls) == [("text", calls)]

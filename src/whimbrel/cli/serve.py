@@ -84,7 +84,7 @@ def run(args: Namespace) -> None:
         from whimbrel.server.service import open_service
 
         def on_ready() -> None:
-            service.health.watch()
+            service.watch()
             scheme, name = "https" if context else "http", f"[{host}]" if ":" in host else host
             url = f"{scheme}://{name}:{listener.getsockname()[1]}"
             logger.info("ready in %.2f s at %s", time.perf_counter() - started, url)

@@ -23,6 +23,7 @@ class MemoryBudget:
 
     def __init__(self, total: int) -> None:
         self.total, self.held = total, 0
+        self.peak = 0  # the most that was held since this was last reset
         self.lock = threading.Lock()
 
     @contextmanager
@@ -77,6 +78,7 @@ class Reservation:
             if self._is_closed or budget.held + more > budget.ceiling(size, is_running=is_running):
                 return False
             budget.held, self._held = budget.held + more, size
+            budget.peak = max(budget.peak, budget.held)
             return True
 
     def shrink_to(self, size: int) -> None:

@@ -115,6 +115,7 @@ class Job:
         self.created = int(time.time())
         self.key = secrets.token_hex(12)
         self.open = len(self.choices)  # that have not been read to their end
+        self.reserved_growth = 0  # bytes, for the answers' tokens that were not priced ahead
         # A prompt counts once, however many choices it has.
         self.prompt_tokens = sum(len(prompt.tokens) for prompt, _ in groups)
 

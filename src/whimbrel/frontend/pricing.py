@@ -40,14 +40,15 @@ def reserve_pooled(tokens: int, dimensions: int, field: str) -> None:
     reserve(size, "its texts", field)
 
 
-def unpaid_bytes(job: Job, context: int) -> int:
-    """The memory that the answers of `job` take by now, beyond what `reserve_prompt` reserved."""
+def reserve_answers(job: Job, context: int) -> None:
+    """Reserve what the answers of `job` have grown to, beyond what was reserved for them."""
     total = 0
     for choice in job.choices:
         request = choice.state.request
         prepaid = _prepaid_tokens(request.params, context - len(request.prompt))
         total += max(len(choice.state.tokens) - prepaid, 0) * _token_price(request.params)
-    return total
+    reserve(total - job.reserved_growth, "its answers so far", "max_tokens", is_running=True)
+    job.reserved_growth = total
 
 
 def _prepaid_tokens(params: SamplingParams, room: int) -> int:

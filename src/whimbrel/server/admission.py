@@ -1,6 +1,8 @@
 """Admits requests by their memory, for every route at once. `core.memory` keeps the accounts."""
 
 import asyncio
+import ctypes
+import gc
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -8,14 +10,15 @@ from typing import TypeVar
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from whimbrel.core.errors import Overloaded, WhimbrelError
-from whimbrel.core.memory import MIB, MemoryBudget, current_reservation, reserve
+from whimbrel.core.memory import MIB, MemoryBudget, current_reservation
 from whimbrel.frontend.handle import Handle
-from whimbrel.frontend.pricing import unpaid_bytes
+from whimbrel.frontend.pricing import reserve_answers
 
 T = TypeVar("T")
 
 _PRICING_SECONDS = 1
 _POLL_SECONDS = 0.25
+_BURST = 128 * MIB
 
 
 class Reservations:
@@ -44,23 +47,34 @@ async def _send_in_pieces(message: Message, send: Send) -> None:
 @contextmanager
 def pricing_answers(handle: Handle, context: int) -> Iterator[None]:
     """Reserve memory for a job's answers as they grow, and fail the job if there is none."""
-    loop, paid = asyncio.get_running_loop(), 0
 
-    def price() -> None:
-        nonlocal paid, timer
-        owed = unpaid_bytes(handle.job, context)
+    async def price() -> None:
         try:
-            reserve(owed - paid, "its answers so far", "max_tokens", is_running=True)
+            while True:
+                await asyncio.sleep(_PRICING_SECONDS)
+                reserve_answers(handle.job, context)
         except WhimbrelError as error:
             handle.cancel(error)
-        else:
-            paid, timer = owed, loop.call_later(_PRICING_SECONDS, price)
 
-    timer = loop.call_later(_PRICING_SECONDS, price)
+    pricer = asyncio.create_task(price())
     try:
         yield
     finally:
-        timer.cancel()
+        pricer.cancel()
+
+
+def return_freed_memory(budget: MemoryBudget) -> None:
+    """From now on, give memory back to the system whenever a burst has passed.
+
+    A failed request lives on in a cycle with its error, and glibc keeps what threads have freed.
+    """
+    loop = asyncio.get_running_loop()
+    loop.call_later(_PRICING_SECONDS, return_freed_memory, budget)
+    if budget.peak > _BURST and budget.held < _BURST // 4:
+        budget.peak = 0
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            loop.run_in_executor(None, trim, 0)
 
 
 class MemoryQueue:

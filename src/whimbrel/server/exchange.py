@@ -16,7 +16,8 @@ from starlette.types import Receive, Scope, Send
 from whimbrel.core.logs import request_logger
 from whimbrel.core.memory import MIB, reserve
 from whimbrel.frontend.handle import Handle
-from whimbrel.frontend.job import Job
+from whimbrel.frontend.job import Delta, Job
+from whimbrel.frontend.pricing import reserve_answers
 from whimbrel.server.api.adapter import Adapter, BaseAdapter
 from whimbrel.server.body import check_size, decode_json
 from whimbrel.server.errors import ApiError
@@ -135,6 +136,7 @@ async def whole_reply(adapter: BaseAdapter[Any], handle: Handle) -> bytes:
     def write() -> bytes:
         return msgspec.json.encode(adapter.whole(adapter.job.read()))
 
+    reserve_answers(adapter.job, adapter.service.engine.limits.context)
     return await asyncio.to_thread(write) if adapter.has_large_reply else write()
 
 
@@ -148,10 +150,19 @@ async def _stream(adapter: Adapter[Any], handle: Handle, send: Send) -> None:
         handle.wake()
         timer = loop.call_later(_QUIET_SECONDS / 2, wake_reader)
 
+    def write(deltas: list[Delta]) -> bytes:
+        return b"".join([event for delta in deltas for event in adapter.events(delta)])
+
     timer = loop.call_later(_QUIET_SECONDS, wake_reader)
+    few, repeats_prompt = adapter.few_tokens, adapter.repeats_prompt
     try:
         async for deltas in handle:
-            data = b"".join([event for delta in deltas for event in adapter.events(delta)])
+            tokens = 0  # many after an echo, or for a reader that has fallen behind
+            for delta in deltas:
+                tokens += delta.tokens.stop - delta.tokens.start
+                if repeats_prompt and delta.is_first:
+                    tokens += len(delta.choice.prompt.tokens)
+            data = await asyncio.to_thread(write, deltas) if tokens > few else write(deltas)
             if not job.open:
                 data += adapter.last_events()
                 break

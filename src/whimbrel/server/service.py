@@ -14,7 +14,7 @@ from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.process_client import ProcessClient
-from whimbrel.server.admission import MemoryQueue, pricing_answers
+from whimbrel.server.admission import MemoryQueue, pricing_answers, return_freed_memory
 from whimbrel.server.errors import ApiError
 from whimbrel.server.health import Health
 from whimbrel.server.limits import (
@@ -50,6 +50,11 @@ class Service:
         self.responses = ResponseStore(MAX_STORED_RESPONSES, MAX_STORED_BYTES)
         self.decoding_sound = asyncio.Semaphore(MAX_LARGE_INPUTS)
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)
+
+    def watch(self) -> None:
+        """Start a server's periodic checks, on the running event loop."""
+        self.health.watch()
+        return_freed_memory(self.memory)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:

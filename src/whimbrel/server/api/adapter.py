@@ -36,9 +36,9 @@ class BaseAdapter(ABC, Generic[A]):
         self.model = self.body.model if self.lora else service.name  # which replies carry
 
     @property
+    @abstractmethod
     def has_large_reply(self) -> bool:
-        """Whether the reply is worth writing off the event loop, as logprobs are."""
-        return self.job.choices[0].state.request.params.logprobs is not None
+        """Whether writing the whole reply on the event loop would delay streams."""
 
     def field_names(self) -> dict[str, str]:
         """Map the front end's field names to this API's, for error messages."""
@@ -64,6 +64,24 @@ class Adapter(BaseAdapter[B]):
             if isinstance(error, ContextExceeded):
                 error.args = (self.overflow_message(error),)
             raise
+
+    @property
+    def repeats_prompt(self) -> bool:
+        """Whether the reply has something for each token of the prompt."""
+        return self.job.choices[0].state.request.params.prompt_logprobs is not None
+
+    @property
+    def few_tokens(self) -> int:
+        """How many tokens of the reply the event loop can write without delaying other streams."""
+        params = self.job.choices[0].state.request.params
+        return 4096 if params.logprobs is None and params.prompt_logprobs is None else 256
+
+    @property
+    def has_large_reply(self) -> bool:
+        prompts = (
+            sum(len(it.prompt.tokens) for it in self.job.choices) if self.repeats_prompt else 0
+        )
+        return prompts + self.job.completion_tokens > self.few_tokens
 
     def overflow_message(self, error: ContextExceeded) -> str:
         """This API's words for a prompt that is too long. Clients compact when they see them."""

@@ -41,6 +41,10 @@ class Completions(ChoicesAdapter[CompletionBody]):
     body_type = CompletionBody
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.body.echo or super().repeats_prompt
+
     def generation(self) -> Generation:
         body = self.body
         if body.echo and body.suffix:

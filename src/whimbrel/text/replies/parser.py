@@ -14,6 +14,7 @@ from whimbrel.text.replies.values import MalformedCall
 
 FORCED_NAME, FORCED_ARGUMENTS = '{"name": ', ', "arguments": '
 
+_PIECE = 1024  # characters: the reader searches and copies all that it holds for each marker
 _RECIPIENT = re.compile(re.escape(harmony.RECIPIENT) + r"([^\s<]+)")
 
 
@@ -71,9 +72,10 @@ class ReplyParser:
         return self._reader.in_value
 
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
-        self._reader.text += text
-        self._reader.ended = last
-        next(self._steps, None)
+        for start in range(0, len(text) or 1, _PIECE):
+            self._reader.text += text[start : start + _PIECE]
+            self._reader.ended = last and start + _PIECE >= len(text)
+            next(self._steps, None)
         if last:
             self._parts.end()
         parts, self._parts.ready = self._parts.ready, []
