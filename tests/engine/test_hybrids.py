@@ -43,6 +43,7 @@ def test_amid_hits_preemption_and_cancellation(folder, alone, monkeypatch, draft
     engine = open_engine(folder, speculative=speculative, max_num_seqs=4, **sizes, **FIXED)
     if like_a_gpu:
         monkeypatch.setattr(engine.ops, "recorded_size", lambda requests: max(requests, 4))
+        monkeypatch.setattr(engine.ops, "recorded_tokens", lambda tokens: tokens + -tokens % 10)
         monkeypatch.setattr(engine.ops, "steps_ahead", 1)
     rng, answers, cancelled = random.Random(0), [Answer() for _ in PROMPTS * 3], set()
     for id, prompt in enumerate(PROMPTS * 3):

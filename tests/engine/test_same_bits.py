@@ -78,3 +78,16 @@ def test_padded_and_planned_ahead_as_on_a_gpu(start, alone, monkeypatch):
     monkeypatch.setattr(engine.ops, "recorded_size", lambda requests: 8)
     monkeypatch.setattr(engine.ops, "steps_ahead", 1)
     assert run(engine, PROMPTS, prompt_logprobs=1, **PARAMS) == alone
+
+
+@pytest.mark.parametrize("most_recordings", [2, 128])
+def test_prompts_padded_and_replayed_as_on_a_gpu(start, alone, monkeypatch, most_recordings):
+    engine, sizes = start(max_num_batched_tokens=64, prefix_cache=False), {32, 64}
+    monkeypatch.setattr("whimbrel.runner.graph_runner._MOST_WITH_PROMPTS", most_recordings)
+    monkeypatch.setattr(engine.ops, "recorded_size", lambda requests: requests + requests % 2)
+    monkeypatch.setattr(engine.ops, "recorded_tokens", lambda tokens: tokens + -tokens % 32)
+    for order in slice(None), slice(None, None, -1):
+        answers = run(engine, PROMPTS[order], **PARAMS)
+        assert [each.logprobs for each in answers] == [each.logprobs for each in alone[order]]
+    shapes = [key[1] for key in engine._runner.graphs._recordings if key[0] == "prompts"]
+    assert 1 < len(shapes) <= most_recordings and {shape.tokens for shape in shapes} <= sizes

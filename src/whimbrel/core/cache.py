@@ -31,6 +31,7 @@ class CacheSpec:
     tokens_per_entry: int = 1
     kind: CacheKind = "full"
     length: int = 0  # see `CacheKind`
+    is_latent: bool = False  # whether it is that of latent attention
 
     def with_window(self, window: int | None) -> Self:
         """The same entries, kept for the last `window` tokens, or for all if that is `None`."""

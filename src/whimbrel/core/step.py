@@ -50,6 +50,17 @@ class Chunks:
             self.tokens + [0] * (missing * length),
         )
 
+    def padded_around(self, decodes: int, tokens: int, req_index: int) -> "Chunks":
+        """So many `decodes` in `req_index`, these chunks, and one of `tokens` more, if any."""
+        last = [tokens] if tokens else []
+        return Chunks(
+            [req_index] * decodes + self.req_indices + [req_index] * len(last),
+            [0] * decodes + self.starts + [0] * len(last),
+            [1] * decodes + self.lengths + last,
+            [True] * decodes + self.samples + [False] * len(last),
+            [0] * decodes + self.tokens + [0] * tokens,
+        )
+
 
 @dataclass(slots=True)
 class NewRequest:

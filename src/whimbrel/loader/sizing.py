@@ -198,6 +198,6 @@ def _largest_plan(capacity: Capacity) -> StepPlan:
     chunks = Chunks.uniform(list(range(count)), [0] * count, [0] * (count * length))
     if length > 1:
         chunks.targets = dict.fromkeys(range(count), [0] * (length - 1))
-    else:
-        chunks.samples[0] = False  # or the step would only decode, and so be recorded
+    else:  # a step that scores nothing would be recorded
+        chunks.samples[0], chunks.targets = False, {0: [0]}
     return StepPlan(chunks, [request] * count)

@@ -121,6 +121,10 @@ class Backend(OpFamilies, ABC):
     def recorded_size(self, requests: int) -> int | None:
         """The size to pad a decode batch to for replay, or `None` to run it eagerly."""
 
+    def recorded_tokens(self, tokens: int) -> int | None:
+        """The tokens to pad a step with prompts to for replay, or `None` to run it eagerly."""
+        return None
+
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         """Return a function that repeats the ops of `step` on the same tensors.
 

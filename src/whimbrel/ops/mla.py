@@ -45,7 +45,7 @@ class LatentFormat:
     def spec(self, ratio: int = 1, window: int | None = None) -> CacheSpec:
         width = self.rotary_at + 2 * self.rotary if self.is_fp8 else self.plain + self.rotary
         dtype = "uint8" if self.is_fp8 else self.dtype
-        return CacheSpec((width,), dtype, ratio).with_window(window)
+        return CacheSpec((width,), dtype, ratio, is_latent=True).with_window(window)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from whimbrel.layers.tables import Tables
 from whimbrel.ops.backend import Backend
 from whimbrel.runner.adapter_slots import AdapterSlots
 from whimbrel.runner.dp_sync import EAGER, PADDED, DpDecision, DpProposal, DpSync
-from whimbrel.runner.inputs import InputBuffer, Inputs
+from whimbrel.runner.inputs import InputBuffer, Inputs, Shape
 from whimbrel.runner.microbatch import MicroBatchBuffer, choose_cut
 from whimbrel.runner.page_tables import PageTables
 
@@ -21,6 +21,11 @@ T = TypeVar("T")
 
 PLAIN_DECODE = "decode"
 """The key of a model's usual work on one token for each request, which takes any padding."""
+
+WITH_PROMPTS = "prompts"
+"""The key of its usual work on chunks from `pad_prompts`."""
+
+_MOST_WITH_PROMPTS = 128  # recordings; each takes a few MB on a GPU
 
 
 class GraphRunner:
@@ -44,6 +49,7 @@ class GraphRunner:
         self.tables, self.page_tables, self._adapters = tables, page_tables, adapters
         self._buffer = InputBuffer(ops, capacity, page_tables)
         self._recordings: dict[Hashable, Callable[[], Any]] = {}
+        self._prompt_shapes: set[Shape] = set()
         self._idle = partial(self._launch, Chunks(), usual, PLAIN_DECODE)
         if dp_sync:
             self._stage = dp_sync.add_stage(self._idle)
@@ -58,12 +64,34 @@ class GraphRunner:
         """Fill up to `size` with chunks that touch only the reserved page and request index."""
         return chunks.padded(size, self.capacity.max_num_seqs, start)
 
+    def pad_prompts(self, chunks: Chunks) -> Chunks | None:
+        """Pad a step with prompts for replay, or return `None` if it should run eagerly.
+
+        Padding that samples comes first.
+        """
+        if self.dp_sync or chunks.targets or not self.ops.recorded_tokens(len(chunks.tokens)):
+            return None
+        decodes = chunks.lengths.count(1)
+        size = self.padded_size(decodes) if decodes else 0
+        if size is None:
+            return None
+        used = len(chunks.tokens) + size - decodes
+        total = self.ops.recorded_tokens(used)
+        if total == used + 1:  # a chunk of one token would be a decode
+            total = self.ops.recorded_tokens(used + 2)
+        if not total or total > self.capacity.step_tokens or total - used > self.capacity.context:
+            return None
+        padded = chunks.padded_around(size - decodes, total - used, self.capacity.max_num_seqs)
+        if len(self._prompt_shapes) < _MOST_WITH_PROMPTS:
+            self._prompt_shapes.add(Shape.of(padded))
+        return padded if Shape.of(padded) in self._prompt_shapes else None
+
     def run(self, chunks: Chunks, work: Callable[[Inputs], T]) -> T:
         """Call `work` eagerly on the inputs of `chunks`."""
         return self._launch(chunks, work, None, self._agree(chunks, None))
 
     def replay(self, chunks: Chunks, work: Callable[[Inputs], T], key: Hashable) -> T:
-        """Replay `work` on chunks of one length, recording it the first time.
+        """Replay `work` on padded chunks, recording it the first time.
 
         Calls with the same `key` must give the same `work`.
         """
@@ -105,7 +133,10 @@ class GraphRunner:
         def bound() -> Callable[[], T]:
             spans = list(zip(chunks.starts, chunks.lengths, strict=True))
             known = (self.capacity.context, ()) if key else (keys, spans)
-            inputs = self._buffer.inputs(shape, max(chunks.lengths, default=1), *known)
+            queries = max(chunks.lengths, default=1)
+            if key == WITH_PROMPTS:  # a replay may share the tokens out in another way
+                queries = max(shape.tokens - shape.decodes, 1)
+            inputs = self._buffer.inputs(shape, queries, *known)
             if decision:
                 batch = replace(
                     inputs.batch, dp_metadata=decision.whole, micro_batches=micro_batches

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -29,6 +29,11 @@ class Shape(NamedTuple):
     samples: int
     targets: int
 
+    @classmethod
+    def of(cls, chunks: Chunks) -> Self:
+        lengths, targets = chunks.lengths, sum(map(len, chunks.targets.values()))
+        return cls(len(chunks.tokens), len(lengths), lengths.count(1), sum(chunks.samples), targets)
+
     @property
     def has_output_queries(self) -> bool:
         """Whether only some rows need logits, and each of those is its request's last."""
@@ -51,7 +56,7 @@ class InputBuffer:
 
     def __init__(self, ops: Backend, capacity: Capacity, page_tables: PageTables) -> None:
         self._ops, self._capacity, self._page_tables = ops, capacity, page_tables
-        requests, tokens = capacity.max_num_seqs, capacity.largest_step
+        requests, tokens = 2 * capacity.max_num_seqs + 1, capacity.largest_step  # with padding
         scoring = Shape(tokens, requests, requests, requests, tokens)
         sampling = Shape(tokens + 1, requests, requests, requests, 0)  # has output queries
         size = max(_offsets(self._lengths(shape))[-1] for shape in (scoring, sampling))
@@ -75,7 +80,7 @@ class InputBuffer:
             first = query_ends[index] - lengths[index]
             scored_rows += range(first, first + len(own))
             targets += own
-        shape = Shape(len(owners), len(chunks), chunks.lengths.count(1), len(sampled), len(targets))
+        shape = Shape.of(chunks)
 
         columns: list[_Column] = [
             chunks.tokens,

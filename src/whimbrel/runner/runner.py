@@ -1,4 +1,4 @@
-"""Runs one step: eagerly, or by replaying a recording if it only decodes."""
+"""Runs one step: eagerly, or by replaying a recording of its size."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from whimbrel.ops.batch import whole_request
 from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.runner.adapter_slots import AdapterSlots
 from whimbrel.runner.dp_sync import DpSync
-from whimbrel.runner.graph_runner import PLAIN_DECODE, GraphRunner
+from whimbrel.runner.graph_runner import PLAIN_DECODE, WITH_PROMPTS, GraphRunner
 from whimbrel.runner.images import ImageRunner, Vision
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.microbatch import Overlapped
@@ -54,6 +54,8 @@ class Runner:
         self.replica = ranks.replica
         self.model = Overlapped(model, ops, ranks.interleave) if ranks.interleave else model
         dp_sync = DpSync(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
+        # Latent attention chooses its kernel for each prompt, by lengths that a recording lacks.
+        self._records_prompts = not any(cache.spec.is_latent for cache in scope.caches)
         self.page_tables = PageTables(ops, capacity)
         self.images = vision and ImageRunner(vision, self.page_tables)
         self.state_pages = StatePages(ops, scope.caches, capacity)
@@ -112,10 +114,13 @@ class Runner:
                 chunks, lambda inputs: self._forward(images.attach(plan, inputs))
             )
         decoding = len(chunks.tokens) == sum(chunks.samples) and not chunks.targets
-        size = self.graphs.padded_size(len(chunks)) if decoding else None
-        if size is None:
-            return self.graphs.run(chunks, self._forward)
-        return self.graphs.replay(self.graphs.pad(chunks, size), self._forward, PLAIN_DECODE)
+        if decoding and (size := self.graphs.padded_size(len(chunks))):
+            return self.graphs.replay(self.graphs.pad(chunks, size), self._forward, PLAIN_DECODE)
+        if self._records_prompts and (padded := self.graphs.pad_prompts(chunks)):
+            outputs = self.graphs.replay(padded, self._forward, WITH_PROMPTS)
+            padding = sum(padded.samples) - sum(chunks.samples)
+            return _Outputs(*(rows[padding:] for rows in outputs))
+        return self.graphs.run(chunks, self._forward)
 
     def _forward(self, inputs: Inputs) -> _Outputs:
         ops, state, samples = self._ops, self.sampling_states.state, inputs.sample_indices.shape[0]

@@ -40,6 +40,7 @@ _LARGE_GPU = 38 * 2**30
 _SPARE_BYTES, _SPARE_SHARE = 2**30, 0.03
 _BUCKET_STEP = 32
 _LARGEST_BUCKET = 512  # a larger step takes longer than Python needs to launch it
+_TOKEN_STEP, _MOST_TOKENS = 128, 2048  # the same for steps with prompts
 
 
 class CudaBackend(Backend):
@@ -65,6 +66,7 @@ class CudaBackend(Backend):
         self.description = self.hardware = gpu.name
         self._last_graph: torch.cuda.CUDAGraph | None = None
         self._pieces: list[Callable[[], object]] | None = None  # of the recording being made
+        self._prompts_need_host = host is not None or attention_backend == "flashinfer"
         gpu.counters  # noqa: B018 (made now, since a recording must not own them)
 
         floats = torch_type(dtype)
@@ -152,6 +154,11 @@ class CudaBackend(Backend):
         if requests > _LARGEST_BUCKET:
             return None
         return min(power_of_two(requests), blocks(requests, _BUCKET_STEP) * _BUCKET_STEP)
+
+    def recorded_tokens(self, tokens: int) -> int | None:
+        if tokens > _MOST_TOKENS or self._prompts_need_host:
+            return None
+        return min(max(power_of_two(tokens), 32), blocks(tokens, _TOKEN_STEP) * _TOKEN_STEP)
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         pieces = self._pieces = []
