@@ -43,8 +43,8 @@ class RankInput(msgspec.Struct, array_like=True):
 
     def changed(self, change: Callable[[list[Request]], list[Request]]) -> "RankInput":
         """The same input, with `change` applied to its requests."""
-        requests = change([request for _, request in self.adds])
-        adds = [(replica, it) for (replica, _), it in zip(self.adds, requests, strict=True)]
+        requests = change([request for _, _, request in self.adds])
+        adds = [(*add[:2], it) for add, it in zip(self.adds, requests, strict=True)]
         return msgspec.structs.replace(self, adds=adds)
 
 
