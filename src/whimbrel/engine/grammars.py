@@ -116,7 +116,8 @@ class GrammarCompiler:
 
 
 def _matcher(tokenizer: LLTokenizer, source: str, field: str) -> LLMatcher:
-    limits = LLParserLimits(verbose_errors=False)
+    # A row has four items for each optional property. The process has its own budget of time.
+    limits = LLParserLimits(max_items_in_row=2**14, verbose_errors=False)
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
     matcher.compute_bitmask()  # the first mask is the slowest, and shows a hopeless grammar
     _check(matcher, field)
