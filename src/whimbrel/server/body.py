@@ -73,7 +73,7 @@ def decode_json(data: bytes) -> Any:
 def split_object(data: bytes) -> dict[str, bytes]:
     """The members of a JSON object, still encoded. Any other JSON value has none."""
     raw = _decode(data, msgspec.Raw)
-    members = _decode(data, dict[str, msgspec.Raw]) if memoryview(raw)[:1] == b"{" else {}
+    members = _decode(data, dict[str, msgspec.Raw]) if memoryview(raw)[0] == ord("{") else {}
     return {name: bytes(value) for name, value in members.items()}
 
 
