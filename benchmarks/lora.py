@@ -3,8 +3,8 @@
     python benchmarks/lora.py [MODEL] [--quantization int4]
 
 The adapters are random, and change every linear layer of a Llama. The base model runs in an engine
-of its own, which has no room for adapters. An answer is checked against the model with its adapter
-merged in. gpu.py has the same case for a GPU.
+of its own, which has no room for adapters. An answer is checked against the PyTorch back end.
+gpu.py has the same case for a GPU.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def write_adapters(model: str, root: Path, deviation: float) -> list[LoRARequest
     shapes = {f"self_attn.{x}_proj": (hidden if x in "qo" else keys, hidden) for x in "qkvo"}
     shapes |= {f"mlp.{x}_proj": (inner, hidden) for x in ("gate", "up")}
     shapes["mlp.down_proj"] = hidden, inner
-    settings = {"r": RANK, "lora_alpha": RANK, "base_model_name_or_path": model}
+    settings = {"r": RANK, "lora_alpha": RANK}
     requests = []
     for index in range(ADAPTERS):
         normal, tensors = np.random.default_rng(index).standard_normal, {}
@@ -102,16 +102,17 @@ def main() -> None:
     options = parser.parse_args()
     flags = {"device": "cpu", "quantization": options.quantization, "max_total_tokens": 2048}
     with tempfile.TemporaryDirectory() as root:
-        requests = write_adapters(options.model, Path(root), deviation=0.3)
+        requests = write_adapters(options.model, Path(root), deviation=0.5)
         with LLM(options.model, **flags) as base:
             with LLM(options.model, enable_lora=True, **flags) as tuned:
                 generate(base, None, 4, 4)
                 sample = generate(tuned, requests, 4, 12, logprobs=0)[0][-1]
                 figures = compare(base, tuned, requests, 16, 32, options.rounds)
             unadapted = mean_error(base, sample)
-        with LLM(requests[-1].lora_path, **flags) as merged:
-            error = mean_error(merged, sample)
-    print(f"logprobs are off by {error:.2f} from the merged model's, {unadapted:.2f} from the base")
+        flags |= {"device": "torch:cpu", "enable_lora": True, "max_loras": 1}
+        with LLM(options.model, **flags) as plain:
+            error = mean_error(plain, sample, requests[-1])
+    print(f"logprobs are off by {error:.2f}, and {unadapted:.2f} without the adapter")
     if not error < unadapted / 3:
         raise SystemExit("the result is wrong")
     for phase, (share, ours, theirs) in figures.items():

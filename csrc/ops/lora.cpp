@@ -36,6 +36,11 @@ struct Task {
 template <class T>
 WHIMBREL_INLINE Floats widen_first(const T* at, int count) {
   if (count >= kLanes) [[likely]] {
+#ifdef WHIMBREL_X86
+    if constexpr (std::is_same_v<T, BFloat>) {  // GCC 12 makes four instructions of this one
+      return low_bfloats(Words(WHIMBREL_X86(cvtepu16_epi32)(load<HalfRaw>(at))));
+    }
+#endif
     return widen(at);
   }
   T lanes[kLanes] = {};

@@ -1,5 +1,6 @@
 """The room that a model keeps for LoRA adapters, beside each of its GEMMs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -14,6 +15,8 @@ from whimbrel.ops.weights import Source
 
 # The modules whose rows are a batch's tokens, unlike those of an image's encoder.
 _TEXT_MODULES = ("model.layers.", "model.embed_tokens", "model.per_layer_", "lm_head")
+# Stacks are cut from blocks of so many values, which a CPU keeps on huge pages: a step reads all.
+_BLOCK, _ALIGNMENT = 2**24, 64
 
 
 @dataclass(eq=False)
@@ -25,6 +28,7 @@ class Adapters:
     sites: list["LoraSite"] = field(default_factory=list)
     rows: Tensor | None = None  # int32 `[rows]`; None while no row has an adapter
     output_rows: Tensor | None = None  # the same for `Batch.output_rows`
+    _spare: Tensor | None = None  # the rest of the last block
 
     def add_site(
         self, ops: Backend, sources: Sequence[Source | None], columns: int
@@ -35,6 +39,14 @@ class Adapters:
             return None
         self.sites.append(LoraSite(self, ops, known, columns))
         return self.sites[-1]
+
+    def allocate(self, ops: Backend, *shape: int) -> Tensor:
+        """Allocate floats for a stack."""
+        size = math.prod(shape)
+        if self._spare is None or self._spare.shape[0] < size:
+            self._spare = ops.zeros((max(size, _BLOCK),), ops.dtype)
+        own, self._spare = self._spare[:size], self._spare[size + -size % _ALIGNMENT :]
+        return ops.view(own, shape)
 
     def keep_outputs(self) -> None:
         """Take note that the model has dropped all but its output rows."""
@@ -57,8 +69,8 @@ class LoraSite:
         widths = tuple(len(source.rows) for source in sources)
         self._borders = list(accumulate(widths, initial=0))
         self.stack = LoraStack(
-            ops.zeros((slots, len(widths), rank, columns), ops.dtype),
-            ops.zeros((slots, rank, sum(widths)), ops.dtype),
+            adapters.allocate(ops, slots, len(widths), rank, columns),
+            adapters.allocate(ops, slots, rank, sum(widths)),
             ops.zeros((slots, len(widths)), np.int32),
             ops.upload(np.array(self._borders, np.int32)),
             widths,
