@@ -72,7 +72,7 @@ def test_a_mixed_batch_matches_peft(llama, flags):
         assert_matches_peft(answer(llm, requests[::-1]), oracles[::-1])
 
 
-@pytest.mark.parametrize("draft", ["ngram", "itself"])
+@pytest.mark.parametrize("draft", [pytest.param("ngram", marks=pytest.mark.slow), "itself"])
 def test_speculation_changes_no_answer(llama, llm, draft):
     folder, requests, _ = llama
     flags = {"speculative": folder if draft == "itself" else draft, "speculative_adaptive": False}
@@ -115,7 +115,11 @@ def test_gguf_with_its_permuted_queries_and_keys(tmp_path):
         assert_matches_peft(answer(llm, [request], prompt_logprobs=0), [tuned], 3e-3)
 
 
-@pytest.mark.parametrize("flags", [{"dtype": "bfloat16"}, {"quantization": "int4"}], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.slow), {"quantization": "int4"}],
+    ids=str,
+)
 def test_the_same_bits_in_any_batch(llama, flags):
     folder, requests, _ = llama
     flags = FLAGS | flags | {"prefix_cache": False}
