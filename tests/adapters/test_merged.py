@@ -42,6 +42,9 @@ def test_an_adapter_beside_the_weights(tmp_path):
         assert_matches_peft(answer(llm, [None], prompt_logprobs=0), [tuned])
     with pytest.raises(WhimbrelError, match="holds a LoRA adapter"):
         Job(str(tmp_path))
+    (tmp_path / "adapter_model.safetensors").unlink()  # a config alone changes nothing
+    with LLM(tmp_path, **EXACT) as llm:
+        assert_matches_peft(answer(llm, [None], prompt_logprobs=0), [model])
 
 
 def test_a_base_that_is_missing_or_another(tmp_path):

@@ -14,7 +14,7 @@ from whimbrel.checkpoint.overrides import overridden
 from whimbrel.checkpoint.shapes import ShapeCheckpoint
 from whimbrel.checkpoint.source import Source
 from whimbrel.checkpoint.tekken_file import TEKKEN_FILE
-from whimbrel.checkpoint.tensor_files import ADAPTER_CONFIG, has_weights
+from whimbrel.checkpoint.tensor_files import ADAPTER_CONFIG, has_weights, holds_adapter
 from whimbrel.checkpoint.tiktoken_file import TIKTOKEN_FILE
 from whimbrel.checkpoint.tokenizer_files import uses_tekken
 from whimbrel.core.errors import CheckpointError, SettingsError
@@ -54,9 +54,12 @@ def open_checkpoint(
 
     find = partial(locate, weights=not is_dummy, check=check_shapes, is_draft=is_draft)
     path, adapter = find(model, source), None
-    if (path / ADAPTER_CONFIG).exists():
+    if holds_adapter(path):
         adapter = None if is_dummy else PeftAdapter(path)
-        if not ((path / "config.json").exists() and (is_dummy or has_weights(path))):
+        # As in transformers, only a local folder's own weights count: a repository's are often
+        # merged already.
+        has_own = Path(model).expanduser().exists() and has_weights(path)
+        if not ((path / "config.json").exists() and (is_dummy or has_own)):
             path = find_base(path, source, find)
     checkpoint: Checkpoint
     if adapter:

@@ -180,9 +180,9 @@ class _Repository:
         return [_main_file(listing), *_matching(listing, patterns)]
 
     def _weights(self, snapshot: Path, listing: Collection[str]) -> list[str]:
-        """Return the weight files of a model, of an adapter, or of both."""
+        """Return the weight files. An adapter's are enough, since it names its base model."""
         others = [name for name in listing if name not in ADAPTER_FILES]
-        return self._shards(snapshot, others) + _adapter_files(listing)
+        return _adapter_files(listing) or self._shards(snapshot, others)
 
     def _shards(self, snapshot: Path, listing: Collection[str]) -> list[str]:
         """Return the weight files that `shard_paths` will choose, and no other copies."""

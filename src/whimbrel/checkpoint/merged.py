@@ -14,7 +14,7 @@ from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.json_file import read_json
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.checkpoint.source import Source
-from whimbrel.checkpoint.tensor_files import ADAPTER_CONFIG
+from whimbrel.checkpoint.tensor_files import ADAPTER_CONFIG, holds_adapter
 from whimbrel.checkpoint.tokenizer_files import read_tokenizer_config, read_tokenizer_json
 from whimbrel.checkpoint.usage import Usage
 from whimbrel.core.errors import CheckpointError
@@ -34,7 +34,7 @@ def find_base(adapter: Path, source: Source, find: Callable[[str, Source], objec
         if not isinstance(name, str):
             raise CheckpointError("base_model_name_or_path is not set")
         path = find(name, source.for_another(revision if isinstance(revision, str) else None))
-        if not (isinstance(path, Path) and path.is_dir()) or (path / ADAPTER_CONFIG).exists():
+        if not (isinstance(path, Path) and path.is_dir()) or holds_adapter(path):
             raise CheckpointError(f"{name} is not the folder of a plain model")
     except CheckpointError as error:
         raise CheckpointError(

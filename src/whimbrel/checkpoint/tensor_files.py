@@ -47,6 +47,14 @@ def shard_paths(folder: Path) -> list[Path]:
     raise CheckpointError(f"{folder} holds no .safetensors file")
 
 
+def holds_adapter(folder: Path) -> bool:
+    """Whether a folder has a LoRA adapter, and not just the config that merging one left behind."""
+    has_file = any((folder / name).exists() for name in ADAPTER_FILES)
+    return (folder / ADAPTER_CONFIG).exists() and (
+        has_file or not (folder / "config.json").exists()
+    )
+
+
 def has_weights(folder: Path) -> bool:
     """Whether a folder has weight files other than an adapter's."""
     try:

@@ -12,7 +12,7 @@ from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.hub import Preview, locate
 from whimbrel.checkpoint.shapes import ShapeCheckpoint
-from whimbrel.checkpoint.tensor_files import ADAPTER_CONFIG
+from whimbrel.checkpoint.tensor_files import holds_adapter
 from whimbrel.core import host
 from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.layers.scope import Scope
@@ -163,7 +163,7 @@ def _check_room(shapes: Checkpoint, config: DecoderConfig) -> None:
 def _read_config(folder: Preview) -> DecoderConfig:
     if not (isinstance(folder, Path) and folder.is_dir()):
         raise CheckpointError("this model is a file, but quantize needs a checkpoint folder")
-    if (folder / ADAPTER_CONFIG).exists():
+    if holds_adapter(folder):
         raise CheckpointError("this model holds a LoRA adapter: merge it with PEFT first")
     checkpoint = FolderCheckpoint(folder)
     if checkpoint.is_quantized:
