@@ -31,7 +31,7 @@ from whimbrel.core.host import usable_cores
 
 MODEL, ONNX_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 WORDS = 4, 180  # in a text, spread evenly on a logarithmic scale
-ROUNDS = 5
+ROUNDS, TRIAL_TEXTS = 3, 96
 LEAST_COSINE = 0.9  # below this an engine is broken, not just rounded
 
 Embed = Callable[[list[str]], np.ndarray]
@@ -105,25 +105,25 @@ def onnx_embed(
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
-def seconds(embed: Embed, texts: list[str]) -> float:
+def timed(embed: Embed, texts: list[str]) -> tuple[float, np.ndarray]:
     time.sleep(0.05)  # until the threads of the engine before have stopped spinning
     started = time.perf_counter()
-    embed(texts)
-    return time.perf_counter() - started
+    vectors = embed(texts)
+    return time.perf_counter() - started, vectors
 
 
 def fastest(settings: Settings, texts: list[str]) -> tuple[str, Embed]:
     tried = list(settings)
     for _, embed in tried:
-        embed(texts[:8])
-    return min(tried, key=lambda each: seconds(each[1], texts))
+        embed(texts[:2])
+    return min(tried, key=lambda each: timed(each[1], texts[:TRIAL_TEXTS])[0])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--texts", type=int, default=500)
+    parser.add_argument("--texts", type=int, default=200)
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
     texts, threads = mixed_texts(options.texts), options.threads
@@ -138,13 +138,14 @@ def main() -> None:
             "ONNX Runtime, int8": onnx_runtime(threads, Path(folder)),
         }
         best = {name: fastest(settings, texts) for name, settings in engines.items()}
-    times = np.min([[seconds(it, texts) for _, it in best.values()] for _ in range(ROUNDS)], axis=0)
+    rounds = [{name: timed(it, texts) for name, (_, it) in best.items()} for _ in range(ROUNDS)]
+    times = [min(each[name][0] for each in rounds) for name in best]
 
-    expected = best["sentence-transformers, float32"][1](texts)
+    expected = rounds[0]["sentence-transformers, float32"][1]
     print(f"{len(texts)} texts, {threads} threads")
     print(f"{'':32}{'texts/s':>8}{'time':>7}{'least cosine':>14}  settings")
-    for (name, (settings, embed)), taken in zip(best.items(), times, strict=True):
-        vectors = embed(texts).astype(np.float64)
+    for (name, (settings, _)), taken in zip(best.items(), times, strict=True):
+        vectors = rounds[0][name][1].astype(np.float64)
         cosine = ((vectors * expected).sum(axis=1) / np.linalg.norm(vectors, axis=1)).min()
         rate, ratio = len(texts) / taken, taken / times[0]
         print(f"{name:32}{rate:8.0f}{ratio:6.2f}×{cosine:14.6f}  {settings}")

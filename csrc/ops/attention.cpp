@@ -1,5 +1,5 @@
 // RoPE and the write to the KV cache, the planning of attention, and their bindings. The attention
-// kernel is in `attention/paged.cpp`.
+// kernels are in `attention/`.
 #include "ops/attention.h"
 
 #ifdef WHIMBREL_ISA
@@ -40,14 +40,18 @@ void store_token(const RopeArgs& args, int token, int head, float* scratch) {
   const int dim = cache.head_dim, padded = cache.padded_dim();
   const int position = args.positions[token], slot = args.slots[token];
   check_index("position", position, args.table_rows);
-  check_index("cache slot", slot, long{cache.pages} * kPageSize);
   const float* cos_sin = args.cos_sin.data ? args.cos_sin[position] : nullptr;
   for (int i = 0; i < args.group; ++i) {
     float* q = args.q[token] + (head * args.group + i) * dim;
     rotate(q, args.query_norm, cos_sin, args.rotary_dim, dim, q);
     for (int j = 0; args.query_scales && j < dim; ++j) q[j] *= args.query_scales[position];
   }
+  if (args.rotated_keys.data) {
+    float* out = args.rotated_keys[token] + head * dim;
+    return rotate(args.k[token] + head * dim, args.key_norm, cos_sin, args.rotary_dim, dim, out);
+  }
 
+  check_index("cache slot", slot, long{cache.pages} * kPageSize);
   const int page = slot / kPageSize, row = slot % kPageSize;
   auto* narrowed = reinterpret_cast<T*>(scratch + padded);
   rotate(args.k[token] + head * dim, args.key_norm, cos_sin, args.rotary_dim, dim, scratch);
@@ -168,9 +172,8 @@ int group_size(int heads, const Cache& cache) {
   return heads / cache.kv_heads;
 }
 
-void rope_store(Cpu& cpu, const Array<float, 3>& q, const Floats3& k, const Floats3& v,
-                nb::handle rotary, OwnedCache& owned, nb::handle batch, nb::handle scales) {
-  const Cache& cache = owned.layout;
+RopeArgs read_rope(Cpu& cpu, const Array<float, 3>& q, const Floats3& k, const Floats3& v,
+                   nb::handle rotary, const Cache& cache, nb::handle batch) {
   const int tokens = extent(q, 0), heads = extent(q, 1), dim = cache.head_dim;
   RopeArgs args{};
   args.q = rows_of(q, "q", {tokens, heads, dim});
@@ -192,8 +195,6 @@ void rope_store(Cpu& cpu, const Array<float, 3>& q, const Floats3& k, const Floa
     args.table_rows = std::min(args.table_rows, extent(*table, 0));
     args.query_scales = contiguous(*table, "query_scales", {extent(*table, 0)});
   }
-  args.key_factor = 1 / field<double>(scales, "key");
-  args.value_factor = 1 / field<double>(scales, "value");
   args.positions = vector_field<int32_t>(batch, "positions", tokens);
   args.slots = vector_field<int32_t>(batch, "slots", tokens);
   args.cache = cache;
@@ -203,7 +204,49 @@ void rope_store(Cpu& cpu, const Array<float, 3>& q, const Floats3& k, const Floa
   args.tile = field<int>(batch, "max_queries") > 1 ? kPageSize : 1;
   const int items = divide_up(tokens, args.tile) * cache.kv_heads;
   args.items = cpu.split(items, int64_t{args.tile} * dim * (args.group + kPageSize));
-  cpu.dispatch(args, args.items.parts, 2 * cache.padded_dim() * sizeof(float));
+  return args;
+}
+
+void rope_store(Cpu& cpu, const Array<float, 3>& q, const Floats3& k, const Floats3& v,
+                nb::handle rotary, OwnedCache& owned, nb::handle batch, nb::handle scales) {
+  RopeArgs args = read_rope(cpu, q, k, v, rotary, owned.layout, batch);
+  args.key_factor = 1 / field<double>(scales, "key");
+  args.value_factor = 1 / field<double>(scales, "value");
+  cpu.dispatch(args, args.items.parts, 2 * args.cache.padded_dim() * sizeof(float));
+}
+
+Result<float> encoder_attention(Cpu& cpu, const Array<float, 3>& q, const Floats3& k,
+                                const Floats3& v, nb::handle rotary, const OwnedCache& owned,
+                                nb::handle batch, float scale, int window) {
+  RopeArgs rope = read_rope(cpu, q, k, v, rotary, owned.layout, batch);
+  const int tokens = rope.tokens, heads = extent(q, 1), dim = rope.cache.head_dim;
+  const int requests = extent(field<Indices>(batch, "key_lengths"), 0);
+  require(window >= 0, "the window is negative");
+  const auto out = cpu.result<float>({q.shape(0), q.shape(1), q.shape(2)});
+  EncoderArgs args{.q = {rope.q.data, rope.q.stride},
+                   .k = rope.k,
+                   .v = rope.v,
+                   .out = rows_of(out),
+                   .query_starts = vector_field<int32_t>(batch, "query_starts", requests + 1),
+                   .tokens = tokens,
+                   .requests = requests,
+                   .heads = heads,
+                   .group = rope.group,
+                   .head_dim = dim,
+                   .window = window,
+                   .scale = scale};
+  Temporary<float> keys;
+  if (rope.cos_sin.data || rope.query_scales || rope.query_norm.width || rope.key_norm.width) {
+    // An odd number of lines keeps the rows out of each other's cache sets.
+    const ptrdiff_t stride = (divide_up(rope.cache.kv_heads * dim, 16) | 1) * 16;
+    keys = cpu.temporary<float>(tokens * stride);
+    rope.rotated_keys = {keys.get(), stride};
+    args.k = {keys.get(), stride};
+    cpu.dispatch(rope, rope.items.parts);
+  }
+  const size_t scratch = (2 * dim + kEncoderKeys) * kEncoderQueries * sizeof(float);
+  cpu.dispatch(args, divide_up(tokens, kEncoderSpan) * heads, scratch);
+  return out;
 }
 
 Result<float> attention(Cpu& cpu, const Floats3& q, const OwnedCache& owned, nb::handle batch,
@@ -276,6 +319,8 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
       .def("bytes", [](OwnedCache& cache) { return wrap<uint8_t>(cache.data, {cache.bytes}); });
   cpu.def("rope_store", rope_store, "q"_as_is, "k"_as_is, "v"_as_is, "rotary"_a, "cache"_a,
           "batch"_a, "scales"_a)
+      .def("encoder_attention", encoder_attention, "q"_as_is, "k"_as_is, "v"_as_is, "rotary"_a,
+           "cache"_a, "batch"_a, "scale"_a, "window"_a)
       .def("attention", attention, "q"_as_is, "cache"_a, "batch"_a, "scale"_a, "variant"_a);
 }
 

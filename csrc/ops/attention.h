@@ -41,6 +41,7 @@ struct Cache {
 struct RopeArgs {
   Rows<float> q;
   Rows<const float> k, v;
+  Rows<float> rotated_keys;   // if not null, keys go here, and nothing is cached
   Norm query_norm, key_norm;  // of width 0, for none
   Rows<const float> cos_sin;  // or null
   const float* query_scales;  // or null
@@ -133,6 +134,21 @@ struct AttentionArgs {
 
 // Merges the partial results of the items that were split. One task for each.
 struct MergeArgs : AttentionArgs {};
+
+constexpr int kEncoderQueries = 64;  // in a tile, at most
+constexpr int kEncoderKeys = 60;     // in a block, whose scores stay in L1
+constexpr int kEncoderSpan = 256;    // tokens for each task
+
+// Bidirectional attention within each request of a batch. Needs two heads and a block of scores
+// for each of a tile's queries as scratch.
+struct EncoderArgs {
+  Rows<const float> q, k, v;
+  Rows<float> out;
+  const int32_t* query_starts;
+  int tokens, requests, heads, group, head_dim;
+  int window;  // or 0
+  float scale;
+};
 
 constexpr int kMaxTileRows = 12;  // of the register tile, in any ISA
 

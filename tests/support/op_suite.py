@@ -211,6 +211,18 @@ class Suite(latent.Suite, lora.Suite, recurrent.Suite):
                 ),
             )
 
+    @pytest.mark.parametrize("window", [None, 9])
+    @covers("attention.encoder_attention")
+    def test_encoder_attention(self, ops, window):
+        def run(ops):
+            cache, _ = kv_cache(ops, [])
+            batch = batch_for(ops, [(0, 1), (0, 131), (0, 18)])
+            qkv = [inputs(ops, batch, seed, heads, 32) for seed, heads in enumerate((4, 2, 2))]
+            rotary = Rotary(ops.upload(numbers(3, 131, 16)) if window else None)
+            return ops.attention.encoder_attention(qkv, rotary, cache, batch, 0.25, window)
+
+        agree(ops, run)
+
     def test_an_fp8_kv_cache(self, ops):
         requests, variant = [(130, 1), (0, 9)], Variant(scales=CacheScales(0.5, 2**-8))
 

@@ -21,6 +21,24 @@ def pack_convolution(scope: Scope, outputs: int, inputs: int, kernel_size: int) 
     )
 
 
+class BidirectionalAttention(Attention):
+    """A text encoder's attention, for many whole requests. Its layers can share one cache."""
+
+    def __init__(self, scope: Scope, shape: AttentionShape, input_norm: Norm, cache: Cache) -> None:
+        unscaled = replace(scope, kv_cache_dtype="auto")
+        super().__init__(unscaled, replace(shape, causal=False), input_norm, cache)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """Attend within each request: `[tokens, hidden]` → the same."""
+        ops, shape, tokens = self._ops, self._shape, x.shape[0]
+        parts = zip(self._qkv(x), self._heads, strict=True)
+        qkv = [ops.view(part, (tokens, heads, shape.head_dim)) for part, heads in parts]
+        mixed = ops.attention.encoder_attention(
+            qkv, self._rotary, self._cache.storage, batch, shape.scale, shape.window
+        )
+        return self._output(ops.view(mixed, (tokens, self._heads[0] * shape.head_dim)))
+
+
 class EncoderAttention:
     """Builds an encoder's bidirectional attention layers, for inputs of `length` rows.
 

@@ -43,7 +43,7 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     if wanted.context > config.rope_switch:
         wanted = replace(wanted, rope_switch=config.rope_switch)
     if config.whole_prompts:
-        wanted = with_whole_prompts(wanted, ops)
+        wanted = with_whole_prompts(wanted, settings, ops)
     checkpoint.rename(config.tensor_name)
     images = VisionLoader(checkpoint, config, settings, wanted)
 

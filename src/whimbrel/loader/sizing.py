@@ -20,6 +20,7 @@ from whimbrel.runner import Runner
 logger = logging.getLogger(__name__)
 
 _LONGEST_DEFAULT = 2**20  # tokens; RoPE's table for more would take gigabytes of a GPU
+_WHOLE_PROMPT_TOKENS = 2048  # in a step: no stream waits for it, and less of it is left unfilled
 _ENCODER_SHARE = 0.25  # of the free memory, for an encoder's output
 _STATE_SHARE = 0.5  # of the caches' memory, for recurrent state, if keys and values want the rest
 _RUNNING_SHARE = 0.75  # of the states, for running requests; snapshots also use those that idle
@@ -44,9 +45,10 @@ def wanted_capacity(settings: EngineSettings, ops: Backend, model_context: int) 
     return Capacity(context, ops.page_size, step_tokens, max_num_seqs, (full,))
 
 
-def with_whole_prompts(wanted: Capacity, ops: Backend) -> Capacity:
+def with_whole_prompts(wanted: Capacity, settings: EngineSettings, ops: Backend) -> Capacity:
     """The sizes for a model that never cuts a prompt. Only the steps in flight then hold pages."""
-    wanted = replace(wanted, whole_prompts=True)
+    budget = settings.max_num_batched_tokens or max(wanted.step_tokens, _WHOLE_PROMPT_TOKENS)
+    wanted = replace(wanted, step_tokens=budget, whole_prompts=True)
     each = wanted.pages_for(wanted.largest_step) + 2 * wanted.max_num_seqs  # with partial and spare
     pages = min((1 + ops.steps_ahead) * each + 1, wanted.groups[0].pages)
     return replace(wanted, groups=(GroupCapacity("full", pages),))

@@ -1,6 +1,7 @@
 """Multi-head attention over a paged KV cache."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,3 +85,20 @@ class AttentionOps(ABC):
         self, q: Tensor, cache: Tensor, batch: Batch, scale: float, variant: Variant = PLAIN
     ) -> Tensor:
         """Attend from queries `[tokens, heads, head_dim]` to the cache, and return that shape."""
+
+    def encoder_attention(
+        self,
+        qkv: Sequence[Tensor],
+        rotary: Rotary,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
+        """Rotate, and attend both ways, in requests whose tokens are all in this batch.
+
+        `qkv` are as for `rope_store`. The cache is only scratch, which a back end may do without.
+        """
+        q, k, v = qkv
+        q = self.rope_store(q, k, v, rotary, cache, batch)
+        return self.attention(q, cache, batch, scale, Variant(causal=False, window=window))

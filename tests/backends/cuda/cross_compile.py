@@ -144,7 +144,7 @@ def every_variant_at_once(ops):
 def encoder_attention(ops):
     batch, (q, *_) = paged_batch(ops, [(0, 1), (0, 200)]), normal(ops, 201, 2, 32)
     cache = ops.attention.allocate_cache(CacheSpec((2, 2, 32), ops.dtype.name), 16)
-    ops.attention.attention(q, cache, batch, 1.0, Variant(causal=False, window=65))
+    ops.attention.encoder_attention([q] * 3, Rotary(None), cache, batch, 1.0, window=65)
 
 
 def the_rest(ops):

@@ -1,5 +1,6 @@
 """Attention over a paged KV cache on the C++ kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from whimbrel import _native
@@ -37,3 +38,15 @@ class CpuAttention(AttentionOps):
         self, q: Array, cache: _native.Cache, batch: Batch, scale: float, variant: Variant = PLAIN
     ) -> Array:
         return self.native.attention(q, cache, batch, scale, variant)
+
+    def encoder_attention(
+        self,
+        qkv: Sequence[Array],
+        rotary: Rotary,
+        cache: _native.Cache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+    ) -> Array:
+        q, k, v = qkv
+        return self.native.encoder_attention(q, k, v, rotary, cache, batch, scale, window or 0)

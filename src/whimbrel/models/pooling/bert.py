@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 from whimbrel.checkpoint.base import Json
 from whimbrel.layers.attention import AttentionShape
 from whimbrel.layers.blocks import Branch
+from whimbrel.layers.encoder import BidirectionalAttention
 from whimbrel.layers.linear import Linear, MlpShape
 from whimbrel.layers.pooling import FUNCTIONS, HostLayer, load_linear
 from whimbrel.layers.rope import Rope, read_rope
@@ -150,10 +151,10 @@ class Bert(PoolingModel):
         (embeddings / "position_ids").skip()
         self._norm = norm = (embeddings / "LayerNorm").norm(hidden, kind)
 
-        load_attention, self._layers = config.attention_loader(scope), []
+        cache, self._layers = config.declare_cache(scope), []
         for index in range(config.num_hidden_layers):
             layer = scope / "layers" / index
-            attention = load_attention(layer / "attn", config.attention, norm)
+            attention = BidirectionalAttention(layer / "attn", config.attention, norm, cache)
             middle, norm = ((layer / name).norm(hidden, kind) for name in ("norm1", "norm2"))
             self._layers.append((attention, middle, config.load_mlp(layer), norm))
         self.pooler = config.load_pooler(scope)

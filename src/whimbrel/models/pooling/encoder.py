@@ -1,14 +1,10 @@
 """The config keys and the attention that all bidirectional text encoders share."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 from whimbrel.core.cache import CacheSpec
-from whimbrel.layers.attention import Attention, AttentionShape
-from whimbrel.layers.scope import Scope
+from whimbrel.layers.attention import AttentionShape
+from whimbrel.layers.scope import Cache, Scope
 from whimbrel.models.base import LayerCount, Size
 from whimbrel.models.pooling.base import PoolingConfig
-from whimbrel.ops.norm import Norm
 
 
 class EncoderConfig(PoolingConfig, frozen=True, kw_only=True):
@@ -32,13 +28,9 @@ class EncoderConfig(PoolingConfig, frozen=True, kw_only=True):
             head_dim=size,
             scale=size**-0.5,
             rope=None,
-            causal=False,
         )
 
-    def attention_loader(self, scope: Scope) -> Callable[[Scope, AttentionShape, Norm], Attention]:
+    def declare_cache(self, scope: Scope) -> Cache:
         """Declare one cache for all layers, since each needs its keys only while it runs."""
         entry = 2, self.attention.kv_heads, self.attention.head_dim
-        cache = scope.declare_cache(CacheSpec(entry, scope.ops.dtype.name))
-        return lambda module, shape, norm: Attention(
-            replace(module, kv_cache_dtype="auto"), shape, norm, cache
-        )
+        return scope.declare_cache(CacheSpec(entry, scope.ops.dtype.name))

@@ -7,6 +7,7 @@ from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.sentence_files import Mode
 from whimbrel.layers.attention import AttentionShape
 from whimbrel.layers.blocks import Branch
+from whimbrel.layers.encoder import BidirectionalAttention
 from whimbrel.layers.linear import Linear
 from whimbrel.layers.pooling import FUNCTIONS, HostLayer, load_layer_norm, load_linear
 from whimbrel.layers.rope import Rope, read_rope
@@ -97,10 +98,12 @@ class ModernBert(PoolingModel):
         self._norm = norm = (scope / "embeddings.norm").norm(hidden, kind)
 
         # Each branch is listed with the norm after it, since the first has none before it.
-        load_attention, self._layers = config.attention_loader(scope), []
+        cache, self._layers = config.declare_cache(scope), []
         for index in range(count):
             layer = scope / "layers" / index
-            attention = load_attention(layer / "attn", config.layer_attention(index), norm)
+            attention = BidirectionalAttention(
+                layer / "attn", config.layer_attention(index), norm, cache
+            )
             middle = (layer / "mlp_norm").norm(hidden, kind)
             following = f"layers.{index + 1}.attn_norm" if index + 1 < count else "final_norm"
             norm = (scope / following).norm(hidden, kind)
