@@ -22,7 +22,6 @@ def test_embeddings(name):
         with LLM(name, threads=1, **flags) as llm:
             ours = embed(llm, TEXTS, truncate_prompt_tokens=-1)
             np.testing.assert_array_equal(embed(llm, TEXTS[5]), ours[5:6])
-        print(name, flags, (ours * expected).sum(axis=1).min())
         assert (ours * expected).sum(axis=1).min() >= least
 
 
@@ -32,5 +31,4 @@ def test_reranking():
     for flags, tolerance in ({"dtype": "float32"}, 1e-3), ({"quantization": "int8"}, 0.3):
         with LLM(MS_MARCO, threads=1, **flags) as llm:
             ours = score(llm, query, TEXTS, truncate_prompt_tokens=-1)
-        print(flags, abs(ours - expected).max())
         np.testing.assert_allclose(ours, expected, atol=tolerance)

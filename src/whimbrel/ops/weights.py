@@ -235,4 +235,5 @@ def unpack_nibbles(packed: Array) -> Array:
 
 def load_time_group(scheme: str, columns: int) -> int:
     """The group size that `--quantization` uses for a matrix of this width."""
-    return 64 if scheme == "int4" or columns % 128 else 128
+    # A CPU rounds activations by these groups too. An outlier would spoil much of a narrow row.
+    return 64 if scheme == "int4" or columns % 128 or columns < 512 else 128
