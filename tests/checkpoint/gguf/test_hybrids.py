@@ -182,10 +182,3 @@ def test_a_state_that_would_grow_is_refused(tmp_path):
     model = tiny_model("qwen3_5_text")
     with pytest.raises(CheckpointError, match="ssm_a must hold no value above zero"):
         open_engine(convert(model, save(model, tmp_path), edit=edit), device="reference")
-
-
-@pytest.mark.parametrize("architecture", ["qwen3next", "granitehybrid", "nemotron_h_moe"])
-def test_other_hybrids_are_refused_by_name(tmp_path, architecture):
-    write(gguf.GGUFWriter(tmp_path / "model.gguf", architecture))
-    with pytest.raises(CheckpointError, match=f"architecture '{architecture}' is not supported"):
-        open_engine(tmp_path / "model.gguf", device="reference")

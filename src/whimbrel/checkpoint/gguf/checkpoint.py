@@ -3,20 +3,21 @@
 import hashlib
 import logging
 import math
-import re
 from collections import Counter
 from copy import copy
 from dataclasses import replace
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from whimbrel.checkpoint.base import Checkpoint, Json
 from whimbrel.checkpoint.digests import FINGERPRINT_SAMPLES, replaced_parts, sampled_digest
 from whimbrel.checkpoint.file import CheckpointFile
-from whimbrel.checkpoint.gguf.config import read_config, read_sampling
+from whimbrel.checkpoint.gguf.config import find_architecture, read_config, read_sampling
 from whimbrel.checkpoint.gguf.header import Header, TensorInfo
 from whimbrel.checkpoint.gguf.hybrids import Qwen35Layout
+from whimbrel.checkpoint.gguf.keys import Keys
+from whimbrel.checkpoint.gguf.names import MLP_PARTS, Names, Place
 from whimbrel.checkpoint.gguf.tensors import FLOATS, read_matrix, scaled, widened_form
 from whimbrel.checkpoint.gguf.tokenizer import Vocabulary
 from whimbrel.checkpoint.shapes import Placeholder
@@ -25,51 +26,16 @@ from whimbrel.checkpoint.tokenizer_files import read_tokenizer_config, read_toke
 from whimbrel.checkpoint.usage import Usage
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
-from whimbrel.ops.weights import Weight, take_rows
+from whimbrel.ops.weights import Dense, Weight, take_rows
 
 logger = logging.getLogger(__name__)
 
-_OUTSIDE_LAYERS = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
+# Tensors with a divisor for each of RoPE's frequencies, and their keys in its settings.
+_ROPE_TABLES = {
+    "rope_freqs.weight": "divisors",  # Llama 3's scaling, and Gemma 4's pairs that stand still
+    "rope_factors_long.weight": "long_factor",
+    "rope_factors_short.weight": "short_factor",
 }
-_MLP_PARTS = ("gate", "up", "down")
-_IN_LAYERS = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in _MLP_PARTS},
-    **{f"shared_mlp.{part}_proj": f"ffn_{part}_shexp" for part in _MLP_PARTS},
-    "mlp.gate": "ffn_gate_inp",
-    "block_sparse_moe.gate": "ffn_gate_inp",
-    "block_sparse_moe.router.layer": "ffn_gate_inp",
-    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in _MLP_PARTS},
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    **{f"conv.{part}": f"shortconv.{part}" for part in ("conv", "in_proj", "out_proj")},
-    "linear_attn.conv1d": "ssm_conv1d",
-    "linear_attn.in_proj_a": "ssm_alpha",
-    "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": "ssm_out",
-    # Tensors that are not a module's weight or bias.
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
-}
-_MTP = {
-    "mtp.fc": "nextn.eh_proj",
-    "mtp.norm": "nextn.shared_head_norm",
-    "mtp.pre_fc_norm_embedding": "nextn.enorm",
-    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
-}
-_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_EXPERT = re.compile(r"\w+\.experts\.(\d+)\.(gate|up|down)_proj")
-_PAIRS_NEIGHBOURS = ("llama", "mistral", "mixtral", "granitemoe", "smollm3")  # RoPE, in q and k
 
 
 class GgufCheckpoint(Checkpoint):
@@ -79,19 +45,13 @@ class GgufCheckpoint(Checkpoint):
         self.config = read_config(header)
         self.generation_config = read_sampling(header)
         self.generation_config["eos_token_id"] = self._vocabulary.end_tokens()
-        self._names, self._qwen35 = _OUTSIDE_LAYERS | _IN_LAYERS, None
-        self._mtp_layer = self.config["num_hidden_layers"]
-        if self.config["model_type"].startswith("lfm2"):
-            self._names["model.norm"] = "token_embd_norm"
-        elif self.config["model_type"].startswith("qwen3_5"):
-            self._qwen35 = Qwen35Layout(self.config)
-            self._names["post_attention_layernorm"] = "post_attention_norm"
-            self._names |= {ours: f"blk.{self._mtp_layer}.{name}" for ours, name in _MTP.items()}
-        if "rope_freqs.weight" in header.tensors:  # how GGUF keeps Llama 3's scaling
-            divisors = self._floats("rope_freqs.weight", self.config["head_dim"] // 2)
-            self.config["rope_scaling"]["divisors"] = divisors.tolist()
+        self._architecture, self._keys = find_architecture(header), Keys(header)
+        self._names = Names(self.config, header.tensors)
+        is_tiled = self._keys.architecture.startswith("qwen35")
+        self._qwen35 = Qwen35Layout(self.config) if is_tiled else None
+        self._read_rope_tables()
         for kind, count in Counter(info.type for info in header.tensors.values()).items():
-            if (form := widened_form(kind)) and header.files:
+            if (form := widened_form(kind)) and header.files and kind.name != "I32":
                 logger.warning("%d %s tensors are widened to %s", count, kind.name, form)
 
     @property
@@ -123,13 +83,12 @@ class GgufCheckpoint(Checkpoint):
             file.check_unchanged()
 
     def skip(self, module: str) -> None:
-        for part in _MLP_PARTS:  # of the modules that GGUF has, only experts are ever skipped
-            self._usage.skip(self._locate(f"{module}.{part}_proj")[0])
+        for name in module, *(f"{module}.{part}_proj" for part in MLP_PARTS):  # as of an expert
+            self._usage.skip(self._names.module(name).name)
 
     def unused_tensors(self) -> list[str]:
-        drafts = range(
-            self._mtp_layer, self._mtp_layer + self.config.get("mtp_num_hidden_layers", 0)
-        )
+        first = len(self._keys.layers)
+        drafts = range(first, first + self._keys.mtp_layers)
         harmless = tuple(f"blk.{index}." for index in drafts)
         return self._usage.unused(
             name for name in self._header.tensors if not name.startswith(harmless)
@@ -144,67 +103,105 @@ class GgufCheckpoint(Checkpoint):
         return read_tokenizer_config(folder) if folder else self._vocabulary.config()
 
     def has(self, module: str) -> bool:
-        return f"{self._locate(module)[0]}.weight" in self._header.tensors
+        return f"{self._names.module(module).name}.weight" in self._header.tensors
 
     def vector(self, name: str, length: int) -> Array:
         return self.array(name, (length,))
 
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
-        module, _, part = name.rpartition(".")
-        is_part = part in ("weight", "bias")
-        stored = f"{self._locate(module)[0]}.{part}" if is_part else self._locate(name)[0]
-        values = self._floats(stored, *shape)
+        values = self._floats(stored := self._names.tensor(name), *shape)
+        if stored.endswith("ssm_a"):  # which holds −exp(A_log)
+            if not (values <= 0).all():
+                raise CheckpointError(f"tensor {stored} must hold no value above zero")
+            with np.errstate(divide="ignore"):
+                values = np.log(-values)
+        elif self._architecture.shifts_norms and stored.endswith("norm.weight"):
+            values = values if stored.endswith("ssm_norm.weight") else values - 1
         return self._qwen35.restore_array(stored, values) if self._qwen35 else values
+
+    def ids(self, name: str, shape: tuple[int, ...]) -> Array:
+        info = self._find(self._names.tensor(name), shape)
+        if info.type != GGMLQuantizationType.I32:
+            raise CheckpointError(f"tensor {info.name} is {info.type.name}, where I32 is needed")
+        if not self._header.files:
+            return np.zeros(shape, np.int64)
+        file = self._header.files[info.part]
+        return file.map(info.start, np.dtype(np.int32), shape).astype(np.int64)
 
     def matrix(
         self, module: str, rows: int, columns: int, *, bias: bool = False, only: Share | None = None
     ) -> Weight:
-        name, expert = self._locate(module)
-        count = 1 if expert is None else self.config.get("num_local_experts", 0)
-        if expert is None:
-            info = self._find(f"{name}.weight", (rows, columns))
-        else:
-            stack = self._find(f"{name}.weight", (count, rows, columns))
-            start = stack.start + expert * stack.size // count
-            info = replace(stack, shape=(rows, columns), start=start)
-        layout = self._qwen35 if self._qwen35 and self._qwen35.reorders(name) else None
+        place = self._names.module(module)
+        layer, _, part = place.name.rpartition(".")
+        if part == "attn_kv_b" and f"{layer}.attn_k_b.weight" in self._header.tensors:
+            return self._join_up_projection(layer, columns)
+        if part in ("ssm_beta", "ssm_alpha") and f"{layer}.ssm_ba.weight" in self._header.tensors:
+            # Qwen3-Next stores the rows of b, and then those of a, for each key head.
+            both = self._stored(Place(f"{layer}.ssm_ba"), 2 * rows, columns, slice(0, 2 * rows))
+            order = np.arange(2 * rows).reshape(self.config["linear_num_key_heads"], 2, -1)
+            return take_rows(both, order[:, int(part == "ssm_alpha")].ravel())
+        layout = self._qwen35 if self._qwen35 and self._qwen35.reorders(place.name) else None
         own = only.rows if only and not layout else slice(0, rows)  # a row's blocks are read whole
-        start = info.start + own.start * info.size // rows
-        info = replace(info, shape=(own.stop - own.start, columns), start=start)
+        weight = self._stored(place, rows, columns, own, bias=bias)
+        if not self._has_values:
+            return weight
+        if part in ("attn_q", "attn_k") and self._architecture.pairs_neighbours:
+            pairs = np.arange(weight.shape[0]).reshape(-1, self.config["head_dim"] // 2, 2)
+            weight = take_rows(weight, pairs.transpose(0, 2, 1).ravel())
+        return layout.restore_matrix(place.name, weight) if layout else weight
+
+    def _stored(
+        self, place: Place, rows: int, columns: int, own: slice, *, bias: bool = False
+    ) -> Weight:
+        """Read the rows `own` of a matrix in their stored order, with its scale and its bias."""
+        name, expert, tensors = place.name, place.expert or 0, self._header.tensors
+        count = 1 if place.expert is None else self.config.get("num_local_experts", 0)
+        each = rows if place.half is None else 2 * rows
+        stack = self._find(f"{name}.weight", (count, each, columns))
+        first = expert * each + (place.half or 0) * rows + own.start
+        start = stack.start + first * stack.size // (count * each)
+        info = replace(stack, shape=(own.stop - own.start, columns), start=start)
         if not self._has_values:
             return _placeholder(info)
         weight = self._read(info)
-        if f"{name}.scale" in self._header.tensors:
-            if not np.isfinite(factor := self._floats(f"{name}.scale", count)[expert or 0]):
+        # Gemma 4 applies these two itself, the first to the router's input.
+        is_own = self._keys.architecture == "gemma4" and name.endswith(("gate_inp", "down_exps"))
+        if f"{name}.scale" in tensors and not is_own:
+            if not np.isfinite(factor := self._floats(f"{name}.scale", count)[expert]):
                 raise CheckpointError(f"tensor {name}.scale holds a scale that is not finite")
             weight = scaled(weight, factor)
-        if bias or f"{name}.bias" in self._header.tensors:
-            weight = replace(weight, bias=self._floats(f"{name}.bias", rows)[own])
-        if name.endswith(("attn_q", "attn_k")) and self.config["model_type"] in _PAIRS_NEIGHBOURS:
-            pairs = np.arange(info.shape[0]).reshape(-1, self.config["head_dim"] // 2, 2)
-            weight = take_rows(weight, pairs.transpose(0, 2, 1).ravel())
-        return layout.restore_matrix(name, weight) if layout else weight
+        if bias or f"{name}.bias" in tensors:
+            biases = self._floats(f"{name}.bias", count, each).ravel()
+            weight = replace(weight, bias=biases[first : first + info.shape[0]])
+        return weight
 
-    def _locate(self, module: str) -> tuple[str, int | None]:
-        """Return the GGUF name of `module`, and the expert's index if that names a stack."""
-        module = module.replace("mtp.layers.0", f"model.layers.{self._mtp_layer}")
-        if not (in_layer := _LAYER.fullmatch(module)):
-            return self._names.get(module, module), None
-        layer, rest = in_layer.groups()
-        if not (in_expert := _EXPERT.fullmatch(rest)):
-            return f"blk.{layer}.{self._names.get(rest, rest)}", None
-        expert, part = in_expert.groups()
-        apart = f"blk.{layer}.ffn_{part}.{expert}"  # as the first Mixtral files had them
-        if f"{apart}.weight" in self._header.tensors:
-            return apart, None
-        return f"blk.{layer}.ffn_{part}_exps", int(expert)
+    def _join_up_projection(self, layer: str, rank: int) -> Dense:
+        """Rebuild `kv_b_proj` from its stack for keys, which is transposed, and that for values."""
+        heads = self.config["num_attention_heads"]
+        keys = self._floats(
+            f"{layer}.attn_k_b.weight", heads, rank, self.config["qk_nope_head_dim"]
+        )
+        values = self._floats(f"{layer}.attn_v_b.weight", heads, self.config["v_head_dim"], rank)
+        self._usage.skip(f"{layer}.attn_kv_b")  # some files keep the original too
+        return Dense(np.concatenate([keys.mT, values], axis=1).reshape(-1, rank))
+
+    def _read_rope_tables(self) -> None:
+        rope = self.config["rope_scaling"] or self.config["rope_parameters"]["full_attention"]
+        rotated = int(self.config["head_dim"] * self.config.get("partial_rotary_factor", 1))
+        for name, key in _ROPE_TABLES.items():
+            if name in self._header.tensors:
+                rope[key] = self._floats(name, rotated // 2).tolist()
 
     def _find(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
         if (info := self._header.tensors.get(name)) is None:
             raise CheckpointError(f"tensor {name} is missing from {self._header.path}")
-        if [n for n in info.shape if n != 1] != [n for n in shape if n != 1]:  # GGUF may drop ones
+        stored, needed = ([n for n in each if n != 1] for each in (info.shape, shape))
+        # GGUF may drop axes of one, and it stores the norm of a Mamba layer by group.
+        if stored != needed and not (
+            name.endswith("ssm_norm.weight") and [math.prod(stored)] == needed
+        ):
             raise CheckpointError(
-                f"tensor {name} has shape {list(info.shape)}, but the metadata needs {list(shape)}"
+                f"tensor {name} has shape {list(info.shape)}, but the metadata needs {needed}"
             )
         self._usage.note(name)
         return replace(info, shape=shape)

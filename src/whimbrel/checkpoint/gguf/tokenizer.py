@@ -7,6 +7,7 @@ from gguf import TokenType
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.gguf.header import Header
+from whimbrel.checkpoint.tiktoken_file import SPLIT_PATTERN as KIMI_PATTERN
 from whimbrel.core.errors import CheckpointError
 
 
@@ -35,6 +36,22 @@ _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
     rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 )
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?|\p{{N}}{{1,3}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+)
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}",
+)
+# DeepSeek-V2's words are of letters that have a case, less a few blocks of them.
+_CASED = (
+    r"\s?[\p{LC}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8f}\x{2d00}-\x{2d2d}"
+    r"\x{a790}-\x{a7fa}\x{ab30}-\x{ab68}\x{10570}-\x{105bc}\x{16e40}-\x{1df2a}]]+"
+)
+_MARKS = r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+"
 _CJK = r"[\x{4e00}-\x{9fa5}\x{0800}-\x{4e00}\x{ac00}-\x{d7ff}]+"
 _SPLITTERS = {
     name: splitter
@@ -46,7 +63,14 @@ _SPLITTERS = {
         "dbrx smaug-bpe": _Splitter((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen": _Splitter((rf"{_WORDS}|\p{{N}}|{_SIGNS}",), composes=True),
         "qwen35": _Splitter((_QWEN35,), composes=True),
-        "tekken": _Splitter((_TEKKEN,), whole_words=True, adds_bos=True),
+        "glm4 glm5": _Splitter((_LLAMA3,), whole_words=True),
+        "gpt-4o llama4": _Splitter((_GPT4O,), whole_words=True),
+        "minimax-m2": _Splitter((_GPT4O,), composes=True),
+        "tiny_aya": _Splitter((r"\d{1,3}(?=(?:\d{3})*\b)", _GPT4O)),
+        "kimi-k2": _Splitter((KIMI_PATTERN,), whole_words=True),
+        "deepseek-v3": _Splitter(_DEEPSEEK_V3),
+        "deepseek-llm": _Splitter((r"[\r\n]", _CASED, _MARKS, r"\s+$", _CJK, r"\p{N}+")),
+        "tekken pixtral": _Splitter((_TEKKEN,), whole_words=True, adds_bos=True),
         "deepseek-coder": _Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     }.items()
     for name in names.split()
@@ -56,7 +80,12 @@ _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False,
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _SPECIAL_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 # GGUF keeps one EOS where generation_config.json had several, so the others go by their text.
-_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
+_ENDS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<|eot|>", "<|eom|>"),  # Llama 4
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
+    *("<|return|>", "<|call|>"),  # gpt-oss
+}
 
 
 class Vocabulary:
@@ -69,7 +98,12 @@ class Vocabulary:
     def end_tokens(self) -> list[int]:
         named = [self._special(name) for name in ("eos", "eot", "eom")]
         found = [token for token in self._added if self._tokens[token] in _ENDS]
-        return sorted({token for token in named + found if token is not None})
+        ends = {token for token in named + found if token is not None}
+        if any(
+            self._tokens[token] == "<|return|>" for token in ends
+        ):  # a reply has several <|end|>
+            return sorted(token for token in ends if self._tokens[token] != "<|end|>")
+        return sorted(ends)
 
     def config(self) -> Json:
         """Return the special tokens and chat templates, as in tokenizer_config.json."""
@@ -91,15 +125,18 @@ class Vocabulary:
         model = self._header.get("tokenizer.ggml.model", str, "none")
         if model in ("none", "no_vocab") or not self._tokens:
             return None
-        if model not in ("gpt2", "llama"):
+        if model not in ("gpt2", "llama", "gemma4"):
             raise CheckpointError(f"tokenizer.ggml.model {model!r} is not supported")
         ids = {text: token for token, text in enumerate(self._tokens)}
         parts = self._byte_level() if model == "gpt2" else self._sentencepiece(ids)
         parts["model"] |= {"type": "BPE", "vocab": ids}
         plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        # Phi-3's tokens swallow the white space after them, for which GGUF has no flag.
+        is_phi3 = model == "llama" and self._header.get("general.architecture", str) == "phi3"
         parts["added_tokens"] = [
             {"id": token, "content": self._tokens[token], "special": kind != TokenType.USER_DEFINED}
             | plain
+            | {"rstrip": is_phi3 and self._tokens[token] not in ("<unk>", "<s>", "<|endoftext|>")}
             for token, kind in self._added.items()
         ]
         return msgspec.json.encode(parts).decode()
@@ -130,16 +167,11 @@ class Vocabulary:
         }
 
     def _sentencepiece(self, ids: dict[str, int]) -> Json:
-        """Express SentencePiece as BPE, with the merges ranked by their results' scores."""
-        scores = self._per_token("scores", 0)
-        ranked = sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))
-        merges = [
-            (text[:cut], text[cut:])
-            for text in ranked
-            if ids[text] not in self._added
-            for cut in range(len(text) - 1, 0, -1)
-            if text[:cut] in ids and text[cut:] in ids
-        ]
+        """Express SentencePiece as BPE."""
+        is_ranked = self._header.get("tokenizer.ggml.model", str) == "gemma4"
+        merges = (
+            self._header.get("tokenizer.ggml.merges", list[str]) if is_ranked else self._merges(ids)
+        )
         encode: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
         decode: list[Json] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
         decode += [{"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -153,6 +185,18 @@ class Vocabulary:
             "post_processor": self._frame(adds_bos=True),
             "decoder": {"type": "Sequence", "decoders": decode},
         }
+
+    def _merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """List every way to join two tokens, ranked by the result's score."""
+        scores = self._per_token("scores", 0)
+        ranked = sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))
+        return [
+            (text[:cut], text[cut:])
+            for text in ranked
+            if ids[text] not in self._added
+            for cut in range(len(text) - 1, 0, -1)
+            if text[:cut] in ids and text[cut:] in ids
+        ]
 
     def _frame(self, adds_bos: bool) -> Json:
         """Build the post-processor that adds BOS and EOS around a text."""

@@ -1,0 +1,48 @@
+"""Each family's GGUF layout, against the model in transformers that it was converted from."""
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.converted import CASES, converted
+from tests.support.engine import assert_matches, open_engine, random_prompt, run
+from tests.support.gguf_file import write
+from tests.support.tiny import oracle_logprobs
+from whimbrel.checkpoint import open_checkpoint
+from whimbrel.core.errors import CheckpointError
+
+
+def check(path, oracle):
+    engine, prompt = open_engine(path, device="cpu", max_model_len=80), random_prompt(70)
+    (answer,) = run(engine, [prompt], max_tokens=1, logprobs=1, prompt_logprobs=1)
+    assert_matches(prompt, answer, oracle_logprobs(oracle, prompt + answer.tokens), 1e-3)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_family(tmp_path, case):
+    check(*converted(case, tmp_path))
+
+
+def test_experts_with_gate_and_up_in_one_stack(tmp_path):
+    def fuse(tensors):
+        halves = [tensors.pop(f"blk.1.ffn_{part}_exps.weight") for part in ("gate", "up")]
+        tensors["blk.1.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
+
+    check(*converted("glm4_moe", tmp_path, fuse))
+
+
+def test_latent_attention_with_its_up_projection_whole(tmp_path):
+    def join(tensors):
+        for layer in range(2):
+            keys, values = (tensors.pop(f"blk.{layer}.attn_{part}_b.weight") for part in "kv")
+            whole = np.concatenate([keys.mT, values], axis=1)
+            tensors[f"blk.{layer}.attn_kv_b.weight"] = np.concatenate(whole)
+
+    check(*converted("deepseek_v2", tmp_path, join))
+
+
+@pytest.mark.parametrize(("architecture", "cause"), [("clip", "mmproj"), ("rwkv7", "'rwkv7'")])
+def test_other_architectures_are_refused_by_name(tmp_path, architecture, cause):
+    write(gguf.GGUFWriter(tmp_path / "model.gguf", architecture))
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(str(tmp_path / "model.gguf"))
