@@ -122,7 +122,11 @@ WHIMBREL_INLINE V min(V a, V b) {
 
 template <int Distance, class V, int... Lane>
 WHIMBREL_INLINE V swap_lanes(V x, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__) || __GNUC__ >= 12
   return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Ints{(Lane ^ Distance)...});
+#endif
 }
 
 template <int Distance, class V>
