@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from cpu_random import SHAPES, write_random
 
 from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.hub import locate
@@ -40,12 +41,14 @@ _FAMILIES = {
 
 
 def gguf_file(model: str, kind: str) -> Path:
-    """`kind` is bf16, q8_0, q4_0 or q4_k_m. The plain types cover the head too, for most speed."""
+    """`kind` is q4_k_m, or a type such as bf16 or iq4_xs that covers the head too, for speed."""
     path = CACHE / f"{Path(model).name}-{kind}.gguf"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(".part")
-        if kind == "bf16":
+        if model in SHAPES:
+            write_random(SHAPES[model], kind, draft)
+        elif kind == "bf16":
             _export(FolderCheckpoint(locate(model)), draft)
         else:
             _quantize(gguf_file(model, "bf16"), kind, draft)
@@ -57,7 +60,8 @@ def _quantize(source: Path, kind: str, target: Path) -> None:
     import llama_cpp
 
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+    mix = "Q4_K_S" if kind == "q4_k" else kind.upper()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}")
     options.pure = kind != "q4_k_m"
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)) != 0:
         raise RuntimeError(f"llama.cpp could not turn {source} into {kind}")

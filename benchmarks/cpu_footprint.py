@@ -105,7 +105,7 @@ def main() -> None:
         source = whimbrel_source(name, form, options.awq)
         report_memory(*source)
         if not options.memory_only:
-            report_launch(*source, gguf_file(MODELS[name], FILES[form]))
+            report_launch(*source, gguf_file(MODELS[name], FILES[form][0]))
             report_contention(*source)
 
 
