@@ -152,7 +152,7 @@ def test_a_multimodal_checkpoint_runs_its_text_model(tmp_path):
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
     with (
         LLM(tmp_path, chat_template="{{ messages }}") as llm,
-        pytest.raises(WhimbrelError, match="'image_url' is not supported, only text"),
+        pytest.raises(WhimbrelError, match=r"'image_url' is not supported: .* only text"),
     ):
         llm.chat([message])
 

@@ -198,6 +198,14 @@ def asking(*content):
     return [{"role": "user", "content": parts}]
 
 
+def scores(result):
+    """Each choice's tokens and logprobs, for comparing bit for bit."""
+    return [
+        (list(it.token_ids), [{id: s.logprob for id, s in row.items()} for row in it.logprobs])
+        for it in result.outputs
+    ]
+
+
 def check_family(oracle, tolerance=1e-3, **flags):
     """Compare with transformers on a wide and a tall image in one prompt: cold, then on a hit."""
     images = [picture(75, 41), picture(30, 50, seed=1)]

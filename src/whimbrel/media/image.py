@@ -14,6 +14,7 @@ from whimbrel.core.memory import MIB, reserved
 
 MAX_BYTES = 32 * MIB
 MAX_PIXELS = 2**26
+MAX_SIDE = 2**15  # resizing takes memory by the side, even for a line one pixel wide
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _BYTES_PER_PIXEL = 4  # in Pillow, for RGB too
@@ -44,9 +45,9 @@ def decoded(given: Any) -> Iterator[Image.Image]:
     """
     with _errors_named():
         image = _opened(given)
-    if not 0 < (pixels := image.width * image.height) <= MAX_PIXELS:
-        size = f"{image.width} × {image.height}"
-        raise ImageError(f"has {size} pixels; it must have from 1 to {MAX_PIXELS:,}")
+    if not 0 < (pixels := image.width * image.height) <= MAX_PIXELS or max(image.size) > MAX_SIDE:
+        limits = f"from 1 to {MAX_PIXELS:,}, and up to {MAX_SIDE:,} on a side"
+        raise ImageError(f"has {image.width} × {image.height} pixels; it may have {limits}")
     copies = 3 if image.mode == "RGB" else 5
     with reserved(copies * _BYTES_PER_PIXEL * pixels, "decoding an image"):
         with _errors_named():

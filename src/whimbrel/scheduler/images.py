@@ -24,13 +24,16 @@ class ImageCache:
     """The images whose features the runner holds, least recently used first.
 
     One image is encoded at a time, when a prefill reaches it. Steps run in order, so features
-    count as cached once their last piece is planned, and only the newest plan keeps them there.
+    count as cached once their last piece is planned.
     """
 
     def __init__(self, capacity: ImageCapacity, *, prefix_cache: bool) -> None:
         self._capacity, self._prefix_cache = capacity, prefix_cache
         self._tokens: OrderedDict[bytes, int] = OrderedDict()
         self._current: _Progress | None = None
+        # Running prefills keep the features that they have reached, until they pass that `end`.
+        # Otherwise two that take turns could evict each other's for ever.
+        self._holds: set[tuple[Sequence, int, bytes]] = set()
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         """The most tokens, up to `limit`, after which a prefill can resume."""
@@ -60,6 +63,11 @@ class ImageCache:
 
     def _encode_ahead(self, sequence: Sequence, plan: StepPlan) -> int:
         """Encode what the budget allows, and return the first token that then lacks features."""
+        self._holds = {
+            (holder, end, key)
+            for holder, end, key in self._holds
+            if holder.status == "running" and holder.planned < end
+        }
         start = sequence.planned
         for span in sequence.request.media:
             if span.end <= start:
@@ -70,6 +78,7 @@ class ImageCache:
             if span.start >= start + reach or not self._encode(sequence, span, key, plan):
                 return max(span.start, start)
             self._tokens.move_to_end(key)
+            self._holds.add((sequence, span.end, key))
             plan.image_keys[sequence.request.id, span.digest] = key
         return len(sequence.tokens)
 
@@ -82,7 +91,7 @@ class ImageCache:
         while key not in self._tokens:
             current, kept = self._current, None
             if current is None or (current.sequence.status == "ended" and current.key != key):
-                if plan.budget <= 0 or not self._make_room(span.end - span.start, plan):
+                if plan.budget <= 0 or not self._make_room(span.end - span.start):
                     return False
                 cost = self._capacity.cost(span.end - span.start)
                 current, kept = _Progress(sequence, span, key, cost), frozenset(self._tokens)
@@ -92,18 +101,20 @@ class ImageCache:
             current.spent += spent
             plan.budget -= spent
             if current.key == key:
-                current.sequence = sequence
+                current.sequence, current.span = sequence, span
             owner, share = current.sequence.request.id, current.spent / current.cost
             plan.encodings.append(Encoding(owner, current.span, current.key, share, kept))
             self._current = current if share < 1 else None
             if share == 1:
                 self._tokens[current.key] = current.span.end - current.span.start
+                if current.sequence.status == "running":
+                    self._holds.add((current.sequence, current.span.end, current.key))
         return True
 
-    def _make_room(self, tokens: int, plan: StepPlan) -> bool:
-        """Evict features that `plan` does not read, until there is room for so many tokens."""
+    def _make_room(self, tokens: int) -> bool:
+        """Evict features that nothing holds, until there is room for so many tokens."""
         excess = sum(self._tokens.values()) + tokens - self._capacity.tokens
-        needed = set(plan.image_keys.values())
+        needed = {key for *_, key in self._holds}
         for key in [key for key in self._tokens if key not in needed]:
             if excess > 0:
                 excess -= self._tokens.pop(key)

@@ -93,12 +93,14 @@ class Tower:
         queries = ops.zeros((patches, self.heads[0] * self.head_dim), ops.activation_dtype)
         places = _patch_places(order, tile.columns, self.config.merge)
         cos_sin, targets = self._rope_table(places), ops.upload(order.astype(np.int32))
-        for rows in pieces:
-            ops.tensor.put_rows(self.embed(self._patches(tile, places[rows])), residual[rows])
-            yield 0.0
 
         work = [self.work(max(groups[layer.windowed])) for layer in self.layers]
-        done, total, first_pass = 0, patches * sum(work), self.work(0) // 4
+        first_pass = self.work(0) // 4  # of a layer, and about the work of the embedding too
+        done, total = 0, patches * (first_pass + sum(work))
+        for rows in pieces:
+            ops.tensor.put_rows(self.embed(self._patches(tile, places[rows])), residual[rows])
+            done += (rows.stop - rows.start) * first_pass
+            yield done / total
         for index, layer in enumerate(self.layers):
             passes = list(zip(pieces, batches[layer.windowed], strict=True))
             for rows, batch in passes:
