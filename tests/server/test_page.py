@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.serving import serving
+from tests.support.vision import encoded, picture
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -70,6 +71,28 @@ def test_html_stays_text_and_reasoning_stands_apart(page, actor):
     expect(page.get_by_text("Two and two.")).to_be_hidden()
     page.get_by_text("Reasoning").last.click()
     expect(page.get_by_text("Two and two.")).to_be_visible()
+
+
+def test_images_are_sent_shown_and_kept(page, vision):
+    def file(name, data):
+        return {"name": name, "mimeType": "image/png", "buffer": data}
+
+    small, large = encoded(picture(64, 32)), encoded(picture(2400, 1200), compress_level=0)
+    with serving(vision("qwen3_vl").folder, "--threads=1") as server:
+        page.goto(server.url)
+        expect(page.get_by_role("button", name="Add image")).to_be_visible()
+        page.locator("#files").set_input_files(file("notes.png", b"text"))
+        expect(page.get_by_role("alert")).to_contain_text("notes.png is not an image")
+        page.locator("#files").set_input_files([file("a.png", it) for it in (small, small, large)])
+        expect(page.get_by_label("Remove this image")).to_have_count(3)
+        page.get_by_label("Remove this image").first.click()
+        page.get_by_label("Max tokens").fill("2")
+        say(page, "Hi")
+        tokens = len("user:Hi.assistant:") + (32 + 2) + (36 + 2)
+        expect(page.locator("#cached")).to_have_text(f"0 of {tokens} tokens")
+        page.reload()
+        expect(page.locator(".user img")).to_have_count(2)
+        expect(page.locator(".user img").last).to_have_js_property("naturalWidth", 2048)
 
 
 def test_stop_frees_the_engine(page, actor):

@@ -35,6 +35,7 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         "created": int(time.time()),
         "owned_by": "whimbrel",
         "max_model_len": service.engine.limits.context,
+        "reads_images": service.processor.images.is_on,
         "interactive_defaults": interactive_defaults(service.processor.defaults),  # for the page
     }
 

@@ -11,7 +11,7 @@ def assemble() -> tuple[str, str]:
     """The HTML, and a content security policy under which only our own script can run."""
     html, style, *scripts = (
         (files(__name__) / name).read_text("utf-8")
-        for name in ("index.html", "style.css", "markdown.js", "saved.js", "chat.js")
+        for name in ("index.html", "style.css", "markdown.js", "saved.js", "images.js", "chat.js")
     )
     script = "\n".join(['"use strict";', *scripts])
     html = html.replace("<style></style>", f"<style>{style}</style>")

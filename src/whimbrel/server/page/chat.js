@@ -36,15 +36,15 @@ async function* chunks(response) {
   }
 }
 
-function request(turns, question) {
+function request(turns, latest) {
   const system = $("system").value.trim();
   const messages = turns.flatMap((turn) => [
-    { role: "user", content: turn.question },
+    { role: "user", content: questionContent(turn) },
     { role: "assistant", content: turn.answer },
   ]);
   if (system) messages.unshift({ role: "system", content: system });
   const body = {
-    messages: [...messages, { role: "user", content: question }],
+    messages: [...messages, { role: "user", content: questionContent(latest) }],
     stream: true,
     stream_options: { include_usage: true, continuous_usage_stats: true },
     ...defaults,
@@ -70,7 +70,8 @@ function showTurn(turn) {
   const div = (className, ...children) => element("div", { className }, children);
   const [reasoning, answer, note] = ["reasoning", "answer", "note"].map((it) => div(it));
   const fold = element("details", {}, [element("summary", {}, ["Reasoning"]), reasoning]);
-  $("log").append(div("turn user", turn.question), div("turn assistant", fold, answer, note));
+  const asked = div("turn user", ...(turn.images ?? []).map(thumbnail), turn.question);
+  $("log").append(asked, div("turn assistant", fold, answer, note));
   function draw() {
     fold.hidden = !turn.reasoning.trim();
     showMarkdown(reasoning, turn.reasoning);
@@ -153,10 +154,10 @@ function showFigures(samples, usage) {
   $("line").setAttribute("points", points.join(" "));
 }
 
-async function ask(question) {
+async function ask(question, images) {
   const [log, owner] = [$("log"), conversation];
-  const options = { method: "POST", body: request(owner.turns, question), signal: running.signal };
-  const turn = { question, reasoning: "", answer: "", note: "" };
+  const turn = { question, images, reasoning: "", answer: "", note: "" };
+  const options = { method: "POST", body: request(owner.turns, turn), signal: running.signal };
   function saveAsStopped() {
     turn.note = "Stopped.";
     save(owner);
@@ -199,6 +200,7 @@ async function ask(question) {
     // Nothing came of it, so the question goes back to be sent again.
     owner.turns.pop();
     $("prompt").value ||= question;
+    attach([...images, ...attached]);
     if (owner === conversation) [...log.children].slice(-2).forEach((node) => node.remove());
   }
   save(owner);
@@ -214,6 +216,7 @@ async function showModel() {
   try {
     const [model] = (await (await call("v1/models")).json()).data;
     $("model").textContent = model.id;
+    $("attach").hidden = !model.reads_images;
     defaults = model.interactive_defaults;
     for (const [name, value] of Object.entries(defaults)) {
       $("settings").elements[name].placeholder = value;
@@ -228,11 +231,13 @@ $("composer").addEventListener("submit", async (event) => {
   event.preventDefault();
   const question = $("prompt").value.trim();
   if (running || !question || !$("settings").reportValidity()) return;
+  const images = attached;
   $("prompt").value = "";
+  attach([]);
   showError(null);
   setRunning(new AbortController());
   if (!defaults) await showModel();
-  await ask(question);
+  await ask(question, images);
   setRunning(null);
 });
 $("prompt").addEventListener("keydown", (event) => {
@@ -240,6 +245,14 @@ $("prompt").addEventListener("keydown", (event) => {
     event.preventDefault();
     $("composer").requestSubmit();
   }
+});
+$("attach").addEventListener("click", () => $("files").click());
+$("files").addEventListener("change", async ({ target }) => {
+  await attachFiles(target.files).catch(showError);
+  target.value = ""; // so that the same file can be chosen again
+});
+$("prompt").addEventListener("paste", ({ clipboardData }) => {
+  if (!$("attach").hidden) attachFiles(clipboardData.files).catch(showError);
 });
 $("stop").addEventListener("click", () => running?.abort());
 $("clear").addEventListener("click", () => switchTo(newConversation()));

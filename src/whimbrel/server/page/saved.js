@@ -1,5 +1,6 @@
 // Keeps conversations in the browser's storage. Each has its own key, so tabs do not overwrite
-// each other's. Its fields are `version`, `id`, `changed`, `settings` and `turns`.
+// each other's. Its fields are `version`, `id`, `changed`, `settings` and `turns`. A turn may have
+// `images`.
 
 const SAVED = { prefix: "whimbrel:chat:", current: "whimbrel:current", version: 1 };
 
