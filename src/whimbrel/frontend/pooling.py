@@ -74,7 +74,8 @@ class PoolingJob(Job):
     def scores(self) -> Array:
         """Return float32 `[pairs]`."""
         vectors, count = self.vectors(), self.queries
-        return (vectors[:count] * vectors[count:] if count else vectors).sum(axis=1)
+        scores: Array = (vectors[:count] * vectors[count:] if count else vectors).sum(axis=1)
+        return scores
 
 
 class PoolingProcessor:

@@ -2,13 +2,14 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.request import Limits
-from whimbrel.core.settings import EngineSettings
+from whimbrel.core.settings import Capacity, EngineSettings
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.checks import checked_loading
 from whimbrel.layers.scope import Scope
@@ -71,6 +72,7 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     seconds = time.perf_counter() - started
     logger.info("weights: loaded in %.2f s (%s, %s)", seconds, form, ops.description)
 
+    new_runner: Callable[[Capacity], Runner]
     new_runner = partial(Runner, model, scope, vocab_size=config.vocab_size, vision=images.vision)
     if isinstance(model, PoolingModel):
         new_runner = partial(PoolingRunner, model, scope)

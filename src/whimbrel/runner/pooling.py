@@ -23,7 +23,8 @@ class PoolingRunner(Runner):
     def __init__(self, model: PoolingModel, scope: Scope, capacity: Capacity) -> None:
         super().__init__(model, scope, capacity, vocab_size=1)
         self._states, self._pooler = model.states, model.pooler
-        self._only_row = {("cls",): "first", ("lasttoken",): "last"}.get(tuple(model.pooler.modes))
+        first, *others = model.pooler.modes
+        self._only_row = None if others else {"cls": "first", "lasttoken": "last"}.get(first)
         self._types = scope.ops.zeros((capacity.largest_step,), np.int32)
         self._rows = scope.ops.zeros((capacity.max_num_seqs,), np.int32)
 

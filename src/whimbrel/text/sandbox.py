@@ -56,7 +56,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             _rendering.deadline = float("inf")
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         """Join the output of the template, or of one of its macros."""
         kept, length = [], 0
         for piece in pieces:

@@ -157,7 +157,7 @@ def read_config(header: Header) -> Json:
     width, heads = max(keys.per_layer("feed_forward_length", 0)), config["num_attention_heads"]
     config["intermediate_size"] = width or config.get("moe_intermediate_size")
     config["num_key_value_heads"] = max(keys.per_layer("attention.head_count_kv", 0)) or heads
-    head_dim = config.setdefault("head_dim", config["hidden_size"] // heads)
+    head_dim: Any = config.setdefault("head_dim", config["hidden_size"] // heads)
     config |= architecture.read(keys, config)
     _check_unread_keys(header, keys.architecture, head_dim)
     return config

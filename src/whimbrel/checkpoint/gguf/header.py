@@ -46,9 +46,9 @@ class Header:
         self.path = path
         self.files: list[CheckpointFile] = []  # none if the model is not downloaded
         self.keys_read: set[str] = set()
-        if data[:8] == b"version ":
+        if bytes(data[:8]) == b"version ":
             raise CheckpointError(f"{path} is only a Git LFS pointer, so run `git lfs pull`")
-        if data[:4] != b"GGUF":
+        if bytes(data[:4]) != b"GGUF":
             raise CheckpointError(f"{path} is neither a checkpoint folder nor a GGUF file")
         try:
             self._parse(_Cursor(data, 4))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from whimbrel.checkpoint.file import CheckpointFile, RemoteFile
-from whimbrel.checkpoint.gguf.header import CutHeaderError, Header
+from whimbrel.checkpoint.gguf.header import CutHeaderError, Header, TensorInfo
 from whimbrel.checkpoint.gguf_names import part_names
 from whimbrel.core.errors import CheckpointError
 
@@ -70,7 +70,8 @@ def _fetch_part(file: RemoteFile) -> Header:
 
 def _joined(parts: list[Header]) -> Header:
     """Add the tensors and files of the other parts to the first, which has the model's keys."""
-    first, tensors = parts[0], {}
+    first = parts[0]
+    tensors: dict[str, TensorInfo] = {}
     total = first.get("split.tensors.count", int)
     for number, part in enumerate(parts):
         found = [part.get(f"split.{key}", int) for key in ("no", "count", "tensors.count")]
