@@ -46,7 +46,7 @@ def test_two_large_jobs_settle_at_equal_shares():
 @pytest.mark.parametrize(("job", "chunk"), [(1, 15), (2, 3)])
 def test_prefill_is_limited_only_while_another_job_decodes(job, chunk):
     simulation = Simulation(sizes())
-    simulation.scheduler.prefill_limit = 3
+    simulation.scheduler.limit_prefill(3)
     simulation.add([1] * 16, job=1, **LONG)
     assert simulation.step().chunks.lengths == [16]
     simulation.add([2] * 40, job=job)
@@ -55,7 +55,7 @@ def test_prefill_is_limited_only_while_another_job_decodes(job, chunk):
 
 def test_prefill_is_limited_while_another_replica_decodes():
     simulation = Simulation(sizes())
-    simulation.scheduler.prefill_limit, simulation.scheduler.others_decode = 3, True
+    simulation.scheduler.limit_prefill(3, others_decode=True)
     simulation.add([1] * 16)
     assert simulation.step().chunks.lengths == [3]
 

@@ -59,7 +59,7 @@ def test_a_tiny_pool_with_cancellations(groups, seed, steps_ahead):
             victim = rng.choice([r for r in requests if r.id in simulation.scheduler] or requests)
             simulation.scheduler.cancel(victim.id)
             cancelled.setdefault(victim.id, len(simulation.updates[victim.id]))
-        simulation.scheduler.prefill_limit = rng.choice([2, 16])
+        simulation.scheduler.limit_prefill(rng.choice([2, 16]))
         simulation.step(fails=rng.random() < 0.01)
         for id in simulation.blamed:
             cancelled.setdefault(id, len(simulation.updates[id]))

@@ -89,7 +89,7 @@ class Engine:
 
     def limit_prefill(self, tokens: int, others_decode: bool = False) -> None:
         """Set the most prompt tokens of a step in which other jobs, or other replicas, decode."""
-        self._scheduler.prefill_limit, self._scheduler.others_decode = tokens, others_decode
+        self._scheduler.limit_prefill(tokens, others_decode)
 
     def step(self) -> list[EngineOutput]:
         """Launch the next step, and return what the oldest one in flight produced.

@@ -4,14 +4,14 @@ import math
 import time
 from collections.abc import Iterable
 from itertools import repeat
-from operator import add, attrgetter
+from operator import add
 
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import Capacity
-from whimbrel.core.step import NOT_FINITE, PENDING, GroupPlan, NewRequest, StepPlan, StepResult
-from whimbrel.scheduler.groups import build_groups
+from whimbrel.core.step import NOT_FINITE, PENDING, GroupPlan, StepPlan, StepResult
+from whimbrel.scheduler.admission import Admission, Chunk
+from whimbrel.scheduler.caches import Caches
 from whimbrel.scheduler.hashing import PromptHasher
-from whimbrel.scheduler.images import ImageCache
 from whimbrel.scheduler.sequence import Sequence
 from whimbrel.scheduler.waiting import WaitingQueue
 
@@ -20,8 +20,6 @@ _NOT_FINITE_ERROR = (
     "pass 65,504 and need --dtype bfloat16"
 )
 _MOST_STRIKES = 3
-
-_Chunk = tuple[Sequence, int]  # with the number of its tokens that run
 
 
 class Scheduler:
@@ -38,22 +36,15 @@ class Scheduler:
         prefix_cache: bool,
         max_loras: int = 1,
     ) -> None:
-        prefix_cache = prefix_cache and not capacity.whole_prompts
-        self._capacity, self._end_tokens, self._prefix_cache = capacity, end_tokens, prefix_cache
-        self._max_loras = max_loras
-        self.groups = build_groups(capacity, prefix_cache=prefix_cache)
-        self._images = capacity.images and ImageCache(capacity.images, prefix_cache=prefix_cache)
+        self._capacity, self._end_tokens = capacity, end_tokens
+        self._caches = Caches(capacity, prefix_cache=prefix_cache)
+        self.groups = self._caches.groups
         self._hash_prompt = PromptHasher(capacity.page_size)
-        self._free_indices = list(reversed(range(capacity.max_num_seqs)))
         self._sequences: dict[int, Sequence] = {}  # until they end and their last step retires
         self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # oldest first
+        self._admission = Admission(capacity, self._caches, self._waiting, self._running, max_loras)
         self._preemptions = self._verified = self._accepted = 0
-        self.prefill_limit = capacity.step_tokens  # tokens in a step, while other jobs decode
-        self.others_decode = False  # in other replicas, which wait for this one's steps
-        self._lacks_room = False  # for the next waiting sequence
-        self._short_first = False  # true in every other step beside a long prefill
-        self._single_prefills = 0  # steps that take only one prefill, to find a failure's cause
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._sequences
@@ -98,6 +89,9 @@ class Scheduler:
         if sequence := self._sequences.get(request_id):
             sequence.is_held = is_held
 
+    def limit_prefill(self, tokens: int, others_decode: bool = False) -> None:
+        self._admission.prefill_limit, self._admission.others_decode = tokens, others_decode
+
     def cancel(self, request_id: int) -> None:
         sequence = self._sequences.get(request_id)
         if sequence is not None and sequence.status != "ended":
@@ -105,7 +99,7 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         """The next step. It is empty if nothing can run until a step in flight retires."""
-        greedy = self._lacks_room and self._waiting.over_share(self._running)
+        greedy = self._admission.over_share()
         if greedy and not self._preempt(greedy):
             return StepPlan()
         groups = {it.kind: GroupPlan(it.table_updates, it.page_copies) for it in self.groups}
@@ -124,7 +118,7 @@ class Scheduler:
         plan.budget -= len(decodes)
         _add_chunks(plan, zip(decodes, repeat(1)))
         if prefills or self._waiting.length:
-            chunks = self._plan_prefills(prefills, plan)
+            chunks = self._admission.plan_prefills(prefills, plan)
             is_stuck = prefills and not (decodes or chunks or plan.encodings)
             if is_stuck and self._preempt(self._running[-1]):
                 return self.plan()
@@ -147,7 +141,7 @@ class Scheduler:
         for sequence in sequences:
             end = sequence.planned + tail
             if end > sequence.allocated:  # which stays, so that groups still see it pass the border
-                if not self._can_allocate(sequence, end):
+                if not self._caches.can_allocate(sequence, end):
                     plan.tail = 0
                     return
                 for group in self.groups:
@@ -188,8 +182,8 @@ class Scheduler:
         """
         ids = [it.id for it in failed.requests] + [it.request_id for it in failed.encodings]
         own = [self._sequences[request_id] for request_id in dict.fromkeys(ids)]
-        if self._images:
-            self._images.abandon(failed)
+        if self._caches.images:
+            self._caches.images.abandon(failed)
         suspects = [each for each in own if each.computed < len(each.tokens) - 1] or own
         for sequence in suspects:
             sequence.strikes += _MOST_STRIKES if len(suspects) == 1 else 1
@@ -204,7 +198,7 @@ class Scheduler:
                 self._forget_if_retired(sequence)
             else:
                 self._requeue(sequence)
-        self._single_prefills = 0 if len(suspects) == 1 else len(touched)
+        self._admission.single_prefills = 0 if len(suspects) == 1 else len(touched)
         return blamed
 
     def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
@@ -213,136 +207,12 @@ class Scheduler:
         Returns False if that has to wait for a step in flight.
         """
         while sequence.status == "running":
-            if self._can_allocate(sequence, sequence.planned + 1):
-                self._allocate(sequence, sequence.planned + 1, plan)
+            if self._caches.can_allocate(sequence, sequence.planned + 1):
+                self._caches.allocate(sequence, sequence.planned + 1, plan)
                 break
             if not self._preempt(self._running[-1]):
                 return False
         return True
-
-    def _plan_prefills(self, prefills: list[Sequence], plan: StepPlan) -> list[_Chunk]:
-        """Spend what is left of the budget on running prefills, and then on waiting requests.
-
-        Beside a prefill of many steps, every other step goes to the shortest first.
-        """
-        is_shared, left, chunks = self._waiting.is_shared, plan.budget, []
-        if self.others_decode or (is_shared and len(prefills) < len(self._running)):
-            plan.budget = min(left, self.prefill_limit)
-        offered, self._lacks_room = plan.budget, not self._free_indices
-        is_long = is_shared and any(each.gap > offered for each in prefills)
-        self._short_first = is_long and not self._short_first
-        if self._short_first:
-            prefills.sort(key=attrgetter("gap"))
-            chunks += self._admit_waiting(plan, longest=prefills[0].gap // 2)
-        expected = len(chunks) + len(prefills)
-        for sequence in prefills:
-            if count := self._chunk_length(sequence, plan):
-                chunks.append(self._take_chunk(sequence, count, plan))
-        if len(chunks) == expected and self._waiting.length and self._free_indices:
-            chunks += self._admit_waiting(plan, longest=self._capacity.context)
-        plan.prefill_tokens = offered - plan.budget
-        plan.budget = left - plan.prefill_tokens
-        return chunks
-
-    def _admit_waiting(self, plan: StepPlan, longest: int) -> list[_Chunk]:
-        """Admit requests in order. One that is too long, or is about to hit, lets others pass."""
-        waiting, size, chunks = self._waiting, self._capacity.page_size, []
-        prefills = [each for each in self._running if each.computed < len(each.hashes.pages) * size]
-        passed: list[Sequence] = []
-        while plan.budget > 0 and self._free_indices and waiting.length:
-            passed.append(sequence := waiting.pop())
-            if not self._has_adapter_slot(sequence):
-                break  # or a steady flow of other requests could keep it waiting for ever
-            sequence.planned = sequence.computed = self._longest_hit(sequence)
-            if not 0 < sequence.gap <= longest or self._is_about_to_hit(sequence, prefills):
-                if len(passed) < self._capacity.max_num_seqs:
-                    continue
-                break
-            verdicts = [group.can_admit(sequence) for group in self.groups]
-            if not all(verdicts) or not (count := self._chunk_length(sequence, plan)):
-                self._lacks_room = plan.budget > 0  # or else its image is being encoded
-                break
-            self._start(passed.pop(), plan)
-            chunks.append(self._take_chunk(sequence, count, plan))
-            prefills.append(sequence)
-        for sequence in reversed(passed):
-            waiting.put_back(sequence)
-        return chunks
-
-    def _take_chunk(self, sequence: Sequence, count: int, plan: StepPlan) -> _Chunk:
-        self._allocate(sequence, sequence.planned + count, plan)
-        plan.budget -= count
-        if self._single_prefills:
-            self._single_prefills, plan.budget = self._single_prefills - 1, 0
-        return sequence, count
-
-    def _has_adapter_slot(self, sequence: Sequence) -> bool:
-        if not (own := sequence.request.adapter_digest):
-            return True
-        running = {each.request.adapter_digest for each in self._running}
-        return len(running - {None, own}) < self._max_loras
-
-    def _longest_hit(self, sequence: Sequence) -> int:
-        """The longest prefix, in tokens, that every group can serve.
-
-        This is not the least of their answers: a group that serves 10 pages may not serve 8.
-        """
-        hit, limit = sequence.reusable, -1
-        while hit != limit:
-            limit = hit
-            for group in self.groups:
-                hit = group.longest_hit(sequence, hit)
-            if self._images:
-                hit = self._images.longest_hit(sequence, hit)
-        return hit
-
-    def _is_about_to_hit(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
-        """Whether the page that one of `prefills` is computing would lengthen this one's hit."""
-        size, own = self._capacity.page_size, sequence.hashes.pages
-        wanted = range(sequence.planned // size, sequence.reusable // size)
-        for other in prefills if self._prefix_cache else ():
-            index = other.computed // size
-            if index in wanted and other.hashes.pages[index : index + 1] == [own[index]]:
-                return True
-        return False
-
-    def _chunk_length(self, sequence: Sequence, plan: StepPlan) -> int:
-        """The most tokens of `sequence` that the budget and all groups allow; 0 for no room."""
-        if plan.budget <= 0:
-            return 0
-        end = sequence.planned + min(sequence.gap, plan.budget)
-        if self._capacity.whole_prompts and sequence.gap > plan.budget:
-            if plan.budget < self._capacity.step_tokens:
-                return 0
-            end = sequence.gap
-        if self._images and sequence.request.media:
-            free_rows = self._capacity.step_tokens - len(plan.chunks) - plan.prefill_rows
-            end = self._images.chunk_end(sequence, plan, free_rows)
-        for group in self.groups:
-            end = group.chunk_end(sequence, end)
-        if not self._can_allocate(sequence, end):
-            return 0
-        plan.prefill_rows += end - sequence.planned
-        return end - sequence.planned
-
-    def _can_allocate(self, sequence: Sequence, end: int) -> bool:
-        return all(group.can_allocate(sequence, end) for group in self.groups)
-
-    def _allocate(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
-        for group in self.groups:
-            group.allocate(sequence, end, plan)
-        sequence.allocated = end + -end % self._capacity.page_size
-
-    def _start(self, sequence: Sequence, plan: StepPlan) -> None:
-        sequence.status, sequence.req_index = "running", self._free_indices.pop()
-        sequence.next_commit = 0
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens, sequence.admitted_time = sequence.planned, time.perf_counter()
-        self._running.append(sequence)
-        self._waiting.start(sequence)
-        tokens, switch = sequence.tokens, self._capacity.rope_switch
-        offset = switch if len(tokens) > switch else 0
-        plan.new_requests.append(NewRequest(sequence.request, sequence.req_index, tokens, offset))
 
     def _confirm(self, sequence: Sequence, end: int, new: list[int]) -> EngineOutput | None:
         """Record that the tokens up to `end` ran and gave `new`. A prefill reports when done."""
@@ -354,7 +224,7 @@ class Scheduler:
             self._end(sequence)
             return EngineOutput(request.id, [], 0, finish_reason="error", error=_NOT_FINITE_ERROR)
         if sequence.computed >= sequence.next_commit:
-            self._commit(sequence)
+            self._caches.commit(sequence)
         if sequence.computed < len(tokens):
             return None
 
@@ -381,13 +251,6 @@ class Scheduler:
         sequence.hashes = self._hash_prompt(sequence.request, long_rope=True)
         sequence.hashes.extend(sequence.tokens, sequence.computed)
 
-    def _commit(self, sequence: Sequence) -> None:
-        sequence.hashes.extend(sequence.tokens, sequence.computed)
-        for group in self.groups:
-            group.commit(sequence)
-        size = self._capacity.page_size
-        sequence.next_commit = (sequence.computed // size + 1) * size
-
     def _preempt(self, victim: Sequence) -> bool:
         """Send a running sequence back to the queue, unless a step is in flight.
 
@@ -397,13 +260,13 @@ class Scheduler:
             return False
         self._requeue(victim)
         self._preemptions += 1
-        self._short_first = True  # so that the next step is the oldest's, which must progress
+        self._admission.favor_oldest()
         return True
 
     def _requeue(self, sequence: Sequence) -> None:
         """Free a running sequence that has no step in flight, and put it first in the queue."""
         self._running.remove(sequence)
-        self._free(sequence)
+        self._admission.release(sequence)
         sequence.status = "waiting"
         self._waiting.requeue(sequence)
 
@@ -419,16 +282,10 @@ class Scheduler:
     def _forget_if_retired(self, sequence: Sequence) -> None:
         if not sequence.steps:
             del self._sequences[sequence.request.id]
-            self._free(sequence)
-
-    def _free(self, sequence: Sequence) -> None:
-        for group in self.groups:
-            group.free(sequence)
-        self._free_indices.append(sequence.req_index)
-        self._lacks_room = False
+            self._admission.release(sequence)
 
 
-def _add_chunks(plan: StepPlan, new: Iterable[_Chunk]) -> None:
+def _add_chunks(plan: StepPlan, new: Iterable[Chunk]) -> None:
     """Append chunks, whose room is allocated, to the plan's columns, and count them as planned."""
     chunks = plan.chunks
     for sequence, count in new:
