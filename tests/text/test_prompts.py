@@ -245,6 +245,14 @@ def test_a_useless_template_stops_the_start(folder, given, cause):
         open_processor(folder, given)
 
 
+def test_a_template_may_show_only_messages_of_its_own_form(folder):
+    source = "{% set last = messages[-1].content %}> {{ last if last.startswith('LETTER') }}"
+    assert prompt(open_processor(folder, source.replace("LETTER", "H"))).text == "> Hello"
+    processor = open_processor(folder, source.replace("LETTER", "#"))
+    with pytest.raises(RequestError, match="leaves the user's message out"):
+        prompt(processor)
+
+
 @pytest.mark.parametrize("stored", ["chatml", "templates/chat.jinja"])
 def test_a_name_or_path_stored_as_the_template_is_refused(folder, stored):
     configure(folder, chat_template=stored)

@@ -61,7 +61,7 @@ class ChatFormat:
     def check(self) -> None:
         """Raise `RequestError` if the template would leave out the user's words in any chat."""
         samples = turns("user"), turns("system", "user")
-        if all(map(self._fitters[False].drops_user, samples)):
+        if not self.template.reads_content and all(map(self._fitters[False].drops_user, samples)):
             raise RequestError(_DROPS_USER, "messages")
 
     def require(self, part: Literal["tool calls", "reasoning"]) -> None:
@@ -94,9 +94,9 @@ class ChatFormat:
         if escape:
             messages = [self._escaped(each, escape) for each in messages]
         prefill = messages[-1]["content"] if chat.continue_final_message else ""
+        question = next((it["content"] for it in reversed(messages) if it["role"] == "user"), "")
         messages = fitter.messages(messages, tools, chat)
-        if fitter.drops_user(messages) and not self.template.is_fixed:
-            raise RequestError(_DROPS_USER, "messages")
+        drops_sample = fitter.drops_user(messages) and not self.template.is_fixed
         if chat.continue_final_message:
             messages[-1]["content"] += f"{_END_OF_PREFIX} "
         messages = reshaping.content_as_parts(messages, fitter.probe.roles_with_parts)
@@ -105,6 +105,8 @@ class ChatFormat:
         if fitter.probe.reads_thinking_parts:
             messages = reshaping.reasoning_as_parts(messages)
         text = self._render(messages, fitter.tools(tools), variables)
+        if drops_sample and not (question and question in text):  # it may choose by the words
+            raise RequestError(_DROPS_USER, "messages")
         if chat.continue_final_message:
             text = _left_open(text)
 

@@ -80,6 +80,11 @@ class Template:
         return find_undeclared_variables(self._compiled.environment.parse(self._source))
 
     @property
+    def reads_content(self) -> bool:
+        """Whether it can see a message's words, though it may show only those of some form."""
+        return "messages" in self.variables and "content" in self._source
+
+    @property
     def is_fixed(self) -> bool:
         """Whether it is Jinja that reads no variable, and so means to ignore the messages.
 
