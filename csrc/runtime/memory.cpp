@@ -14,6 +14,9 @@ namespace {
 constexpr size_t kLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kChunk = size_t{256} << 20;
+// Address space that a large buffer must leave. A step survives a failed allocation, but Python and
+// its libraries, which would otherwise be the next to fail, do not.
+constexpr size_t kSpare = size_t{8} << 20;
 
 // AddressSanitizer sees an overrun only past an allocation of the exact size.
 #ifdef __SANITIZE_ADDRESS__
@@ -30,10 +33,11 @@ Buffer allocate(size_t bytes) {
     std::memset(data, 0, bytes);
     return Buffer(data, [](std::byte* p) { operator delete(p, std::align_val_t{kLine}); });
   }
-  const size_t length = bytes + kHugePage;
+  const size_t length = bytes + -bytes % kHugePage + kHugePage;
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  void* mapping = mmap(nullptr, length, PROT_READ | PROT_WRITE, flags, -1, 0);
+  void* mapping = mmap(nullptr, length + kSpare, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (mapping == MAP_FAILED) throw std::bad_alloc();
+  munmap(static_cast<std::byte*>(mapping) + length, kSpare);
   auto* data = static_cast<std::byte*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePage;
 #ifdef MADV_HUGEPAGE
   madvise(data, bytes, MADV_HUGEPAGE);  // only advice: small pages work too
