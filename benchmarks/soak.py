@@ -69,10 +69,12 @@ def serving(model: str, log: Path, *flags: str) -> Iterator[Target]:
     with log.open("w") as file, subprocess.Popen(command, stderr=file) as process:
         try:
             while not (ready := re.search(r"ready in .* at \S+:(\d+)\n", log.read_text())):
-                assert process.poll() is None, log.read_text()
+                assert process.poll() is None, "the server did not start"
                 time.sleep(0.2)
             yield Target(process.pid, int(ready[1]))
         finally:
+            if process.poll() is not None:
+                print(f"{model} has ended:\n{log.read_text()[-4000:]}", file=sys.stderr)
             process.kill()
 
 

@@ -125,7 +125,10 @@ async def stalled_upload(target: Target) -> Status:
 
 
 async def failed_allocation(target: Target) -> list[Status]:
-    """Ask for the logits of a long prompt, while the engine is near its `ulimit -v`."""
+    """Ask for the logits of a long prompt, while the engine is near its `ulimit -v`.
+
+    The engine keeps the blocks that it has had, so no other kind may score a long prompt.
+    """
     engine = target.processes()[1]
     size = int(Path(f"/proc/{engine}/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
     before = resource.prlimit(engine, resource.RLIMIT_AS)
@@ -203,11 +206,9 @@ KINDS = {
         at_once(completion(prompt=[[1000 + it] * 1000 for it in range(1024)]), seconds=4),
         {200, WORKING},
     ),
-    "long_prompt": Kind(
-        at_once(completion(prompt=[2000] * 8000, prompt_logprobs=0), seconds=4), {200, WORKING}
-    ),
+    "long_prompt": Kind(at_once(completion(prompt=[2000] * 8000), seconds=4), {200, WORKING}),
     # Faults in a step
-    "failed_allocation": Kind(failed_allocation, {200, 500}),
+    "failed_allocation": Kind(failed_allocation, {500}),
     "nan_logits": Kind(at_once(completion(prompt=[1000, NAN_TOKEN, 1000])), {500}),
     # Connections
     "huge_header": Kind(at_once(head(COMPLETIONS, 0, "Cookie: " + "x" * 16 * MIB)), {431, CLOSED}),
