@@ -38,7 +38,8 @@ from whimbrel.executor.grammar_protocol import (
 from whimbrel.executor.messages import Unpacker, pack
 
 _STACK_BYTES = 2**28  # the compiler recurses through a grammar; untouched stack costs nothing
-_WATCH_SECONDS = 0.05
+_WATCH_SECONDS = 0.05  # between two looks at the children's memory, at least
+_WATCH_SECONDS_EACH = 0.001  # so that watching hundreds takes little of a core
 _NICENESS = 5  # the engine's threads come first
 
 
@@ -57,10 +58,11 @@ class Supervisor:
         try:
             self._engine.send(b"!")  # ready
             while True:
-                pause = _WATCH_SECONDS if self._children else None
-                if select.select([self._engine], [], [], pause)[0] and not self._obey():
+                pause = max(_WATCH_SECONDS, _WATCH_SECONDS_EACH * len(self._children))
+                timeout = pause if self._children else None
+                if select.select([self._engine], [], [], timeout)[0] and not self._obey():
                     return
-                if monotonic() - watched > _WATCH_SECONDS:
+                if monotonic() - watched > pause:
                     self._limit_memory()
                     watched = monotonic()
         finally:
