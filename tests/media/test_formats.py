@@ -81,6 +81,13 @@ def test_a_recording_with_no_speech(server):
 
 
 @needs_speech
+def test_a_recording_that_is_slow_to_decode_is_read_whole(server):
+    file = ("a.flac", sound_file(np.zeros(1800_000), "FLAC", 1000, resample=False))
+    create = partial(server.openai.audio.transcriptions.create, model="m", file=file)
+    assert create(response_format="verbose_json").duration == pytest.approx(1800, abs=0.1)
+
+
+@needs_speech
 def test_mistakes(server):
     file = ("a.wav", sound_file(hiss(1)))
     overlong = sound_file(np.zeros(7201_000), "FLAC", 1000, resample=False)

@@ -181,6 +181,11 @@ def test_an_absurd_rate_never_reaches_the_resampler():
         read_sound(sound_file(tone(1), "WAV", 2**27 + 1, resample=False))
 
 
+def test_decoding_ends_when_its_time_is_up():
+    with pytest.raises(WhimbrelError, match="more than 0 s to decode"):
+        read_sound(sound_file(tone(1), "WAV"), cpu_seconds=0)
+
+
 def test_a_gap_counts_towards_the_limit(monkeypatch):
     monkeypatch.setattr(sound, "MAX_SECONDS", 60)
     with pytest.raises(WhimbrelError, match="longer than 1 minutes"):

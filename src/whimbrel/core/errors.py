@@ -43,6 +43,10 @@ class Overloaded(WhimbrelError):
         self.needed = needed
 
 
+class TooSlow(RequestError):
+    """A request has used up the CPU time that it was given for some work."""
+
+
 class GenerationError(WhimbrelError):
     """A valid request failed while it ran. Other requests go on."""
 

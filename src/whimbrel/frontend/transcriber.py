@@ -1,5 +1,6 @@
 """Transcribes a recording with Whisper: schedules its windows, retries loops, drops noise."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -59,6 +60,7 @@ class Transcriber:
         language: str | None = None,
         prompt: str | None = None,
         temperature: float = 0.0,
+        decoding_seconds: float = math.inf,
     ) -> tuple[Transcript, Groups]:
         """Check and decode a sound file, and return its transcript with the requests that fill it.
 
@@ -71,7 +73,7 @@ class Transcriber:
         earlier = self._prompts.earlier_text(prompt, limits.context)
         params = SamplingParams(temperature=temperature, max_tokens=_LEAST_ROOM)
         limits.check([*earlier, 0], params, bytes(limits.encoder_input_bytes))
-        samples = read_sound(data)
+        samples = read_sound(data, decoding_seconds)
         bins = self._checkpoint.config.get("num_mel_bins", 80)
         frames = limits.encoder_input_bytes // 4 // bins
         work = _Transcription(

@@ -2,6 +2,7 @@
 
 import io
 import math
+import time
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import RequestError, TooSlow
 from whimbrel.core.extras import require_extra
 from whimbrel.core.memory import reserve
 from whimbrel.media.containers import Part, split_parts
@@ -51,8 +52,11 @@ def require_decoder() -> None:
     require_extra("audio", "transcribing")
 
 
-def read_sound(data: bytes) -> Array:
-    """Decode a whole recording to mono float32 at `RATE`. A damaged or cut file is refused."""
+def read_sound(data: bytes, cpu_seconds: float = math.inf) -> Array:
+    """Decode a whole recording to mono float32 at `RATE`. A damaged or cut file is refused.
+
+    Raises `TooSlow` once decoding has taken `cpu_seconds`.
+    """
     require_decoder()
     import av
 
@@ -66,8 +70,12 @@ def read_sound(data: bytes) -> Array:
             seconds = _measure(part, seconds)
         paid = math.ceil(seconds) * _BYTES_A_SECOND
         reserve(paid, "its audio", "file")
+        deadline = time.thread_time() + cpu_seconds
         for part in parts:
             for block in _decode(part):
+                if time.thread_time() > deadline:
+                    message = f"the audio takes more than {cpu_seconds} s to decode"
+                    raise TooSlow(f"{message}: lower its rate or its channels", "file")
                 samples.frombytes(block.tobytes())
                 # Packets can hold more than they say, and gaps are filled.
                 _check_length(seconds := len(samples) / RATE)

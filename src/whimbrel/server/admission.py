@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from whimbrel.core.errors import Overloaded, WhimbrelError
+from whimbrel.core.errors import Overloaded, TooSlow, WhimbrelError
 from whimbrel.core.memory import MIB, MemoryBudget, current_reservation
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.pricing import reserve_answers
@@ -97,6 +97,9 @@ class MemoryQueue:
                 reservation.shrink_to(kept)
                 if self._held_by_waiters + needed > self._budget.ceiling(needed):
                     raise  # they would wait for each other
+            except TooSlow:  # the caller may try again
+                reservation.shrink_to(kept)
+                raise
             self._held_by_waiters += kept
             try:
                 while not reservation.hold(needed):

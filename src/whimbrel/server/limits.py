@@ -30,4 +30,6 @@ MAX_OPEN_ANSWERS = 4096  # running and waiting, over all clients
 MAX_STORED_RESPONSES = 4096
 MAX_STORED_BYTES = 256 * 2**20  # over all of them
 MAX_LARGE_INPUTS = 2  # that are parsed or decoded at once: more would starve the streams of the GIL
+QUICK_SOUND_SECONDS = 0.25  # of CPU time; a recording that takes more to decode waits with its like
+MAX_SOUND_SECONDS = 60  # of CPU time, to decode one recording
 REQUEST_MEMORY_MIB = 2048  # by default, for all requests in flight

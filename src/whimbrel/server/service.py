@@ -20,7 +20,6 @@ from whimbrel.server.health import Health
 from whimbrel.server.limits import (
     MAX_BIASES,
     MAX_CHOICES,
-    MAX_LARGE_INPUTS,
     MAX_OPEN_ANSWERS,
     MAX_PROMPTS,
     MAX_STORED_BYTES,
@@ -48,7 +47,7 @@ class Service:
         self.memory_queue = MemoryQueue(self.memory)
         self.metrics = Metrics(engine, self.name, self.memory)
         self.responses = ResponseStore(MAX_STORED_RESPONSES, MAX_STORED_BYTES)
-        self.decoding_sound = asyncio.Semaphore(MAX_LARGE_INPUTS)
+        self.quick_sounds, self.slow_sounds = asyncio.Lock(), asyncio.Lock()  # being decoded
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)
 
     def watch(self) -> None:

@@ -2,19 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
+from functools import partial
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import Response
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import RequestError, TooSlow
 from whimbrel.core.logs import request_logger
 from whimbrel.frontend.job import Job
 from whimbrel.media.transcript import ResponseFormat, Transcript
 from whimbrel.server.body import Body
 from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import cancel_on_disconnect, read_body
+from whimbrel.server.limits import MAX_SOUND_SECONDS, QUICK_SOUND_SECONDS
 from whimbrel.server.service import Service
 
 _MAX_FIELDS = 32
@@ -41,8 +43,8 @@ async def transcribe(service: Service, request: Request) -> Response:
     except ValueError:
         raise RequestError("temperature must be a number", "temperature") from None
 
-    async def decode() -> tuple[Transcript, Iterator[Job]]:
-        async with service.decoding_sound:
+    async def decode(turn: asyncio.Lock, seconds: float) -> tuple[Transcript, Iterator[Job]]:
+        async with turn:
             if await request.is_disconnected():
                 raise ApiError(499, "the client has left")
             return await asyncio.to_thread(
@@ -51,9 +53,17 @@ async def transcribe(service: Service, request: Request) -> Response:
                 language=body.language or None,
                 prompt=body.prompt,
                 temperature=temperature,
+                decoding_seconds=seconds,
             )
 
-    transcript, jobs = await service.memory_queue.run(decode)
+    # Only trying shows what a file costs. A slow one starts again, where no quick one waits for it.
+    run = service.memory_queue.run
+    try:
+        decoded = await run(partial(decode, service.quick_sounds, QUICK_SOUND_SECONDS))
+    except TooSlow:
+        decoded = None  # the error holds the samples so far, until this block ends
+    slowly = partial(decode, service.slow_sounds, MAX_SOUND_SECONDS)
+    transcript, jobs = decoded or await run(slowly)
     await _run(service, request, jobs)
     fields = {"path": request.scope["path"], "audio_seconds": transcript.duration}
     extra = {"fields": fields | {"status": 200}}
