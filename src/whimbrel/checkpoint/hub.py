@@ -42,11 +42,11 @@ _CONFIG_FILES = (
     *sentence_files.SETTINGS_FILES,
     ADAPTER_CONFIG,
 )
+# If these cannot be fetched, the model still runs text, and refuses images.
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
 _MODEL_FILES = (
-    *_CONFIG_FILES,
-    *sentence_files.FILES,
-    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
-    *TOKENIZER_FILES,
+    *(*_CONFIG_FILES, *sentence_files.FILES, "generation_config.json"),
+    *(*TOKENIZER_FILES, *_IMAGE_FILES),
 )
 # Nearly every model has these, so with no list of its files they are assumed to exist.
 _USUAL_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
@@ -122,7 +122,7 @@ class _Repository:
             if cached is None:
                 raise
             listing = listing or self._assumed_listing(cached)
-            if missing := self._missing(cached, listing):
+            if missing := [it for it in self._missing(cached, listing) if it not in _IMAGE_FILES]:
                 raise CheckpointError(f"{error}; its cached copy lacks {missing[0]}") from error
             return self._model_in(cached, listing)
 
