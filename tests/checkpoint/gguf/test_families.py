@@ -8,8 +8,11 @@ from tests.support.converted import CASES, converted
 from tests.support.engine import assert_matches, open_engine, random_prompt, run
 from tests.support.gguf_file import write
 from tests.support.tiny import oracle_logprobs
-from whimbrel.checkpoint import open_checkpoint
+from whimbrel.checkpoint import open_checkpoint, open_config
 from whimbrel.core.errors import CheckpointError
+from whimbrel.core.settings import EngineSettings
+from whimbrel.loader.estimate import check_room
+from whimbrel.models import read_config
 
 
 def check(path, oracle):
@@ -20,7 +23,10 @@ def check(path, oracle):
 
 @pytest.mark.parametrize("case", CASES)
 def test_family(tmp_path, case):
-    check(*converted(case, tmp_path))
+    path, oracle = converted(case, tmp_path)
+    check(path, oracle)
+    shapes = open_config(str(path))  # as before a download
+    check_room(shapes, read_config(shapes.config), EngineSettings(device="cpu"))
 
 
 def test_experts_with_gate_and_up_in_one_stack(tmp_path):
@@ -29,6 +35,18 @@ def test_experts_with_gate_and_up_in_one_stack(tmp_path):
         tensors["blk.1.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
 
     check(*converted("glm4_moe", tmp_path, fuse))
+
+
+@pytest.mark.parametrize(
+    "case", ["gemma4_text", "gpt_oss", "granite", "mimo_v2_flash", "nemotron_h", "qwen3_next"]
+)
+def test_attention_with_q_k_and_v_in_one_tensor(tmp_path, case):
+    def fuse(tensors):
+        for name in [name for name in tensors if ".attn_v." in name]:
+            parts = [tensors.pop(name.replace("attn_v", f"attn_{part}")) for part in "qkv"]
+            tensors[name.replace("attn_v", "attn_qkv")] = np.concatenate(parts)
+
+    check(*converted(case, tmp_path, fuse))
 
 
 def test_latent_attention_with_its_up_projection_whole(tmp_path):

@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.gguf import deepseek, families, hybrids
+from whimbrel.checkpoint.gguf.fused import split_qkv
 from whimbrel.checkpoint.gguf.header import Header
 from whimbrel.checkpoint.gguf.keys import Keys
 from whimbrel.checkpoint.gguf.tensors import FLOATS
@@ -141,6 +142,8 @@ def read_config(header: Header) -> Json:
         raise CheckpointError(f"tensor token_embd.weight is missing from {header.path}")
     if not keys.layers:
         raise keys.unsupported("nextn_predict_layers", keys.mtp_layers)
+    if keys.architecture != "phi3":  # whose model reads the fused tensor
+        split_qkv(keys)
     config: Json = {
         "model_type": architecture.model_type,
         "vocab_size": embedding.shape[0],
