@@ -97,3 +97,22 @@ def test_what_compressed_tensors_packs_is_read(tmp_path, weight, format, options
     read = load(tmp_path, parts, config.model_dump(mode="json"))
     np.testing.assert_array_equal(read, compressor.decompress(parts, scheme)["weight"].float())
     assert np.abs(read - weight.numpy()).mean() < 0.15
+
+
+def test_the_nvfp4_that_compressed_tensors_packs_is_read(tmp_path, weight):
+    from compressed_tensors import quantization
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    format, scheme = "nvfp4-pack-quantized", quantization.preset_name_to_scheme("NVFP4A16", [])
+    whole = generate_gparam(*weight.aminmax())
+    low, high = weight.unflatten(1, (-1, 16)).aminmax(dim=-1)
+    scale, _ = calculate_qparams(low, high, scheme.weights, global_scale=whole)
+    compressor = BaseCompressor.get_value_from_registry(format)
+    floats = {"weight": weight, "weight_scale": scale, "weight_global_scale": whole}
+    parts = compressor.compress(floats, scheme)
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, format=format)
+
+    read = load(tmp_path, parts, config.model_dump(mode="json"))
+    rounded = compressor.decompress(parts, scheme)["weight"].float()  # to bfloat16
+    np.testing.assert_allclose(read, rounded, rtol=2**-7)
