@@ -8,16 +8,17 @@ import pytest
 from tests.support.engine import open_engine
 from tests.support.gpu import open_gpu
 from tests.support.quantized import SCHEMES, quantized_checkpoint
-from tests.support.tiny import HYBRID, save, tiny_model
+from tests.support.tiny import HYBRID, edit_config, save, tiny_model
 from whimbrel.backends.reference import ReferenceBackend
-from whimbrel.checkpoint import open_checkpoint
+from whimbrel.checkpoint import open_checkpoint, open_config
 from whimbrel.core.errors import SettingsError
-from whimbrel.core.settings import Capacity
+from whimbrel.core.settings import Capacity, EngineSettings
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.scope import Scope
+from whimbrel.loader.estimate import draft_bytes
 from whimbrel.loader.footprint import check_fit, least_bytes
 from whimbrel.loader.sizing import _largest_plan
-from whimbrel.models import find_model
+from whimbrel.models import find_model, read_config
 
 
 def weigh(folder, quantization=None):
@@ -51,6 +52,22 @@ def test_quantised_weights_count_by_their_codes(tmp_path):
     layers = weights(oracle, "proj.weight")
     assert weigh(folder) == layers // 2 + 2 * (weights(oracle) - layers)
     assert weigh(folder, "int4") == layers // 2 + weights(oracle) - layers
+
+
+@pytest.mark.parametrize(("stored", "size"), [("bfloat16", 2), ("float32", 4)])
+def test_a_config_counts_floats_as_they_are_stored(tmp_path, stored, size):
+    model = tiny_model("llama")
+    edit_config(save(model, tmp_path), dtype=stored)
+    shapes = open_config(str(tmp_path))
+    scope = Scope(ReferenceBackend("float32"), shapes, None, 64)
+    assert least_bytes(read_config(shapes.config).build, scope) == size * weights(model)
+
+
+def test_an_eagle_head_counts_by_its_layer_and_its_own_vocabulary(tmp_path):
+    model = tiny_model("llama", num_hidden_layers=1, draft_vocab_size=48)
+    model.config.save_pretrained(tmp_path)
+    counted = draft_bytes(EngineSettings(speculative=str(tmp_path)), ReferenceBackend("bfloat16"))
+    assert counted == 2 * (weights(model, "proj.weight") + 48 * model.config.hidden_size)
 
 
 def test_a_gpu_refuses_with_the_numbers(tmp_path, monkeypatch):

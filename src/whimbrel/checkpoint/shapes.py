@@ -39,7 +39,9 @@ class ShapeCheckpoint(DummyCheckpoint):
     def matrix(
         self, module: str, rows: int, columns: int, *, bias: bool = False, only: Share | None = None
     ) -> Weight:
-        zeros = np.broadcast_to(np.float32(0), (rows, columns))
+        # A CPU keeps 16-bit weights as they are, even when it computes in float32.
+        is_wide = "float32" in (self.config.get("dtype"), self.config.get("torch_dtype"))
+        zeros = np.broadcast_to(np.float32(0) if is_wide else np.float16(0), (rows, columns))
         return Placeholder(zeros, bits=self._stored_bits(module))
 
     def _stored_bits(self, module: str) -> int | None:

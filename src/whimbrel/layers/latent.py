@@ -1,8 +1,6 @@
 """Multi-head latent attention (MLA), as in DeepSeek-V2 and V3."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from whimbrel.distributed.ranks import widen
 from whimbrel.layers.indexer import Indexer, IndexerShape, key_ranges_of
@@ -130,8 +128,9 @@ def _up_projection(scope: Scope, shape: LatentShape, weight: Weight) -> UpProjec
     quantisation groups.
     """
     heads = weight.dequantize().reshape(-1, shape.nope_dim + shape.v_dim, shape.kv_lora_rank)
-    heads = heads.astype(scope.ops.dtype)
-    pack = partial(scope.ops.linear.pack_stack, len(heads))
-    keys: list[Sequence[Weight]] = [[Dense(head[: shape.nope_dim].T)] for head in heads]
-    values: list[Sequence[Weight]] = [[Dense(head[shape.nope_dim :])] for head in heads]
-    return UpProjection(pack(keys), pack(values), len(heads))
+    # A head is converted only when it is packed, since sizing a model looks at just the first.
+    keys, values = (
+        scope.ops.linear.pack_stack(len(part), ([Dense(it.astype(scope.ops.dtype))] for it in part))
+        for part in (heads[:, : shape.nope_dim].mT, heads[:, shape.nope_dim :])
+    )
+    return UpProjection(keys, values, len(heads))

@@ -15,7 +15,6 @@ from whimbrel.layers.scope import Cache, Scope
 from whimbrel.loader.device import memory_at_most, weight_dtype
 from whimbrel.loader.footprint import check_within, least_bytes
 from whimbrel.loader.sizing import wanted_capacity
-from whimbrel.models import read_config
 from whimbrel.models.base import ModelConfig
 from whimbrel.ops.backend import Backend
 
@@ -80,16 +79,13 @@ def check_room(checkpoint: Checkpoint, config: ModelConfig, settings: EngineSett
 
 
 def draft_bytes(settings: EngineSettings, ops: Backend) -> int:
-    """The least memory of a draft that is a whole model, from its config. Heads count as 0."""
+    """The least memory of a draft that has a checkpoint of its own, from its config."""
     if settings.speculative in (None, "ngram", "mtp"):
         return 0
     from whimbrel.models.drafts import check_draft
 
-    if (draft := check_draft(str(settings.speculative), Source.of(settings))) is None:
-        return 0
-    config = read_config(draft.config)
-    draft.rename(config.tensor_name)
-    return least_bytes(config.build, Scope(ops, draft, settings.quantization, 1))
+    draft, build = check_draft(str(settings.speculative), Source.of(settings))
+    return least_bytes(build, Scope(ops, draft, settings.quantization, 1))
 
 
 def _first_rank(settings: EngineSettings) -> Ranks:

@@ -134,7 +134,7 @@ class GgufCheckpoint(Checkpoint):
         place = self._names.module(module)
         layer, _, part = place.name.rpartition(".")
         if part == "attn_kv_b" and f"{layer}.attn_k_b.weight" in self._header.tensors:
-            return self._join_up_projection(layer, columns)
+            return self._join_up_projection(layer, rows, columns)
         if part in ("ssm_beta", "ssm_alpha") and f"{layer}.ssm_ba.weight" in self._header.tensors:
             # Qwen3-Next stores the rows of b, and then those of a, for each key head.
             both = self._stored(Place(f"{layer}.ssm_ba"), 2 * rows, columns, slice(0, 2 * rows))
@@ -175,8 +175,10 @@ class GgufCheckpoint(Checkpoint):
             weight = replace(weight, bias=biases[first : first + info.shape[0]])
         return weight
 
-    def _join_up_projection(self, layer: str, rank: int) -> Dense:
+    def _join_up_projection(self, layer: str, rows: int, rank: int) -> Dense:
         """Rebuild `kv_b_proj` from its stack for keys, which is transposed, and that for values."""
+        if not self._has_values:
+            return Placeholder(np.broadcast_to(np.float16(0), (rows, rank)))
         heads = self.config["num_attention_heads"]
         keys = self._floats(
             f"{layer}.attn_k_b.weight", heads, rank, self.config["qk_nope_head_dim"]

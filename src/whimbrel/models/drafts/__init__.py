@@ -1,9 +1,11 @@
 """Draft models for speculative decoding: MTP layers, EAGLE heads and smaller models."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 
 from whimbrel.checkpoint import Checkpoint, Source, open_checkpoint, open_config
+from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import LoadFormat
 from whimbrel.distributed.ranks import Ranks
@@ -19,25 +21,25 @@ from whimbrel.models.drafts.mtp import load_mtp
 __all__ = ["Draft", "check_draft", "load_draft"]
 
 
-def check_draft(name: str, source: Source) -> Checkpoint | None:
+def check_draft(name: str, source: Source) -> tuple[Checkpoint, Callable[[Scope], object]]:
     """Refuse a draft checkpoint by its config, which is all that is downloaded.
 
-    `source` is the model's. Returns the shapes of a draft that is a whole model.
+    `source` is the model's. Returns the draft's shapes, and a function that sizes it by building.
     """
     try:
         checkpoint = open_config(name, source.for_another())
-        _check_config(checkpoint)
+        config = _read_config(checkpoint)
         checkpoint.check_format()
     except CheckpointError as error:
         raise CheckpointError(f"the draft {name}: {error}") from error
-    return None if eagle.may_be_head(checkpoint.config) else checkpoint
+    checkpoint.rename(config.tensor_name)
+    return checkpoint, config.build_least if isinstance(config, eagle.HeadConfig) else config.build
 
 
-def _check_config(checkpoint: Checkpoint) -> None:
-    if eagle.may_be_head(checkpoint.config):
-        eagle.HeadConfig.of(checkpoint.config)
-    else:
-        read_config(checkpoint.config)
+def _read_config(checkpoint: Checkpoint) -> ModelConfig:
+    if isinstance(checkpoint, FolderCheckpoint) and eagle.may_be_head(checkpoint.config):
+        return eagle.HeadConfig.of(checkpoint.config)
+    return read_config(checkpoint.config)
 
 
 def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: Scope) -> Draft:
@@ -45,7 +47,7 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
     if name == "mtp":
         return load_mtp(config, scope)
     source = scope.checkpoint.source.for_another()
-    checkpoint = open_checkpoint(name, load_format, _check_config, is_draft=True, source=source)
+    checkpoint = open_checkpoint(name, load_format, _read_config, is_draft=True, source=source)
     try:
         # It is small, so every rank runs all of it.
         own = replace(scope, checkpoint=checkpoint, kv_cache_dtype="auto", ranks=Ranks())

@@ -58,6 +58,12 @@ class HeadConfig(LlamaConfig, frozen=True, kw_only=True):
         inputs = tuple(int(layer) + 1 for layer in outputs)
         return msgspec.structs.replace(head, eagle_aux_hidden_state_layer_ids=inputs)
 
+    def build_least(self, scope: Scope) -> None:
+        """Build what every head with this config has. Only its tensors would tell the rest."""
+        self.build_block(scope / "layers.0", 0)
+        if (size := self.draft_vocab_size) and size != self.vocab_size:
+            pack_vocabulary(scope, (scope / "lm_head").matrix(size, self.hidden_size))
+
 
 class Head(Draft):
     """The base of EAGLE heads, which use the target's embedding and LM head if they store none."""
