@@ -54,6 +54,21 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert pool.map(text, ["Hello"] * 4) == [wanted] * 4
 assert llm._engine.busy
 """,
+    "uses grammars in a forked pool, and leaves no process": """
+from whimbrel import StructuredOutputsParams
+def chosen(word):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=[word]))
+    return llm.generate("Hello", params)[0].outputs[0].text
+assert chosen("ab") == "ab"
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.map(chosen, ["cd", "ef"]) == ["cd", "ef"]
+assert chosen("gh") == "gh"
+llm.close()
+try:
+    sys.exit(f"a child is left: {os.waitpid(-1, os.WNOHANG)}")
+except ChildProcessError:
+    pass
+""",
     "closes it in a forked child": """
 for uses_it in False, True:
     if not os.fork():
