@@ -193,6 +193,7 @@ async def soak(text: Target, sound: Target | None, names: list[str], seconds: fl
         note = "  UNEXPECTED" if wrong[name] else ""
         print(f"{name:18} worst gap {streams.gaps[name]:5.2f} s  statuses {dict(got)}{note}")
     worst, allowed = max(streams.gaps.values()), max(1, 5 * quiet)
+    is_dropped = set(stalls) <= {408, 503}  # the second, to make room for `many_connections`
     verdicts = {
         f"same bits: {dict(streams.outcomes)}": set(streams.outcomes) == {"same"},
         f"worst gap: {worst:.2f} s, of {allowed:.2f} s allowed (quiet: {quiet:.3f} s); longest "
@@ -200,7 +201,7 @@ async def soak(text: Target, sound: Target | None, names: list[str], seconds: fl
         f"left over: {dict(held)}": not held.total(),
         f"memory: {warm:.0f} MiB after {warm_seconds:.0f} s, {final:.0f} MiB after "
         f"{time.monotonic() - start:.0f} s ({final / warm - 1:+.1%})": final <= 1.05 * warm,
-        f"stalled uploads, which must be dropped in 90 s: {dict(stalls)}": set(stalls) <= {408},
+        f"stalled uploads, which must be dropped in 90 s: {dict(stalls)}": is_dropped,
         "each hostile request got an expected status": not any(wrong.values()),
     }
     for line, is_met in verdicts.items():

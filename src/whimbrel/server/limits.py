@@ -1,6 +1,6 @@
 """The server's limits on requests. docs/server.md lists these for users."""
 
-MAX_CONNECTIONS = 8192
+MAX_CONNECTIONS = 5120  # one for each open answer, and room for others
 MAX_HEADER_BYTES = 32 * 2**10  # of the address, the names and the values
 MAX_HEADERS = 128
 MAX_PIPELINED = 16  # requests behind the one that is being answered
