@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import gguf
@@ -13,6 +14,8 @@ from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.hub import locate
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "whimbrel-benchmarks"
+
+Adder = Callable[[gguf.GGUFWriter, str, np.ndarray], None]
 
 # GGUF key after the architecture's name: key of config.json.
 _INTEGERS = {
@@ -49,7 +52,7 @@ def gguf_file(model: str, kind: str) -> Path:
         if model in SHAPES:
             write_random(SHAPES[model], kind, draft)
         elif kind == "bf16":
-            _export(FolderCheckpoint(locate(model)), draft)
+            export(FolderCheckpoint(locate(model)), draft, add_tensor)
         else:
             _quantize(gguf_file(model, "bf16"), kind, draft)
         draft.rename(path)
@@ -67,35 +70,38 @@ def _quantize(source: Path, kind: str, target: Path) -> None:
         raise RuntimeError(f"llama.cpp could not turn {source} into {kind}")
 
 
-def _export(checkpoint: FolderCheckpoint, path: Path) -> None:
-    config = checkpoint.config
+def export(checkpoint: FolderCheckpoint, path: Path, add: Adder, layers: int | None = None) -> None:
+    """Write a model, or only its first `layers`, giving each tensor to `add`."""
+    config = checkpoint.config | ({"num_hidden_layers": layers} if layers else {})
     family, pre_tokenizer = _FAMILIES[config["model_type"]]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family])
-    for keys, add in ((_INTEGERS, writer.add_uint32), (_FLOATS, writer.add_float32)):
+    for keys, add_key in ((_INTEGERS, writer.add_uint32), (_FLOATS, writer.add_float32)):
         for key, source in keys.items():
             if source in config:
-                add(f"{writer.arch}.{key}", config[source])
+                add_key(f"{writer.arch}.{key}", config[source])
     _add_tokenizer(writer, checkpoint, pre_tokenizer)
 
     names = gguf.get_tensor_name_map(family, config["num_hidden_layers"])
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     for name in checkpoint.tensors.names():
+        if ".layers." in name and int(name.split(".")[2]) >= config["num_hidden_layers"]:
+            continue
         values = checkpoint.tensors.read(name)
         if ".q_proj." in name or ".k_proj." in name:  # llama.cpp rotates neighbouring rows
             order = np.arange(len(values)).reshape(-1, 2, head_dim // 2).swapaxes(1, 2)
             values = values[order.ravel()]
         if ".input_linear." in name:
             for half, rows in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
-                _add_tensor(writer, f"blk.{name.split('.')[2]}.ffn_{half}_exps.weight", rows)
+                add(writer, f"blk.{name.split('.')[2]}.ffn_{half}_exps.weight", rows)
         else:
-            _add_tensor(writer, names.get_name(name, try_suffixes=[".weight"]), values)
+            add(writer, names.get_name(name, try_suffixes=[".weight"]), values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _add_tensor(writer: gguf.GGUFWriter, name: str, values: np.ndarray) -> None:
+def add_tensor(writer: gguf.GGUFWriter, name: str, values: np.ndarray) -> None:
     if values.ndim == 1 or "ffn_gate_inp" in name:  # llama.cpp wants norms and routers in float32
         writer.add_tensor(name, values.astype(np.float32))
     else:

@@ -29,7 +29,8 @@ struct Routine {
 
 Routine choose(const GemmArgs& args, int rows) {
   const Matrix& m = args.matrix;
-  const int together = reads_one_stream(args, rows) ? 2 : kSweepPanels;
+  const int most = m.codes == Codes::kLattice ? kStripPanels : kSweepPanels;
+  const int together = reads_one_stream(args, rows) ? 2 : most;
   const int panels = rows <= kFewRows ? together : kStripPanels;
 #ifdef WHIMBREL_AVX512
   if (args.prepared.arithmetic == Arithmetic::kBFloat16) return {multiply_bfloats, panels};
@@ -109,7 +110,11 @@ void kernel(const GemmArgs& args, int task, std::byte* scratch) {
         m,     m.panel(segment.expert, first), panels, x, rows, sums, stride, scratch, out,
         width, reads_one_stream(args, rows)};
     std::memset(sums, 0, panels * stride * sizeof(float));
-    routine.run(strip);
+    if (m.codes == Codes::kLattice) {
+      multiply_lattice(strip, routine.run);
+    } else {
+      routine.run(strip);
+    }
     write_out(strip, args.epilogue);
   }
 }

@@ -22,6 +22,7 @@ enum class Arithmetic { kFloat32, kBFloat16, kInt8 };
 struct BlockStats {
   float scale;
   int32_t minus_sum;
+  float scaled_sum;
   // The initial values of the expanded GEMMs' sums. With VNNI, the first is -128 * sum. Without,
   // each is -8 * the sum of 64 inputs, in two 16-bit parts: inputs 0 and 1 of every four, then 2
   // and 3.

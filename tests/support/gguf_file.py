@@ -21,8 +21,9 @@ ARCHITECTURES = {
     "granitemoeshared": gguf.MODEL_ARCH.GRANITE_MOE,
     "smollm3": gguf.MODEL_ARCH.SMOLLM3,
 }
-NATIVE = ["Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q6_K", "MXFP4"]
-WIDENED = ["Q2_K", "Q3_K", "Q5_0", "Q5_1", "Q5_K", "IQ4_NL", "IQ4_XS"]
+QUANTISED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+QUANTISED += ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL"]
+QUANTISED += ["IQ4_XS", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4"]
 # The `gguf` package cannot make these, so their blocks are random: where their fp16 factors sit.
 _FACTORS = {
     "Q2_K": (80, 82),
@@ -30,9 +31,7 @@ _FACTORS = {
     "Q4_K": (0, 2),
     "Q5_K": (0, 2),
     "Q6_K": (208,),
-    "IQ2_XXS": (0,),
-    "IQ4_NL": (0,),
-    "IQ4_XS": (0,),
+    **{kind: (0,) for kind in QUANTISED if kind.startswith("IQ")},
 }
 
 
@@ -50,7 +49,12 @@ def make_blocks(values, kind, random):
 
     def decode(*factors):
         for place, factor in zip(_FACTORS[kind], factors, strict=False):
-            halves[:, place // 2] = factor
+            if kind == "IQ1_M":  # a nibble of it is at the top of each of the last four words
+                bits = np.asarray(factor, np.float16).view(np.uint16)[..., None]
+                top = (bits >> np.array([0, 4, 8, 12], np.uint16)) << 12
+                halves.view(np.uint16)[:, -4:] = halves.view(np.uint16)[:, -4:] & 0xFFF | top
+            else:
+                halves[:, place // 2] = factor
         return gguf.dequantize(blocks, Type[kind])
 
     minimum = decode(1, 0).mean() / -decode(0, 1).mean() if len(_FACTORS[kind]) > 1 else 0

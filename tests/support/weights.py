@@ -3,33 +3,49 @@
 import numpy as np
 
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8
-from whimbrel.ops.weights import BlockFp8, Dense, GroupedInt, Mxfp4, Nvfp4, TwoLevel, pack_nibbles
+from whimbrel.ops.weights import (
+    BlockFp8,
+    Dense,
+    Grid,
+    GroupedInt,
+    Lattice,
+    Mxfp4,
+    Nvfp4,
+    TwoLevel,
+    pack_nibbles,
+)
+
+LEVELS = (-128, -99, -70, -45, -30, -17, -6, 0, 3, 11, 24, 39, 58, 77, 101, 127)
 
 
 def _dense(dtype):
     return lambda rng, rows, columns: {"values": rng.normal(0, 0.1, (rows, columns)).astype(dtype)}
 
 
-def _grouped(bits, group=None, zero=None, dtype=np.float16, offsets=False, two_level=False):
+def _grouped(
+    bits, group=None, zero=None, dtype=np.float16, offsets=False, two_level=False, levels=None
+):
     def fields(rng, rows, columns):
         size = group or columns
         shape = rows, -(-columns // size)
 
         def factors():
-            step = 0.4 / 2**bits
+            step = 0.4 / (256 if levels else 2**bits)
             if not two_level:
                 return rng.uniform(-step, step, shape).astype(dtype)
             outer = rng.uniform(0, step / 64, (rows, columns // 256)).astype(np.float16)
-            return TwoLevel(rng.integers(-128, 128, shape, np.int8), outer)
+            inner = (0, 16) if bits == 2 else (-128, 128)
+            return TwoLevel(rng.integers(*inner, shape, np.int8), outer)
 
         codes = rng.integers(0, 2**bits, (rows, columns), np.uint8)
         return {
-            "codes": pack_nibbles(codes) if bits == 4 else codes,
+            "codes": pack_nibbles(codes) if bits <= 4 else codes,
             "bits": bits,
             "group_size": size,
             "scales": factors(),
             "zeros": rng.integers(0, 2**bits, shape, np.uint8) if zero is None else zero,
             "offsets": factors() if offsets else None,
+            "levels": levels,
         }
 
     return GroupedInt, fields
@@ -61,6 +77,24 @@ def _nvfp4(rng, rows, columns):
     }
 
 
+def _lattice(entries, run, group, signed):
+    runs = np.random.default_rng(0).integers(0, 8 if signed else 16, (entries, run), np.uint8)
+    grid = Grid(runs, LEVELS)
+
+    def fields(rng, rows, columns):
+        inner = 2 * rng.integers(0, 16, (rows, columns // group), np.int8) + 1
+        outer = rng.uniform(-1e-4, 1e-4, (rows, columns // 256)).astype(np.float32)
+        return {
+            "indices": rng.integers(0, entries, (rows, columns // run), np.uint16),
+            "grid": grid,
+            "signs": rng.integers(0, 256, (rows, columns // 8), np.uint8) if signed else None,
+            "group_size": group,
+            "scales": TwoLevel(inner, outer),
+        }
+
+    return Lattice, fields
+
+
 FORMATS = {
     "float32": (Dense, _dense(np.float32)),
     "float16": (Dense, _dense(np.float16)),
@@ -77,18 +111,27 @@ FORMATS = {
     "int8-64-symmetric": _grouped(8, 64, zero=128),
     "int8-128": _grouped(8, 128),
     "int8-row-symmetric": _grouped(8, zero=128, dtype=np.float32),
+    "int2-128": _grouped(2, 128),
+    "int3-64": _grouped(3, 64),
+    "int5-32": _grouped(5, 32, zero=0, offsets=True),
+    "table4-32": _grouped(4, 32, zero=0, levels=LEVELS),
+    "q2_k": _grouped(2, 16, zero=0, offsets=True, two_level=True),
+    "q3_k": _grouped(3, 16, zero=4, two_level=True),
     "q4_k": _grouped(4, 32, zero=0, offsets=True, two_level=True),
     "q6_k": _grouped(6, 16, zero=32, two_level=True),
     "fp8-128": _fp8(128),
     "fp8-row": _fp8(),
     "mxfp4": (Mxfp4, _mxfp4),
     "nvfp4": (Nvfp4, _nvfp4),
+    "lattice-8": _lattice(3000, 8, 16, signed=False),
+    "lattice-4-signed": _lattice(512, 4, 32, signed=True),
 }
 
 
 def width_for(name, wanted):
     """The nearest width from `wanted` up that the format allows."""
-    multiple = {"q4_k": 256, "q6_k": 256, "mxfp4": 32, "nvfp4": 16}.get(name, 2)
+    has_super_groups = name.endswith("_k") or name.startswith("lattice")
+    multiple = 256 if has_super_groups else {"mxfp4": 32, "nvfp4": 16}.get(name, 2)
     return wanted + -wanted % multiple
 
 

@@ -12,7 +12,7 @@ void dequantize_integers(const Block& block, int lane, float* out) {
   const Floats offsets = block.matrix.has_offsets ? block.offsets(lane) : Floats{};
   for (int step = 0; step < block.matrix.block / 4; ++step) {
     const std::byte* unit = block.codes() + step / unit_steps(C) * unit_bytes(C);
-    const Words codes = read_codes<C>(unit, lane, step % unit_steps(C));
+    const Words codes = read_codes<C>(block.matrix, unit, lane, step % unit_steps(C));
     for (int byte = 0; byte < 4; ++byte) {
       const Floats values = to_floats(Ints(codes >> 8 * byte & 255) - zeros) * scales + offsets;
       store(out + (step * 4 + byte) * kPanel + lane, values);
@@ -27,6 +27,20 @@ void dequantize_floats(const Block& block, int lane, float* out) {
   for (int pair = 0, pairs = block.matrix.block / 2; pair < pairs; ++pair) {
     for (int input : {2 * pair, 2 * pair + 1}) {
       store(out + input * kPanel + lane, read_floats<C>(codes, lane, input) * scales);
+    }
+  }
+}
+
+// Copies one channel of all the blocks of a panel to the inputs of `out` from column `first` on.
+void copy_channel(const EmbedArgs& args, const Matrix& m, const std::byte* panel, int channel,
+                  int first, float* out) {
+  alignas(kLine) float values[kLargestBlock * kPanel];
+  const int32_t* order = args.matrix.input_order;
+  for (int index = 0; index < m.blocks; ++index) {
+    dequantize(Block(m, panel, index), values);
+    for (int i = 0, column = index * m.block; i < m.block && column < m.columns; ++i, ++column) {
+      out[order ? order[first + column] : first + column] =
+          values[i * kPanel + channel] * args.scale;
     }
   }
 }
@@ -48,17 +62,19 @@ void dequantize(const Block& block, float* out) {
 template <>
 void kernel(const EmbedArgs& args, int task, std::byte*) {
   const Matrix& m = args.matrix;
-  alignas(kLine) float values[kLargestBlock * kPanel];
   const Span rows = args.rows[task];
   for (int row = rows.begin; row < rows.end; ++row) {
     const int token = args.tokens[row];
     check_index("token id", token, m.rows);
-    for (int index = 0; index < m.blocks; ++index) {
-      dequantize(Block(m, m.panel(0, token / kPanel), index), values);
-      for (int i = 0, column = index * m.block; i < m.block && column < m.columns; ++i, ++column) {
-        const int input = m.input_order ? m.input_order[column] : column;
-        args.out[row][input] = values[i * kPanel + token % kPanel] * args.scale;
-      }
+    const std::byte* panel = m.panel(0, token / kPanel);
+    if (m.codes != Codes::kLattice) {
+      copy_channel(args, m, panel, token % kPanel, 0, args.out[row]);
+      continue;
+    }
+    LatticeCodes codes(m);
+    for (int first = 0; first < m.columns; first += kSuperGroup) {
+      codes.read(panel, first / kSuperGroup, 0);
+      copy_channel(args, codes.matrix(), codes.matrix().data, token % kPanel, first, args.out[row]);
     }
   }
 }

@@ -8,21 +8,31 @@ namespace whimbrel::WHIMBREL_ISA {
 constexpr int kPanelVectors = kPanel / kLanes;
 
 // Integer codes are read in *units* of several *steps* of four inputs.
-constexpr int unit_steps(Codes codes) { return bits(codes) == 4 ? 8 : 4; }
+constexpr int unit_steps(Codes codes) { return codes == Codes::kInt4 ? 8 : 4; }
 constexpr int unit_bytes(Codes codes) { return unit_steps(codes) * 4 * kPanel * bits(codes) / 8; }
 
-// The unsigned codes of one step, a byte each.
+// Moves bit `from` of each lane to bit `to`, and the others along with it.
+WHIMBREL_INLINE Words move_bits(Words x, int from, int to) {
+  return from < to ? x << (to - from) : x >> (from - to);
+}
+
+// The unsigned codes of one step, a byte each. Those of a table have been looked up.
 template <Codes C>
-WHIMBREL_INLINE Words read_codes(const std::byte* unit, int lane, int step) {
+WHIMBREL_INLINE Words read_codes(const Format& format, const std::byte* unit, int lane, int step) {
   const auto line = [&](int index) { return load<Words>(unit + index * kLine + lane * 4); };
   if constexpr (C == Codes::kInt8) return line(step);
-  const Words nibbles = line(step / 2) >> step % 2 * 4 & 0x0f0f0f0f;
-  if constexpr (C == Codes::kInt6) {
-    const Words top = step < 2 ? line(2) << (4 - 2 * step) : line(2) >> (2 * step - 4);
-    return nibbles | (top & 0x30303030);
+  constexpr int kLow = bits(C) < 4 ? 2 : 4;
+  constexpr uint32_t kOnes = 0x01010101;
+  const Words low = line(step * kLow / 8) >> step * kLow % 8 & ((1 << kLow) - 1) * kOnes;
+  if constexpr (C == Codes::kInt6) return low | (move_bits(line(2), 2 * step, 4) & 0x30 * kOnes);
+  if constexpr (bits(C) % 2) {
+    // Half a line has a nibble for each byte, in the order 0, 2, 1, 3.
+    const Words half = load_unsigned_shorts(unit + kLow / 2 * kLine + lane * 2);
+    return low | (move_bits(half | half << 12, step, kLow) & kOnes << kLow);
   }
   static constexpr uint8_t kFp4[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-  return C == Codes::kFp4 ? look_up_bytes(kFp4, nibbles) : nibbles;
+  if constexpr (C == Codes::kFp4) return look_up_bytes(kFp4, low);
+  return C == Codes::kTable4 ? look_up_bytes(format.levels, low) : low;
 }
 
 // The float weights of one input of a block. FP8 ones are still to be scaled.
@@ -47,6 +57,9 @@ struct Block {
   WHIMBREL_INLINE const std::byte* codes() const { return data + matrix.codes_at; }
   WHIMBREL_INLINE Floats scales(int lane) const { return factors(data, outer, lane); }
   WHIMBREL_INLINE Floats offsets(int lane) const {
+    if (matrix.scales == Scales::kNibbles) {
+      return times_outer(load_unsigned_bytes(data + lane) >> 4, outer + kLine / 2, lane);
+    }
     return factors(data + matrix.offsets_at, outer + kLine / 2, lane);
   }
   WHIMBREL_INLINE Ints zeros(int lane) const {
@@ -55,22 +68,34 @@ struct Block {
   }
 
  private:
+  WHIMBREL_INLINE static Floats times_outer(Ints inner, const std::byte* outer_at, int lane) {
+    return to_floats(inner) * widen_halves(load<Halves>(outer_at + lane * 2));
+  }
+
   WHIMBREL_INLINE Floats factors(const std::byte* at, const std::byte* outer_at, int lane) const {
     if (matrix.scales == Scales::kFloat16) [[likely]] {
       return widen_halves(load<Halves>(at + lane * 2));
     }
-    if (matrix.scales == Scales::kFloat32) return load(at + lane * 4);
     if (matrix.scales == Scales::kTwoLevel) {
-      return to_floats(load_signed_bytes(at + lane)) *
-             widen_halves(load<Halves>(outer_at + lane * 2));
+      return times_outer(load_signed_bytes(at + lane), outer_at, lane);
     }
-    return cast_bits<Floats>(load_unsigned_bytes(at + lane) << 23) * 0.5f;  // see kFp4Zero
+    if (matrix.scales == Scales::kFloat32) return load(at + lane * 4);
+    if (matrix.scales == Scales::kNibbles) {
+      return times_outer(load_unsigned_bytes(at + lane) & 15, outer_at, lane);
+    }
+    // The rest scale FP4, whose levels are doubled.
+    if (matrix.scales == Scales::kFloat8) {
+      return widen_float8(at + lane) * (kFloat8Shrink / 2) * load(outer_at + lane * 4);
+    }
+    return cast_bits<Floats>(load_unsigned_bytes(at + lane) << 23) * 0.5f;
   }
 };
 
+// Any but a lattice, which is first turned into kTable4.
 template <class Body>
 WHIMBREL_INLINE void with_integer_codes(Codes codes, Body body) {
-  with_one_of<Codes::kInt4, Codes::kInt8, Codes::kInt6, Codes::kFp4>(codes, body);
+  with_one_of<Codes::kInt4, Codes::kInt8, Codes::kInt6, Codes::kFp4, Codes::kTable4, Codes::kInt5,
+              Codes::kInt3, Codes::kInt2>(codes, body);
 }
 
 template <class Body>
@@ -78,7 +103,24 @@ WHIMBREL_INLINE void with_float_codes(Codes codes, Body body) {
   with_one_of<Codes::kBFloat16, Codes::kFloat32, Codes::kFloat16, Codes::kFloat8>(codes, body);
 }
 
-// Writes a block of any format as floats `[input][16]`.
+// Writes a block of any format but a lattice as floats `[input][16]`.
 void dequantize(const Block& block, float* out);
+
+// One super-group of some panels of a lattice, as a matrix of kTable4 codes.
+class LatticeCodes {
+ public:
+  explicit LatticeCodes(const Matrix& lattice);
+
+  // Looks up super-group `group` of a panel of the lattice, and makes it panel `index` here.
+  void read(const std::byte* panel, int group, int index);
+  const Matrix& matrix() const { return matrix_; }
+
+ private:
+  static constexpr int kPanelBytes = kSuperGroup / 16 * 3 * kLine + kLine;  // at most
+
+  const Matrix& source_;
+  Matrix matrix_;
+  alignas(kLine) std::byte data_[kStripPanels * kPanelBytes];
+};
 
 }  // namespace whimbrel::WHIMBREL_ISA

@@ -48,7 +48,7 @@ void expand(const Strip& strip, Span blocks) {
         WHIMBREL_UNROLL
         for (int step = 0; step < kSteps; ++step) {
           store(out + Expanded::code_at(panel, first + step, steps) + lane * 4,
-                UnsignedBytes(read_codes<C>(unit, lane, step)) + shift);
+                UnsignedBytes(read_codes<C>(m, unit, lane, step)) + shift);
         }
       }
     }

@@ -33,7 +33,7 @@ struct Pair {
 };
 
 // The vectors of channels in a pair.
-constexpr int width_of(Codes codes) { return codes == Codes::kInt4 ? 2 : 1; }
+constexpr int width_of(Codes codes) { return codes <= Codes::kInt4 ? 2 : 1; }
 
 // Expands a chunk of weights to `[pair][block]`.
 template <Codes C>
@@ -55,10 +55,10 @@ void expand(const Strip& strip, Span blocks) {
       for (int input = 0; input < m.block; input += 4 * kSteps, unit += unit_bytes(C)) {
         WHIMBREL_UNROLL
         for (int step = 0; step < kSteps; ++step, out += 2 * sizeof(Words)) {
-          const Words codes = read_codes<C>(unit, lane, step);
+          const Words codes = read_codes<C>(m, unit, lane, step);
           store(out, kWidth == 2 ? codes : codes & 0x0f0f0f0f);
           store(out + sizeof(Words),
-                kWidth == 2 ? read_codes<C>(unit, kLanes, step) : codes >> 4 & 0x0f0f0f0f);
+                kWidth == 2 ? read_codes<C>(m, unit, kLanes, step) : codes >> 4 & 0x0f0f0f0f);
         }
       }
     }
@@ -83,7 +83,7 @@ struct PackedNibbles {
 
   WHIMBREL_INLINE Words read(int step, int v) const {
     if (v == 0 && step % 2 == 0) prefetch_stream(at, ahead + step / 2 * kLine);
-    return read_codes<Codes::kInt4>(at, v * kLanes, step);
+    return read_codes<Codes::kInt4>({}, at, v * kLanes, step);
   }
   WHIMBREL_INLINE void next() { at += unit_bytes(Codes::kInt4); }
 };

@@ -15,7 +15,8 @@ constexpr bool kTakesUnsignedBytes = false;
 template <Codes C>
 class IntegerSum {
   // Without VNNI a full byte has to be signed, so 128 comes off both the codes and the zero.
-  static constexpr bool kSigned = C == Codes::kInt8 && !kTakesUnsignedBytes;
+  static constexpr bool kSigned =
+      (C == Codes::kInt8 || C == Codes::kTable4) && !kTakesUnsignedBytes;
 
  public:
   WHIMBREL_INLINE static Words operand(Words codes) { return kSigned ? codes ^ 0x80808080 : codes; }
@@ -31,7 +32,7 @@ class IntegerSum {
     total_ = dot_bytes(total_, operand, inputs);
 #elif defined(WHIMBREL_AVX2)
     // How many pairs of products fit in 16 bits before they have to be widened.
-    constexpr int kSteps = C == Codes::kInt4 ? 8 : C == Codes::kFp4 ? 4 : C == Codes::kInt6 ? 2 : 1;
+    constexpr int kSteps = kSigned ? 1 : C == Codes::kInt6 ? 2 : unit_steps(C);
     const Shorts pairs =
         kSigned ? dot_byte_pairs(apply_signs(operand, operand), apply_signs(inputs, operand))
                 : dot_byte_pairs(operand, inputs);
@@ -62,7 +63,7 @@ WHIMBREL_INLINE Floats add_scaled(Floats sums, Ints total, Floats scales, const 
 }
 
 WHIMBREL_INLINE Floats add_offset(Floats sums, Floats offsets, const BlockStats& stats) {
-  return fma(offsets, splat(stats.scale * -stats.minus_sum), sums);
+  return fma(offsets, splat(stats.scaled_sum), sums);
 }
 
 WHIMBREL_INLINE void add_offsets(float* sums, Floats offsets, const BlockStats* stats, int rows) {

@@ -19,7 +19,7 @@ WHIMBREL_INLINE void quantize_block(const float* x, const Prepared& out, int row
     store(out.at(row, index * Size + i), narrow_to_bytes(steps));
   }
   const int sum = static_cast<int16_t>(sum_lanes(sums[0] + sums[1])[0]);
-  BlockStats stats{scale, -sum, {static_cast<uint32_t>(-128 * sum)}};
+  BlockStats stats{scale, -sum, scale * sum, {static_cast<uint32_t>(-128 * sum)}};
 #if defined(WHIMBREL_AVX2) && !defined(WHIMBREL_VNNI)
   for (int run = 0; run * kLine < Size; ++run) {
     const Words s = sums[run] * -8u;

@@ -117,4 +117,7 @@ void multiply_floats(const Strip& strip);
 void multiply_expanded_floats(const Strip& strip);
 void multiply_bfloats(const Strip& strip);  // AVX-512 with BF16, and AMX
 
+// Runs `routine`, one of those above, on a lattice's codes. It takes at most kStripPanels.
+void multiply_lattice(const Strip& strip, void (*routine)(const Strip&));
+
 }  // namespace whimbrel::WHIMBREL_ISA

@@ -2,6 +2,7 @@
 #ifndef WHIMBREL_ISA
 #include "ops/linear/weights.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -16,13 +17,14 @@ struct Placement {
 };
 
 Placement place(const Matrix& m, Field field) {
-  const int factor = bytes(m.scales), outer = m.outer_bytes ? 2 : 0, span = 1 << m.outer_shift;
+  const int factor = bytes(m.scales), span = 1 << m.outer_shift;
+  const int outer = m.outer_bytes / kPanel / (1 + m.has_offsets);
   const int outers = divide_up(m.blocks, span);
   switch (field) {
     case Field::kScales:
       return {factor, m.blocks, 1, 0};
     case Field::kOffsets:
-      return {m.has_offsets * factor, m.blocks, 1, m.offsets_at};
+      return {(m.zeros_at - m.offsets_at) / kPanel, m.blocks, 1, m.offsets_at};
     case Field::kZeros:
       return {m.has_zeros, m.blocks, 1, m.zeros_at};
     case Field::kOuterScales:
@@ -61,26 +63,41 @@ void interleave(const std::byte* source, int size, std::byte* codes, int lane, C
   }
 }
 
-void interleave_six_bits(const std::byte* source, int size, std::byte* codes, int lane) {
-  for (std::byte* lines = codes + lane * 4; size > 0;
-       size -= 16, source += 16, lines += 3 * kLine) {
-    uint32_t low[4], top = 0;
-    for (int i = 0; i < 4; ++i) {
-      const auto word = read<uint32_t>(source + 4 * i);
-      low[i] = word & 0x0f0f0f0f;
-      top |= (word >> 4 & 0x03030303) << 2 * i;
+// The bits that `pack` takes for a code.
+constexpr int source_bits(Codes codes) {
+  return !is_integer(codes) ? bits(codes) : bits(codes) <= 4 ? 4 : 8;
+}
+
+// Lays out codes whose width is not 4 or 8, as planes of their low bits and of the rest.
+template <Codes C>
+void interleave_planes(const std::byte* source, int size, std::byte* unit, int lane) {
+  constexpr int kLow = bits(C) < 4 ? 2 : 4, kHigh = bits(C) - kLow, kSource = 2 * source_bits(C);
+  constexpr uint32_t kOnes = 0x01010101;
+  for (; size > 0; size -= kSource, source += kSource, unit += bits(C) * kLine / 2) {
+    uint64_t low = 0;
+    uint32_t high = 0;
+    for (int step = 0; step < 4; ++step) {
+      const uint32_t codes =
+          kLow == 4 ? read<uint32_t>(source + 4 * step)
+                    : spread_nibbles(read<uint32_t>(source + step / 2 * 4)) >> step % 2 * 4;
+      low |= uint64_t{codes & ((1 << kLow) - 1) * kOnes}
+             << (step * kLow / 8 * 32 + step * kLow % 8);
+      high |= (codes >> kLow & ((1 << kHigh) - 1) * kOnes) << step * kHigh;
     }
-    write(lines, low[0] | low[1] << 4);
-    write(lines + kLine, low[2] | low[3] << 4);
-    write(lines + 2 * kLine, top);
+    for (int line = 0; line < kLow / 2; ++line) {
+      write<uint32_t>(unit + line * kLine + lane * 4, low >> 32 * line);
+    }
+    std::byte* rest = unit + kLow / 2 * kLine;
+    if (kHigh == 2) write(rest + lane * 4, high);
+    if (kHigh == 1) write<uint16_t>(rest + lane * 2, high | high >> 12);
   }
 }
 
-int source_bits(Codes codes) { return codes == Codes::kInt6 ? 8 : bits(codes); }
-
 // The bytes of one row of `field` as `pack` takes it, or 0 if the format has no such field. Codes
-// are in input order, a byte each or (4 bits) two to a byte; the rest have an element per block.
+// are in input order, a byte each or (up to 4 bits) two to a byte; the rest have an element per
+// block. A lattice's codes are all the lanes of a channel, scales included.
 size_t source_bytes(const Matrix& matrix, Field field) {
+  if (field == Field::kCodes && matrix.codes == Codes::kLattice) return matrix.bias_at / kPanel;
   if (field == Field::kCodes) return size_t{1} * matrix.columns * source_bits(matrix.codes) / 8;
   const Placement p = place(matrix, field);
   return size_t{1} * p.size * p.count;
@@ -91,6 +108,7 @@ void pack_codes(const Matrix& m, const std::byte* source, std::byte* panel, int 
   const auto same = [](auto word) { return word; };
   std::byte padded[kLargestBlock * sizeof(float)];
   ptrdiff_t left = source_bytes(m, Field::kCodes);
+  if (m.codes == Codes::kLattice) return interleave<uint32_t>(source, left, panel, lane, same);
   for (int block = 0; block < m.blocks; ++block, source += size, left -= size) {
     if (left < size) {
       std::memset(padded, 0, size);
@@ -105,11 +123,21 @@ void pack_codes(const Matrix& m, const std::byte* source, std::byte* panel, int 
         interleave<uint16_t>(source, size, codes, lane, same);
         break;
       case Codes::kInt4:
+      case Codes::kTable4:
       case Codes::kFp4:
         interleave<uint32_t>(source, size, codes, lane, spread_nibbles);
         break;
+      case Codes::kInt2:
+        interleave_planes<Codes::kInt2>(source, size, codes, lane);
+        break;
+      case Codes::kInt3:
+        interleave_planes<Codes::kInt3>(source, size, codes, lane);
+        break;
+      case Codes::kInt5:
+        interleave_planes<Codes::kInt5>(source, size, codes, lane);
+        break;
       case Codes::kInt6:
-        interleave_six_bits(source, size, codes, lane);
+        interleave_planes<Codes::kInt6>(source, size, codes, lane);
         break;
       default:
         interleave<uint32_t>(source, size, codes, lane, same);
@@ -157,21 +185,42 @@ Rows<const std::byte> as_bytes(Rows<const uint8_t> rows) {
   return {reinterpret_cast<const std::byte*>(rows.data), rows.stride};
 }
 
+// Describes a lattice, and copies its grid to `kept`.
+Lattice new_lattice(const Array<const uint32_t, 1>& grid, int run, bool has_signs,
+                    std::vector<uint32_t>& kept) {
+  const size_t size = grid.size();
+  require(std::has_single_bit(size) && size > 1 && size <= 1 << 16, "unsupported size of grid");
+  require(run == 4 || run == 8, "a grid's entries must have 4 or 8 codes");
+  const uint32_t* entries = contiguous(grid, "grid", {extent(grid, 0)});
+  kept.assign(entries, entries + size);
+  return {std::countr_zero(size), run, has_signs, kept.data()};
+}
+
 OwnedMatrix new_matrix(Cpu& cpu, int experts, int rows, int columns, Codes codes, Scales scales,
                        int block, int zero, bool has_zeros, bool has_offsets, bool has_bias,
-                       bool gated) {
+                       bool gated, const Array<const uint8_t, 1>& levels,
+                       const Array<const uint32_t, 1>& grid, int run, bool has_signs) {
   require(experts > 0 && rows > 0 && columns > 0, "a matrix cannot be empty");
   require(std::max(rows, columns) <= 1 << 24, "a matrix is too large");
   require(block == 16 || block == 32 || block == 64 || block == 128, "unsupported block size");
-  require(block >= 32 || codes == Codes::kInt6 || codes == Codes::kInt8 || codes == Codes::kFloat8,
+  require(block >= 32 || (codes >= Codes::kFloat8 && codes != Codes::kInt4),
           "the block is too short for these codes");
   require(codes != Codes::kBFloat16 || block == 32, "BF16 is packed in blocks of 32");
-  require((scales == Scales::kNone) == (codes < Codes::kFloat8), "codes and scales do not match");
-  require(bits(codes) != 4 || columns % 2 == 0, "4-bit codes need an even number of columns");
+  const bool is_lattice = codes == Codes::kLattice;
+  require((scales == Scales::kNone) == (codes < Codes::kFloat8 || is_lattice),
+          "codes and scales do not match");
+  require(scales != Scales::kFloat8 || !has_offsets, "FP8 scales take no offsets");
+  require(!is_lattice || (block <= 32 && columns % kSuperGroup == 0 && !has_zeros && !has_offsets),
+          "unsupported shape of lattice");
+  require(source_bits(codes) != 4 || columns % 2 == 0,
+          "4-bit codes need an even number of columns");
   require(!gated || rows % 2 == 0, "gate and up must have the same number of rows");
   if (codes == Codes::kFp4) zero = kFp4Zero;
-  const Format format{codes, scales, block, zero, has_zeros, has_offsets, has_bias, gated};
-  OwnedMatrix matrix{Matrix(format, experts, rows, columns), {}, {}};
+  Format format{codes, scales, block, zero, has_zeros, has_offsets, has_bias, gated};
+  std::copy_n(contiguous(levels, "levels", {16}), 16, format.levels);
+  std::vector<uint32_t> entries;
+  if (is_lattice) format.lattice = new_lattice(grid, run, has_signs, entries);
+  OwnedMatrix matrix{Matrix(format, experts, rows, columns), {}, {}, std::move(entries)};
   matrix.data = cpu.weights.take(matrix.layout.size_bytes());
   matrix.layout.data = matrix.data.get();
   return matrix;
@@ -231,11 +280,14 @@ Matrix::Matrix(const Format& format, int experts, int rows, int columns)
   panels = round_up((gated ? 2 : 1) * divide_up(outputs(), kPanel), kStripPanels);
   blocks = divide_up(columns, block);
   offsets_at = kPanel * bytes(scales);
-  zeros_at = offsets_at + has_offsets * offsets_at;
+  zeros_at = offsets_at + (has_offsets && scales != Scales::kNibbles) * offsets_at;
   codes_at = zeros_at + has_zeros * kPanel;
   block_bytes = codes_at + kPanel * block * bits(codes) / 8;
   outer_shift = std::countr_zero(static_cast<unsigned>(kSuperGroup / block));
-  outer_bytes = scales == Scales::kTwoLevel ? kLine : 0;
+  const bool two_level = scales == Scales::kTwoLevel || scales == Scales::kNibbles;
+  outer_bytes = two_level * (1 + has_offsets) * kPanel * 2;
+  if (scales == Scales::kFloat8) outer_shift = 24, outer_bytes = kLine;  // one for all blocks
+  if (codes == Codes::kLattice) block_bytes = lattice.lines(block) * kLine >> outer_shift;
   bias_at = block_at(blocks - 1) + block_bytes;
   panel_bytes = bias_at + has_bias * kPanel * sizeof(float);
   panel_bytes += -panel_bytes % kLine;
@@ -249,16 +301,23 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
       .value("float16", Codes::kFloat16)
       .value("bfloat16", Codes::kBFloat16)
       .value("float8", Codes::kFloat8)
+      .value("int2", Codes::kInt2)
+      .value("int3", Codes::kInt3)
       .value("int4", Codes::kInt4)
+      .value("int5", Codes::kInt5)
       .value("int6", Codes::kInt6)
       .value("int8", Codes::kInt8)
-      .value("fp4", Codes::kFp4);
+      .value("table4", Codes::kTable4)
+      .value("fp4", Codes::kFp4)
+      .value("lattice", Codes::kLattice);
   nb::enum_<Scales>(module, "Scales")
       .value("none", Scales::kNone)
       .value("float32", Scales::kFloat32)
       .value("float16", Scales::kFloat16)
       .value("two_level", Scales::kTwoLevel)
-      .value("exponent", Scales::kExponent);
+      .value("nibbles", Scales::kNibbles)
+      .value("exponent", Scales::kExponent)
+      .value("float8", Scales::kFloat8);
   nb::enum_<Field>(module, "Field")
       .value("codes", Field::kCodes)
       .value("scales", Field::kScales)
@@ -280,7 +339,8 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
       .def("set_input_order", set_input_order, "order"_as_is);
 
   cpu.def("new_matrix", new_matrix, "experts"_a, "rows"_a, "columns"_a, "codes"_a, "scales"_a,
-          "block"_a, "zero"_a, "has_zeros"_a, "has_offsets"_a, "has_bias"_a, "gated"_a)
+          "block"_a, "zero"_a, "has_zeros"_a, "has_offsets"_a, "has_bias"_a, "gated"_a,
+          "levels"_as_is, "grid"_as_is, "run"_a, "has_signs"_a)
       .def("pack", pack_field, "matrix"_a, "expert"_a, "first_row"_a, "field"_a, "source"_as_is)
       .def("round_weights", round_weights, "source"_as_is, "element"_a, "scheme"_a, "group"_a);
 }

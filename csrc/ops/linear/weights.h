@@ -2,15 +2,23 @@
 //
 // A *panel* is 16 output channels. It is one contiguous stream of *blocks* along the inputs:
 //
-//   [outer scale, outer offset]   every 256 inputs, for two-level formats only
+//   [outer scale] [outer offset]  every 256 inputs for two-level formats; once for FP8 scales
 //   [scale] [offset] [zero]       16 of each, as far as the format has them
 //   [codes]                       lines of 64 bytes, in which each channel owns a 32-bit lane
 //
 // and ends with its 16 biases, if any. A lane of integer codes holds four inputs in its four bytes
 // (with 4 bits, four more in the high nibbles), which is what dot-product instructions and AMX
 // tiles take, so no sum ever crosses lanes. BF16 lanes hold two inputs. Other floats are
-// `[input][16]`. Six-bit codes are two lines of nibbles, then a line with the top two bits of those
-// 16 inputs.
+// `[input][16]`. Codes of other widths come 16 inputs at a time: their low two or four bits, then
+// a line with two more bits, or half a line with one more.
+//
+// A lattice has no blocks of its own. Its panel is these lines for every 256 inputs, each a stream
+// of fields along a channel's lanes, lowest bits first:
+//
+//   [outer scale]                 a float
+//   [scales]                      4 bits `n` for each block, which mean `2n + 1`
+//   [signs]                       if any: bit `4p + 3 - j` goes with nibble `p` of line `j` of 4
+//   [indices]                     into the grid, whose entries are lanes of 4-bit codes
 #pragma once
 
 #include "ops/family.h"
@@ -22,23 +30,60 @@ constexpr int kStripPanels = 4;     // the panel count is a multiple of this
 constexpr int kLargestBlock = 128;  // inputs
 constexpr int kSuperGroup = 256;    // inputs that share an outer factor
 
-enum class Codes { kFloat32, kFloat16, kBFloat16, kFloat8, kInt4, kInt6, kInt8, kFp4 };
-enum class Scales { kNone, kFloat32, kFloat16, kTwoLevel, kExponent };
+enum class Codes {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat8,
+  kInt2,
+  kInt3,
+  kInt4,
+  kInt5,
+  kInt6,
+  kInt8,
+  kTable4,   // four bits that choose one of the format's `levels`
+  kFp4,      // the same, with FP4's levels. They are small, which makes AVX2's sums faster.
+  kLattice,  // indices of runs of kTable4 codes
+};
 
-constexpr bool is_integer(Codes codes) { return codes >= Codes::kInt4; }
+enum class Scales {
+  kNone,
+  kFloat32,
+  kFloat16,
+  kTwoLevel,  // an int8, times an outer float16
+  kNibbles,   // the same with four unsigned bits; the offset has the byte's high four
+  kExponent,
+  kFloat8,  // times an outer float32
+};
+
+constexpr bool is_integer(Codes codes) { return codes >= Codes::kInt2; }
 
 constexpr int bits(Codes codes) {
-  constexpr int kBits[] = {32, 16, 16, 8, 4, 6, 8, 4};
+  constexpr int kBits[] = {32, 16, 16, 8, 2, 3, 4, 5, 6, 8, 4, 4, 0};
   return kBits[static_cast<int>(codes)];
 }
 
 constexpr int bytes(Scales scales) {
-  constexpr int kBytes[] = {0, 4, 2, 1, 1};
+  constexpr int kBytes[] = {0, 4, 2, 1, 1, 1, 1};
   return kBytes[static_cast<int>(scales)];
 }
 
-// MXFP4's values, doubled, are integers from -12 to 12. They are looked up with this added.
+// FP4's values, doubled, are integers from -12 to 12. They are looked up with this added.
 constexpr int kFp4Zero = 12;
+
+// The runs of codes that a lattice's indices stand for.
+struct Lattice {
+  int index_bits = 0;
+  int run = 0;  // inputs to an index: 8, or 4, and then an entry has only its low nibbles
+  bool has_signs = false;          // which become the top bits of the codes
+  const uint32_t* grid = nullptr;  // 2^index_bits entries
+
+  // The first line of each part of a super-group, and the number of its lines.
+  static constexpr int kScalesAt = 1;
+  int signs_at(int block) const { return kScalesAt + kSuperGroup / block / 8; }
+  int indices_at(int block) const { return signs_at(block) + has_signs * kSuperGroup / 32; }
+  int lines(int block) const { return indices_at(block) + kSuperGroup / run * index_bits / 32; }
+};
 
 struct Format {
   Codes codes;
@@ -49,6 +94,8 @@ struct Format {
   bool has_offsets;  // stored like the scales
   bool has_bias;
   bool gated;  // panels of gate rows and of up rows alternate
+  uint8_t levels[16] = {};
+  Lattice lattice = {};
 };
 
 // One matrix, or a stack of them for experts. Padding channels and inputs are zero.
@@ -101,6 +148,7 @@ struct OwnedMatrix {
   Matrix layout;
   Buffer data;
   std::vector<int32_t> input_order;
+  std::vector<uint32_t> grid;
 };
 
 void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu);

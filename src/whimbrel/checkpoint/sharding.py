@@ -14,6 +14,7 @@ from whimbrel.ops.weights import (
     BlockFp8,
     Dense,
     GroupedInt,
+    Lattice,
     Mxfp4,
     Nvfp4,
     TwoLevel,
@@ -68,11 +69,25 @@ def take_columns(weight: Weight, span: slice) -> tuple[Weight, slice | Array]:
         case GroupedInt():
             order = weight.input_order
             return _take_integers(weight, span), span if order is None else order[span]
+        case Lattice():
+            return _take_lattice(weight, span), span
+
+
+def _take_lattice(weight: Lattice, span: slice) -> Lattice | GroupedInt:
+    if span.start % SUPER_GROUP or span.stop % SUPER_GROUP:
+        return _take_integers(weight.as_integers(), span)
+    inner = weight.scales.inner[:, narrow(span, weight.group_size)]
+    return replace(
+        weight,
+        indices=weight.indices[:, narrow(span, weight.grid.runs.shape[1])],
+        signs=None if weight.signs is None else weight.signs[:, narrow(span, 8)],
+        scales=TwoLevel(inner, weight.scales.outer[:, narrow(span, SUPER_GROUP)]),
+    )
 
 
 def _take_integers(weight: GroupedInt, span: slice) -> GroupedInt:
     size, groups = _regroup(weight.group_size, span)
-    if weight.bits == 4 and (span.start % 2 or span.stop % 2):
+    if weight.bits <= 4 and (span.start % 2 or span.stop % 2):
         raise _uncuttable(span)
 
     def cut(part: Any) -> Any:
@@ -82,9 +97,9 @@ def _take_integers(weight: GroupedInt, span: slice) -> GroupedInt:
             return part.expand()[:, groups]
         return TwoLevel(part.inner[:, groups], part.outer[:, narrow(span, SUPER_GROUP)])
 
-    codes = weight.codes[:, narrow(span, 2) if weight.bits == 4 else span]
+    codes = weight.codes[:, narrow(span, 2) if weight.bits <= 4 else span]
     factors = cut(weight.scales), cut(weight.zeros), cut(weight.offsets)
-    return GroupedInt(codes, weight.bits, size, *factors, bias=weight.bias)
+    return GroupedInt(codes, weight.bits, size, *factors, bias=weight.bias, levels=weight.levels)
 
 
 def _regroup(group: int, span: slice) -> tuple[int, Array]:

@@ -60,7 +60,7 @@ class TwoLevel:
     """Scales or offsets of K-quants: a small integer per group, times a factor per super-group."""
 
     inner: Array  # [rows, groups], int8
-    outer: Array  # [rows, columns / SUPER_GROUP], float16
+    outer: Array  # [rows, columns / SUPER_GROUP], float16; float32 in a `Lattice`
 
     def expand(self) -> Array:
         repeats = self.inner.shape[1] // self.outer.shape[1]
@@ -72,28 +72,30 @@ class GroupedInt(_Sourced):
     """An integer weight, with a zero point, a scale and an offset for each group of columns.
 
     `W[n, k] = (code − zero) · scale + offset`. The last group may be short. Scales and offsets are
-    either both plain or both `TwoLevel`.
+    either both plain or both `TwoLevel`; with 2 bits, their inner factors are from 0 to 15. With
+    `levels`, 4-bit codes stand for `levels[code]`, and the zero is 0.
     """
 
-    codes: Array  # uint8; 4 bits: [rows, columns / 2], the even column low; else [rows, columns]
-    bits: int  # 4, 6 or 8
+    codes: Array  # uint8 [rows, columns]; up to 4 bits, [rows, columns / 2], the even column low
+    bits: int  # 2 to 6, or 8
     group_size: int  # 16, 32, 64, a multiple of 128, or `columns`
     scales: Array | TwoLevel  # [rows, groups], any float type
     zeros: Array | int  # [rows, groups] uint8, or one for all
     offsets: Array | TwoLevel | None = None  # [rows, groups]
     input_order: Array | None = None  # [columns] int32: column k multiplies x[input_order[k]]
     bias: Array | None = None
+    levels: tuple[int, ...] | None = None  # 16, from −128 to 127
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.codes.shape[0], self.codes.shape[1] * (2 if self.bits == 4 else 1)
+        return self.codes.shape[0], self.codes.shape[1] * (2 if self.bits <= 4 else 1)
 
     @property
     def kind(self) -> object:
         zeros = self.zeros if isinstance(self.zeros, int) else None
         order = None if self.input_order is None else self.input_order.tobytes()
         factors = [getattr(part, "dtype", type(part)) for part in (self.scales, self.offsets)]
-        return GroupedInt, self.bits, self.group_size, zeros, order, *map(str, factors)
+        return GroupedInt, self.bits, self.group_size, zeros, order, self.levels, *map(str, factors)
 
     def per_column(self, values: Array | TwoLevel) -> Array:
         """Repeat a value for each group `[rows, groups]` to float32 `[rows, columns]`."""
@@ -102,7 +104,9 @@ class GroupedInt(_Sourced):
 
     def dequantize(self) -> Array:
         """Return float32 `[rows, columns]`, with the columns in the order of the inputs."""
-        codes = unpack_nibbles(self.codes) if self.bits == 4 else self.codes
+        codes = unpack_nibbles(self.codes) if self.bits <= 4 else self.codes
+        if self.levels:
+            codes = np.array(self.levels, np.int8)[codes]
         zeros = self.zeros if isinstance(self.zeros, int) else self.per_column(self.zeros)
         values: Array = (codes.astype(np.float32) - zeros) * self.per_column(self.scales)
         if self.offsets is not None:
@@ -181,19 +185,59 @@ class Nvfp4(_Sourced):
     def kind(self) -> object:
         return Nvfp4
 
-    def as_integers(self) -> GroupedInt:
-        """The same values, doubled to integers, with float32 scales."""
-        codes = (2 * MXFP4_VALUES + 32).astype(np.uint8)[unpack_nibbles(self.codes)]
-        scales = self.scales.astype(np.float32) * self.row_scales[:, None] / 2
-        return GroupedInt(codes, 6, NVFP4_GROUP, scales, 32, bias=self.bias)
-
     def dequantize(self) -> Array:
         scales = self.scales.astype(np.float32) * self.row_scales[:, None]
         values: Array = MXFP4_VALUES[unpack_nibbles(self.codes)] * scales.repeat(NVFP4_GROUP, 1)
         return values
 
 
-Weight: TypeAlias = Dense | GroupedInt | BlockFp8 | Mxfp4 | Nvfp4
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The runs of 4-bit codes that a `Lattice` chooses from, and what each code stands for."""
+
+    runs: Array  # [entries, 4 or 8] uint8; below 8 if the lattice has signs
+    levels: tuple[int, ...]  # as in `GroupedInt`
+
+    @property
+    def index_bits(self) -> int:
+        return (len(self.runs) - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Lattice(_Sourced):
+    """A vector-quantised weight: one index stands for the codes of 4 or 8 columns.
+
+    `W[n, k] = levels[code + 8 · sign] · scale`. The inner scales are odd, from 1 to 31.
+    """
+
+    indices: Array  # [rows, runs] uint16
+    grid: Grid
+    signs: Array | None  # [rows, columns / 8] uint8, the first column in the lowest bit
+    group_size: int  # 16 or 32
+    scales: TwoLevel
+    bias: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.indices.shape[0], self.indices.shape[1] * self.grid.runs.shape[1]
+
+    @property
+    def kind(self) -> object:
+        return Lattice, self.grid, self.signs is None, self.group_size
+
+    def as_integers(self) -> GroupedInt:
+        """The same values, with four bits for each and float32 scales."""
+        codes = self.grid.runs.take(self.indices, axis=0).reshape(self.shape)
+        if self.signs is not None:
+            codes |= np.unpackbits(self.signs, axis=1, bitorder="little") * 8
+        parts = pack_nibbles(codes), 4, self.group_size, self.scales.expand(), 0
+        return GroupedInt(*parts, bias=self.bias, levels=self.grid.levels)
+
+    def dequantize(self) -> Array:
+        return self.as_integers().dequantize()
+
+
+Weight: TypeAlias = Dense | GroupedInt | BlockFp8 | Mxfp4 | Nvfp4 | Lattice
 
 Packed: TypeAlias = Any
 """A matrix, or a stack of experts' matrices, in a back end's own layout."""

@@ -41,7 +41,7 @@ def test_bits_depend_on_neither_tile_nor_segment_nor_threads(isa, rng, name):
         assert_same_bits(crowd.linear.linear(x[-rows:], weight), whole[-rows:])
 
 
-@pytest.mark.parametrize("bits", [4, 6, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_integer_sums_are_exact_even_at_the_extremes(isa, rng, bits, symmetric):
     top = 2**bits - 1
@@ -52,7 +52,7 @@ def test_integer_sums_are_exact_even_at_the_extremes(isa, rng, bits, symmetric):
         zeros[0], zeros[1] = 0, top
     x = rng.integers(-127, 128, (40, 256))
     x[:, ::128], x[0], x[1] = 127, 127, -127  # every block's scale is 1
-    stored = pack_nibbles(codes) if bits == 4 else codes
+    stored = pack_nibbles(codes) if bits <= 4 else codes
     stored_zeros = top // 2 + 1 if symmetric else zeros.astype(np.uint8)
     cpu = CpuBackend("bfloat16", 2, isa)
     weight = cpu.linear.pack(
@@ -77,12 +77,12 @@ def test_worked_example(isa):
         np.testing.assert_allclose(y, [[expected], [0]], rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["int4-64", "bfloat16"])
+@pytest.mark.parametrize("name", ["int4-64", "bfloat16", "nvfp4", "lattice-4-signed"])
 @pytest.mark.parametrize("rows", [2, 21, 35])
 def test_gated(isa, rng, name, rows):
     cpu, reference = backends(isa)
-    parts = [random_weight(name, rng, 70, 128, bias=True) for _ in range(2)]
-    x = activations(rng, rows, 128)
+    parts = [random_weight(name, rng, 70, 256, bias=True) for _ in range(2)]
+    x = activations(rng, rows, 256)
     fused = cpu.linear.gated_linear(x, cpu.linear.pack(parts, gated=True), SILU)
     assert_close(fused, reference.linear.gated_linear(x, reference.linear.pack(parts), SILU))
     gate, up = (cpu.linear.linear(x, cpu.linear.pack([part])) for part in parts)

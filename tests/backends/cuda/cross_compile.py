@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from tests.backends.cuda import cases
 from tests.backends.cuda.hazards import find_hazards
 from tests.backends.cuda.sweep import border_sizes
-from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
+from tests.backends.cuda.weights import BASIC, PORTABLE, gate_and_up, random_weight
 from tests.support import lora
 from tests.support.gpu import HostOnlyBackend, normal, paged_batch
 from tests.support.recurrent import Conv, Delta, Mamba
@@ -272,13 +272,14 @@ def _no_wait(sums, SM: tl.constexpr):
 def main(name):
     ops, compiled = open_compiler(name)
     products(ops, BASIC, [1, 16, 32, 256])
+    products(ops, PORTABLE, [16, 256])
     products(ops, ["int6", "int8-asymmetric"], [256])  # the most scales
     products(ops, ["int4"], [1], columns=8192)  # more than Hopper's kernel takes in one step
     with patch.object(
         tuning, "l2_prefetch", return_value=L2Prefetch(132, 32)
     ):  # as if it were large
         products(ops, ["dense", "int4"], [1])
-    experts(ops, ["dense", "int4"])
+    experts(ops, ["dense", "int4", "nvfp4"])
     host_experts(ops)
     adapters(ops, [16, 512])
     attention(ops, [64, 128, 256, 512])

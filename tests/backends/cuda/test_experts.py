@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
+from tests.backends.cuda.weights import BASIC, PORTABLE, gate_and_up, random_weight
 from tests.support.gpu import assert_close, needs_gpu, on_gpu, strided
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.ops.activation import RELU2, SILU
@@ -84,7 +84,7 @@ def check_experts(ops, name, tokens, count=4, top_k=2, hidden=64, inner=32, slac
     assert_close(ops, run(ops, x, shared[0]), run(reference, host, shared[1]), slack)
 
 
-@pytest.mark.parametrize("name", [*BASIC, "int4-shuffled", "int8-asymmetric"])
+@pytest.mark.parametrize("name", [*BASIC, *PORTABLE, "int4-shuffled", "int8-asymmetric"])
 def test_format(half, name):
     check_experts(half, name, 5)
 
@@ -110,7 +110,7 @@ def test_experts_without_a_gate(half, name, tokens):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", BASIC)
+@pytest.mark.parametrize("name", [*BASIC, *PORTABLE])
 def test_format_with_many_tokens(half, name):
     """FP8 rounds its inputs here, which `test_sweep` follows exactly."""
     check_experts(half, name, 150, hidden=256, inner=128, slack=15 if "fp8" in name else 3)

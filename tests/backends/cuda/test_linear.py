@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.backends.cuda.weights import BASIC, FORMATS, gate_and_up, random_weight
+from tests.support import weights
 from tests.support.gpu import HAS_GPU, assert_close, needs_gpu, normal, on_gpu, open_gpu, strided
 from whimbrel.backends.cuda import packing
 from whimbrel.backends.cuda.linear import hopper_gemm
@@ -40,6 +41,14 @@ def test_format(ops, name):
     ids = np.array([23, 0, 7, 7, 12], np.int32)
     rows = ops.linear.embed(ops.upload(ids), ops.linear.pack(parts[:1]), 1.5)
     assert_close(ops, rows, parts[0].dequantize()[ids] * 1.5)
+
+
+def test_a_lattice_is_held_in_four_bits(half, monkeypatch):
+    monkeypatch.setattr(packing, "_SLICE", 4000)
+    random = np.random.default_rng(0)
+    parts = [weights.random_weight("lattice-4-signed", random, 24, 256) for _ in range(2)]
+    assert half.linear.pack(parts).values.nbytes == 48 * 256 // 2
+    check_products(half, parts, 3)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 17, on_gpu(64), on_gpu(200), 300])

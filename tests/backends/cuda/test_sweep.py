@@ -11,7 +11,7 @@ from tests.backends.cuda import cases
 from tests.backends.cuda.hazards import find_hazards
 from tests.backends.cuda.sweep import H100, Trial, border_sizes, sweep
 from tests.backends.cuda.test_sampling import SETTINGS, reference, sampler_state
-from tests.backends.cuda.weights import BASIC, FORMATS
+from tests.backends.cuda.weights import BASIC, FORMATS, PORTABLE
 from tests.support.gpu import HostOnlyBackend, needs_gpu, open_gpu
 from whimbrel.backends.cuda import dispatch, tuning
 from whimbrel.backends.cuda.gpu import Gpu
@@ -101,14 +101,14 @@ def test_products(half, name, rows, columns, kind):
 
 @needs_gpu
 @pytest.mark.parametrize(("rows", "columns", "kind"), LARGE_MATRICES)
-@pytest.mark.parametrize("name", [*BASIC, "fp8-channel"])
+@pytest.mark.parametrize("name", [*BASIC, "fp8-channel", "nvfp4"])
 def test_large_products(half, name, rows, columns, kind):
     sweep(half, cases.product(name, rows, columns, kind), 600)
 
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("name", BASIC)
+@pytest.mark.parametrize("name", [*BASIC, *PORTABLE])
 def test_products_in_other_types(name, dtype):
     sweep(open_gpu(dtype), cases.product(name, 5120, 2880), 600)
 
@@ -117,7 +117,7 @@ def test_products_in_other_types(name, dtype):
 @pytest.mark.parametrize(
     "sizes", [(2048, 768, 128, 8), (2880, 2880, 32, 4)], ids=["Qwen3-30B-A3B", "gpt-oss-20b"]
 )
-@pytest.mark.parametrize("name", [*BASIC, "fp8-channel", "int4-shuffled"])
+@pytest.mark.parametrize("name", [*BASIC, "fp8-channel", "int4-shuffled", "nvfp4"])
 def test_experts(half, name, sizes):
     sweep(half, cases.experts(name, *sizes), MOST_TOKENS)
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tests.support.weights import LEVELS
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8
-from whimbrel.ops.weights import BlockFp8, Dense, GroupedInt, Mxfp4, TwoLevel, pack_nibbles
+from whimbrel.ops.weights import BlockFp8, Dense, GroupedInt, Mxfp4, Nvfp4, TwoLevel, pack_nibbles
 
 
 def dense(random, rows, columns):
@@ -26,7 +27,7 @@ def integers(bits, group_size, zeros=None, *, offsets=False, two_level=False, sh
 
         codes = random.integers(0, 2**bits, (rows, columns), np.uint8)
         return GroupedInt(
-            pack_nibbles(codes) if bits == 4 else codes,
+            pack_nibbles(codes) if bits <= 4 else codes,
             bits,
             size,
             factors(3 * 2.0**-bits * columns**-0.5),
@@ -54,6 +55,21 @@ def mxfp4(random, rows, columns):
     return Mxfp4(codes, random.integers(119, 123, (rows, columns // 32), np.uint8))
 
 
+def nvfp4(random, rows, columns):
+    codes = random.integers(0, 256, (rows, columns // 2), np.uint8)
+    scales = random.integers(0, 127, (rows, columns // 16), np.uint8)  # zero and subnormals too
+    row_scales = random.uniform(0.002, 0.005, rows) * columns**-0.5
+    return Nvfp4(codes, scales.view(FLOAT8), row_scales.astype(np.float32))
+
+
+def table4(group_size):
+    def make(random, rows, columns):
+        weight = integers(4, group_size, 0)(random, rows, columns)
+        return replace(weight, scales=weight.scales.astype(np.float32) / 16, levels=LEVELS)
+
+    return make
+
+
 FORMATS = {
     "dense": dense,
     "int4": integers(4, 64),
@@ -71,8 +87,13 @@ FORMATS = {
     "fp8-32": fp8(32),  # as a rank's share of a matrix may have
     "fp8-channel": fp8(None),
     "mxfp4": mxfp4,
+    "nvfp4": nvfp4,
+    "table4": table4(32),
+    "table4-16": table4(16),
+    "int2": integers(2, 16, 0, offsets=True),
 }
 BASIC = ["dense", "int4", "int8", "fp8-block", "mxfp4"]
+PORTABLE = ["nvfp4", "table4-16", "int2"]  # one for each layout that Hopper's kernels do not read
 
 
 def random_weight(name, rows, columns, seed=0, *, bias=False):

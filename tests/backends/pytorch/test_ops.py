@@ -11,7 +11,7 @@ from tests.support.weights import FORMATS, random_weight, width_for
 from whimbrel.backends.pytorch import TorchBackend, context
 from whimbrel.backends.reference.rounding import quantize
 from whimbrel.core.errors import CheckpointError
-from whimbrel.ops.weights import Dense, TwoLevel
+from whimbrel.ops.weights import Dense, Lattice, TwoLevel
 
 
 @pytest.fixture(params=[("float32", 2**25), ("float32", 3000), ("bfloat16", 2**25)], ids=str)
@@ -34,10 +34,11 @@ def stored_bytes(part):
 
 
 def assert_holds(ops, packed, weight):
-    """`packed` has exactly the values of `weight`, and takes no more memory."""
+    """`packed` has exactly the values of `weight`, and takes no more memory, a lattice apart."""
     rows = ops.linear.embed(op_suite.ints(ops, range(weight.shape[0])), packed)
     np.testing.assert_array_equal(latent.host(ops, rows), weight.dequantize().astype(ops.dtype))
     if not isinstance(weight, Dense):
+        weight = weight.as_integers() if isinstance(weight, Lattice) else weight
         held = sum(tensor.nbytes for tensor in packed.by_row.values())
         assert held == sum(map(stored_bytes, vars(weight).values()))
 

@@ -9,14 +9,15 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.support.engine import assert_engine_matches, open_engine, random_prompt, run
-from tests.support.gguf_file import ARCHITECTURES, NATIVE, WIDENED, gguf_checkpoint, make_blocks
+from tests.support.gguf_file import ARCHITECTURES, QUANTISED, gguf_checkpoint, make_blocks
 from tests.support.tiny import oracle_logprobs
+from whimbrel.backends.cpu import CpuBackend
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.gguf.header import TensorInfo
 from whimbrel.checkpoint.gguf.tensors import read_matrix
+from whimbrel.checkpoint.sharding import take_columns
 from whimbrel.core.errors import CheckpointError, SettingsError
-from whimbrel.ops.weights import Dense
 
 on_devices = pytest.mark.parametrize("device", ["reference", "cpu"])
 Q4_K_M = {"attn_v|ffn_down|^output": "Q6_K", "": "Q4_K"}
@@ -27,23 +28,39 @@ def check(path, oracle, device="reference"):
     assert_engine_matches(engine, partial(oracle_logprobs, oracle), lengths=(40,))
 
 
-@pytest.mark.parametrize("kind", NATIVE + WIDENED)
-def test_blocks_stay_compressed_and_exact_across_pieces(tmp_path, kind):
+def random_matrix(folder, kind, shape):
+    """Random blocks, and the weight that is read from them."""
     random = np.random.default_rng(0)
-    blocks = make_blocks(random.normal(size=(345, 768)).astype(np.float32), kind, random)
-    (tmp_path / "blocks").write_bytes(b"lead" + blocks.tobytes())
-    weight = read_matrix(
-        CheckpointFile(tmp_path / "blocks"), TensorInfo("w", Type[kind], (345, 768), 4)
-    )
-    assert not isinstance(weight, Dense)
-    np.testing.assert_array_equal(weight.dequantize(), gguf.dequantize(blocks, Type[kind]))
+    blocks = make_blocks(random.normal(size=shape).astype(np.float32), kind, random)
+    (folder / "blocks").write_bytes(b"lead" + blocks.tobytes())
+    info = TensorInfo("w", Type[kind], shape, 4)
+    return blocks, read_matrix(CheckpointFile(folder / "blocks"), info)
 
 
-@on_devices
-@pytest.mark.parametrize("kind", [*NATIVE, *WIDENED, "IQ2_XXS", "F32", "F16", "BF16"])
-def test_type_in_linears_experts_embedding_and_head(tmp_path, kind, device, caplog):
-    check(*gguf_checkpoint(tmp_path, kind, "mixtral", num_local_experts=3), device)
-    assert (f"{kind} tensors are widened" in caplog.text) == (kind in [*WIDENED, "IQ2_XXS"])
+@pytest.mark.parametrize("kind", QUANTISED)
+def test_blocks_are_held_exactly_and_at_their_size(tmp_path, kind):
+    blocks, weight = random_matrix(tmp_path, kind, (192, 1536))  # more than one piece
+    expected = gguf.dequantize(blocks, Type[kind])
+    np.testing.assert_array_equal(weight.dequantize(), expected)
+    linear = CpuBackend("bfloat16", 1).linear
+    packed = linear.pack([weight])
+    assert packed.nbytes <= 1.15 * blocks.nbytes
+    np.testing.assert_array_equal(linear.embed(np.arange(192, dtype=np.int32), packed), expected)
+
+
+@pytest.mark.parametrize("span", [slice(256, 768), slice(384, 768)], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ1_M", "IQ3_S", "IQ4_XS", "TQ2_0", "NVFP4"])
+def test_a_rank_holds_its_columns_exactly(tmp_path, kind, span):
+    blocks, weight = random_matrix(tmp_path, kind, (20, 768))
+    linear = CpuBackend("bfloat16", 1).linear
+    rows = linear.embed(np.arange(20, dtype=np.int32), linear.pack([take_columns(weight, span)[0]]))
+    np.testing.assert_array_equal(rows, gguf.dequantize(blocks, Type[kind])[:, span])
+
+
+@pytest.mark.parametrize("kind", [*QUANTISED, "F32", "F16", "BF16"])
+def test_type_in_linears_experts_embedding_and_head(tmp_path, kind, caplog):
+    check(*gguf_checkpoint(tmp_path, kind, "mixtral", num_local_experts=3), "cpu")
+    assert "widened" not in caplog.text
 
 
 @on_devices
@@ -164,7 +181,7 @@ def test_a_sliding_window(tmp_path):
     check(*gguf_checkpoint(tmp_path, "F16", "mixtral", window, sliding_window=9))
 
 
-@pytest.mark.parametrize("kind", ["NVFP4", "F16", "Q4_1", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize("kind", ["NVFP4", "F16", "Q4_1", "Q6_K", "MXFP4", "IQ2_S", "IQ4_XS"])
 def test_a_scale_multiplies_its_matrix_or_its_expert(tmp_path, kind):
     factors = {"blk.0.attn_q": [1.7], "output": [0.6], "blk.0.ffn_down_exps": [0.5, 2, 3]}
 

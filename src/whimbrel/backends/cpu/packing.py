@@ -8,25 +8,29 @@ import numpy as np
 
 from whimbrel import _native
 from whimbrel._native import Codes, Field, Scales
+from whimbrel.backends.cpu.lattice import grid_words, lattice_words
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.tensor import FLOAT8, Array
 from whimbrel.ops.weights import (
     MXFP4_GROUP,
+    NVFP4_GROUP,
     BlockFp8,
     Dense,
+    Grid,
     GroupedInt,
+    Lattice,
     Mxfp4,
     Nvfp4,
     TwoLevel,
     Weight,
     is_group_size,
     load_time_group,
-    unpack_nibbles,
 )
 
 _FLOAT_BLOCK = 32
 _LARGEST_BLOCK = 128
+_LEVEL_ZERO = 128  # the kernels take codes unsigned
 
 
 @dataclass
@@ -38,10 +42,13 @@ class _Part:
     block: int
     zero: int = 0
     fields: dict[Field, Array] = field(default_factory=dict)
+    levels: tuple[int, ...] = tuple(range(16))  # of `table4` codes
+    grid: Grid | None = None
+    has_signs: bool = False
 
     @property
     def format(self) -> object:
-        return self.codes, self.scales, self.block, self.zero, self.fields.keys() - {Field.bias}
+        return vars(self) | {"fields": self.fields.keys() - {Field.bias}}
 
 
 class Packer:
@@ -95,9 +102,13 @@ class Packer:
             part.block,
             part.zero,
             has_zeros=Field.zeros in part.fields,
-            has_offsets=Field.offsets in part.fields,
+            has_offsets=Field.offsets in part.fields or Field.outer_offsets in part.fields,
             has_bias=has_bias,
             gated=gated,
+            levels=np.array(part.levels, np.uint8),
+            grid=grid_words(part.grid) if part.grid else np.empty(0, np.uint32),
+            run=part.grid.runs.shape[1] if part.grid else 0,
+            has_signs=part.has_signs,
         )
         self.nbytes += matrix.nbytes
         return matrix
@@ -143,7 +154,14 @@ def _describe(weight: Weight) -> _Part:
             part = _Part(Codes.fp4, Scales.exponent, MXFP4_GROUP)
             part.fields = {Field.codes: weight.codes, Field.scales: weight.exponents}
         case Nvfp4():
-            part = _describe_integers(weight.as_integers())
+            part = _Part(Codes.fp4, Scales.float8, NVFP4_GROUP)
+            part.fields = {Field.codes: weight.codes, Field.scales: weight.scales}
+            part.fields[Field.outer_scales] = weight.row_scales[:, None]
+        case Lattice():
+            part = _Part(Codes.lattice, Scales.none, weight.group_size, _LEVEL_ZERO)
+            part.levels, part.grid = _unsigned(weight.grid.levels), weight.grid
+            part.has_signs = weight.signs is not None
+            part.fields[Field.codes] = lattice_words(weight)
         case BlockFp8():
             part = _Part(Codes.float8, Scales.float32, _block_size(weight))
             scales = _per_block(weight, weight.scales.astype(np.float32, copy=False))
@@ -158,9 +176,11 @@ def _describe(weight: Weight) -> _Part:
 def _describe_integers(weight: GroupedInt) -> _Part:
     part = _Part(Codes[f"int{weight.bits}"], Scales.two_level, _block_size(weight))
     part.fields[Field.codes] = weight.codes
-    if weight.bits == 4 and part.block < 32:  # the 4-bit kernel takes 32 inputs at a time
-        part.codes, part.fields[Field.codes] = Codes.int6, unpack_nibbles(weight.codes)
-    if isinstance(weight.zeros, int):
+    if weight.bits == 4 and part.block < 32:  # int4's kernels take 32 inputs at a time
+        part.codes = Codes.table4
+    if weight.levels:
+        part.codes, part.levels, part.zero = Codes.table4, _unsigned(weight.levels), _LEVEL_ZERO
+    elif isinstance(weight.zeros, int):
         part.zero = weight.zeros
     else:
         part.fields[Field.zeros] = _per_block(weight, weight.zeros)
@@ -178,7 +198,15 @@ def _describe_integers(weight: GroupedInt) -> _Part:
         elif factors is not None:
             part.scales = Scales.float16 if fits_float16 else Scales.float32
             part.fields[inner] = _per_block(weight, factors.astype(part.scales.name, copy=False))
+    if weight.bits == 2 and Field.outer_offsets in part.fields:
+        part.scales = Scales.nibbles
+        offsets = part.fields.pop(Field.offsets).view(np.uint8)
+        part.fields[Field.scales] = part.fields[Field.scales].view(np.uint8) | offsets << 4
     return part
+
+
+def _unsigned(levels: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(level + _LEVEL_ZERO for level in levels)
 
 
 def _block_size(weight: GroupedInt | BlockFp8) -> int:

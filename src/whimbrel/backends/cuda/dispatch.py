@@ -44,7 +44,8 @@ def _rows(least: int = 0, most: int = sys.maxsize) -> range:
 
 
 _NONE = frozenset[Any]()
-_QUANTISED = {"int4", "int8", "fp8", "mxfp4"}
+_HOPPER = {"int4", "int8", "fp8", "mxfp4"}  # the formats that Hopper's GEMM reads
+_QUANTISED = _HOPPER | {"int4-16", "table4", "nvfp4"}
 _ALL = _QUANTISED | {"dense"}
 _TMA: Set[Trait] = {"wgmma", "aligned", "aligned_scales"}
 _FP8_GEMV: Set[Trait] = {"wgmma", "aligned", "group_64"}
@@ -61,7 +62,7 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
         Rule({"fp8"}, {*_TMA, "group_128"}, _rows(33), "hopper_gemm",
              partial(tuning.hopper_tile, fp8_inputs=True)),
         Rule({"int4"}, _TMA, _rows(17), "hopper_gemm", tuning.hopper_tile),
-        Rule(_QUANTISED - {"int4"}, _TMA, _rows(2, 1024), "hopper_gemm", tuning.hopper_tile),
+        Rule(_HOPPER - {"int4"}, _TMA, _rows(2, 1024), "hopper_gemm", tuning.hopper_tile),
         Rule({"dense"}, {"plain_output"}, _rows(33), "cublas"),
         Rule(_QUANTISED, {"plain_output"}, _rows(257), "cublas"),
         Rule(_ALL, _NONE, _rows(), "gemm", tuning.gemm_tile),
@@ -74,7 +75,7 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
              tuning.hopper_gemv_tile),
         Rule({"fp8"}, {*_TMA, "in_order", "group_128"}, _rows(5), "hopper_gemm",
              tuning.hopper_fp8_expert_tile),
-        Rule(_QUANTISED, {*_TMA, "in_order"}, _rows(65), "hopper_gemm", tuning.hopper_expert_tile),
+        Rule(_HOPPER, {*_TMA, "in_order"}, _rows(65), "hopper_gemm", tuning.hopper_expert_tile),
         Rule(_ALL, _NONE, _rows(), "gemm", tuning.expert_tile),
     ),
     # The most new tokens of a request. A few fill Triton's tiles better, which span several heads.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -17,16 +17,20 @@ from whimbrel.core.settings import Quantization
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import (
     MXFP4_GROUP,
+    NVFP4_GROUP,
     BlockFp8,
     Dense,
     GroupedInt,
+    Lattice,
     Mxfp4,
     Nvfp4,
     TwoLevel,
     Weight,
+    take_rows,
 )
 
-Format = Literal["dense", "int4", "int8", "fp8", "mxfp4"]
+Format = Literal["dense", "int4", "int4-16", "table4", "int8", "fp8", "mxfp4", "nvfp4"]
+"""`int4-16` is int4 in groups of 16, and `table4` has four bits that choose one of 16 levels."""
 
 PANEL = 128
 """Quantised rows are padded to a multiple of this many columns, and no group is wider."""
@@ -47,6 +51,8 @@ class Matrix:
     bias: Tensor | None = None  # [stack, rows], float32
     input_order: Tensor | None = None  # [stack, columns], int32
     has_row_scales: bool = False  # whether all of a row's scales are the same
+    outer_scales: Tensor | None = None  # [stack, 1, rows], float32: NVFP4's, for each row
+    levels: str = ""  # table4's signed bytes, in hex, which a kernel can take as a constant
     _paired: dict[torch.dtype, "Matrix"] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -64,7 +70,7 @@ class Matrix:
 
     @property
     def nbytes(self) -> int:
-        parts = self.values, self.scales, self.offsets
+        parts = self.values, self.scales, self.offsets, self.outer_scales
         return sum(part.nbytes for part in parts if part is not None)
 
     @property
@@ -79,7 +85,7 @@ class Matrix:
 
     def paired(self, dtype: torch.dtype) -> "Matrix":
         """The layout for inputs of `dtype`. For 16 bits, int4's scale and offset share a word."""
-        if self.format != "int4" or dtype.itemsize != 2 or self.offsets is None:
+        if self.format not in ("int4", "int4-16") or dtype.itemsize != 2 or self.offsets is None:
             return self
         if dtype not in self._paired:
             assert self.scales is not None
@@ -145,9 +151,17 @@ class Packer:
                     return self._lay_out(quantize(values, self.quantization))
                 return Matrix("dense", weight.shape[1], values.to(self.dtype)[None])
             case GroupedInt():
-                return self._lay_out(self._integers(weight, rows))
+                levels = np.array(weight.levels or (), np.int8).tobytes().hex()
+                return replace(self._lay_out(self._integers(weight, rows)), levels=levels)
+            case Lattice():
+                piece = cast(Lattice, take_rows(weight, rows))
+                return self._convert(piece.as_integers(), slice(None))
             case Nvfp4():
-                return self._lay_out(self._integers(weight.as_integers(), rows))
+                codes = _nibbles(self._upload(weight.codes[rows]))
+                scales = self._upload(weight.scales[rows].view(np.int8))
+                matrix = self._lay_out(Codes("nvfp4", codes, NVFP4_GROUP, scales))
+                outer = self._upload(weight.row_scales[rows])
+                return replace(matrix, outer_scales=outer[None, None])
             case BlockFp8():
                 codes = self._upload(weight.values[rows].view(np.uint8))
                 scales = self._upload(weight.scales[rows]).float()
@@ -165,21 +179,22 @@ class Packer:
             return self._upload(values[rows]).float()
 
         codes = self._upload(weight.codes[rows])
-        return Codes(
-            # A word of nibbles spans 32 columns and has one scale; smaller groups need bytes.
-            "int4" if weight.bits == 4 and weight.group_size != 16 else "int8",
-            _nibbles(codes) if weight.bits == 4 else codes,
-            weight.group_size,
-            factors(weight.scales),
-            weight.zeros if isinstance(weight.zeros, int) else factors(weight.zeros),
-            None if weight.offsets is None else factors(weight.offsets),
-        )
+        zeros = weight.zeros if isinstance(weight.zeros, int) else factors(weight.zeros)
+        offsets = None if weight.offsets is None else factors(weight.offsets)
+        parts = weight.group_size, factors(weight.scales)
+        if weight.bits > 4:
+            return Codes("int8", codes, *parts, zeros, offsets)
+        if weight.levels:
+            return Codes("table4", _nibbles(codes), *parts, zeros, offsets)
+        # Narrower codes move to the middle, which keeps their offsets and so their rounding small.
+        shift = 8 - 2 ** (weight.bits - 1)
+        return Codes("int4", _nibbles(codes) + shift, *parts, zeros + shift, offsets)
 
     def _lay_out(self, source: Codes) -> Matrix:
         """Lay out codes for the kernels. An integer means `(code − middle) · scale + offset`."""
         codes, scales, zeros, offsets = source.codes, source.scales, source.zeros, source.offsets
         columns = codes.shape[1]
-        if source.format == "int8" and isinstance(zeros, int) and zeros in (8, 32, 128):
+        if source.format == "int8" and isinstance(zeros, int) and zeros in (16, 32, 128):
             codes = codes + (128 - zeros)  # the zeros of symmetric codes, which need no offsets
         elif source.format in ("int4", "int8"):
             shift = ((8 if source.format == "int4" else 128) - zeros) * scales
@@ -190,9 +205,9 @@ class Packer:
         starts = torch.arange(0, codes.shape[1], group, device=self.device)
         groups = starts.clamp(max=columns - 1) // source.group
         return Matrix(
-            source.format,
+            "int4-16" if (source.format, group) == ("int4", 16) else source.format,
             columns,
-            _words(codes, 4 if source.format in ("int4", "mxfp4") else 8)[None],
+            _words(codes, 8 if source.format in ("int8", "fp8") else 4)[None],
             group,
             scales.T[groups][None],
             None if offsets is None else offsets.T[groups][None],
@@ -219,16 +234,20 @@ def _nibbles(packed: Tensor) -> Tensor:
 
 def _room_for(piece: Matrix, count: int, rows: int) -> Matrix:
     """Allocate a stack of `count` matrices of `rows` rows, in the format of `piece`."""
-    scales, offsets = (
+    scales, offsets, outer = (
         None if factors is None else factors.new_empty(count, factors.shape[1], rows)
-        for factors in (piece.scales, piece.offsets)
+        for factors in _factors(piece)
     )
     values = piece.values.new_empty(count, rows, piece.values.shape[2])
-    return replace(piece, values=values, scales=scales, offsets=offsets)
+    return replace(piece, values=values, scales=scales, offsets=offsets, outer_scales=outer)
 
 
 def _place(piece: Matrix, whole: Matrix, index: int, rows: slice) -> None:
     whole.values[index, rows] = piece.values[0]
-    for source, target in (piece.scales, whole.scales), (piece.offsets, whole.offsets):
+    for source, target in zip(_factors(piece), _factors(whole), strict=True):
         if source is not None and target is not None:
             target[index, :, rows] = source[0]
+
+
+def _factors(matrix: Matrix) -> tuple[Tensor | None, ...]:
+    return matrix.scales, matrix.offsets, matrix.outer_scales

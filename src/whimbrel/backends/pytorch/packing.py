@@ -22,6 +22,7 @@ from whimbrel.ops.weights import (
     BlockFp8,
     Dense,
     GroupedInt,
+    Lattice,
     Mxfp4,
     Nvfp4,
     TwoLevel,
@@ -46,6 +47,7 @@ class Matrix:
     zero: int = 0  # of every group, if there are no `zeros`
     bias: Tensor | None = None  # [rows], float32
     input_order: Tensor | None = None  # [columns]: column k multiplies x[input_order[k]]
+    levels: Tensor | None = None  # [16], float32: what int4's codes stand for, if not themselves
 
     @property
     def rows(self) -> int:
@@ -72,7 +74,8 @@ class Matrix:
             parts["scales"] = encodings.from_fp8(parts["scales"]) * parts["row_scales"][:, None]
         if self.format in ("mxfp4", "nvfp4"):
             return encodings.from_fp4(encodings.unpack_nibbles(codes)) * factors("scales")
-        values = (encodings.unpack_nibbles(codes) if self.format == "int4" else codes).float()
+        codes = encodings.unpack_nibbles(codes) if self.format == "int4" else codes
+        values = codes.float() if self.levels is None else self.levels[codes.int()]
         values -= factors("zeros") if "zeros" in parts else self.zero
         values *= factors("scales")
         return values + factors("offsets") if "offsets" in parts else values
@@ -126,7 +129,14 @@ def _convert(context: TorchContext, weight: Weight, quantization: Quantization |
         case GroupedInt(codes, bits, group, scales, zeros, offsets):
             by_row = upload(codes=codes, scales=scales, zeros=zeros, offsets=offsets)
             zero = zeros if isinstance(zeros, int) else 0
-            return Matrix("int4" if bits == 4 else "int8", columns, by_row, group, zero)
+            matrix = Matrix("int4" if bits <= 4 else "int8", columns, by_row, group, zero)
+            if weight.levels is None:
+                return matrix
+            return replace(
+                matrix, levels=to_device(np.array(weight.levels, np.float32), context.device)
+            )
+        case Lattice():
+            return _convert(context, weight.as_integers(), None)
         case BlockFp8():
             by_row = upload(codes=weight.values.view(np.uint8), scales=weight.scales)
             return Matrix("fp8", columns, by_row, weight.group_size)

@@ -18,10 +18,10 @@ _HALF_RANGE = 2.0**-24, 65504.0
 class Codes:
     """Quantised rows on the device, a byte to a weight: `(code − zero) · scale + offset`."""
 
-    format: Literal["int4", "int8", "fp8", "mxfp4"]
+    format: Literal["int4", "table4", "int8", "fp8", "mxfp4", "nvfp4"]
     codes: Tensor  # [rows, columns], uint8
     group: int
-    scales: Tensor  # [rows, groups], float32; MXFP4 keeps its exponent bytes
+    scales: Tensor  # [rows, groups], float32; MXFP4 and NVFP4 keep their bytes
     zeros: Tensor | int = 0
     offsets: Tensor | None = None
 

@@ -12,7 +12,16 @@ from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import Activation
 from whimbrel.ops.linear import LinearOps
 from whimbrel.ops.tensor import Array
-from whimbrel.ops.weights import MXFP4_GROUP, NVFP4_GROUP, Dense, GroupedInt, Mxfp4, Nvfp4, Weight
+from whimbrel.ops.weights import (
+    MXFP4_GROUP,
+    NVFP4_GROUP,
+    Dense,
+    GroupedInt,
+    Lattice,
+    Mxfp4,
+    Nvfp4,
+    Weight,
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class ReferenceLinear(LinearOps):
         first, group, order = parts[0], None, None
         if isinstance(first, GroupedInt):
             group, order = first.group_size, first.input_order
+        elif isinstance(first, Lattice):
+            group = first.group_size
         elif isinstance(first, Mxfp4):
             group = MXFP4_GROUP
         elif isinstance(first, Nvfp4):

@@ -17,8 +17,6 @@ Parts = dict[str, Array]
 """`codes`; `scales` and maybe `offsets`; and, if those have two levels, `inner_scales` and
 `inner_offsets`, the former two then being the outer factors."""
 
-_IQ4_CODES = (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8)
-
 
 class Layout(NamedTuple):
     """How a block type is unpacked, and the format of the weight that it becomes."""
@@ -27,16 +25,16 @@ class Layout(NamedTuple):
     bits: int  # of the `GroupedInt`
     group_size: int
     zero: int
-    widened: bool = False  # whether that takes more bits than the file does
+    levels: tuple[int, ...] | None = None
 
 
-def _cut(blocks: Array, *sizes: int) -> list[Array]:
+def cut(blocks: Array, *sizes: int) -> list[Array]:
     """Split blocks into contiguous fields of `sizes` bytes. NumPy copies void items fastest."""
     fields = blocks.view([(str(index), f"V{size}") for index, size in enumerate(sizes)])
     return [fields[str(index)].copy().view(np.uint8) for index in range(len(sizes))]
 
 
-def _planes(packed: Array, bits: int, run: int) -> Array:
+def planes(packed: Array, bits: int, run: int) -> Array:
     """Unpack each `run` bytes: the lowest field of all of them, then the next field, and so on."""
     planes = [
         (packed // (1 << shift) & (1 << bits) - 1).view(f"V{run}") for shift in range(0, 8, bits)
@@ -53,40 +51,35 @@ def _fifth_bits(field: Array) -> Array:
 
 
 def _q4_0(blocks: Array) -> Parts:
-    scale, nibbles = _cut(blocks, 2, 16)
-    return {"codes": _planes(nibbles, 4, 16), "scales": _half(scale)}
+    scale, nibbles = cut(blocks, 2, 16)
+    return {"codes": planes(nibbles, 4, 16), "scales": _half(scale)}
 
 
 def _q4_1(blocks: Array) -> Parts:
-    scale, offset, nibbles = _cut(blocks, 2, 2, 16)
-    return {"codes": _planes(nibbles, 4, 16), "scales": _half(scale), "offsets": _half(offset)}
+    scale, offset, nibbles = cut(blocks, 2, 2, 16)
+    return {"codes": planes(nibbles, 4, 16), "scales": _half(scale), "offsets": _half(offset)}
 
 
 def _q5_0(blocks: Array) -> Parts:
-    scale, high, nibbles = _cut(blocks, 2, 4, 16)
-    return {"codes": _planes(nibbles, 4, 16) | _fifth_bits(high), "scales": _half(scale)}
+    scale, high, nibbles = cut(blocks, 2, 4, 16)
+    return {"codes": planes(nibbles, 4, 16) | _fifth_bits(high), "scales": _half(scale)}
 
 
 def _q5_1(blocks: Array) -> Parts:
-    scale, offset, high, nibbles = _cut(blocks, 2, 2, 4, 16)
-    codes = _planes(nibbles, 4, 16) | _fifth_bits(high)
+    scale, offset, high, nibbles = cut(blocks, 2, 2, 4, 16)
+    codes = planes(nibbles, 4, 16) | _fifth_bits(high)
     return {"codes": codes, "scales": _half(scale), "offsets": _half(offset)}
 
 
 def _q8_0(blocks: Array) -> Parts:
-    scale, signed = _cut(blocks, 2, 32)
+    scale, signed = cut(blocks, 2, 32)
     return {"codes": signed ^ 128, "scales": _half(scale)}
 
 
-def _iq4_nl(blocks: Array) -> Parts:
-    parts = _q4_0(blocks)
-    return parts | {"codes": _IQ4_CODES.take(parts["codes"])}
-
-
 def _iq4_xs(blocks: Array) -> Parts:
-    scale, high, low, nibbles = _cut(blocks, 2, 2, 4, 128)
-    inner = _planes(low, 4, 1) | _planes(high, 2, 1) * 16
-    codes = _IQ4_CODES.take(_planes(nibbles, 4, 16))
+    scale, high, low, nibbles = cut(blocks, 2, 2, 4, 128)
+    inner = planes(low, 4, 1) | planes(high, 2, 1) * 16
+    codes = planes(nibbles, 4, 16)
     return {"codes": codes, "scales": _half(scale), "inner_scales": inner.view(np.int8) - 32}
 
 
@@ -109,51 +102,63 @@ def _six_bit_factors(packed: Array) -> list[Array]:
 
 
 def _q2_k(blocks: Array) -> Parts:
-    inner, pairs, scale, minimum = _cut(blocks, 16, 64, 2, 2)
-    return {"codes": _planes(pairs, 2, 32)} | _k_factors(scale, minimum, inner & 15, inner >> 4)
+    inner, pairs, scale, minimum = cut(blocks, 16, 64, 2, 2)
+    return {"codes": planes(pairs, 2, 32)} | _k_factors(scale, minimum, inner & 15, inner >> 4)
 
 
 def _q3_k(blocks: Array) -> Parts:
-    high, pairs, inner_low, inner_high, scale = _cut(blocks, 32, 64, 8, 4, 2)
-    inner = _planes(inner_low, 4, 8) | _planes(inner_high, 2, 4) * 16
-    codes = _planes(pairs, 2, 32) | _planes(high, 1, 32) * 4
+    high, pairs, inner_low, inner_high, scale = cut(blocks, 32, 64, 8, 4, 2)
+    inner = planes(inner_low, 4, 8) | planes(inner_high, 2, 4) * 16
+    codes = planes(pairs, 2, 32) | planes(high, 1, 32) * 4
     return {"codes": codes, "scales": _half(scale), "inner_scales": inner.view(np.int8) - 32}
 
 
 def _q4_k(blocks: Array) -> Parts:
-    scale, minimum, inner, nibbles = _cut(blocks, 2, 2, 12, 128)
-    return {"codes": _planes(nibbles, 4, 32)} | _k_factors(scale, minimum, *_six_bit_factors(inner))
+    scale, minimum, inner, nibbles = cut(blocks, 2, 2, 12, 128)
+    return {"codes": planes(nibbles, 4, 32)} | _k_factors(scale, minimum, *_six_bit_factors(inner))
 
 
 def _q5_k(blocks: Array) -> Parts:
-    scale, minimum, inner, high, nibbles = _cut(blocks, 2, 2, 12, 32, 128)
-    codes = _planes(nibbles, 4, 32) | _planes(high, 1, 32) * 16
+    scale, minimum, inner, high, nibbles = cut(blocks, 2, 2, 12, 32, 128)
+    codes = planes(nibbles, 4, 32) | planes(high, 1, 32) * 16
     return {"codes": codes} | _k_factors(scale, minimum, *_six_bit_factors(inner))
 
 
 def _q6_k(blocks: Array) -> Parts:
-    nibbles, pairs, inner, scale = _cut(blocks, 128, 64, 16, 2)
-    codes = _planes(nibbles, 4, 64) | _planes(pairs, 2, 32) * 16
+    nibbles, pairs, inner, scale = cut(blocks, 128, 64, 16, 2)
+    codes = planes(nibbles, 4, 64) | planes(pairs, 2, 32) * 16
     return {"codes": codes, "scales": _half(scale), "inner_scales": inner.view(np.int8)}
 
 
 def _mxfp4(blocks: Array) -> Parts:
-    exponent, nibbles = _cut(blocks, 1, 16)
-    return {"codes": _planes(nibbles, 4, 16), "scales": exponent}
+    exponent, nibbles = cut(blocks, 1, 16)
+    return {"codes": planes(nibbles, 4, 16), "scales": exponent}
+
+
+def _nvfp4(blocks: Array) -> Parts:
+    scales, nibbles = cut(blocks, 4, 32)
+    return {"codes": planes(nibbles, 4, 8), "scales": np.where(scales == 0x7F, 0, scales)}
+
+
+def _tq2_0(blocks: Array) -> Parts:
+    pairs, scale = cut(blocks, 64, 2)
+    return {"codes": planes(pairs, 2, 32), "scales": _half(scale).repeat(2, axis=1)}
 
 
 LAYOUTS = {
     Type.Q4_0: Layout(_q4_0, 4, 32, 8),
     Type.Q4_1: Layout(_q4_1, 4, 32, 0),
+    Type.Q5_0: Layout(_q5_0, 5, 32, 16),
+    Type.Q5_1: Layout(_q5_1, 5, 32, 0),
     Type.Q8_0: Layout(_q8_0, 8, 32, 128),
+    Type.Q2_K: Layout(_q2_k, 2, 16, 0),
+    Type.Q3_K: Layout(_q3_k, 3, 16, 4),
     Type.Q4_K: Layout(_q4_k, 4, 32, 0),
+    Type.Q5_K: Layout(_q5_k, 5, 32, 0),
     Type.Q6_K: Layout(_q6_k, 6, 16, 32),
+    Type.IQ4_NL: Layout(_q4_0, 4, 32, 0, IQ4_NL.kvalues),
+    Type.IQ4_XS: Layout(_iq4_xs, 4, 32, 0, IQ4_NL.kvalues),
+    Type.TQ2_0: Layout(_tq2_0, 2, 128, 1),
     Type.MXFP4: Layout(_mxfp4, 4, 32, 0),
-    Type.Q2_K: Layout(_q2_k, 4, 16, 0, widened=True),
-    Type.Q3_K: Layout(_q3_k, 4, 16, 4, widened=True),
-    Type.Q5_0: Layout(_q5_0, 6, 32, 16, widened=True),
-    Type.Q5_1: Layout(_q5_1, 6, 32, 0, widened=True),
-    Type.Q5_K: Layout(_q5_k, 6, 32, 0, widened=True),
-    Type.IQ4_NL: Layout(_iq4_nl, 8, 32, 128, widened=True),
-    Type.IQ4_XS: Layout(_iq4_xs, 8, 32, 128, widened=True),
+    Type.NVFP4: Layout(_nvfp4, 4, 16, 0),
 }

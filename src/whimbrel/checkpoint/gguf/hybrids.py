@@ -10,7 +10,7 @@ from whimbrel.checkpoint.gguf.families import routing
 from whimbrel.checkpoint.gguf.keys import Count, Keys
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.tensor import Array
-from whimbrel.ops.weights import TwoLevel, Weight, take_rows
+from whimbrel.ops.weights import Lattice, TwoLevel, Weight, take_rows
 
 _SIGMOID = 2  # as `expert_gating_func`
 _GRANITE_SCALES = {
@@ -144,10 +144,11 @@ class Qwen35Layout:
         """Undo the tiling of a matrix that it `reorders`. Nothing is rounded."""
         if not module.endswith("ssm_out"):
             return take_rows(weight, self._row_order(module, weight.shape[0]))
+        weight = weight.as_integers() if isinstance(weight, Lattice) else weight
         parts: dict[str, Any] = {}
         for field, part in vars(weight).items():
             by_column = part.expand() if isinstance(part, TwoLevel) else part
-            if isinstance(by_column, np.ndarray) and field != "bias":
+            if isinstance(by_column, np.ndarray) and by_column.ndim == 2:
                 if by_column.shape[1] % self._heads[1]:
                     raise CheckpointError(f"tensor {module}.weight has blocks that span heads")
                 parts[field] = self._untile(by_column)

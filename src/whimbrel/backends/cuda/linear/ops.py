@@ -97,9 +97,9 @@ def expand(
     out = gpu.empty(count, weight.columns, dtype=dtype)
     gpu.launch(
         weights.expand_rows, (blocks(count, height) * blocks(weight.width, step),),
-        weight.values, weight.scales, weight.offsets, ids, out,
+        weight.values, weight.scales, weight.offsets, weight.outer_scales, ids, out,
         count, weight.rows, weight.columns, weight.width, float(scale),
-        weight.format, weight.group, height, step,
+        weight.format, weight.group, weight.levels, height, step,
     )  # fmt: skip
     return out
 
@@ -190,9 +190,9 @@ def gemm(
     even = weight.columns % tile.columns == 0
     gpu.launch(
         products.gemm, (count,),
-        x, weight.values, weight.scales, weight.offsets, weight.bias, out, partials, gpu.counters,
-        *(groups or (None, None)),
+        x, weight.values, weight.scales, weight.offsets, weight.outer_scales, weight.bias,
+        out, partials, gpu.counters, *(groups or (None, None)),
         len(x), weight.rows, weight.columns, weight.width, x.stride(0),
-        tile.splits, weight.format, weight.group, share, epilogue,
+        tile.splits, weight.format, weight.group, weight.levels, share, epilogue,
         tile.tokens, tile.rows, tile.columns, even, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -109,11 +109,11 @@ def await_product(sums, SM: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens", "splits"])
 def gemm(
-    x, values, scales, offsets, bias, out, partials, counters, tiles, order,
+    x, values, scales, offsets, outer_scales, bias, out, partials, counters, tiles, order,
     tokens, rows, columns, width, x_stride, splits,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, SHARE: tl.constexpr, EPILOGUE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr,
-    SM: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, LEVELS: tl.constexpr, SHARE: tl.constexpr,
+    EPILOGUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """The GEMM for any format. Weights are the left operand, so a few tokens waste little.
 
@@ -150,6 +150,8 @@ def gemm(
             scales += expert * rows * (width // GROUP)
         if offsets is not None:
             offsets += expert * rows * (width // GROUP)
+        if outer_scales is not None:
+            outer_scales += expert * rows
         if bias is not None:
             bias += expert * rows
 
@@ -161,8 +163,9 @@ def gemm(
     for step in range(first, last):
         start = step * BLOCK_K
         weights = load_weights(
-            values, scales, offsets, n, start, rows, width, dtype, FORMAT, GROUP, BLOCK_K, EVEN, SM
-        )
+            values, scales, offsets, n, start, rows, width, dtype,
+            FORMAT, GROUP, LEVELS, BLOCK_K, EVEN, SM,
+        )  # fmt: skip
         inside = live[:, None] if EVEN else live[:, None] & (k < columns - start)
         inputs = tl.load(x + start, inside, 0.0)
         sums = tl.dot(weights, inputs.T, sums, input_precision="ieee")
@@ -185,6 +188,8 @@ def gemm(
             for i in tl.static_range(TOGETHER):
                 part = parts + (some + i) * (BLOCK_M * BLOCK_N)
                 y += tl.load(part, live[:, None] & (some + i < splits), 0.0, cache_modifier=".cg")
+    if outer_scales is not None:
+        y *= tl.load(outer_scales + n)[None, :]
     if bias is not None:
         y += tl.load(bias + n)[None, :]
     _store(y, out, m, live, block, rows, EPILOGUE)

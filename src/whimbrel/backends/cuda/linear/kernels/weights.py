@@ -4,7 +4,8 @@ Quantised rows are int32 words, ordered so that each thread's 16-byte load holds
 weights that it must hand to the tensor cores. They give thread `c` of four the columns
 `8j + 2c + e`, `e` being 0 or 1. So in a run of 16 words, word `4c + u` holds the columns
 `8(u · pairs + p) + 2c + e` for each of its pairs `p`: in nibble `p + 4e`, or in byte `2p + e`.
-Compiled, the reshapes below move no data.
+Compiled, the reshapes below move no data. A word of nibbles spans 32 columns, so in groups of 16
+its last two pairs have factors of their own.
 """
 
 import triton
@@ -15,16 +16,19 @@ from whimbrel.backends.cuda.kernels import float8, pdl
 
 @triton.constexpr_function
 def columns_per_element(format):
-    return {"dense": 1, "int4": 8, "mxfp4": 8, "int8": 4, "fp8": 4}[format]
+    return {"dense": 1, "int8": 4, "fp8": 4}.get(format, 8)
 
 
 @triton.jit
 def load_weights(
     values, scales, offsets, n, start, rows, width, dtype: tl.constexpr,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr,
-    SM: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, LEVELS: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """Load rows `n` from column `start`: `[len(n), BLOCK_K]`. Only dense rows may be uneven."""
+    """Load rows `n` from column `start`: `[len(n), BLOCK_K]`, less any outer scales.
+
+    Only dense rows may be uneven.
+    """
     PER_WORD: tl.constexpr = columns_per_element(FORMAT)
     WORDS: tl.constexpr = BLOCK_K // PER_WORD
     stride = tl.multiple_of(width // PER_WORD, 16) if FORMAT != "dense" else width
@@ -33,12 +37,20 @@ def load_weights(
     if FORMAT == "dense":
         tile = tl.load(pointers) if EVEN else tl.load(pointers, k[None, :] < width, 0.0)
     else:
-        GROUPS: tl.constexpr = BLOCK_K // GROUP
+        PARTS: tl.constexpr = 2 if GROUP < 4 * PER_WORD else 1  # groups in a word
+        GROUPS: tl.constexpr = BLOCK_K // GROUP // PARTS
         words = by_group(tl.load(pointers), GROUPS)
-        place = (start // GROUP + tl.arange(0, GROUPS))[None, :] * rows + n[:, None]
+        place = (start // GROUP + PARTS * tl.arange(0, GROUPS))[None, :] * rows + n[:, None]
         scale = tl.load(scales + place)[:, :, None]
         offset = offsets if offsets is None else tl.load(offsets + place)[:, :, None]
-        tile = widen(words, scale, offset, dtype, FORMAT, SM)
+        if PARTS == 1:
+            tile = _widen(words, scale, offset, scale, offset, dtype, FORMAT, LEVELS, SM)
+        else:
+            late_scale = tl.load(scales + place + rows)[:, :, None]
+            late_offset = (
+                offsets if offsets is None else tl.load(offsets + place + rows)[:, :, None]
+            )
+            tile = _widen(words, scale, offset, late_scale, late_offset, dtype, FORMAT, LEVELS, SM)
     return tile
 
 
@@ -55,14 +67,24 @@ def by_group(words, GROUPS: tl.constexpr):
 @triton.jit
 def widen(words, scale, offset, dtype: tl.constexpr, FORMAT: tl.constexpr, SM: tl.constexpr):
     """Words from `by_group`, with factors `[rows, groups, 1]` → weights `[rows, columns]`."""
+    return _widen(words, scale, offset, scale, offset, dtype, FORMAT, "", SM)
+
+
+@triton.jit
+def _widen(
+    words, scale, offset, late_scale, late_offset, dtype: tl.constexpr, FORMAT: tl.constexpr,
+    LEVELS: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
     PER_WORD: tl.constexpr = columns_per_element(FORMAT)
     N: tl.constexpr = words.shape[0]
     WORDS: tl.constexpr = words.shape[1] * words.shape[2]
-    first = _pair(words, scale, offset, 0, dtype, FORMAT, SM)
-    second = _pair(words, scale, offset, 1, dtype, FORMAT, SM)
+    first = _pair(words, scale, offset, 0, dtype, FORMAT, LEVELS, SM)
+    second = _pair(words, scale, offset, 1, dtype, FORMAT, LEVELS, SM)
     if PER_WORD == 8:
-        first = tl.join(first, _pair(words, scale, offset, 2, dtype, FORMAT, SM))
-        second = tl.join(second, _pair(words, scale, offset, 3, dtype, FORMAT, SM))
+        first = tl.join(first, _pair(words, late_scale, late_offset, 2, dtype, FORMAT, LEVELS, SM))
+        second = tl.join(
+            second, _pair(words, late_scale, late_offset, 3, dtype, FORMAT, LEVELS, SM)
+        )
     tile = tl.join(first, second).reshape(N, WORDS // 4, 4, 2, PER_WORD // 2)
     return tile.permute(0, 1, 4, 2, 3).reshape(N, WORDS * PER_WORD)
 
@@ -70,7 +92,7 @@ def widen(words, scale, offset, dtype: tl.constexpr, FORMAT: tl.constexpr, SM: t
 @triton.jit
 def _pair(
     words, scale, offset, P: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr,
-    SM: tl.constexpr,
+    LEVELS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Dequantise pair `P` of each word, along a new last axis."""
     if scale.dtype == tl.int32 and SM > 0:
@@ -85,12 +107,14 @@ def _pair(
             scale = scale.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
         elif FORMAT == "mxfp4":
             scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        elif FORMAT == "nvfp4":  # an FP8, whose bits slide into place as those of FP4 do
+            scale = (scale.to(tl.int32) << 20 & ~0x780FFFFF).to(tl.float32, bitcast=True) * 2.0**120
         if FORMAT == "fp8":
             even, odd = float8.widen_pairs((words >> (16 * P)).to(tl.int16), SM)
             even, odd = even.to(tl.float32), odd.to(tl.float32)
         else:
-            even = _decode(words, 16 * P if FORMAT == "int8" else 4 * P, FORMAT)
-            odd = _decode(words, 16 * P + 8 if FORMAT == "int8" else 4 * P + 16, FORMAT)
+            even = _decode(words, 16 * P if FORMAT == "int8" else 4 * P, FORMAT, LEVELS)
+            odd = _decode(words, 16 * P + 8 if FORMAT == "int8" else 4 * P + 16, FORMAT, LEVELS)
         even, odd = even * scale, odd * scale
         if offset is not None:
             even, odd = even + offset, odd + offset
@@ -119,10 +143,23 @@ def _int4_pair_ptx(dtype):
     }}"""
 
 
+@triton.constexpr_function
+def _four_levels(levels, index):
+    """Levels `4 · index` and the next three, each plus 128, as the bytes of an int32."""
+    unsigned = bytes(byte ^ 128 for byte in bytes.fromhex(levels)[4 * index : 4 * index + 4])
+    return int.from_bytes(unsigned, "little", signed=True)
+
+
 @triton.jit
-def _decode(words, BIT: tl.constexpr, FORMAT: tl.constexpr):
+def _decode(words, BIT: tl.constexpr, FORMAT: tl.constexpr, LEVELS: tl.constexpr):
     """The code that starts at `BIT`, as float32. Bit operations outrun the conversion unit."""
-    if FORMAT == "int4":
+    if FORMAT == "table4":
+        code = words >> BIT
+        low = tl.where(code & 4 == 0, _four_levels(LEVELS, 0), _four_levels(LEVELS, 1))
+        high = tl.where(code & 4 == 0, _four_levels(LEVELS, 2), _four_levels(LEVELS, 3))
+        level = tl.where(code & 8 == 0, low, high) >> (code & 3) * 8
+        value = (level & 255 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
+    elif FORMAT == "int4" or FORMAT == "int4-16":
         value = ((words >> BIT) & 15 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
     elif FORMAT == "int8":
         value = ((words >> BIT) & 255 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
@@ -134,9 +171,9 @@ def _decode(words, BIT: tl.constexpr, FORMAT: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def expand_rows(
-    values, scales, offsets, ids, out, count, rows, columns, width, scale,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SM: tl.constexpr,
+    values, scales, offsets, outer_scales, ids, out, count, rows, columns, width, scale,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, LEVELS: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """`out[i] = scale · weights[ids[i]]`, or all the weights if `ids` is `None`."""
     pdl.follow(SM)
@@ -148,9 +185,12 @@ def expand_rows(
     if ids is not None:
         n = tl.load(ids + n)
     tile = load_weights(
-        values, scales, offsets, n, start, rows, width, dtype, FORMAT, GROUP, BLOCK_K, False, SM
-    )
-    if ids is not None:
+        values, scales, offsets, n, start, rows, width, dtype,
+        FORMAT, GROUP, LEVELS, BLOCK_K, False, SM,
+    )  # fmt: skip
+    if outer_scales is not None:
+        tile = (tile.to(tl.float32) * (tl.load(outer_scales + n)[:, None] * scale)).to(dtype)
+    elif ids is not None:
         tile = (tile.to(tl.float32) * scale).to(dtype)
     k = start + tl.arange(0, BLOCK_K)
     inside = (i < count)[:, None] & (k < columns)[None, :]
