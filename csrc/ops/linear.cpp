@@ -49,6 +49,10 @@ Routine choose(const GemmArgs& args, int rows) {
   if (rows > 12) return {multiply_expanded_integers, kStripPanels};
   if (m.codes == Codes::kInt4) return {multiply_nibbles, panels};
 #endif
+#ifdef WHIMBREL_AVX512
+  const bool is_one_pass = reads_one_stream(args, rows) && rows <= kPanelRows;
+  if (is_one_pass || !has_tall_tiles(m.codes)) return {multiply_panels, panels};
+#endif
   return {multiply_integers, panels};
 }
 

@@ -89,14 +89,6 @@ WHIMBREL_INLINE Ints load_signed_bytes(const void* at) {
 #endif
 }
 
-WHIMBREL_INLINE Words load_unsigned_shorts(const void* at) {
-#ifdef WHIMBREL_X86
-  return Words(WHIMBREL_X86(cvtepu16_epi32)(load<HalfRaw>(at)));
-#else
-  return __builtin_convertvector(load<Halves>(at), Words);
-#endif
-}
-
 // Loads signed bytes as 16-bit lanes.
 WHIMBREL_INLINE Vector<int16_t> load_bytes_as_shorts(const void* at) {
 #if defined(WHIMBREL_X86) && defined(WHIMBREL_AVX512)

@@ -77,8 +77,8 @@ def _nvfp4(rng, rows, columns):
     }
 
 
-def _lattice(entries, run, group, signed):
-    runs = np.random.default_rng(0).integers(0, 8 if signed else 16, (entries, run), np.uint8)
+def _lattice(entries, run, group, sign_span):
+    runs = np.random.default_rng(0).integers(0, 8 if run == 4 else 4, (entries, run), np.uint8)
     grid = Grid(runs, LEVELS)
 
     def fields(rng, rows, columns):
@@ -87,7 +87,9 @@ def _lattice(entries, run, group, signed):
         return {
             "indices": rng.integers(0, entries, (rows, columns // run), np.uint16),
             "grid": grid,
-            "signs": rng.integers(0, 256, (rows, columns // 8), np.uint8) if signed else None,
+            "signs": rng.integers(0, 256, (rows, columns // 8 // sign_span), np.uint8)
+            if sign_span
+            else None,
             "group_size": group,
             "scales": TwoLevel(inner, outer),
         }
@@ -123,8 +125,9 @@ FORMATS = {
     "fp8-row": _fp8(),
     "mxfp4": (Mxfp4, _mxfp4),
     "nvfp4": (Nvfp4, _nvfp4),
-    "lattice-8": _lattice(3000, 8, 16, signed=False),
-    "lattice-4-signed": _lattice(512, 4, 32, signed=True),
+    "lattice-8": _lattice(3000, 8, 16, 0),
+    "lattice-8-signed": _lattice(2048, 8, 32, 8),
+    "lattice-4-signed": _lattice(512, 4, 32, 1),
 }
 
 

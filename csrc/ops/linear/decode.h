@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/linear.h"
+#include "simd/shorts.h"
 
 namespace whimbrel::WHIMBREL_ISA {
 
@@ -53,6 +54,14 @@ struct Block {
 
   WHIMBREL_INLINE Block(const Matrix& m, const std::byte* panel, int index)
       : matrix(m), data(panel + m.block_at(index)), outer(panel + m.outer_at(index)) {}
+
+  // Moves on from block `index` to the next.
+  WHIMBREL_INLINE void advance(int index) {
+    data += matrix.block_bytes;
+    if ((index + 1) & ((1 << matrix.outer_shift) - 1)) return;
+    outer = data;
+    data += matrix.outer_bytes;
+  }
 
   WHIMBREL_INLINE const std::byte* codes() const { return data + matrix.codes_at; }
   WHIMBREL_INLINE Floats scales(int lane) const { return factors(data, outer, lane); }

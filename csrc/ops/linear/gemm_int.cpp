@@ -77,98 +77,19 @@ template <Codes C, int Height>
   }
 }
 
-template <Codes C>
-void multiply_in_tiles(const Strip& strip) {
-  sweep<kTileRows>(strip, [&](Span blocks, int ahead, int row, auto rows) {
-    tile<C, rows>(strip, blocks, ahead, row);
-  });
-}
-
-#ifdef WHIMBREL_AVX512
-
-constexpr int kPanelRows = 4;  // with more, a tile of one vector spends too long loading inputs
-
-// A tile of one panel, which is one vector. Its float sums stay in registers from block to block.
-template <Codes C, int Height>
-[[gnu::noinline]] void panel_tile(const Strip& strip, int panel, Span blocks, int row) {
-  constexpr int kSteps = unit_steps(C);
-  const Matrix m = strip.matrix;
-  const std::byte* weights = strip.panel(panel);
-  const int distance = strip.one_stream ? kLoneStreamAhead : kStreamAhead;
-  float* out = strip.sums_at(panel, row);
-  Floats results[Height];
-  WHIMBREL_UNROLL
-  for (int r = 0; r < Height; ++r) results[r] = load(out + r * kPanel);
-
-  size_t input = blocks.begin * m.block;
-  for (int index = blocks.begin; index < blocks.end; ++index) {
-    const Block block(m, weights, index);
-    const BlockStats* stats = strip.x.stats_at(row, index);
-    prefetch_stream(block.data, distance);
-    if (m.outer_bytes) prefetch_stream(block.data, distance - kLine);
-    IntegerSum<C> sums[Height];
-    WHIMBREL_UNROLL
-    for (int r = 0; r < Height; ++r) sums[r].start(block.zeros(0), stats[r]);
-
-    const std::byte* unit = block.codes();
-    do {
-      const std::byte* x = strip.x.at(row, input);
-      WHIMBREL_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        if (step * kLine < unit_bytes(C)) prefetch_stream(unit, distance + step * kLine);
-        const Words codes = read_codes<C>(m, unit, 0, step);
-        WHIMBREL_UNROLL
-        for (int r = 0; r < Height; ++r) {
-          sums[r].add(codes, splat(load<uint32_t>(x + r * kLine + step * 4)), step);
-        }
-      }
-      unit += unit_bytes(C);
-      input += kSteps * 4;
-    } while (input & (m.block - 1));
-
-    const Floats scales = block.scales(0);
-    WHIMBREL_UNROLL
-    for (int r = 0; r < Height; ++r) {
-      results[r] = add_scaled(results[r], sums[r].total(), scales, stats[r]);
-    }
-    if (!m.has_offsets) continue;
-    const Floats offsets = block.offsets(0);
-    WHIMBREL_UNROLL
-    for (int r = 0; r < Height; ++r) results[r] = add_offset(results[r], offsets, stats[r]);
-  }
-  WHIMBREL_UNROLL
-  for (int r = 0; r < Height; ++r) store(out + r * kPanel, results[r]);
-}
-
-template <Codes C>
-void multiply_by_panel(const Strip& strip) {
-  const Matrix& m = strip.matrix;
-  const bool is_one_pass = strip.one_stream && strip.rows <= kPanelRows;
-  for_chunks(m.blocks, is_one_pass ? m.blocks : kSuperGroup / m.block, [&](Span blocks) {
-    for (int panel = 0; panel < strip.panels; ++panel) {
-      for_row_tiles<kPanelRows>(
-          strip.rows, [&](int row, auto rows) { panel_tile<C, rows>(strip, panel, blocks, row); });
-    }
-  });
-}
-
-#endif
-
 }  // namespace
 
 void multiply_integers(const Strip& strip) {
-  with_integer_codes(strip.matrix.codes, [&](auto codes) {
-    constexpr Codes C = decltype(codes)::value;
+  const auto multiply = [&](auto codes) {
+    sweep<kTileRows>(strip, [&](Span blocks, int ahead, int row, auto rows) {
+      tile<decltype(codes)::value, rows>(strip, blocks, ahead, row);
+    });
+  };
 #ifdef WHIMBREL_AVX512
-    // Twelve heights of tile are slow to compile, so the rarer codes do without.
-    if constexpr (C == Codes::kInt4 || C == Codes::kInt6 || C == Codes::kInt8 || C == Codes::kFp4) {
-      if (!strip.one_stream || strip.rows > kPanelRows) return multiply_in_tiles<C>(strip);
-    }
-    multiply_by_panel<C>(strip);
+  with_one_of<Codes::kInt4, Codes::kInt8, Codes::kInt6, Codes::kFp4>(strip.matrix.codes, multiply);
 #else
-    multiply_in_tiles<C>(strip);
+  with_integer_codes(strip.matrix.codes, multiply);
 #endif
-  });
 }
 
 }  // namespace whimbrel::WHIMBREL_ISA

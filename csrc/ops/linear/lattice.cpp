@@ -15,30 +15,58 @@ Format format_of_codes(Format format) {
   return format;
 }
 
-// Cuts `count` fields of `bits` out of each channel's lanes, as `[field][16]`.
-void unpack_indices(const std::byte* lines, int bits, int count, uint32_t* out) {
-  const uint32_t mask = (1 << bits) - 1;
-  for (unsigned bit = 0; count-- > 0; bit += bits, out += kPanel) {
-    const std::byte *first = lines + bit / 32 * kLine,
-                    *last = lines + (bit + bits - 1) / 32 * kLine;
+// Cuts `count` fields of `bits` out of each half of each channel's lanes, as `[field][16][2]`.
+void unpack_indices(const std::byte* lines, int bits, int count, uint16_t* out) {
+  const uint16_t mask = (1 << bits) - 1;
+  for (unsigned bit = 0; count-- > 0; bit += bits, out += 2 * kPanel) {
+    const std::byte *first = lines + bit / 16 * kLine,
+                    *last = lines + (bit + bits - 1) / 16 * kLine;
     WHIMBREL_UNROLL
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       // If `last` is `first`, its bits land above the field or on their own copies.
-      const Words low = load<Words>(first + lane * 4) >> bit % 32;
-      store(out + lane, (low | load<Words>(last + lane * 4) << -bit % 32) & mask);
+      const Pairs low = load<Pairs>(first + lane * 4) >> bit % 16;
+      store(out + 2 * lane, (low | load<Pairs>(last + lane * 4) << -bit % 16) & mask);
     }
   }
 }
 
-// Replaces indices by their entries. Scalar loads do this faster than gather instructions.
-void look_up(const uint32_t* grid, int lines, uint32_t* words) {
-  for (; lines > 0; --lines, words += kPanel) {
+// Exchanges the bits of `mask` with those `distance` above them.
+WHIMBREL_INLINE Words swap_bits(Words x, uint32_t mask, int distance) {
+  const Words difference = (x ^ x >> distance) & mask;
+  return x ^ difference ^ difference << distance;
+}
+
+// Line `line` of 4-bit codes, from entries `[pair][16][2]`. An entry holds four codes in the order
+// 0 2 1 3, or eight in the order 0 2 4 6 1 3 5 7, so that one swap interleaves it with its pair's.
+template <int Run>
+WHIMBREL_INLINE Words line_of_codes(const uint16_t* entries, int line) {
+  const Words pairs = load<Words>(entries + line * 4 / Run * 2 * kPanel);
+  if constexpr (Run == 4) return swap_bits(pairs, 0xf0f0, 12);
+  return swap_bits(pairs, 0xcccc, 14) >> line % 2 * 2 & 0x33333333;
+}
+
+// Writes one vector of channels of a super-group as blocks of `Size` inputs.
+template <int Run, int Size>
+void write_blocks(const Lattice lattice, const std::byte* lines, const uint16_t* entries,
+                  std::byte* out) {
+  constexpr int kUnit = 4;  // lines, which a lane of single signs covers
+  const Floats outer = load(lines);
+  const std::byte* scales = lines + Lattice::kScalesAt * kLine;
+  const std::byte* signs = lines + lattice.signs_at(Size) * kLine;
+  Words inner{}, shared = lattice.sign_span == 8 ? load<Words>(signs) : Words{};
+  for (int unit = 0; unit < kLines / kUnit; ++unit, entries += kUnit * 8 / Run * kPanel) {
+    if (unit % (Size / 4) == 0) inner = load<Words>(scales + unit / (Size / 4) * kLine);
+    const Words single = lattice.sign_span == 1 ? load<Words>(signs + unit * kLine) : Words{};
     WHIMBREL_UNROLL
-    for (int lane = 0; lane < kPanel; ++lane) {
-      uint32_t entry = grid[words[lane]];
-      asm("" : "+r"(entry));  // keeps the compiler from making a gather of it
-      words[lane] = entry;
+    for (int line = 0; line < kUnit; ++line, out += kLine) {
+      if (line % (Size / 8) == 0) {
+        store(out, to_floats(Ints((inner << 1 & 30) | 1)) * outer);
+        inner >>= 4, out += kLine;
+      }
+      const Words tops = single << line | Words(Ints(shared << (31 - line)) >> 31);
+      store(out, line_of_codes<Run>(entries, line) | (tops & 0x88888888));
     }
+    shared >>= kUnit;
   }
 }
 
@@ -50,36 +78,24 @@ LatticeCodes::LatticeCodes(const Matrix& lattice)
 }
 
 void LatticeCodes::read(const std::byte* panel, int group, int index) {
-  const Matrix m = matrix_;  // a copy, which the stores below cannot alias
+  const Matrix& m = matrix_;
   const Lattice& lattice = m.lattice;
   const ptrdiff_t size = ptrdiff_t{source_.block_bytes} * m.blocks;
   const std::byte* lines = panel + group * size;
   for (int at = 0; at < size; at += kLine) prefetch_stream(lines, kGroupsAhead * size + at);
 
-  alignas(kLine) uint32_t entries[2 * kLines * kPanel];
-  const int per_line = 8 / lattice.run, count = kLines * per_line;
-  unpack_indices(lines + lattice.indices_at(m.block) * kLine, lattice.index_bits, count, entries);
-  look_up(lattice.grid, count, entries);
-
-  const std::byte* signs = lines + lattice.signs_at(m.block) * kLine;
-  for (int lane = 0; lane < kPanel; lane += kLanes) {
-    const Floats outer = load(lines + lane * 4);
-    std::byte* out = m.panel(0, index) + lane * 4;
-    for (unsigned block = 0, line = 0; line < kLines; ++block) {
-      const Words inner = load<Words>(lines + (Lattice::kScalesAt + block / 8) * kLine + lane * 4);
-      store(out, to_floats(Ints((inner >> block % 8 * 4 & 15) * 2 + 1)) * outer);
-      out += kLine;
-      for (int left = m.block / 8; left > 0; --left, ++line, out += kLine) {
-        const uint32_t* entry = entries + line * per_line * kPanel + lane;
-        Words codes = load<Words>(entry);
-        if (per_line == 2) codes |= load<Words>(entry + kPanel) << 4;
-        if (lattice.has_signs) {
-          codes |= load<Words>(signs + line / 4 * kLine + lane * 4) << line % 4 & 0x88888888;
-        }
-        store(out, codes);
+  alignas(kLine) uint16_t entries[2 * kLines * kPanel];
+  const int pairs = lattice.run == 4 ? kLines : kLines / 2;
+  unpack_indices(lines + lattice.indices_at(m.block) * kLine, lattice.index_bits, pairs, entries);
+  look_up_shorts(lattice.grid, 1 << lattice.index_bits, pairs * 2 * kPanel, entries);
+  with_one_of<8, 4>(lattice.run, [&](auto run) {
+    with_one_of<32, 16>(m.block, [&](auto block) {
+      for (int lane = 0; lane < kPanel; lane += kLanes) {
+        write_blocks<decltype(run)::value, block>(lattice, lines + lane * 4, entries + lane * 2,
+                                                  m.panel(0, index) + lane * 4);
       }
-    }
-  }
+    });
+  });
 }
 
 void multiply_lattice(const Strip& strip, void (*routine)(const Strip&)) {

@@ -107,10 +107,20 @@ WHIMBREL_INLINE void sweep(const Strip& strip, Tile tile) {
   });
 }
 
+// The rows of a tile of one panel. With more, it would spend too long loading inputs.
+constexpr int kPanelRows = 4;
+
+// AVX-512's twelve heights of tile are slow to compile, so other codes go a panel at a time.
+constexpr bool has_tall_tiles(Codes codes) {
+  return codes == Codes::kInt4 || codes == Codes::kInt6 || codes == Codes::kInt8 ||
+         codes == Codes::kFp4;
+}
+
 // The GEMM routines. Each adds the strip's products to its sums. Those that expand weights take at
 // most kStripPanels. With AVX-512 they need exactly that many, which is the grain of a GEMM of more
 // than kFewRows.
-void multiply_integers(const Strip& strip);
+void multiply_integers(const Strip& strip);           // with AVX-512, only for `has_tall_tiles`
+void multiply_panels(const Strip& strip);             // integers on AVX-512
 void multiply_expanded_integers(const Strip& strip);  // x86 only
 void multiply_nibbles(const Strip& strip);            // int4 on AVX2 without VNNI only
 void multiply_floats(const Strip& strip);

@@ -186,20 +186,21 @@ Rows<const std::byte> as_bytes(Rows<const uint8_t> rows) {
 }
 
 // Describes a lattice, and copies its grid to `kept`.
-Lattice new_lattice(const Array<const uint32_t, 1>& grid, int run, bool has_signs,
-                    std::vector<uint32_t>& kept) {
+Lattice new_lattice(const Array<const uint16_t, 1>& grid, int run, int sign_span,
+                    std::vector<uint16_t>& kept) {
   const size_t size = grid.size();
-  require(std::has_single_bit(size) && size > 1 && size <= 1 << 16, "unsupported size of grid");
+  require(std::has_single_bit(size) && size >= 64 && size <= 1 << 15, "unsupported size of grid");
   require(run == 4 || run == 8, "a grid's entries must have 4 or 8 codes");
-  const uint32_t* entries = contiguous(grid, "grid", {extent(grid, 0)});
+  require(sign_span == 0 || sign_span == 1 || sign_span == 8, "a sign must cover 1 or 8 inputs");
+  const uint16_t* entries = contiguous(grid, "grid", {extent(grid, 0)});
   kept.assign(entries, entries + size);
-  return {std::countr_zero(size), run, has_signs, kept.data()};
+  return {std::countr_zero(size), run, sign_span, kept.data()};
 }
 
 OwnedMatrix new_matrix(Cpu& cpu, int experts, int rows, int columns, Codes codes, Scales scales,
                        int block, int zero, bool has_zeros, bool has_offsets, bool has_bias,
                        bool gated, const Array<const uint8_t, 1>& levels,
-                       const Array<const uint32_t, 1>& grid, int run, bool has_signs) {
+                       const Array<const uint16_t, 1>& grid, int run, int sign_span) {
   require(experts > 0 && rows > 0 && columns > 0, "a matrix cannot be empty");
   require(std::max(rows, columns) <= 1 << 24, "a matrix is too large");
   require(block == 16 || block == 32 || block == 64 || block == 128, "unsupported block size");
@@ -218,8 +219,8 @@ OwnedMatrix new_matrix(Cpu& cpu, int experts, int rows, int columns, Codes codes
   if (codes == Codes::kFp4) zero = kFp4Zero;
   Format format{codes, scales, block, zero, has_zeros, has_offsets, has_bias, gated};
   std::copy_n(contiguous(levels, "levels", {16}), 16, format.levels);
-  std::vector<uint32_t> entries;
-  if (is_lattice) format.lattice = new_lattice(grid, run, has_signs, entries);
+  std::vector<uint16_t> entries;
+  if (is_lattice) format.lattice = new_lattice(grid, run, sign_span, entries);
   OwnedMatrix matrix{Matrix(format, experts, rows, columns), {}, {}, std::move(entries)};
   matrix.data = cpu.weights.take(matrix.layout.size_bytes());
   matrix.layout.data = matrix.data.get();
@@ -340,7 +341,7 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
 
   cpu.def("new_matrix", new_matrix, "experts"_a, "rows"_a, "columns"_a, "codes"_a, "scales"_a,
           "block"_a, "zero"_a, "has_zeros"_a, "has_offsets"_a, "has_bias"_a, "gated"_a,
-          "levels"_as_is, "grid"_as_is, "run"_a, "has_signs"_a)
+          "levels"_as_is, "grid"_as_is, "run"_a, "sign_span"_a)
       .def("pack", pack_field, "matrix"_a, "expert"_a, "first_row"_a, "field"_a, "source"_as_is)
       .def("round_weights", round_weights, "source"_as_is, "element"_a, "scheme"_a, "group"_a);
 }

@@ -12,13 +12,14 @@
 // `[input][16]`. Codes of other widths come 16 inputs at a time: their low two or four bits, then
 // a line with two more bits, or half a line with one more.
 //
-// A lattice has no blocks of its own. Its panel is these lines for every 256 inputs, each a stream
-// of fields along a channel's lanes, lowest bits first:
+// A lattice has no blocks of its own. Its panel is these lines for every 256 inputs, each part a
+// stream of fields along a channel's lanes, lowest bits first:
 //
-//   [outer scale]                 a float
-//   [scales]                      4 bits `n` for each block, which mean `2n + 1`
-//   [signs]                       if any: bit `4p + 3 - j` goes with nibble `p` of line `j` of 4
-//   [indices]                     into the grid, whose entries are lanes of 4-bit codes
+//   [outer scale]   a float
+//   [scales]        4 bits `n` for each block, which mean `2n + 1`
+//   [signs]         a bit for each line of codes; or a lane for each four lines, whose bit
+//                   `4p + 3 - j` goes with nibble `p` of line `j`; or none
+//   [indices]       into the grid. The even and the odd ones each have half of the lane.
 #pragma once
 
 #include "ops/family.h"
@@ -74,14 +75,16 @@ constexpr int kFp4Zero = 12;
 // The runs of codes that a lattice's indices stand for.
 struct Lattice {
   int index_bits = 0;
-  int run = 0;  // inputs to an index: 8, or 4, and then an entry has only its low nibbles
-  bool has_signs = false;          // which become the top bits of the codes
-  const uint32_t* grid = nullptr;  // 2^index_bits entries
+  int run = 0;        // inputs to an index: 4 with codes of four bits, or 8 with codes of two
+  int sign_span = 0;  // inputs to a sign, which becomes the top bit of their codes: 1, 8, or 0
+  const uint16_t* grid = nullptr;  // 2^index_bits entries, their codes ordered as lattice.cpp says
 
   // The first line of each part of a super-group, and the number of its lines.
   static constexpr int kScalesAt = 1;
   int signs_at(int block) const { return kScalesAt + kSuperGroup / block / 8; }
-  int indices_at(int block) const { return signs_at(block) + has_signs * kSuperGroup / 32; }
+  int indices_at(int block) const {
+    return signs_at(block) + (sign_span ? kSuperGroup / 32 / sign_span : 0);
+  }
   int lines(int block) const { return indices_at(block) + kSuperGroup / run * index_bits / 32; }
 };
 
@@ -148,7 +151,7 @@ struct OwnedMatrix {
   Matrix layout;
   Buffer data;
   std::vector<int32_t> input_order;
-  std::vector<uint32_t> grid;
+  std::vector<uint16_t> grid;
 };
 
 void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu);

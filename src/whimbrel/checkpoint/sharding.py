@@ -80,7 +80,7 @@ def _take_lattice(weight: Lattice, span: slice) -> Lattice | GroupedInt:
     return replace(
         weight,
         indices=weight.indices[:, narrow(span, weight.grid.runs.shape[1])],
-        signs=None if weight.signs is None else weight.signs[:, narrow(span, 8)],
+        signs=None if weight.signs is None else weight.signs[:, narrow(span, 8 * weight.sign_span)],
         scales=TwoLevel(inner, weight.scales.outer[:, narrow(span, SUPER_GROUP)]),
     )
 

@@ -195,7 +195,7 @@ class Nvfp4(_Sourced):
 class Grid:
     """The runs of 4-bit codes that a `Lattice` chooses from, and what each code stands for."""
 
-    runs: Array  # [entries, 4 or 8] uint8; below 8 if the lattice has signs
+    runs: Array  # uint8: [entries, 4] below 8, or [entries, 8] below 4
     levels: tuple[int, ...]  # as in `GroupedInt`
 
     @property
@@ -212,7 +212,7 @@ class Lattice(_Sourced):
 
     indices: Array  # [rows, runs] uint16
     grid: Grid
-    signs: Array | None  # [rows, columns / 8] uint8, the first column in the lowest bit
+    signs: Array | None  # [rows, bytes]: a bit for each column or for each eight, lowest first
     group_size: int  # 16 or 32
     scales: TwoLevel
     bias: Array | None = None
@@ -223,13 +223,20 @@ class Lattice(_Sourced):
 
     @property
     def kind(self) -> object:
-        return Lattice, self.grid, self.signs is None, self.group_size
+        return Lattice, self.grid, self.sign_span, self.group_size
+
+    @property
+    def sign_span(self) -> int:
+        """The number of columns that share a sign, or 0 if there are no signs."""
+        return 0 if self.signs is None else self.shape[1] // (8 * self.signs.shape[1])
 
     def as_integers(self) -> GroupedInt:
         """The same values, with four bits for each and float32 scales."""
         codes = self.grid.runs.take(self.indices, axis=0).reshape(self.shape)
         if self.signs is not None:
-            codes |= np.unpackbits(self.signs, axis=1, bitorder="little") * 8
+            codes |= (
+                np.unpackbits(self.signs, axis=1, bitorder="little").repeat(self.sign_span, 1) * 8
+            )
         parts = pack_nibbles(codes), 4, self.group_size, self.scales.expand(), 0
         return GroupedInt(*parts, bias=self.bias, levels=self.grid.levels)
 

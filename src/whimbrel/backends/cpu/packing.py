@@ -8,7 +8,7 @@ import numpy as np
 
 from whimbrel import _native
 from whimbrel._native import Codes, Field, Scales
-from whimbrel.backends.cpu.lattice import grid_words, lattice_words
+from whimbrel.backends.cpu.lattice import grid_entries, lattice_words
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.tensor import FLOAT8, Array
@@ -44,7 +44,7 @@ class _Part:
     fields: dict[Field, Array] = field(default_factory=dict)
     levels: tuple[int, ...] = tuple(range(16))  # of `table4` codes
     grid: Grid | None = None
-    has_signs: bool = False
+    sign_span: int = 0
 
     @property
     def format(self) -> object:
@@ -106,9 +106,9 @@ class Packer:
             has_bias=has_bias,
             gated=gated,
             levels=np.array(part.levels, np.uint8),
-            grid=grid_words(part.grid) if part.grid else np.empty(0, np.uint32),
+            grid=grid_entries(part.grid) if part.grid else np.empty(0, np.uint16),
             run=part.grid.runs.shape[1] if part.grid else 0,
-            has_signs=part.has_signs,
+            sign_span=part.sign_span,
         )
         self.nbytes += matrix.nbytes
         return matrix
@@ -160,7 +160,7 @@ def _describe(weight: Weight) -> _Part:
         case Lattice():
             part = _Part(Codes.lattice, Scales.none, weight.group_size, _LEVEL_ZERO)
             part.levels, part.grid = _unsigned(weight.grid.levels), weight.grid
-            part.has_signs = weight.signs is not None
+            part.sign_span = weight.sign_span
             part.fields[Field.codes] = lattice_words(weight)
         case BlockFp8():
             part = _Part(Codes.float8, Scales.float32, _block_size(weight))

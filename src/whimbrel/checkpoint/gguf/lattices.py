@@ -28,12 +28,12 @@ class LatticeLayout(NamedTuple):
     group_size: int
 
 
-def _grid(values: Array, signed: bool = False) -> Grid:
-    """Number the distinct integers of `values`. If `signed`, codes from 8 are their negatives."""
+def _grid(values: Array, signed: Callable[[Array], Array] = np.negative) -> Grid:
+    """Number the distinct integers of `values`. `signed` gives what a sign turns them into."""
     distinct = np.unique(values)
-    half = np.pad(distinct, (0, 8 - len(distinct))).astype(int)
+    levels = np.pad(distinct, (0, 8 - len(distinct))).astype(int)
     codes = np.searchsorted(distinct, values).astype(np.uint8)
-    return Grid(codes, tuple(np.concatenate([half, -half * signed]).tolist()))
+    return Grid(codes, (*levels.tolist(), *signed(levels).tolist()))
 
 
 def _entries(kind: Any) -> Array:
@@ -44,14 +44,13 @@ def _entries(kind: Any) -> Array:
 
 @cache
 def _magnitudes(kind: Any) -> Grid:
-    return _grid(_entries(kind), signed=True)
+    return _grid(_entries(kind))
 
 
 @cache
 def _shifted() -> Grid:
-    """IQ1's entries plus an eighth, and then minus an eighth, all counted in eighths."""
-    eighths = _entries(quants.IQ1_S) * 8
-    return _grid(np.concatenate([eighths + 1, eighths - 1]))
+    """IQ1's entries in eighths: plus an eighth, or with a sign, minus one."""
+    return _grid(_entries(quants.IQ1_S) * 8 + 1, lambda levels: levels - 2)
 
 
 @cache
@@ -78,6 +77,10 @@ def _indices(low: Array, high: Array | int = 0) -> Parts:
 
 def _signs_and_scales(half: Array, words: Array, divisor: int) -> Parts:
     return {"signs": _SIGNS.take(_fields(words, 7, 4))} | _scales(half, words >> 28, divisor)
+
+
+def _run_signs(bits: Array) -> Parts:
+    return {"signs": np.packbits(bits, axis=1, bitorder="little")}
 
 
 def _iq2_xxs(blocks: Array) -> Parts:
@@ -114,15 +117,20 @@ def _iq3_s(blocks: Array) -> Parts:
 def _iq1_s(blocks: Array) -> Parts:
     half, low, pairs = cut(blocks, 2, 32, 16)
     words = pairs.view(np.uint16)
-    high = _fields(words, 3, 4) | (words >> 15 << 3).repeat(4, axis=1)
-    return _indices(low, high) | _scales(half, words >> 12 & 7, 8)
+    parts = _indices(low, _fields(words, 3, 4)) | _run_signs((words >> 15).repeat(4, axis=1))
+    return parts | _scales(half, words >> 12 & 7, 8)
 
 
 def _iq1_m(blocks: Array) -> Parts:
     low, high, pairs = cut(blocks, 32, 16, 8)
     words = pairs.view(np.uint16)
     half = pack_nibbles(words >> 12)  # the float16 is spread over the words' top bits
-    return _indices(low, planes(high, 4, 1)) | _scales(half, _fields(words, 3, 4), 8)
+    nibbles = planes(high, 4, 1)
+    return (
+        _indices(low, nibbles & 7)
+        | _run_signs(nibbles >> 3)
+        | _scales(half, _fields(words, 3, 4), 8)
+    )
 
 
 def _tq1_0(blocks: Array) -> Parts:
