@@ -12,11 +12,12 @@ from sentence_transformers.sentence_transformer import modules
 
 from tests.support import pooling
 from tests.support.pooling import FAMILIES, LIMIT, embed, score, texts, write_json
-from whimbrel import LLM, WhimbrelError
+from whimbrel import LLM, SamplingParams, WhimbrelError
 
 TEXTS = texts(3, 40, LIMIT - 2, 0, 17, 1)
 QUERY, LONG = texts(5, 3 * LIMIT, seed=1)
 DOCUMENTS = texts(3, 40, 140, 1, seed=2)
+GREEDY = SamplingParams(temperature=0, max_tokens=3)
 
 
 def load(folder, device="cpu", **flags):
@@ -84,8 +85,14 @@ def test_a_causal_reranker_scores_yes_against_no(tmp_path, tied):
         (cut,) = llm.score(QUERY, LONG, truncate_prompt_tokens=20, use_tqdm=False)
         assert len(cut.prompt_token_ids) == 20
         assert_close(cut.outputs.score, oracle.predict((QUERY, " ".join(LONG.split()[:9]))))
-    with pytest.raises(WhimbrelError, match="roles query and document"):
-        load(tmp_path / "saved", chat_template="{{ messages[0].content }}")
+    with (
+        load(tmp_path / "saved", chat_template="{{ messages[0].content }}") as llm,
+        load(tmp_path / "lm") as plain,
+    ):
+        ours, theirs = (it.generate(QUERY, GREEDY, use_tqdm=False)[0] for it in (llm, plain))
+        assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids  # it still generates
+        with pytest.raises(WhimbrelError, match="roles query and document"):
+            llm.score(QUERY, QUERY)
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,13 @@ def write_cross_encoder(folder, family, **options):
     )
 
 
+def write_causal_reranker(folder):
+    write_model(folder, "qwen3", "AutoModelForCausalLM", PAIR_TEMPLATE)
+    write_modules(folder, "LogitScore")
+    write_json(folder / "1_LogitScore/config.json", {"true_token_id": 94, "false_token_id": 95})
+    return folder
+
+
 def embed(llm, inputs, **options):
     return np.array([it.outputs.embedding for it in llm.embed(inputs, use_tqdm=False, **options)])
 

@@ -24,6 +24,7 @@ SETTINGS_FILES = (
 FILES = (*SETTINGS_FILES, "[0-9]_Dense/model.safetensors", "[0-9]_Dense/pytorch_model.bin")
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
+TokenId = Annotated[int, msgspec.Meta(ge=0)]
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Function = Literal["Identity", "Tanh", "Sigmoid", "ReLU", "GELU"]  # as `torch.nn` names them
 
@@ -61,8 +62,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
     modes: tuple[Mode, ...] = ()  # none for a model that scores with a head of its own
     include_prompt: bool = True
     dense: tuple[DenseModule, ...] = ()
-    true_token_id: int | None = None  # a causal model's score is this logit, less the next one
-    false_token_id: int | None = None
+    answers: tuple[TokenId, ...] = ()  # a language model scores by one logit, less any other
 
     normalize: bool = False
     truncate_dim: Size | None = None
@@ -87,8 +87,9 @@ def read_pipeline(folder: Path, config: Json) -> Pipeline | None:
     general = read_json(folder / "config_sentence_transformers.json", optional=True)
     fields = {key: general.get(key) for key in ("prompts", "default_prompt_name", "truncate_dim")}
     fields |= _read_modules(folder) if has_modules else {}
-    has_logits = fields.get("true_token_id") is not None
-    if not ("modes" in fields or classifies or has_logits):
+    if "answers" in fields and kind in ENCODERS:
+        raise CheckpointError(f"{folder}: the module LogitScore needs a causal model")
+    if not ("modes" in fields or "answers" in fields or classifies):
         fields["modes"] = ["mean" if kind in ENCODERS else "lasttoken"]
     is_cross_encoder = "modes" not in fields or general.get("model_type") == "CrossEncoder"
     fields |= _read_text_settings(folder, is_cross_encoder)
@@ -105,6 +106,11 @@ def read_pipeline(folder: Path, config: Json) -> Pipeline | None:
     if pipeline.default_prompt_name not in (None, *pipeline.prompts):
         raise CheckpointError(f"{folder}: default_prompt_name is not one of the prompts")
     return pipeline
+
+
+def scores_by_logits(config: Json) -> bool:
+    """Whether this is a reranker that is still a language model, and so also generates."""
+    return PIPELINE in config and bool(config[PIPELINE]["answers"])
 
 
 def _read_text_settings(folder: Path, is_cross_encoder: bool) -> Json:
@@ -137,7 +143,8 @@ def _read_modules(folder: Path) -> Json:
             return {}
         case ["Transformer", "LogitScore"]:
             settings = read_json(folder / modules[1].path / "config.json")
-            return {key: settings.get(key) for key in ("true_token_id", "false_token_id")}
+            yes, no = settings.get("true_token_id"), settings.get("false_token_id")
+            return {"answers": [yes] if no is None else [yes, no]}
         case ["Transformer", "Pooling", *rest] if set(rest) <= {"Dense"}:
             dense = [_read_dense(folder, each.path) for each in modules if each.kind == "Dense"]
             pooling = _read_pooling(folder / modules[1].path / "config.json")

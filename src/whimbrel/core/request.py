@@ -54,6 +54,7 @@ class Pooling:
 
     start: int = 0  # the tokens before this are left out of pooling
     second_start: int | None = None  # in a pair, the tokens from here on have token type 1
+    answers: tuple[int, ...] = ()  # if any, the result is their logits after the prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,7 @@ class Request:
     # prompt's. Recurrent state is saved there.
     borders: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()  # `params.bad_words`, as tokens
-    pooling: Pooling | None = None  # with it, `params.max_tokens` is 0
+    pooling: Pooling | None = None  # with it, `params.max_tokens` is 0, or 1 for `answers`
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,12 +142,13 @@ class Limits:
     encoder_input_bytes: int = 0  # if the model has an encoder
     wants_borders: bool = False  # whether `Request.borders` has any effect
     image_refusal: str = TEXT_ONLY  # why the model takes no images; empty if it does
-    pools: bool = False  # whether the model embeds or scores, instead of generating
+    generates: bool = True
+    pools: bool = False  # whether the model embeds or scores
     adapters: AdapterLimits | None = None  # if the model takes LoRA adapters
 
     def check_task(self, *, pools: bool) -> None:
         """Raise `RequestError` unless the model does this kind of work."""
-        if pools != self.pools:
+        if not (self.pools if pools else self.generates):
             raise RequestError(
                 "this model does not generate: use /v1/embeddings, /v1/rerank or /v1/score, or "
                 "whimbrel embed, LLM.embed or LLM.score"

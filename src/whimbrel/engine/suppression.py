@@ -33,7 +33,8 @@ class Suppression:
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         # Whisper's requests carry these rules in their scripts.
-        config = {} if limits.encoder_input_bytes or limits.pools else checkpoint.generation_config
+        writes_text = limits.generates and not limits.encoder_input_bytes
+        config = checkpoint.generation_config if writes_text else {}
         given = {name: value for name, value in config.items() if value is not None}
         try:
             self._settings = settings = msgspec.convert(given, _Settings)

@@ -8,24 +8,27 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from whimbrel.checkpoint import Checkpoint
-from whimbrel.checkpoint.sentence_files import PIPELINE
-from whimbrel.core.errors import CheckpointError, ContextExceeded, RequestError
+from whimbrel.checkpoint.sentence_files import PIPELINE, Function, Pipeline
+from whimbrel.core.errors import ContextExceeded, RequestError
 from whimbrel.core.request import Limits, Pooling, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.pricing import reserve_pooled
 from whimbrel.frontend.processor import InputProcessor, Prompt
 from whimbrel.frontend.request_state import RequestState
+from whimbrel.layers.pooling import FUNCTIONS
 from whimbrel.models import read_config
 from whimbrel.models.pooling.base import PoolingConfig
 from whimbrel.ops.tensor import Array
 from whimbrel.text.pooling_encoder import Encoded, PairTemplate, PoolingEncoder
 from whimbrel.text.template import given_templates, named_templates
 
-_NO_ANSWER = SamplingParams(max_tokens=0)
+_NO_TOKEN = SamplingParams(max_tokens=0)
+_ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)  # whose logits are the result
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 _Input = tuple[list[int], Pooling]
@@ -61,6 +64,7 @@ class PoolingJob(Job):
     dimensions: int
     normalizes = False
     queries = 0  # the leading inputs that the others are compared with, for scores by cosine
+    activation: Function = "Identity"  # of a score
 
     def vectors(self) -> Array:
         """Return float32 `[inputs, dimensions]`, cut first and normalised after."""
@@ -74,59 +78,65 @@ class PoolingJob(Job):
     def scores(self) -> Array:
         """Return float32 `[pairs]`."""
         vectors, count = self.vectors(), self.queries
-        scores: Array = (vectors[:count] * vectors[count:] if count else vectors).sum(axis=1)
-        return scores
+        if count:
+            cosines: Array = (vectors[:count] * vectors[count:]).sum(axis=1)
+            return cosines
+        logits = vectors[:, 0] - vectors[:, 1:].sum(axis=1)  # of yes, less any of no
+        return FUNCTIONS[self.activation](logits)
 
 
 class PoolingProcessor:
     """A pooling model's tokenizer, prompts and template."""
 
-    def __init__(
-        self, config: PoolingConfig, processor: InputProcessor, templates: dict[str, str]
-    ) -> None:
-        self._processor, self._pipeline = processor, config.sentence_pipeline
-        self._dimensions = config.dimensions
-        self._template = None
-        if config.is_causal and self._pipeline.is_cross_encoder:
-            source, tokens = templates.get("default", ""), processor.special_tokens
-            self._template = PairTemplate(processor.tokenizer, source, tokens)
-            if not self._template.writes_pairs:
-                raise CheckpointError(
-                    "this reranker's chat template does not write the roles query and document: "
-                    "give one that does, with chat_template"
-                )
+    def __init__(self, checkpoint: Checkpoint, processor: InputProcessor, template: str) -> None:
+        self._processor, self._template_source = processor, template
+        self._pipeline = msgspec.convert(checkpoint.config[PIPELINE], Pipeline)
+        self._dimensions, self._is_causal = len(self._pipeline.answers), True
+        if isinstance(config := read_config(checkpoint.config), PoolingConfig):
+            self._dimensions, self._is_causal = config.dimensions, config.is_causal
 
     def prepare(self, request: Embedding | Scoring, limits: Limits, salt: str | None) -> PoolingJob:
         arrival, queries, pipeline = time.perf_counter(), 0, self._pipeline
-        limit = _Limit(request.truncate_prompt_tokens, limits.context)
-        dimensions = min(pipeline.truncate_dim or self._dimensions, self._dimensions)
+        params = _ONE_TOKEN if pipeline.answers else _NO_TOKEN
+        room = limits.context - bool(pipeline.answers)
+        limit = _Limit(request.truncate_prompt_tokens, min(room, pipeline.max_length or room))
+        limits.check_ids("model", pipeline.answers)
+        dimensions = self._dimensions
         if isinstance(request, Embedding):
             if pipeline.is_cross_encoder:
                 raise RequestError("this model scores pairs, and gives no embeddings", "model")
-            dimensions = self._checked_dimensions(request.dimensions) or dimensions
+            dimensions = self._checked_dimensions(request.dimensions)
             inputs = self._texts(request.inputs, self._prefix(request.prompt_name), limit, "input")
         else:
             inputs, queries = self._pairs(request, limit)
+            dimensions = self._checked_dimensions(None) if queries else dimensions
         groups = []
         for tokens, pooling in inputs:
             limits.check_ids("input", tokens)
             id = next(self._processor.request_ids)
-            state = RequestState(Request(id, tokens, _NO_ANSWER, salt, pooling=pooling), None)
+            state = RequestState(Request(id, tokens, params, salt, pooling=pooling), None)
             groups.append((Prompt(tokens), [state]))
         job = PoolingJob(groups, arrival)
         job.dimensions, job.queries = dimensions, queries
         job.normalizes = pipeline.normalize or queries > 0
+        if pipeline.is_cross_encoder:
+            job.activation = pipeline.activation
         return job
 
     @cached_property
     def _encoder(self) -> PoolingEncoder:
         return PoolingEncoder(self._processor.tokenizer, lower_case=self._pipeline.lower_case)
 
-    def _checked_dimensions(self, asked: int | None) -> int | None:
+    @cached_property
+    def _template(self) -> PairTemplate:
+        processor = self._processor
+        return PairTemplate(processor.tokenizer, self._template_source, processor.special_tokens)
+
+    def _checked_dimensions(self, asked: int | None) -> int:
         if asked is not None and not (_is_integer(asked) and 0 < asked <= self._dimensions):
             message = f"dimensions is {asked!r:.40}, but must be from 1 to {self._dimensions}"
             raise RequestError(message, "dimensions")
-        return asked
+        return asked or min(self._pipeline.truncate_dim or self._dimensions, self._dimensions)
 
     def _prefix(self, name: str | None) -> str:
         prompts = self._pipeline.prompts
@@ -193,15 +203,15 @@ class PoolingProcessor:
             zip(queries * len(documents) if len(queries) == 1 else queries, documents, strict=True)
         )
         encoded: Iterable[Encoded]
-        if template := self._template:
-            encoded = (template.encode(pair, prefix, limit.cut_at) for pair in pairs)
+        if self._is_causal:
+            encoded = (self._template.encode(pair, prefix, limit.cut_at) for pair in pairs)
         else:
             encoded = self._encoder.encode(((prefix + a, b) for a, b in pairs), limit.cut_at)
         inputs = []
         for index, (tokens, second_start) in enumerate(encoded):
             limit.check(len(tokens), 0, "documents", index, " with its query")
             reserve_pooled(len(tokens), self._dimensions, "documents")
-            inputs.append((tokens, Pooling(second_start=second_start)))
+            inputs.append((tokens, Pooling(0, second_start, self._pipeline.answers)))
         return inputs, 0
 
     def _shortened(self, text: str, limit: "_Limit", name: str) -> str:
@@ -251,12 +261,9 @@ def open_pooling(
     """Return the processor of a model that embeds or scores, or `None` for any other."""
     if PIPELINE not in checkpoint.config:
         return None
-    config = read_config(checkpoint.config)
-    assert isinstance(config, PoolingConfig)
-    if chat_template:
-        return PoolingProcessor(config, processor, given_templates(chat_template))
-    own = named_templates(checkpoint.tokenizer_config().get("chat_template"))
-    return PoolingProcessor(config, processor, own)
+    own = checkpoint.tokenizer_config().get("chat_template")
+    templates = given_templates(chat_template) if chat_template else named_templates(own)
+    return PoolingProcessor(checkpoint, processor, templates.get("default", ""))
 
 
 def _strings(given: Any, field: str) -> list[str]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from whimbrel.checkpoint import Checkpoint
+from whimbrel.checkpoint.sentence_files import PIPELINE
 from whimbrel.core.request import Limits
 from whimbrel.core.settings import Capacity, EngineSettings
 from whimbrel.distributed.ranks import Ranks
@@ -83,5 +84,6 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     speculator = Speculator(speculation, runner, adaptive=adaptive) if speculation else None
     snapshots = settings.prefix_cache and "state" in runner.page_tables
     limits = Limits(capacity.context, config.vocab_size, model.encoder_input_bytes, snapshots)
-    limits = replace(limits, pools=config.pools, adapters=scope.adapters.limits(ops))
+    limits = replace(limits, generates=not config.pools, pools=PIPELINE in checkpoint.config)
+    limits = replace(limits, adapters=scope.adapters.limits(ops))
     return Loaded(runner, speculator, replace(limits, image_refusal=images.refusal))

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from whimbrel.checkpoint.base import Json, text_config
-from whimbrel.checkpoint.sentence_files import PIPELINE
+from whimbrel.checkpoint.sentence_files import PIPELINE, scores_by_logits
 from whimbrel.core.errors import CheckpointError
 from whimbrel.models.base import Model, ModelConfig
 
@@ -95,7 +95,7 @@ def find_model(config: Json) -> type[ModelConfig]:
     """Return the family's config class for a config.json, or refuse the architecture by name."""
     kind, names = str(config.get("model_type")), config.get("architectures") or []
     names = names if isinstance(names, list) else [names]
-    if PIPELINE in config and kind in _POOLING_MODELS:
+    if PIPELINE in config and kind in _POOLING_MODELS and not scores_by_logits(config):
         return _import_family(_POOLING_MODELS[kind])
     # The same body under another head, such as a classifier's, is not a language model.
     head = "ForConditionalGeneration" if kind in (*_MULTIMODAL, "whisper") else "ForCausalLM"

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from whimbrel.checkpoint.base import Json
+from whimbrel.checkpoint.sentence_files import PIPELINE, SETTINGS_FILES
 from whimbrel.core.errors import SettingsError
 from whimbrel.ops.tensor import Array
 
@@ -87,12 +88,12 @@ def _is_empty(folder: Path) -> bool:
 
 
 def write_settings(folder: Path, source: Path, config: Json) -> None:
-    for pattern in _COPIED:
+    for pattern in *_COPIED, *SETTINGS_FILES:
         for path in filter(Path.is_file, source.glob(pattern)):
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-    _write_json(folder / "config.json", config)
+    _write_json(folder / "config.json", {key: it for key, it in config.items() if key != PIPELINE})
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, Array]]) -> None:

@@ -21,7 +21,7 @@ from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.microbatch import Overlapped
 from whimbrel.runner.page_tables import PageTables
 from whimbrel.runner.sampling_states import SamplingStates
-from whimbrel.runner.scores import Scores, assign_logprobs, score
+from whimbrel.runner.scores import Scores, answer_logits, assign_logprobs, score
 from whimbrel.runner.states import StatePages
 from whimbrel.runner.timestamps import timestamp_masks
 
@@ -89,7 +89,8 @@ class Runner:
         tokens = self._ops.read(outputs.tokens)
         logprobs = self._score_samples(plan, outputs)
         scores = self._score_prompts(plan, outputs)
-        return lambda: _collect(plan, tokens().tolist(), logprobs(), scores)
+        answers = answer_logits(self._ops, plan, outputs.logits)
+        return lambda: _collect(plan, tokens().tolist(), logprobs(), scores, answers())
 
     def sample(self, logits: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
         """Sample int32 `[rows]` from logits `[rows, vocab]`. The replica's rank 0 decides."""
@@ -162,9 +163,11 @@ def _collect(
     tokens: list[int],
     logprobs: list[TokenLogprobs],
     scores: dict[int, list[Scores]],
+    answers: dict[int, bytes],
 ) -> StepResult:
     sampled = iter(tokens)
     result = StepResult([[next(sampled)] if samples else [] for samples in plan.chunks.samples])
+    result.pooled = answers
     if logprobs:
         assign_logprobs(logprobs, plan, result)
     for index, blocks in scores.items():

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
+
+import numpy as np
 
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.core.step import StepPlan, StepResult
@@ -20,6 +22,17 @@ def score(ops: Backend, logits: Tensor, tokens: Tensor, top: int) -> Scores:
         TokenLogprobs(ids[0], values[0], rank, list(zip(ids[1:], values[1:], strict=True)))
         for ids, values, rank in zip(*(copy().tolist() for copy in copies), strict=True)
     ]
+
+
+def answer_logits(ops: Backend, plan: StepPlan, logits: Tensor) -> Callable[[], dict[int, bytes]]:
+    """Start reading the logits of each reranking request's answers, by the index of its chunk."""
+    sampling = compress(enumerate(plan.requests), plan.chunks.samples)
+    reads = [
+        (index, ops.read(logits[row]), list(request.pooling.answers))
+        for row, (index, request) in enumerate(sampling)
+        if request.pooling
+    ]
+    return lambda: {at: read()[ids].astype(np.float32).tobytes() for at, read, ids in reads}
 
 
 def assign_logprobs(scores: list[TokenLogprobs], plan: StepPlan, result: StepResult) -> None:

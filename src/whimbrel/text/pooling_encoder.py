@@ -89,7 +89,12 @@ class PairTemplate:
         written = [text for text in tokenizer.added_tokens if text in self._template.literal_text]
         self._control = ControlTokens(tokenizer, {*written, *tokenizer.special_tokens.values()})
         rendered = self._render(None, "\0", "\1")
-        self.writes_pairs = "\0" in rendered and "\1" in rendered
+        if "\0" not in rendered or "\1" not in rendered:
+            raise RequestError(
+                "this reranker's chat template does not write the roles query and document: "
+                "start it with a chat_template that does",
+                "model",
+            )
         self._ending = tokenizer.encode(rendered.rpartition("\1")[2], special=False)
 
     def encode(self, pair: tuple[str, str], instruction: str | None, cut_at: int | None) -> Encoded:

@@ -41,3 +41,9 @@ def test_a_cross_encoder(tmp_path):
     compare(
         folder, lambda llm: score(llm, query, TEXTS, truncate_prompt_tokens=-1), "float32", 1e-4
     )
+
+
+@needs_gpu
+def test_a_causal_reranker(tmp_path):
+    folder, (query,) = pooling.write_causal_reranker(tmp_path), texts(5, seed=1)
+    compare(folder, lambda llm: score(llm, query, TEXTS[:2]), "float32", 1e-4)

@@ -6,7 +6,6 @@ from functools import partial
 from typing import ClassVar
 
 from whimbrel.checkpoint.sentence_files import Mode, Pipeline
-from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.pooling import FUNCTIONS, HostLayer, Pooler, linear
 from whimbrel.layers.scope import Scope
 from whimbrel.models.base import Model, ModelConfig, Size, Tap
@@ -43,10 +42,7 @@ class PoolingConfig(ModelConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         pipeline, labels = self.sentence_pipeline, len(self.id2label or "01")
-        if pipeline.true_token_id is not None:
-            if not self.is_causal:
-                raise ValueError("the module LogitScore needs a causal model")
-        elif not pipeline.modes and labels != 1:
+        if not pipeline.modes and labels != 1:
             raise ValueError(f"a cross-encoder has one label, but this classifier has {labels}")
         width = self.hidden_size * len(pipeline.modes)
         for dense in pipeline.dense:
@@ -97,7 +93,7 @@ class PoolingConfig(ModelConfig, frozen=True, kw_only=True):
 
     def load_head(self, scope: Scope) -> list[HostLayer]:
         """Load the family's own classifier, which gives one logit."""
-        raise CheckpointError("this family has no classifier: it only embeds")
+        raise NotImplementedError
 
     def load_pooler(self, scope: Scope) -> Pooler:
         """Load the layers after pooling. Heads that are stored but not run are passed over."""
@@ -108,8 +104,6 @@ class PoolingConfig(ModelConfig, frozen=True, kw_only=True):
             weight = read("linear.weight", (rows, dense.in_features))
             bias = read("linear.bias", (rows,)) if dense.bias else None
             layers += [linear(weight, bias), FUNCTIONS[dense.activation_function]]
-        if pipeline.is_cross_encoder:
-            layers.append(FUNCTIONS[pipeline.activation])
         for head in "pooler", "classifier", "score", "cls", "head", "decoder", "lm_head":
             (scope / head).skip()
         return Pooler(self.modes, layers)

@@ -1,14 +1,13 @@
-"""Qwen3-Embedding and Qwen3-Reranker: Qwen3's decoder, with a pooler in place of its LM head."""
+"""Qwen3-Embedding and Qwen3's classifiers: the decoder, with a pooler in place of its LM head."""
 
 from typing import ClassVar
 
 import msgspec
-import numpy as np
 
 from whimbrel.checkpoint.base import Json
 from whimbrel.checkpoint.sentence_files import Mode
 from whimbrel.core.errors import CheckpointError
-from whimbrel.layers.pooling import HostLayer, linear, load_linear
+from whimbrel.layers.pooling import HostLayer, load_linear
 from whimbrel.layers.scope import Scope
 from whimbrel.models.pooling.base import PoolingConfig, PoolingModel
 from whimbrel.models.qwen import Qwen3Config
@@ -21,11 +20,6 @@ class Qwen3PoolingConfig(PoolingConfig, frozen=True, kw_only=True):
     renames: ClassVar[dict[str, str]] = {r"^(embed_tokens|layers|norm)\.": r"model.\1."}
 
     decoder: Qwen3Config
-
-    def __post_init__(self) -> None:
-        if not all(0 <= token < self.vocab_size for token in self._answers):
-            raise ValueError("a token of the module LogitScore is outside the vocabulary")
-        super().__post_init__()
 
     @classmethod
     def derive(cls, config: Json) -> Json:
@@ -44,22 +38,11 @@ class Qwen3PoolingConfig(PoolingConfig, frozen=True, kw_only=True):
     def head_mode(self) -> Mode:
         return "lasttoken"
 
-    @property
-    def _answers(self) -> list[int]:
-        tokens = self.sentence_pipeline.true_token_id, self.sentence_pipeline.false_token_id
-        return [token for token in tokens if token is not None]
-
     def build(self, scope: Scope) -> PoolingModel:
         return PooledDecoder(self, scope)
 
     def load_head(self, scope: Scope) -> list[HostLayer]:
-        if not self._answers:
-            return [load_linear(scope / "score", 1, self.hidden_size)]
-        is_tied = self.decoder.tie_word_embeddings and not (scope / "lm_head").is_stored
-        head = scope / ("model.embed_tokens" if is_tied else "lm_head")
-        rows = head.matrix(self.vocab_size, self.hidden_size, outputs=np.array(self._answers))
-        yes, *no = rows.dequantize().astype(np.float32)
-        return [linear((yes - sum(no))[None])]
+        return [load_linear(scope / "score", 1, self.hidden_size)]
 
 
 class PooledDecoder(PoolingModel):
