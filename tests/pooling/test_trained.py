@@ -12,7 +12,7 @@ from whimbrel import LLM
 pytestmark = pytest.mark.slow
 
 LICENSE = (Path(__file__).parents[2] / "LICENSE").read_text()
-TEXTS = ["", "Hi", "Où est la gare ? 车站在哪里", LICENSE, *LICENSE.split("\n\n")[:12]]
+TEXTS = ["", ".", "yes", "Hi", "Où est la gare ? 车站在哪里", LICENSE, *LICENSE.split("\n\n")[:12]]
 
 
 @pytest.mark.parametrize("name", [MINILM, E5])

@@ -14,10 +14,10 @@ SMALL = {"max_num_batched_tokens": 96, "max_num_seqs": 4, "max_total_tokens": 10
 TEXTS = texts(3, 40, LIMIT - 2, 0, 17, 70) if HAS_GPU else texts(3, 20)
 
 
-def compare(folder, run, dtype, tolerance):
-    with LLM(folder, device="reference", dtype="float32") as llm:
+def compare(folder, run, dtype, tolerance, **flags):
+    with LLM(folder, device="reference", dtype="float32", **flags) as llm:
         expected = run(llm)
-    with LLM(folder, device="cuda", dtype=dtype, **SMALL) as llm:
+    with LLM(folder, device="cuda", dtype=dtype, **SMALL, **flags) as llm:
         np.testing.assert_allclose(run(llm), expected, atol=tolerance)
 
 
@@ -33,6 +33,12 @@ def compare(folder, run, dtype, tolerance):
 def test_embeddings(tmp_path, family, dtype, tolerance):
     folder = pooling.write_embedder(tmp_path, family)
     compare(folder, lambda llm: embed(llm, [*TEXTS, [7]]), dtype, tolerance)
+
+
+@needs_gpu
+def test_int8(tmp_path):
+    folder = pooling.write_embedder(tmp_path, "bert")
+    compare(folder, lambda llm: embed(llm, TEXTS), "float16", 0.04, quantization="int8")
 
 
 @needs_gpu

@@ -10,8 +10,9 @@ from whimbrel.checkpoint.base import Json
 from whimbrel.layers.attention import AttentionShape
 from whimbrel.layers.blocks import Branch
 from whimbrel.layers.encoder import BidirectionalAttention
-from whimbrel.layers.linear import Linear, MlpShape
+from whimbrel.layers.linear import Linear, MlpShape, OutputProjection
 from whimbrel.layers.pooling import FUNCTIONS, HostLayer, load_linear
+from whimbrel.layers.post_norm import PostNorm
 from whimbrel.layers.rope import Rope, read_rope
 from whimbrel.layers.scope import NormKind, Scope
 from whimbrel.layers.vocabulary import pack_vocabulary
@@ -42,6 +43,7 @@ class BertConfig(EncoderConfig, frozen=True, kw_only=True):
         r"output\.LayerNorm": "norm2",
     }
     head_names: ClassVar[tuple[str, str]] = ("pooler.dense", "classifier")
+    has_outliers: ClassVar[bool] = True  # of the kind that `PostNorm.smooth` evens out
 
     max_position_embeddings: Size = 512
     type_vocab_size: Size = 2
@@ -61,7 +63,7 @@ class BertConfig(EncoderConfig, frozen=True, kw_only=True):
     def load_mlp(self, layer: Scope) -> Branch:
         ops, hidden, inner = layer.ops, self.hidden_size, self.intermediate_size
         up = Linear(layer / "mlp.up_proj", inner, hidden, bias=True)
-        down = Linear(layer / "mlp.down_proj", hidden, inner, bias=True)
+        down = OutputProjection(layer / "mlp.down_proj", hidden, inner, slice(0, inner), bias=True)
         return lambda x, _: down(ops.activation.gelu(up(x)))
 
     def load_head(self, scope: Scope) -> list[HostLayer]:
@@ -109,6 +111,7 @@ class NomicBertConfig(BertConfig, frozen=True, kw_only=True):
         r"\.fc12": ".gate_proj",
         r"\.fc2": ".down_proj",
     }
+    has_outliers: ClassVar[bool] = False
 
     max_position_embeddings: Size = 2048
     hidden_act: Literal["silu"] = "silu"
@@ -149,26 +152,36 @@ class Bert(PoolingModel):
             rows = config.max_position_embeddings
             self._positions = table("position_embeddings", rows, slice(-config.positions, None))
         (embeddings / "position_ids").skip()
-        self._norm = norm = (embeddings / "LayerNorm").norm(hidden, kind)
+        self._norm = norm = PostNorm(embeddings / "LayerNorm", hidden, kind)
+
+        smooths = scope.quantization == "int8" and not scope.checkpoint.is_quantized
+
+        def after(norm: PostNorm, layer: Scope, reader: str, rows: int) -> Scope:
+            if smooths and config.has_outliers:
+                return norm.smooth(layer, (layer / reader).matrix(rows, hidden, bias=True))
+            return layer
 
         cache, self._layers = config.declare_cache(scope), []
         for index in range(config.num_hidden_layers):
             layer = scope / "layers" / index
-            attention = BidirectionalAttention(layer / "attn", config.attention, norm, cache)
-            middle, norm = ((layer / name).norm(hidden, kind) for name in ("norm1", "norm2"))
-            self._layers.append((attention, middle, config.load_mlp(layer), norm))
+            own = after(norm, layer, "attn.v_proj", hidden) / "attn"
+            attention = BidirectionalAttention(own, config.attention, norm.norm, cache)
+            middle, norm = (PostNorm(layer / name, hidden, kind) for name in ("norm1", "norm2"))
+            mlp = config.load_mlp(after(middle, layer, "mlp.up_proj", config.intermediate_size))
+            self._layers.append((attention, middle, mlp, norm))
         self.pooler = config.load_pooler(scope)
 
     def states(self, batch: Batch, token_types: Tensor) -> Tensor:
-        ops, take, add_and_norm = self._ops, self._ops.tensor.take_rows, self._ops.norm.add_rms_norm
-        x = ops.linear.embed(batch.tokens, self._words)
+        ops, take = self._ops, self._ops.tensor.take_rows
+        residual = ops.linear.embed(batch.tokens, self._words)
         if self._positions is not None:
-            ops.tensor.add(take(self._positions, batch.positions), x)
-        x = add_and_norm(take(self._types, token_types), x, self._norm)
+            ops.tensor.add(take(self._positions, batch.positions), residual)
+        x, residual = self._norm(take(self._types, token_types), residual)
         for layer in self._layers:
             attention, middle, mlp, last = layer
-            x = add_and_norm(attention(x, batch), x, middle)
+            x = attention(x, batch)
             if layer is self._layers[-1] and batch.output_rows is not None:
-                x = take(x, batch.output_rows)
-            x = add_and_norm(mlp(x, batch), x, last)
-        return x
+                x, residual = take(x, batch.output_rows), take(residual, batch.output_rows)
+            x, residual = middle(x, residual)
+            x, residual = last(mlp(x, batch), residual)
+        return residual
