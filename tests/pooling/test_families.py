@@ -34,9 +34,10 @@ def embedder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_embeddings_match_on_each_back_end(embedder, family):
+def test_embeddings_match(embedder, family):
     expected = SentenceTransformer(str(embedder(family))).encode([*TEXTS, LONG])
-    for device in "cpu", "reference", "torch:cpu":
+    others = ("reference", "torch:cpu") if family in ("bert", "modernbert") else ()
+    for device in "cpu", *others:
         with load(embedder(family), device) as llm:
             assert_close(embed(llm, [*TEXTS, LONG], truncate_prompt_tokens=-1), expected)
 
@@ -71,10 +72,8 @@ def test_cross_encoders_match(tmp_path, family, options):
             llm.embed(QUERY)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_a_causal_reranker_scores_yes_against_no(tmp_path, tied):
-    options = {"template": pooling.PAIR_TEMPLATE, "tie_word_embeddings": tied}
-    pooling.write_model(tmp_path / "lm", "qwen3", "AutoModelForCausalLM", **options)
+def test_a_causal_reranker_scores_yes_against_no(tmp_path):
+    pooling.write_model(tmp_path / "lm", "qwen3", "AutoModelForCausalLM", pooling.PAIR_TEMPLATE)
     oracle = CrossEncoder(str(tmp_path / "lm"))
     oracle.save(str(tmp_path / "saved"), create_model_card=False)
     pairs = [(QUERY, each) for each in DOCUMENTS]

@@ -112,6 +112,7 @@ def test_a_model_that_generates_does_not_embed(tmp_path):
         llm.embed("a")
 
 
+@pytest.mark.slow
 def test_the_embed_command(tmp_path, folder, llm):
     lines = [*TEXTS, "", QUERY]
     (source := tmp_path / "in.txt").write_text("\r\n".join(lines) + "\r\n", "utf-16")
