@@ -19,6 +19,7 @@ from whimbrel.ops.activation import Activation
 from whimbrel.ops.lora import LoraOps, LoraStack
 
 _TILE_TOKENS = 32  # and the most that go one by one; at 64, Triton would use wgmma
+_TILE_RANK_BYTES = 1024  # with more for a token, a tile outgrows a desktop GPU's shared memory
 
 
 class Tile(NamedTuple):
@@ -96,7 +97,9 @@ class CudaLora(LoraOps):
 
 def _tile(stack: LoraStack, tokens: int) -> Tile:
     slots, parts, max_rank, _ = stack.down.shape
-    height, ranks = 1 if tokens <= _TILE_TOKENS else _TILE_TOKENS, power_of_two(max(max_rank, 16))
+    ranks = power_of_two(max(max_rank, 16))
+    is_tiled = tokens > _TILE_TOKENS and ranks * stack.down.itemsize <= _TILE_RANK_BYTES
+    height = _TILE_TOKENS if is_tiled else 1
     width = max((8192 if height == 1 else 4096) // ranks, 16)
     return Tile(slots, parts, max_rank, height, ranks, width)
 
