@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.support.adapters import (
 )
 from tests.support.gguf_file import gguf_checkpoint
 from tests.support.tiny import FAMILIES, save, tiny_model
+from tests.support.vision import SCORED, asking, picture
 from whimbrel import LLM, LoRARequest, WhimbrelError
 
 FLAGS = {"enable_lora": True, "device": "cpu", "threads": 1, "max_total_tokens": 2048}
@@ -57,9 +59,8 @@ def llm(llama):
     "flags",
     [
         {},
-        {"max_loras": 1},
         {"max_loras": 2, "max_num_batched_tokens": 16, "max_num_seqs": 4},
-        {"device": "reference"},
+        pytest.param({"device": "reference"}, marks=pytest.mark.slow),
         {"device": "torch:cpu"},
         pytest.param({"tp": 2}, marks=pytest.mark.slow),
     ],
@@ -88,10 +89,7 @@ def test_speculation_changes_no_answer(llama, llm, draft):
 
 @pytest.mark.parametrize(
     "family",
-    [
-        name if name in ("phi3", "qwen3_next") else pytest.param(name, marks=pytest.mark.slow)
-        for name in FAMILIES
-    ],
+    [name if name == "phi3" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
 )
 def test_every_family(family, tmp_path):
     model = tiny_model(family)
@@ -106,6 +104,17 @@ def test_every_family(family, tmp_path):
     with LLM(save(model, tmp_path / "base"), **EXACT) as llm:
         assert_matches_peft(answer(llm, [request, None], prompt_logprobs=0), [tuned, model], 2e-3)
         assert_matches_peft(answer(llm, [None, request]), [model, tuned], 2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_vl", "idefics3"])
+def test_an_image_with_and_without_an_adapter(vision, kind, tmp_path):
+    base, image = vision(kind), picture(75, 41)
+    request, tuned = adapted(base.model, tmp_path, targets=r".*(language|text)_model.*_proj")
+    with base.open(enable_lora=True) as llm:
+        for own, oracle in (None, base), (request, replace(base, model=tuned)):
+            (result,) = llm.chat(asking(image, "What?"), SCORED, lora_request=own, use_tqdm=False)
+            oracle.check(result, [image])
 
 
 def test_gguf_with_its_permuted_queries_and_keys(tmp_path):
@@ -130,6 +139,25 @@ def test_the_same_bits_in_any_batch(llama, flags):
     with LLM(folder, **flags | {"enable_lora": False}) as llm:
         assert logprobs(*answer(llm, [None], PROMPTS[3:])) == together[3]
     assert alone == together
+
+
+def test_a_hybrid_padded_replayed_and_preempted_as_on_a_gpu(tmp_path, monkeypatch):
+    """The second adapter changes GEMMs that the first one's recordings leave alone."""
+    model = tiny_model("qwen3_next")
+    few, _ = adapted(model, tmp_path / "few", 1, ["q_proj"])
+    many, _ = adapted(model, tmp_path / "many", 2, ["o_proj", "embed_tokens", "lm_head"])
+    folder, requests = save(model, tmp_path / "base"), [few, None, many] * 2
+    prompts = [PROMPTS[0] * 2] * len(requests)
+    with LLM(folder, **EXACT, prefix_cache=False) as llm:
+        alone = [logprobs(*answer(llm, [own], prompts, max_tokens=70)) for own in requests[:3]]
+    tight = {"max_loras": 1, "max_total_tokens": 256, "max_num_batched_tokens": 32}
+    with LLM(folder, **EXACT | tight, max_num_seqs=4) as llm:
+        ops = llm._engine.ops
+        monkeypatch.setattr(ops, "recorded_size", lambda requests: requests + requests % 2)
+        monkeypatch.setattr(ops, "recorded_tokens", lambda tokens: tokens + -tokens % 16)
+        monkeypatch.setattr(ops, "steps_ahead", 1)
+        assert list(map(logprobs, answer(llm, requests, prompts, max_tokens=70))) == alone * 2
+        assert llm._engine.load().preemptions
 
 
 def test_the_cache_goes_by_an_adapters_content(llama, llm, tmp_path):
