@@ -10,6 +10,34 @@ namespace {
 // Gumbel noise lies between -2.9 and 16.7, so a token this far behind the best can never win.
 constexpr float kLargestGap = 20.0f;
 
+constexpr int kFew = 1024;  // tokens, whose gaps and weights stay in L1
+
+struct Tally {
+  float weight;
+  int count;
+};
+
+// The bits of the least and the greatest limit that a bisection has left.
+struct Bracket {
+  int32_t low, high;
+
+  bool is_open() const { return low < high; }
+  bool splits_at(int32_t bits) const { return low <= bits && bits < high; }
+
+  // Most limits lie between 1/8 and 32, so that range is searched first.
+  int32_t middle() const {
+    const int32_t first = max(low, cast_bits<int32_t>(0.125f));
+    const int32_t last = min(high, cast_bits<int32_t>(32.0f));
+    return first < last ? first + (last - first) / 2 : low + (high - low) / 2;
+  }
+
+  // Keeps the part up to `bits` if that limit is enough, and otherwise the rest.
+  bool narrow(int32_t bits, bool is_enough) {
+    is_enough ? high = bits : low = bits + 1;
+    return is_enough;
+  }
+};
+
 // A row's logits, and then each token's *gap*: how far it is behind the best.
 class Row {
  public:
@@ -47,33 +75,41 @@ class Row {
     for (int i = 0; i < size_; i += kLanes) store(values_ + i, (peak_ - at(i)) / temperature);
   }
 
-  // The sum of `weight(i)` over the tokens whose gap is at most `limit`.
+  // The tokens whose gap is at most `limit`, with the sum of their `weight(i)`.
   template <class Weight>
-  float weight_within(float limit, Weight weight) const {
+  Tally tally_within(float limit, Weight weight) const {
     Floats sums[4] = {};
+    Ints counts{};
     for (int i = 0; i < size_;) {
       WHIMBREL_UNROLL
       for (int v = 0; v < 4; ++v, i += kLanes) {
         sums[v] = at(i) <= limit ? sums[v] + weight(i) : sums[v];
+        counts = at(i) <= limit ? counts + 1 : counts;
       }
     }
-    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))[0];
+    return {sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))[0], sum_lanes(counts)[0]};
   }
 
-  // The smallest limit, up to `largest`, within which the weight reaches `target`. It is found by
-  // bisection over the bits of a float.
+  // The smallest limit, up to `largest`, within which the weight reaches `target`. The whole row is
+  // bisected until few tokens are undecided, and then only those are.
   template <class Weight>
   float limit_for(float target, float largest, Weight weight) const {
-    int32_t low = 0, high = cast_bits<int32_t>(largest);
-    while (low < high) {
-      const int32_t middle = low + (high - low) / 2;
-      if (weight_within(cast_bits<float>(middle), weight) >= target) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
+    Bracket bracket{0, cast_bits<int32_t>(largest)};
+    Tally below{}, within{0, size_};
+    const auto try_limit = [&](int32_t bits) {
+      if (!bracket.splits_at(bits)) return;
+      const Tally tally = tally_within(cast_bits<float>(bits), weight);
+      (bracket.narrow(bits, tally.weight >= target) ? within : below) = tally;
+    };
+    while (bracket.is_open() && within.count - below.count > kFew) try_limit(bracket.middle());
+    if (bracket.is_open()) {
+      // A sum in another order rounds differently, so the whole row has the last word.
+      const int32_t guess = search_among(bracket, target - below.weight, weight);
+      try_limit(guess);
+      try_limit(guess - 1);
     }
-    return cast_bits<float>(high);
+    while (bracket.is_open()) try_limit(bracket.middle());
+    return cast_bits<float>(bracket.high);
   }
 
   float limit_for_count(int count, float largest) const {
@@ -81,6 +117,31 @@ class Row {
   }
 
  private:
+  // The bits of the smallest limit within which the tokens of `bracket`, at most `kFew`, weigh
+  // `target`.
+  template <class Weight>
+  int32_t search_among(Bracket bracket, float target, Weight weight) const {
+    float gaps[kFew + kVocabPadding] = {}, weights[kFew + kVocabPadding] = {};
+    int count = 0;
+    for (int i = 0; i < size_ && count < kFew; i += kLanes) {
+      const Ints undecided = Words(at(i)) - bracket.low <= uint32_t(bracket.high - bracket.low);
+      if (!any(undecided)) continue;
+      const Floats own = weight(i);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        gaps[count] = values_[i + lane], weights[count] = own[lane];
+        count -= undecided[lane];
+      }
+    }
+    weights[count] = 0;
+    const Row few(reinterpret_cast<std::byte*>(gaps), count);
+    const auto listed = [&](int i) { return load(weights + i); };
+    while (bracket.is_open()) {
+      const int32_t bits = bracket.middle();
+      bracket.narrow(bits, few.tally_within(cast_bits<float>(bits), listed).weight >= target);
+    }
+    return bracket.high;
+  }
+
   int size_;
   float* values_;
   float peak_ = 0;
@@ -110,26 +171,34 @@ float filter(const Row& row, const FloatParams& floats, int top_k) {
   float* masses = row.spare();
   for (int i = 0; i < row.size(); i += kLanes) store(masses + i, exp(-row.at(i)));
   const auto mass = [=](int i) { return load(masses + i); };
-  return row.limit_for(floats.top_p * row.weight_within(limit, mass), limit, mass);
+  return row.limit_for(floats.top_p * row.tally_within(limit, mass).weight, limit, mass);
+}
+
+// More than the Gumbel noise -ln(-ln u), with room for rounding. That noise is below -ln(1 - u),
+// and a float's bits, read as a fixed-point number, never exceed its binary logarithm plus 127.
+WHIMBREL_INLINE Floats noise_ceiling(Floats uniforms) {
+  const Ints halvings = cast_bits<int32_t>(1.0f) - cast_bits<Ints>(1.0f - uniforms);
+  return to_floats(halvings) * (0.693147181f * 0x1p-23f) + 0.01f;
 }
 
 // Samples among the tokens within `limit`, by the Gumbel-max trick.
 int draw(const Row& row, float limit, const IntParams& ints, uint32_t position) {
   const uint32_t first = mix(ints.seed_low ^ mix(position + 0x9e3779b9u));
   const uint32_t second = mix(ints.seed_high + first);
-  Floats best = splat(-kInfinity);
+  Floats best = splat(-kInfinity), leader = best;
   Ints best_tokens{};
   for (int i = 0; i < row.size(); i += kLanes) {
     const Ints kept = row.at(i) <= limit;
-    if (!any(kept)) continue;
     const Ints tokens = lane_indices() + i;
     const Words bits = mix(mix(Words(tokens) ^ first) + second);
     const Floats uniforms = (to_floats(Ints(bits >> 9)) + 0.5f) * 0x1p-23f;
+    if (!any(kept & (noise_ceiling(uniforms) - row.at(i) > leader))) continue;
     const Floats scores = kept ? -row.at(i) - log(-log(uniforms)) : splat(-kInfinity);
     best_tokens = scores > best ? tokens : best_tokens;
     best = max(scores, best);
+    leader = max_lanes(best);
   }
-  return -max_lanes(best == max_lanes(best) ? -best_tokens : splat(-row.size()))[0];
+  return -max_lanes(best == leader ? -best_tokens : splat(-row.size()))[0];
 }
 
 struct Candidate {

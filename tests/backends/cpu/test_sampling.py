@@ -61,6 +61,15 @@ def test_draws_the_reference_tokens(isa, rng, settings):
     np.testing.assert_array_equal(logits, before)
 
 
+@pytest.mark.parametrize("settings", [{"top_p": 0.5}, {"top_k": 3000}, {}], ids=str)
+@pytest.mark.parametrize("spread", [0.02, 1, 5])
+def test_a_large_vocabulary_gives_the_reference_tokens(isa, rng, settings, spread):
+    state = make_state(rng, 12, vocab=9001, **settings)
+    logits, rows = activations(rng, 12, 9001) * spread, np.arange(12, dtype=np.int32)
+    ours, expected = (ops.sampling.sample(logits, rows, rows, state) for ops in backends(isa))
+    np.testing.assert_array_equal(ours, expected)
+
+
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_frequencies_follow_the_filtered_softmax(isa, rng, varying):
     cpu, draws = backends(isa)[0], 6000
