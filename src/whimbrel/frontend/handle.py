@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Self
@@ -131,29 +131,30 @@ class Handle:
         with suppress(Empty):
             self._wakeups.get(timeout=_SIGNAL_SECONDS)
 
-    async def _sleep_async(self) -> None:
-        if self._async_reader:
-            await self._async_reader.sleep()
-        else:  # the caller looks again first, so it misses nothing that came before this
-            self._async_reader = _AsyncReader()
+    def _sleep_async(self) -> Awaitable[None]:
+        self._async_reader = self._async_reader or _AsyncReader()
+        return self._async_reader.sleep()
 
 
 class _AsyncReader:
-    """An event of the running event loop, which any thread may set."""
+    """Lets a task of the running event loop sleep until any thread wakes it."""
 
     def __init__(self) -> None:
         import asyncio  # here, so that `LLM` starts without it
 
-        self._loop, self._event = asyncio.get_running_loop(), asyncio.Event()
-        self._thread = threading.get_ident()
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._wakeup: asyncio.Future[None] = self._loop.create_future()
+        self.wake()  # so that the reader looks again, and misses nothing that came before this
 
     def wake(self) -> None:
-        if threading.get_ident() == self._thread:
-            self._event.set()
-        else:
+        if threading.get_ident() != self._thread:
             with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._event.set)
+                self._loop.call_soon_threadsafe(self.wake)
+        elif not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     async def sleep(self) -> None:
-        await self._event.wait()
-        self._event.clear()
+        try:
+            await self._wakeup
+        finally:
+            self._wakeup = self._loop.create_future()

@@ -4,13 +4,16 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
+
+import msgspec
 
 from whimbrel.core.adapters import AdapterWeights
 from whimbrel.frontend.processor import Prompt
 from whimbrel.frontend.request_state import RequestState
 from whimbrel.text.chat import Json
-from whimbrel.text.replies import Part, ReplyParser
+from whimbrel.text.replies import ReplyParser
+from whimbrel.text.replies.parts import Kind
 
 
 @dataclass(eq=False)
@@ -33,7 +36,7 @@ class Block:
         return {"id": f"call_{self.key}", "type": "function", "function": function}
 
 
-class Delta(NamedTuple):
+class Delta(msgspec.Struct):
     """What a choice has gained since it was last read."""
 
     choice: "Choice"
@@ -80,16 +83,14 @@ class Choice:
         self.tokens_read, self.is_read_to_end = len(state.tokens), last
         self._texts.append(text := state.read())
         if self._parser:
-            parts = self._parser.feed(text, last=last)
+            pieces = [self._add_to_blocks(*part) for part in self._parser.feed(text, last=last)]
         else:
-            parts = [Part("text", text)] if text else []
-        if last and not parts and not self.blocks:
-            parts = [Part("text", "")]
-        pieces = [self._add_to_blocks(part) for part in parts]
+            pieces = [self._add_to_blocks("text", text)] if text else []
+        if last and not self.blocks:
+            pieces = [self._add_to_blocks("text", "")]
         return Delta(self, text, pieces, slice(start, self.tokens_read), not start, last)
 
-    def _add_to_blocks(self, part: Part) -> tuple[Block, str]:
-        kind, text = part
+    def _add_to_blocks(self, kind: Kind, text: str) -> tuple[Block, str]:
         blocks = self.blocks
         if kind == "call":
             blocks.append(Block(kind, len(blocks), name=text))
@@ -129,6 +130,9 @@ class Job:
 
     def read(self) -> list[Delta]:
         """Return a delta for each choice that has grown. While it runs, use its handle."""
-        deltas = [delta for choice in self.choices if (delta := choice.read())]
-        self.open -= sum(delta.is_last for delta in deltas)
+        deltas = []
+        for choice in self.choices:
+            if delta := choice.read():
+                deltas.append(delta)
+                self.open -= delta.is_last
         return deltas

@@ -126,7 +126,8 @@ class GenerationRoute:
             if not (isinstance(adapter, Adapter) and adapter.body.stream):
                 return Response(await whole_reply(adapter, handle), media_type="application/json")
             await handle.accepted()  # so that a bad grammar still gets its status
-            await _stream(adapter, handle, send)
+            # In a task of its own, or every token would resume each middleware on its way here.
+            await asyncio.create_task(_stream(adapter, handle, send))
             return None
 
 

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Awaitable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,11 +23,11 @@ class RequestIds:
         given = Headers(scope=scope).get(HEADERS[0], "").strip()
         id = given if _USABLE.fullmatch(given) else f"req_{secrets.token_hex(12)}"
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 added = [(name.encode(), id.encode()) for name in HEADERS]
                 message["headers"] = [*message["headers"], *added]
-            await send(message)
+            return send(message)
 
         token = request_id.set(id)
         try:
