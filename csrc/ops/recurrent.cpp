@@ -7,6 +7,7 @@ namespace whimbrel::WHIMBREL_ISA {
 namespace {
 
 constexpr float kZeros[kConvChannels] = {};
+constexpr int kNextItem = kConvChannels * sizeof(float);  // bytes along a row
 
 // Some channels of a request's input at `row`. Rows before its first come from its state.
 WHIMBREL_INLINE const float* input(const ConvArgs& args, const Sequence& sequence, int row,
@@ -33,7 +34,11 @@ void convolve_tile(const ConvArgs& args, const Sequence& sequence, int first, Sp
     Floats y[Count];
     WHIMBREL_UNROLL
     for (int r = 0; r < Count; ++r) y[r] = load_first(bias + i, left);
+    // Rows are too short for the processor to fetch ahead, so this fetches the next item's.
+    for (int j = 0; j < taps + Count - 1; ++j) prefetch_stream(inputs[j] + i, kNextItem);
+    for (int r = 0; r < Count; ++r) prefetch_stream(out[r] + i, kNextItem);
     for (int j = 0; j < taps; ++j) {
+      prefetch_stream(weight[j] + i, kNextItem);
       const Floats factor = load_first(weight[j] + i, left);
       WHIMBREL_UNROLL
       for (int r = 0; r < Count; ++r) y[r] = fma(factor, load_first(inputs[j + r] + i, left), y[r]);
