@@ -102,7 +102,8 @@ class SamplingParams:
     def check(self) -> None:
         """Raise `RequestError` for a value that no model could honour."""
         for each in SAMPLING_FIELDS:
-            each.check(getattr(self, each.name))
+            if (value := getattr(self, each.name)) is not each.default:
+                each.check(value)
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise RequestError("allowed_token_ids is empty", "allowed_token_ids")
         if isinstance(self.bad_words, str):

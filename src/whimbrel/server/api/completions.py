@@ -67,7 +67,7 @@ class Completions(ChoicesAdapter[CompletionBody]):
 
     def content(self, delta: Delta, *, streamed: bool) -> Json:
         echo = self._text(delta.choice.prompt) if self.body.echo and delta.is_first else None
-        text = (echo or "") + "".join([piece for _, piece in delta.pieces])
+        text = (echo or "") + delta.text
         wanted = self.body.logprobs is not None
         content = {"text": text, "logprobs": self._logprobs(delta, echo) if wanted else None}
         return content | self.prompt_logprobs(delta.choice)
