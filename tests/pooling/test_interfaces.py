@@ -115,7 +115,7 @@ def test_a_model_that_generates_does_not_embed(tmp_path):
 @pytest.mark.slow
 def test_the_embed_command(tmp_path, folder, llm):
     lines = [*TEXTS, "", QUERY]
-    (source := tmp_path / "in.txt").write_text("\r\n".join(lines) + "\r\n", "utf-16")
+    (source := tmp_path / "in.txt").write_text("\r\n".join(lines) + "\r\n \r\n", "utf-16")
     done = whimbrel("embed", folder, source, "-o", tmp_path / "out.npy", "--threads=1")
     assert done.returncode == 0, done.stderr
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), embed(llm, lines))

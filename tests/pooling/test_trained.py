@@ -21,7 +21,7 @@ def test_embeddings(name):
     for flags, least in ({"dtype": "float32"}, 0.9999), ({"quantization": "int8"}, 0.998):
         with LLM(name, threads=1, **flags) as llm:
             ours = embed(llm, TEXTS, truncate_prompt_tokens=-1)
-            np.testing.assert_array_equal(embed(llm, TEXTS[5]), ours[5:6])
+            np.testing.assert_array_equal(embed(llm, TEXTS[-1]), ours[-1:])
         assert (ours * expected).sum(axis=1).min() >= least
 
 

@@ -62,12 +62,12 @@ def run(args: Namespace) -> None:
 
 
 def _read_lines(name: str) -> list[str]:
-    """Blank lines count too, so that row n of the output is always line n."""
+    """Blank lines before the last text count too, so that row n of the output is line n."""
     is_piped, source = name == "-", "standard input" if name == "-" else name
     text = decode_text(sys.stdin.buffer.read(), source) if is_piped else read_text(Path(name))
     if not text.strip():
         raise SettingsError(f"{source} has no text")
-    return text.removesuffix("\n").split("\n")
+    return [line.rstrip() for line in text.rstrip().split("\n")]
 
 
 def _check_output(output: Path, source: Path) -> None:
