@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from tests.support.vision import data_url, encoded, picture
 from whimbrel.core.errors import RequestError
@@ -34,7 +34,14 @@ def turned(format):
     return encoded(CLEAN.rotate(90, expand=True), format, exif=exif, quality=95)
 
 
+# A quarter turn, and a resolution that is written as text.
+ODD_EXIF = b"Exif\0\0II" + struct.pack(
+    "<HIH HHII HHI4s I", 42, 8, 2, *(0x0112, 3, 1, 6), *(0x011A, 2, 3, b"72"), 0
+)
 SAVED = {
+    "odd exif": (encoded(CLEAN.rotate(90, expand=True), "JPEG", exif=ODD_EXIF, quality=95), CLEAN),
+    "unreadable exif": (encoded(CLEAN, exif=b"Exif\0\0not TIFF"), CLEAN),
+    "cut exif": (encoded(CLEAN, exif=ODD_EXIF[:11]), CLEAN),
     "png": (PNG, CLEAN),
     "progressive jpeg": (encoded(CLEAN, "JPEG", quality=95, progressive=True), CLEAN),
     "webp": (encoded(CLEAN, "WEBP", lossless=True), CLEAN),
@@ -50,6 +57,12 @@ SAVED = {
 def test_a_saved_file_gives_the_clean_image(name):
     data, clean = SAVED[name]
     assert np.abs(pixels(data) - np.asarray(clean.convert("RGB"))).mean() < 4
+
+
+def test_every_orientation_is_turned_as_pillow_does():
+    for orientation in range(10):
+        (image := CLEAN.copy()).getexif()[0x0112] = orientation
+        np.testing.assert_array_equal(pixels(image), ImageOps.exif_transpose(image))
 
 
 @pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "GIF")])

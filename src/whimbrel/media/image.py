@@ -2,13 +2,14 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from whimbrel.core.memory import MIB, reserved
 
@@ -18,6 +19,15 @@ MAX_SIDE = 2**15  # resizing takes memory by the side, even for a line one pixel
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _BYTES_PER_PIXEL = 4  # in Pillow, for RGB too
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class ImageError(ValueError):
@@ -51,7 +61,7 @@ def decoded(given: Any) -> Iterator[Image.Image]:
     copies = 3 if image.mode == "RGB" else 5
     with reserved(copies * _BYTES_PER_PIXEL * pixels, "decoding an image"):
         with _errors_named():
-            image = _as_rgb(ImageOps.exif_transpose(image))
+            image = _as_rgb(_upright(image))
         yield image
 
 
@@ -65,6 +75,15 @@ def _opened(given: Any) -> Image.Image:
     if isinstance(given, np.ndarray) and given.dtype == np.uint8:
         return Image.fromarray(given)
     raise ImageError(f"must be a URL or, in Python, an image, not {type(given).__name__}")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Unlike Pillow's `exif_transpose`, this does not fail on a flaw elsewhere in the EXIF data."""
+    image.load()
+    turn = None
+    with suppress(SyntaxError, ValueError, struct.error):  # as viewers pass over unreadable data
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
