@@ -1,7 +1,9 @@
 """Each family that reads images, against transformers."""
 
 import json
+import math
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -20,9 +22,12 @@ from tests.support.vision import (
     picture,
 )
 from whimbrel import LLM, SamplingParams
-from whimbrel.checkpoint import open_checkpoint
+from whimbrel.backends.reference import ReferenceBackend
+from whimbrel.checkpoint import open_checkpoint, open_config
 from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.settings import EngineSettings
+from whimbrel.loader.estimate import estimate
+from whimbrel.models import read_config
 from whimbrel.models.vision import read_vision
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -102,6 +107,38 @@ def test_text_runs_when_images_cannot(vision, tmp_path, flags, dropped, reason):
         logits = oracle.model(input_ids=torch.tensor([result.prompt_token_ids])).logits[0, -1]
     for token, score in result.outputs[0].logprobs[0].items():
         assert score.logprob == pytest.approx(logits.log_softmax(-1)[token].item(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("target", "effect", "reason"),
+    [
+        ("loader.vision._weigh", [2**40], "no memory is left for its tower of 1,048,576 MiB"),
+        ("models.vision.siglip.gelu_mlp", ValueError("groups of 7 inputs"), "groups of 7"),
+    ],
+)
+def test_text_runs_when_the_device_cannot_hold_the_tower(vision, target, effect, reason):
+    with (
+        patch("whimbrel.checkpoint.folder.FolderCheckpoint.nbytes", math.inf),
+        patch(f"whimbrel.{target}", side_effect=effect),
+        vision("gemma3").open() as llm,
+    ):
+        with pytest.raises(RequestError, match=f"reads only text.*{reason}"):
+            llm.chat(asking(picture(9, 9), "What?"))
+        assert llm.chat(asking("What?"), SCORED, use_tqdm=False)[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3", "gemma4", "gemma4_unified"])
+def test_the_estimate_counts_the_tower(vision, tmp_path, kind):
+    shutil.copy(vision(kind).folder / "config.json", tmp_path)
+    shapes, ops = open_config(str(tmp_path)), ReferenceBackend(np.dtype(np.float32))
+    whole, text = (
+        estimate(shapes, read_config(shapes.config), EngineSettings(language_model_only=only), ops)
+        for only in (False, True)
+    )
+    named = vision(kind).model.model.named_parameters()
+    tower = [it for name, it in named if not name.startswith(("language_model", "text_model"))]
+    matrices = sum(it.nbytes for it in tower if it.ndim > 1)
+    assert 0.9 * matrices < whole.weights - text.weights <= matrices
 
 
 def test_the_resizing_can_be_changed(vision):

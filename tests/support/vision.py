@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+import re
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -102,6 +103,21 @@ VISION_FAMILIES = {
         ("gemma4.Gemma4", {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}),
         IMAGE,
     ),
+    "gemma4_unified": (
+        {
+            "use_bidirectional_attention": "vision",
+            "sliding_window": 72,
+            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+            "num_hidden_layers": 3,
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "pad_token_id": 3,
+        },
+        {"mm_embed_dim": 40, "output_proj_dims": 40, "mm_posemb_size": 70, "patch_size": 2},
+        {"boi_token_id": _OPEN, "eoi_token_id": _CLOSE},
+        ("gemma4.Gemma4", {"patch_size": 2, "max_soft_tokens": 70}),
+        IMAGE,
+    ),
 }  # fmt: skip
 SMALL = {"max_num_batched_tokens": 80, "max_num_seqs": 4, "max_total_tokens": 2048, "threads": 1}
 # The oracle cannot read an answer that has an image token.
@@ -127,6 +143,10 @@ class Oracle:
         if kind != "idefics3":
             name = "token_type_ids" if kind == "gemma3" else "mm_token_type_ids"
             inputs[name] = (ids == _IMAGE).int()
+        if kind == "gemma4_unified":  # whose `forward` alone also unmasks images on full layers
+            rows, config = self.model.get_input_embeddings()(ids), self.model.config
+            masks = self.model.create_masks_for_generate
+            inputs["attention_mask"] = masks(config, rows, None, None, None, inputs[name])
         with torch.no_grad():
             return self.model(input_ids=ids, **inputs).logits[0].float().log_softmax(-1).numpy()
 
@@ -155,6 +175,8 @@ def tiny_vision(kind, folder):
     module = import_module(f"transformers.models.{module}.image_processing_pil_{module}")
     processor = getattr(module, f"{name}ImageProcessorPil")(**options)
     processor.save_pretrained(folder)
+    if kind == "gemma4_unified":  # whose own processor joins each cell's patches, in torchvision
+        processor.patch_size, processor.pooling_kernel_size = 3 * processor.patch_size, 1
     TOKENIZER.save(str(folder / "tokenizer.json"))
     settings = {"eos_token": toy.EOS, "chat_template": _TEMPLATE.replace("MARKUP", markup)}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -166,7 +188,7 @@ def _randomize_tower(model):
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if name.endswith(("_min", "_max")):
                 tensor.uniform_(1.5, 3).mul_(-1 if name.endswith("_min") else 1)
-            elif name.endswith(("std_bias", "std_scale", "ln_q.weight")):
+            elif re.search(r"std_bias|std_scale|ln_q|embed_vision.(patch_ln|pos_)", name):
                 tensor.normal_(1, 0.3)
             elif "patch_embed" in name and tensor.ndim > 3:
                 tensor.normal_(0, tensor[0].numel() ** -0.5)

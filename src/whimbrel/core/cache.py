@@ -65,4 +65,4 @@ class ImageCapacity:
     mrope: bool = False  # whether it takes only as many positions as its longer side has tokens
 
     def cost(self, tokens: int) -> int:
-        return math.ceil(tokens * (self.token_cost + tokens * self.pair_cost))
+        return max(math.ceil(tokens * (self.token_cost + tokens * self.pair_cost)), 1)

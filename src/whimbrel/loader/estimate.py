@@ -15,6 +15,7 @@ from whimbrel.layers.scope import Cache, Scope
 from whimbrel.loader.device import memory_at_most, weight_dtype
 from whimbrel.loader.footprint import check_within, least_bytes
 from whimbrel.loader.sizing import wanted_capacity
+from whimbrel.loader.vision import tower_bytes
 from whimbrel.models.base import ModelConfig
 from whimbrel.ops.backend import Backend
 
@@ -51,6 +52,7 @@ def estimate(
     checkpoint.rename(config.tensor_name)
     scope = Scope(ops, checkpoint, settings.quantization, 1, ranks=_first_rank(settings))
     weights = least_bytes(build, scope)
+    weights += tower_bytes(scope, config, settings)
 
     def page_bytes(spec: CacheSpec) -> int:
         return spec.page_elements(ops.page_size) * np.dtype(spec.dtype).itemsize

@@ -1,25 +1,48 @@
 """Loads a multimodal checkpoint's vision tower, or finds why its model reads only text."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.cache import ImageCapacity
 from whimbrel.core.errors import CheckpointError
+from whimbrel.core.memory import MIB
 from whimbrel.core.request import TEXT_ONLY
 from whimbrel.core.settings import Capacity, EngineSettings
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.attention import AttentionShape
 from whimbrel.layers.rope import MultiRope
 from whimbrel.layers.scope import Scope
+from whimbrel.loader.footprint import least_bytes
 from whimbrel.models.base import ModelConfig
 from whimbrel.models.decoder import DecoderConfig
-from whimbrel.models.vision import VisionConfig, read_vision
+from whimbrel.models.vision import VisionConfig, read_vision, vision_family
 from whimbrel.runner.images import Vision
 
 logger = logging.getLogger(__name__)
 
 _CACHED_TOKENS = 8192  # of images' features, or more if one image can have more
+
+
+def tower_bytes(scope: Scope, text: ModelConfig, settings: EngineSettings) -> int:
+    """A lower bound on the weights of the tower that would load, from config.json alone."""
+    config = scope.checkpoint.config
+    with suppress(ValueError):  # for which `VisionLoader` leaves the tower out
+        if settings.max_images and (family := vision_family(config)):
+            assert isinstance(text, DecoderConfig)
+            return _weigh(family.read(config, {}), _tower_scope(scope), text)
+    return 0
+
+
+def _tower_scope(scope: Scope) -> Scope:
+    # Four bits cost a tower more accuracy than they save memory.
+    quantization = "int8" if scope.quantization == "int4" else scope.quantization
+    return replace(scope.without_adapters(), quantization=quantization, ranks=Ranks())
+
+
+def _weigh(config: VisionConfig, scope: Scope, text: DecoderConfig) -> int:
+    return least_bytes(lambda counting: config.build(counting, text.hidden_size), scope)
 
 
 class VisionLoader:
@@ -53,19 +76,17 @@ class VisionLoader:
     def load(self, scope: Scope) -> None:
         if not (config := self._config):
             return
-        # Four bits cost a tower more accuracy than they save memory.
-        quantization = "int8" if scope.quantization == "int4" else scope.quantization
-        own = replace(scope.without_adapters(), quantization=quantization, ranks=Ranks())
-        text, step_tokens = self._decoder, self._wanted.step_tokens
+        own, text, step_tokens = _tower_scope(scope), self._decoder, self._wanted.step_tokens
+        free = scope.ranks.least(scope.ops.free_memory() // scope.ranks.neighbours)
         try:
+            if free < 2 * scope.checkpoint.nbytes and free < (size := _weigh(config, own, text)):
+                raise CheckpointError(f"no memory is left for its tower of {size / MIB:,.0f} MiB")
             tower = config.build(own, text.hidden_size)
-        except CheckpointError as error:
+        except ValueError as error:  # also from a back end that cannot hold the tower's format
             self._give_up(error)
             return
-        self.vision, self.refusal = (
-            Vision(tower, config.outputs * text.hidden_size, step_tokens),
-            "",
-        )
+        self.vision = Vision(tower, config.outputs * text.hidden_size, step_tokens)
+        self.refusal = ""
         if mrope := self._mrope(config):
             table = scope.rope_table(mrope.rope, 2 * len(mrope.axes))
             first = scope.positions - step_tokens
@@ -141,6 +162,6 @@ class VisionLoader:
             if applies:
                 raise CheckpointError(reason)
 
-    def _give_up(self, error: CheckpointError) -> None:
+    def _give_up(self, error: ValueError) -> None:
         self.refusal += f": {error}"
         logger.warning("%s", self.refusal)

@@ -181,7 +181,7 @@ class Scheduler:
         Everything else goes back to the queue, to be computed again one prefill at a time.
         """
         ids = [it.id for it in failed.requests] + [it.request_id for it in failed.encodings]
-        own = [self._sequences[request_id] for request_id in dict.fromkeys(ids)]
+        own = [self._sequences[id] for id in dict.fromkeys(ids) if id in self._sequences]
         if self._caches.images:
             self._caches.images.abandon(failed)
         suspects = [each for each in own if each.computed < len(each.tokens) - 1] or own

@@ -104,6 +104,11 @@ class VisionConfig(msgspec.Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     @property
+    def sizes_agree(self) -> bool:
+        """Whether the image processor makes tiles of the size that the tower takes."""
+        return True
+
+    @property
     def outputs(self) -> int:
         """The vectors that each token gets: its embedding, and any that later layers add."""
         return 1

@@ -40,10 +40,9 @@ class Gemma3Vision(SiglipVision, frozen=True, kw_only=True):
     size: Sides = Sides(224, 224)
     do_pan_and_scan: Literal[False] = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.size != Sides(self.image_size, self.image_size):
-            raise ValueError("the processor's size is not the tower's image_size")
+    @property
+    def sizes_agree(self) -> bool:
+        return self.size == Sides(self.image_size, self.image_size)
 
     @property
     def merge(self) -> int:

@@ -105,7 +105,6 @@ class Gemma4Vision(VisionConfig, frozen=True, kw_only=True):
             mergers=[Merger(depth - 1, self._connector(scope, text_hidden))],
             heads=(self.num_attention_heads, self.num_key_value_heads),
             head_dim=self.head_dim,
-            scale=1.0,
             rope_theta=self.rope_parameters.rope_theta or 100.0,
         )
 

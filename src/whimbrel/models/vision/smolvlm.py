@@ -38,10 +38,9 @@ class SmolVlmVision(SiglipVision, frozen=True, kw_only=True):
     max_image_size: Edge = Edge(364)
     do_image_splitting: bool = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.max_image_size.longest_edge // self.patch_size != self.side:
-            raise ValueError("max_image_size is not the tower's image_size")
+    @property
+    def sizes_agree(self) -> bool:
+        return self.max_image_size.longest_edge // self.patch_size == self.side
 
     @property
     def merge(self) -> int:

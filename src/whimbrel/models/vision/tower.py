@@ -57,11 +57,11 @@ class Tower:
     ops: Backend
     config: VisionConfig
     embed: Callable[[Patches], Tensor]
-    layers: Sequence[VisionLayer]
-    mergers: Sequence[Merger]  # one for each of `config.outputs`
-    heads: tuple[int, int]  # of queries, and of keys and values
-    head_dim: int
-    scale: float
+    layers: Sequence[VisionLayer] = ()
+    mergers: Sequence[Merger] = ()  # one for each of `config.outputs`
+    heads: tuple[int, int] = (0, 0)  # of queries, and of keys and values
+    head_dim: int = 0
+    scale: float = 1.0
     rope_theta: float | None = None  # half of the pairs turn with the row, half with the column
     window: int = 0  # the cells along each side of a window, if any layer has them
 
@@ -91,7 +91,7 @@ class Tower:
         cache = ops.attention.allocate_cache(spec, pages)
         residual = ops.zeros((patches, self.config.hidden_size), ops.activation_dtype)
         queries = ops.zeros((patches, self.heads[0] * self.head_dim), ops.activation_dtype)
-        places = _patch_places(order, tile.columns, self.config.merge)
+        places = patch_places(order, tile.columns, self.config.merge)
         cos_sin, targets = self._rope_table(places), ops.upload(order.astype(np.int32))
 
         work = [self.work(max(groups[layer.windowed])) for layer in self.layers]
@@ -175,7 +175,7 @@ def _cell_order(rows: int, columns: int, window: int) -> tuple[Array, list[int]]
     return np.argsort(owners, kind="stable"), np.bincount(owners).tolist()
 
 
-def _patch_places(cells: Array, columns: int, merge: int) -> Array:
+def patch_places(cells: Array, columns: int, merge: int) -> Array:
     """The row and column of each patch of these cells: `[cells · merge², 2]`."""
     corners = np.stack(np.divmod(cells, columns), axis=1) * merge
     within = np.stack(np.divmod(np.arange(merge**2), merge), axis=1)
