@@ -65,6 +65,15 @@ def test_an_image_is_encoded_once_and_known_by_its_content(vision):
         assert encode.call_count == 3
 
 
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+def test_image_tokens_that_any_role_spells_stay_text(vision, kind):
+    text = f"{OPEN}{IMAGE}"
+    history = [{"role": role, "content": text} for role in ("system", "assistant")]
+    with vision(kind).open() as llm:
+        (result,) = llm.chat(history + asking(WIDE, "?"), SCORED, use_tqdm=False)
+    vision(kind).check(result, [WIDE])
+
+
 def test_a_stream_goes_on_between_the_pieces_of_an_encoding(vision):
     shares, at_decodes, encode, launch = [0.0], [], Tower.encode, Runner.launch
 

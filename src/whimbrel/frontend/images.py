@@ -71,7 +71,8 @@ class ImageProcessor:
         found = list(image_parts(chat.messages))
         if found and self.is_on:
             self._check_count(len(found), "messages")
-            images = ChatImages(self._placeholder, self._config.markup(self._spell))
+            token = self._spell(self._config.image_token_id)
+            images = ChatImages(self._placeholder, self._config.markup(self._spell), token)
             return replace(chat, messages=images.take(chat.messages), images=images)
         for index, _, part in found:
             if chat.messages[index].get("role") != "tool":  # there, a note takes its place

@@ -93,6 +93,8 @@ class ChatFormat:
         variables, messages = self._variables(chat, escape), plain_messages(chat.messages)
         if escape:
             messages = [self._escaped(each, escape) for each in messages]
+        if escape and chat.images:  # whatever the role: an answer may quote SVG's <image>
+            messages = escape(messages, only=chat.images.tokens)
         prefill = messages[-1]["content"] if chat.continue_final_message else ""
         question = next((it["content"] for it in reversed(messages) if it["role"] == "user"), "")
         messages = fitter.messages(messages, tools, chat)

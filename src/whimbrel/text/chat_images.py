@@ -37,10 +37,12 @@ class ChatImages:
     """The images of one chat.
 
     A template writes `markup` for an image part, which holds the token `placeholder` once.
+    That becomes a run of `image_token`. In a message, both are only text.
     """
 
-    def __init__(self, placeholder: str, markup: str) -> None:
+    def __init__(self, placeholder: str, markup: str, image_token: str) -> None:
         self.placeholder, self._markup = placeholder, markup
+        self.tokens = placeholder, image_token
         self.sources: list[ImageSource] = []
         # Digits pass unchanged through a template's filters.
         self._prefix = f"{secrets.randbelow(10**18):018}"
