@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from tests.support.engine import open_engine
+from tests.support.gguf_file import gguf_checkpoint
 from tests.support.gpu import open_gpu
 from tests.support.quantized import SCHEMES, quantized_checkpoint
 from tests.support.tiny import HYBRID, edit_config, save, tiny_model
@@ -111,3 +112,14 @@ def test_the_largest_step_is_never_a_plain_decode():
     )
     assert plan.chunks.lengths == [1] * 4
     assert not all(plan.chunks.samples)
+
+
+@pytest.mark.parametrize(("kind", "in_file", "on_gpu"), [("Q2_K", 2.625, 4), ("Q5_K", 5.5, 8)])
+def test_a_gpu_holds_gguf_codes_in_four_or_eight_bits(tmp_path, kind, in_file, on_gpu):
+    path, oracle = gguf_checkpoint(tmp_path, kind)
+    shapes = open_config(str(path))
+    scope = Scope(ReferenceBackend("bfloat16"), shapes, None, 64)
+    sizes = [
+        least_bytes(read_config(shapes.config).build, scope, on_gpu=it) for it in (False, True)
+    ]
+    assert sizes == [weights(oracle) * bits // 8 for bits in (in_file, on_gpu)]

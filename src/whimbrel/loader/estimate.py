@@ -51,7 +51,7 @@ def estimate(
 
     checkpoint.rename(config.tensor_name)
     scope = Scope(ops, checkpoint, settings.quantization, 1, ranks=_first_rank(settings))
-    weights = least_bytes(build, scope)
+    weights = least_bytes(build, scope, on_gpu=ops.name == "cuda")
     weights += tower_bytes(scope, config, settings)
 
     def page_bytes(spec: CacheSpec) -> int:

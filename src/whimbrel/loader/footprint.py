@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from whimbrel.backends.reference import ReferenceBackend
@@ -22,13 +23,14 @@ from whimbrel.loader.device import Memory
 from whimbrel.ops.weights import BlockFp8, Dense, Weight
 
 _OVERHEAD = 1.15  # of scales and packing, over `least_bytes`
+_MOST_GROWTH = 3  # of `least_bytes` over the files: a GPU holds IQ1's 1.6 bits in 4
 
 
 def check_fit(build: Callable[[Scope], object], scope: Scope, draft: int = 0) -> None:
     """Raise `SettingsError` if what `build` loads, and `draft` bytes, exceed the free memory."""
     # Measured before any rank loads, since ranks on CPUs share their host's memory.
     free = scope.ranks.least(scope.ops.free_memory() // scope.ranks.neighbours)
-    if 2 * scope.checkpoint.nbytes + draft > free:
+    if _MOST_GROWTH * scope.checkpoint.nbytes + draft > free:
         memory = Memory(free, f"is free ({scope.ops.description})", scope.ops.name == "cuda")
         check_within(memory, build, scope, draft)
 
@@ -37,7 +39,8 @@ def check_within(
     memory: Memory, build: Callable[[Scope], object], scope: Scope, draft: int
 ) -> None:
     """Do the same for a given `memory`. The error names the flags with which the model fits."""
-    if (needed := least_bytes(build, scope) + draft) <= memory.size:
+    weigh = partial(least_bytes, build, on_gpu=memory.is_gpu)
+    if (needed := weigh(scope) + draft) <= memory.size:
         return
 
     def fits(size: int) -> bool:
@@ -46,10 +49,10 @@ def check_within(
     remedies = ["no --speculative"] if draft and fits(needed - draft) else []
     schemes: tuple[Quantization, ...] = "int8", "int4"
     for scheme in schemes:
-        if fits(least_bytes(build, replace(scope, quantization=scheme)) + draft):
+        if fits(weigh(replace(scope, quantization=scheme)) + draft):
             remedies.append(f"--quantization {scheme}")
             break
-    if memory.is_gpu and fits(least_bytes(build, scope, offloaded=True) + draft):
+    if memory.is_gpu and fits(weigh(scope, offloaded=True) + draft):
         remedies.append("--cpu-experts")
     shares = _OVERHEAD * scope.ranks.world.place.size * needed / max(memory.size, 1)
     ranks = 2 ** math.ceil(math.log2(shares))
@@ -60,10 +63,13 @@ def check_within(
     )
 
 
-def least_bytes(build: Callable[[Scope], object], scope: Scope, *, offloaded: bool = False) -> int:
+def least_bytes(
+    build: Callable[[Scope], object], scope: Scope, *, on_gpu: bool = False, offloaded: bool = False
+) -> int:
     """A lower bound on weights and recurrent state, without the experts if they are `offloaded`."""
     offloaded = offloaded or scope.ops.moe.is_offloaded
     counter = _Counter(scope.ops.dtype)
+    counter.on_gpu = on_gpu
     ops = ReferenceBackend(scope.ops.dtype, linear=counter)
     ops.moe = _ExpertCounter(_Counter(ops.dtype) if offloaded else counter)
     own = Scope(
@@ -91,7 +97,7 @@ class _ExpertCounter(ReferenceMoe):
 class _Counter(ReferenceLinear):
     """Adds up the sizes of the weights that it is asked to pack, and keeps none."""
 
-    bits = 0.0
+    bits, on_gpu = 0.0, False
 
     def pack(
         self,
@@ -114,7 +120,8 @@ class _Counter(ReferenceLinear):
 
     def _bits_each(self, weight: Weight, quantization: Quantization | None) -> float:
         if isinstance(weight, Placeholder) and weight.bits:
-            return weight.bits
+            # A GPU's codes have 4 or 8 bits. With its factors, no 4-bit type takes more than 5.
+            return max(weight.bits, 4 if weight.bits <= 5 else 8) if self.on_gpu else weight.bits
         if not isinstance(weight, Dense):
             return 8 if isinstance(weight, BlockFp8) else 4
         if quantization:
