@@ -64,17 +64,20 @@ def pricing_answers(handle: Handle, context: int) -> Iterator[None]:
 
 
 def return_freed_memory(budget: MemoryBudget) -> None:
-    """From now on, give memory back to the system whenever a burst has passed.
-
-    A failed request lives on in a cycle with its error, and glibc keeps what threads have freed.
-    """
-    loop = asyncio.get_running_loop()
-    loop.call_later(_PRICING_SECONDS, return_freed_memory, budget)
+    """From now on, give memory back to the system whenever a burst of requests has passed."""
+    asyncio.get_running_loop().call_later(_PRICING_SECONDS, return_freed_memory, budget)
     if budget.peak > _BURST and budget.held < _BURST // 4:
         budget.peak = 0
-        gc.collect()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            loop.run_in_executor(None, trim, 0)
+        trim_memory()
+
+
+def trim_memory() -> None:
+    """Give back to the system what Python and glibc would keep."""
+    gc.collect()  # a failed request lives on in a cycle with its error
+    # This cache keeps names that extensions made for one call, and each pins an arena of 1 MiB.
+    ctypes.pythonapi.PyType_ClearCache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        asyncio.get_running_loop().run_in_executor(None, trim, 0)
 
 
 class MemoryQueue:

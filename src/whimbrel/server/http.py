@@ -17,11 +17,13 @@ from starlette.types import ASGIApp
 
 from whimbrel.core.errors import EngineStopped
 from whimbrel.frontend.process_client import ProcessClient
+from whimbrel.server.admission import trim_memory
 from whimbrel.server.connection import Connection, ConnectionLimit
 
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 3  # for open requests after Ctrl-C, and for /health to tell of a dead engine
+_BURST_CONNECTIONS = 1024  # each takes about 20 KiB
 
 
 class Server(uvicorn.Server):
@@ -54,6 +56,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._engine, self._drain_seconds, self._on_ready = engine, drain_seconds, on_ready
         self._engine_died = False
+        self._peak_connections = 0
 
     def serve_forever(self, listener: socket.socket) -> None:
         gc.freeze()  # what was imported is here to stay, and walking it would pause every stream
@@ -66,6 +69,15 @@ class Server(uvicorn.Server):
         await self._engine.connect()
         await super().startup(sockets)
         self._on_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        """Give memory back whenever a burst of connections has passed."""
+        count = len(self.server_state.connections)
+        self._peak_connections = max(self._peak_connections, count)
+        if self._peak_connections > max(_BURST_CONNECTIONS, 8 * count):
+            self._peak_connections = 0
+            asyncio.get_running_loop().call_later(1, trim_memory)  # once their tasks have ended
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         seconds = self._drain_seconds
