@@ -228,10 +228,10 @@ def scores(result):
     ]
 
 
-def check_family(oracle, tolerance=1e-3, **flags):
+def check_family(oracle, tolerance=1e-3, tail="", **flags):
     """Compare with transformers on a wide and a tall image in one prompt: cold, then on a hit."""
     images = [picture(75, 41), picture(30, 50, seed=1)]
-    chat = asking("Is", images[0], "the same as", images[1], "or is it not?")
+    chat = asking("Is", images[0], "the same as", images[1], "or is it not?" + tail)
     scoring = replace(SCORED, prompt_logprobs=2)
     with oracle.open(**flags) as llm:
         cold, warm = (llm.chat(chat, params, use_tqdm=False)[0] for params in (scoring, SCORED))

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("interpreter_as_gpu")
 @needs_gpu
 @pytest.mark.parametrize("kind", VISION_FAMILIES)
 def test_family(vision, kind):
-    check_family(vision(kind), device="cuda")
+    check_family(vision(kind), tail=" Say so." * 22, device="cuda")  # a page ends in it
 
 
 @needs_gpu
