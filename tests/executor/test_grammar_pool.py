@@ -46,10 +46,24 @@ def test_others_run_while_a_mask_is_late(frontend):
     with frontend.client.paused():
         (child,) = children(supervisor(frontend))
         os.kill(child, signal.SIGSTOP)
-    assert text(submit(frontend)) == wanted and text(submit(frontend, "ab")) == "ab"
+    assert text(submit(frontend)) == wanted
+    assert sorted(text(submit(frontend, "ab", n=16))) == sorted(16 * "ab")  # in another process
     assert frontend.client.open_requests == 1
     os.kill(child, signal.SIGCONT)
     assert begun + text(rounds) == alone
+    assert_idle(frontend)
+
+
+def test_cheap_grammars_share_a_process_and_outlive_it(frontend):
+    regexes = "([a-m]{4}-[0-9]{3},){70}", "([n-z]{2}=[A-Z]{5};){70}"
+    alone = [text(submit(frontend, regex, max_tokens=700)) for regex in regexes]
+    with frontend.client.paused():
+        streams = [iter(submit(frontend, regex, max_tokens=700)) for regex in regexes]
+    begun = [next(deltas[0].text for deltas in rounds if deltas) for rounds in streams]
+    with frontend.client.paused():
+        (child,) = children(supervisor(frontend))
+        os.kill(child, signal.SIGKILL)
+    assert [start + text(rounds) for start, rounds in zip(begun, streams, strict=True)] == alone
     assert_idle(frontend)
 
 

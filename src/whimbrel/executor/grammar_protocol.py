@@ -5,7 +5,7 @@ from whimbrel.executor.messages import Message
 
 CPU_SECONDS = 4.0  # to compile, and for masks that take longer than they earn
 MASK_SECONDS = 0.02  # what each mask earns
-WALL_SECONDS = 15.0  # for the same, however busy the machine is
+WALL_SECONDS = 10.0  # for the same, however busy the machine is
 MEMORY_BYTES = 2**30  # for all grammars together
 OVER_BUDGET = (
     f"it is too costly. Compiling and masking may take {CPU_SECONDS:.0f} s and "
@@ -13,7 +13,6 @@ OVER_BUDGET = (
 )
 
 SERIAL_BYTES = 8
-FIRST = -(2**62)  # in place of a request id: the mask that all of a grammar's answers start with
 
 
 class Vocabulary(Message):
@@ -22,21 +21,36 @@ class Vocabulary(Message):
     end_tokens: list[int]
 
 
-class Compile(Message):
-    """Asks for the `FIRST` mask."""
+class Budget(Message):
+    """A process's first message: the time that it has in hand, and what each mask earns back."""
 
+    cpu_seconds: float
+    wall_seconds: float
+    mask_seconds: float
+
+
+class Compile(Message):
+    """Asks for the `FirstMask` of a job, which is a grammar and the requests that follow it."""
+
+    job: int
     grammar: Grammar
+    request_ids: list[int]
 
 
 class Advance(Message):
-    """Asks for the mask after a token."""
+    """Asks for the mask after more tokens."""
 
     request_id: int
-    token: int
+    tokens: list[int]
 
 
 class Release(Message):
     request_id: int
+
+
+class FirstMask(Message):
+    job: int
+    allowed: bytes
 
 
 class Mask(Message):
@@ -45,7 +59,14 @@ class Mask(Message):
 
 
 class Refused(Message):
-    """Fails all of a grammar's requests."""
+    """Fails all of a job's requests."""
+
+    job: int
+    reason: str
+    field: str | None
+
+
+class NoProcess(Message):
+    """Comes in place of any reply, if the system would not start the process."""
 
     reason: str
-    field: str | None  # set if the request is at fault

@@ -1,8 +1,8 @@
 """The processes that compile grammars and compute their masks, within a budget.
 
 llguidance cannot be interrupted, and its own limits miss some grammars that take minutes and
-gigabytes. So this program indexes the vocabulary once, and then forks a child for each grammar,
-which can be ended alone. Its one argument is the descriptor of a socket to the engine.
+gigabytes. So this program indexes the vocabulary once, and then forks children, which run the
+grammars and can be ended alone. Its one argument is the descriptor of a socket to the engine.
 """
 
 import mmap
@@ -13,38 +13,39 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from typing import NoReturn
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.grammar import Grammar
 from whimbrel.engine.grammars import CompiledGrammar, GrammarCompiler
 from whimbrel.executor.grammar_protocol import (
-    CPU_SECONDS,
-    FIRST,
-    MASK_SECONDS,
     MEMORY_BYTES,
     SERIAL_BYTES,
-    WALL_SECONDS,
     Advance,
+    Budget,
     Compile,
+    FirstMask,
     Mask,
+    NoProcess,
     Refused,
     Release,
     Vocabulary,
 )
-from whimbrel.executor.messages import Unpacker, pack
+from whimbrel.executor.messages import Message, Unpacker, pack
 
 _STACK_BYTES = 2**28  # the compiler recurses through a grammar; untouched stack costs nothing
 _WATCH_SECONDS = 0.05  # between two looks at the children's memory, at least
 _WATCH_SECONDS_EACH = 0.001  # so that watching hundreds takes little of a core
 _NICENESS = 5  # the engine's threads come first
+_COMPILE_MASKS = 10  # compiling earns as much time as this many masks
 
 
 class Supervisor:
-    """Starts and ends a child for each grammar, and ends the largest if all take too much memory.
+    """Starts and ends children, and ends the largest if all take too much memory.
 
     The engine sends a serial number with a socket to start a child, and without one to end it.
     """
@@ -79,7 +80,7 @@ class Supervisor:
                 self._children[serial] = os.fork() or self._be_child(link)
             except OSError as error:
                 with suppress(OSError):
-                    link.sendall(pack(Refused(f"no process for a grammar: {error.strerror}", None)))
+                    link.sendall(pack(NoProcess(str(error.strerror))))
         return True
 
     def _be_child(self, link: socket.socket) -> NoReturn:
@@ -110,47 +111,80 @@ class Supervisor:
 class _TimeBudget:
     """Time on two clocks, of which each mask earns some back. A timer's end ends the process."""
 
-    def __init__(self) -> None:
-        self._most = {signal.ITIMER_PROF: CPU_SECONDS, signal.ITIMER_REAL: WALL_SECONDS}
-        self._left = dict(self._most)
+    def __init__(self, budget: Budget) -> None:
+        self._most = {
+            signal.ITIMER_PROF: budget.cpu_seconds,
+            signal.ITIMER_REAL: budget.wall_seconds,
+        }
+        self._left, self._mask_seconds = dict(self._most), budget.mask_seconds
 
     @contextmanager
-    def spending(self) -> Iterator[None]:
+    def spending(self, masks: int = 1) -> Iterator[None]:
         for timer, most in self._most.items():
-            signal.setitimer(timer, min(self._left[timer] + MASK_SECONDS, most))
-        yield
-        self._left = {timer: signal.setitimer(timer, 0)[0] for timer in self._most}
+            signal.setitimer(timer, min(self._left[timer] + masks * self._mask_seconds, most))
+        try:
+            yield
+        finally:
+            self._left = {timer: signal.setitimer(timer, 0)[0] for timer in self._most}
+
+
+class _Grammars:
+    """The grammars of one child, and how far each of their answers has come."""
+
+    def __init__(self, compiler: GrammarCompiler, budget: Budget) -> None:
+        self._compiler, self._budget = compiler, _TimeBudget(budget)
+        self._jobs: dict[int, tuple[int, Callable[[], CompiledGrammar]]] = {}  # by request id
+        self._answers: dict[int, CompiledGrammar] = {}
+
+    def compile(self, job: int, grammar: Grammar, request_ids: list[int]) -> FirstMask | Refused:
+        try:
+            with self._budget.spending(_COMPILE_MASKS):
+                new_answer = self._compiler.compile(grammar)
+                self._jobs |= dict.fromkeys(request_ids, (job, new_answer))
+                return FirstMask(job, _next_mask(new_answer()))
+        except RequestError as error:
+            return Refused(job, str(error), error.field)
+
+    def advance(self, request_id: int, tokens: list[int]) -> Mask | Refused:
+        job, new_answer = self._jobs[request_id]
+        try:
+            with self._budget.spending():
+                if request_id not in self._answers:
+                    self._answers[request_id] = new_answer()
+                for token in tokens:
+                    self._answers[request_id].accept(token)
+                return Mask(request_id, _next_mask(self._answers[request_id]))
+        except RequestError as error:
+            return Refused(job, str(error), error.field)
+
+    def release(self, request_id: int) -> None:
+        self._jobs.pop(request_id, None)
+        self._answers.pop(request_id, None)
+
+
+def _next_mask(answer: CompiledGrammar) -> bytes:
+    allowed = answer.allowed().tobytes()
+    answer.check()
+    return allowed
 
 
 def _serve(link: socket.socket, compiler: GrammarCompiler) -> None:
-    """Compile one grammar, and follow each of its answers."""
-    unpacker, budget = Unpacker(Compile | Advance | Release), _TimeBudget()
-    answers: dict[int, CompiledGrammar] = {}
-
-    def mask(request_id: int, constraint: CompiledGrammar) -> Mask:
-        allowed = constraint.allowed().tobytes()
-        constraint.check()
-        return Mask(request_id, allowed)
-
+    """Answer the engine's messages, with one write for all that came together."""
+    unpacker = Unpacker(Budget | Compile | Advance | Release)
     with suppress(ConnectionError):
-        try:
-            while data := link.recv(2**16):
-                for message in unpacker.feed(data):
-                    if isinstance(message, Release):
-                        answers.pop(message.request_id, None)
-                        continue
-                    with budget.spending():
-                        if isinstance(message, Compile):
-                            new_answer = compiler.compile(message.grammar)
-                            reply = mask(FIRST, new_answer())
-                        else:
-                            if (id := message.request_id) not in answers:
-                                answers[id] = new_answer()
-                            answers[id].accept(message.token)
-                            reply = mask(id, answers[id])
-                    link.sendall(pack(reply))
-        except RequestError as error:
-            link.sendall(pack(Refused(str(error), error.field)))
+        while data := link.recv(2**16):
+            replies: list[Message] = []
+            for message in unpacker.feed(data):
+                match message:
+                    case Budget():
+                        grammars = _Grammars(compiler, message)
+                    case Compile(job, grammar, request_ids):
+                        replies.append(grammars.compile(job, grammar, request_ids))
+                    case Advance(request_id, tokens):
+                        replies.append(grammars.advance(request_id, tokens))
+                    case Release(request_id):
+                        grammars.release(request_id)
+            link.sendall(b"".join(map(pack, replies)))
 
 
 def _resident_bytes(pid: int) -> int:

@@ -54,7 +54,7 @@ class EngineLoop:
         engine, reported = self._engine, self._engine.load()
         engine.limit_prefill(self._pacer.tokens)
         while self._take_commands():
-            if self.grammars.links:
+            if self.grammars.jobs:
                 self._follow_grammars()
             if self._turns:
                 self._add_arrived()
@@ -69,7 +69,7 @@ class EngineLoop:
 
     def _take_commands(self) -> bool:
         """Handle every queued command, waiting for one if idle. False ends the loop."""
-        must_wait = not (self._engine.busy or self._turns or self.grammars.links)
+        must_wait = not (self._engine.busy or self._turns or self.grammars.jobs)
         while must_wait or not self._inbox.empty():
             must_wait = False
             match command := self._inbox.get():
@@ -124,7 +124,7 @@ class EngineLoop:
         while grammars.events:
             match grammars.events.popleft():
                 case Compiled(requests):
-                    if requests[0][0].id in grammars.links:  # or it was cancelled meanwhile
+                    if requests[0][0].id in grammars.jobs:  # or it was cancelled meanwhile
                         self._emit(Accepted(requests[0][0].id))
                         self._arrive(requests)
                 case Failed(request_ids, error):
@@ -144,7 +144,7 @@ class EngineLoop:
         if engine.prefill_tokens:
             self._pacer.note(engine.prefill_tokens, self._step_seconds)
             engine.limit_prefill(self._pacer.tokens)
-        for output in outputs if self.grammars.links else ():
+        for output in outputs if self.grammars.jobs else ():
             if output.finish_reason:
                 self.grammars.release(output.request_id)
         self._outputs += outputs
