@@ -13,6 +13,7 @@ from typing import Any
 
 from whimbrel.checkpoint import Source, open_checkpoint
 from whimbrel.core.errors import RankLost, WhimbrelError
+from whimbrel.core.heap import trim_heap
 from whimbrel.core.progress import on_progress
 from whimbrel.engine.engine import Engine
 from whimbrel.executor.grammar_protocol import Vocabulary
@@ -23,6 +24,7 @@ from whimbrel.executor.messages import (
     Message,
     Progress,
     Ready,
+    Report,
     Start,
     StartFailed,
     Unpacker,
@@ -32,12 +34,15 @@ from whimbrel.executor.starting import start_engine
 
 logger = logging.getLogger("whimbrel.engine")
 
+_BURST_REQUESTS = 256  # that wait at once
+
 
 class Worker:
     """Loads an engine, and runs its loop on the commands that arrive over `server`."""
 
     def __init__(self, server: socket.socket) -> None:
         self._server, self._is_ready = server, False
+        self._had_burst = False
         self._inbox: SimpleQueue[Any] = SimpleQueue()
         self._exit_hook: Callable[[], object] = lambda: None  # called before a wanted exit
 
@@ -68,7 +73,7 @@ class Worker:
         self._send(Ready(engine.limits, engine.capacity, engine.load()))
         on_progress(lambda: self._send(Progress()))
         self._is_ready = True
-        loop = EngineLoop(engine, lambda: vocabulary, self._inbox, self._send)
+        loop = EngineLoop(engine, lambda: vocabulary, self._inbox, self._emit)
         if vocabulary.description:
             loop.grammars.start()  # so that the first grammar does not wait for it
         return loop
@@ -98,6 +103,15 @@ class Worker:
             logger.error("%s", reason)
         else:
             self._send(StartFailed(reason))
+
+    def _emit(self, event: Message) -> None:
+        """Send the loop's event, and give memory back if it shows that a long queue has emptied."""
+        self._send(event)
+        if isinstance(event, Report):
+            self._had_burst |= event.stats.waiting > _BURST_REQUESTS
+            if self._had_burst and not event.stats.waiting:
+                self._had_burst = False
+                trim_heap()
 
     def _send(self, message: Message) -> None:
         self._server.sendall(pack(message))

@@ -1,7 +1,6 @@
 """Admits requests by their memory, for every route at once. `core.memory` keeps the accounts."""
 
 import asyncio
-import ctypes
 import gc
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import TypeVar
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from whimbrel.core.errors import Overloaded, TooSlow, WhimbrelError
+from whimbrel.core.heap import trim_heap
 from whimbrel.core.memory import MIB, MemoryBudget, current_reservation
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.pricing import reserve_answers
@@ -72,12 +72,9 @@ def return_freed_memory(budget: MemoryBudget) -> None:
 
 
 def trim_memory() -> None:
-    """Give back to the system what Python and glibc would keep."""
+    """Collect garbage, and give what is free back to the system."""
     gc.collect()  # a failed request lives on in a cycle with its error
-    # This cache keeps names that extensions made for one call, and each pins an arena of 1 MiB.
-    ctypes.pythonapi.PyType_ClearCache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        asyncio.get_running_loop().run_in_executor(None, trim, 0)
+    asyncio.get_running_loop().run_in_executor(None, trim_heap)
 
 
 class MemoryQueue:

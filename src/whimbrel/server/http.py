@@ -16,6 +16,7 @@ import uvloop
 from starlette.types import ASGIApp
 
 from whimbrel.core.errors import EngineStopped
+from whimbrel.core.heap import limit_kept_memory
 from whimbrel.frontend.process_client import ProcessClient
 from whimbrel.server.admission import trim_memory
 from whimbrel.server.connection import Connection, ConnectionLimit
@@ -60,6 +61,7 @@ class Server(uvicorn.Server):
 
     def serve_forever(self, listener: socket.socket) -> None:
         gc.freeze()  # what was imported is here to stay, and walking it would pause every stream
+        limit_kept_memory()
         uvloop.run(self.serve([listener]))
         if self._engine_died:
             raise EngineStopped("the engine's process has died")
