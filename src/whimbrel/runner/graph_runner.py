@@ -69,7 +69,7 @@ class GraphRunner:
 
         Padding that samples comes first.
         """
-        if self.dp_sync or chunks.targets or not self.ops.recorded_tokens(len(chunks.tokens)):
+        if self.dp_sync or chunks.targets:
             return None
         decodes = chunks.lengths.count(1)
         size = self.padded_size(decodes) if decodes else 0

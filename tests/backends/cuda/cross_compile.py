@@ -131,8 +131,8 @@ def attention(ops, dims):
 
 def every_variant_at_once(ops):
     batch = paged_batch(ops, [(500, 1), (0, 200)])
-    batch, (q, k, v) = replace(batch, masks=batch.tokens), (normal(ops, 201, 2, 128)[0],) * 3
-    cache = ops.attention.allocate_cache(CacheSpec((2, 2, 128), "float8_e4m3fn"), 16)
+    batch, (q, k, v) = replace(batch, masks=batch.tokens), (normal(ops, 201, 2, 256)[0],) * 3
+    cache = ops.attention.allocate_cache(CacheSpec((2, 2, 256), "float8_e4m3fn"), 16)
     numbers = ops.zeros((9,), np.float32)
     for cos_sin in None, ops.zeros((9, 32), np.float32):
         ops.attention.rope_store(q, k, v, Rotary(cos_sin, query_scales=numbers), cache, batch)

@@ -95,10 +95,10 @@ def test_token_counts(ops, tokens):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("tokens", "top_k", "inner"), [(1, 10, 512), (2, 6, 1408), (1, 2, 128)])
+@pytest.mark.parametrize(("tokens", "top_k", "inner"), [(1, 10, 512), (2, 6, 1408), (1, 22, 2688)])
 @pytest.mark.parametrize("name", ["int4", "fp8-block"])
 def test_few_tokens_of_any_number_of_experts(half, name, tokens, top_k, inner):
-    check_experts(half, name, tokens, 12, top_k, hidden=200, inner=inner)
+    check_experts(half, name, tokens, top_k + 2, top_k, hidden=200, inner=inner)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, on_gpu(400)])

@@ -25,7 +25,8 @@ HEADS = {
     "SmolLM2-360M": (15, 5, 64, PLAIN),
     "Llama-3.1-8B": (32, 8, 128, PLAIN),
     "gpt-oss": (64, 8, 64, Variant(window=128)),
-    "Gemma-3-4B": (8, 4, 256, PLAIN),
+    "Gemma-3-4B": (8, 4, 256, Variant(window=200)),
+    "Qwen3.5-35B-A3B": (16, 2, 256, PLAIN),
     "Gemma-4-26B-A4B": (16, 2, 512, PLAIN),
 }
 MIXERS = {

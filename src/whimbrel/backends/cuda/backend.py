@@ -66,6 +66,7 @@ class CudaBackend(Backend):
         self.description = self.hardware = gpu.name
         self._last_graph: torch.cuda.CUDAGraph | None = None
         self._pieces: list[Callable[[], object]] | None = None  # of the recording being made
+        self._graph_bytes = min(_SPARE_BYTES, gpu.memory // 32)
         self._prompts_need_host = host is not None or attention_backend == "flashinfer"
         gpu.counters  # noqa: B018 (made now, since a recording must not own them)
 
@@ -147,7 +148,8 @@ class CudaBackend(Backend):
             ) from None
         step = torch.cuda.max_memory_reserved(device) - before
         gc.collect()  # the step's runner is in a cycle, and its tables would count twice
-        spare = _SPARE_BYTES + int(_SPARE_SHARE * self.gpu.memory)
+        self._graph_bytes = max(self._graph_bytes, step)  # graphs have their own pool
+        spare = max(_SPARE_BYTES, step) + int(_SPARE_SHARE * self.gpu.memory)
         return max(self.free_memory() - step - spare, 0)
 
     def recorded_size(self, requests: int) -> int | None:
@@ -168,7 +170,7 @@ class CudaBackend(Backend):
             self._begin_graph()
             try:
                 if is_first:  # one block that all can be cut from, in any order of sizes
-                    self.gpu.empty(min(_SPARE_BYTES, self.gpu.memory // 32), dtype=torch.uint8)
+                    self.gpu.empty(self._graph_bytes, dtype=torch.uint8)
                 result: T = _borrowed(step())
             finally:
                 self._end_graph()

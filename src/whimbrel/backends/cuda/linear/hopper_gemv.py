@@ -24,13 +24,13 @@ def multiply(
 ) -> None:
     """`[tokens, columns]` → `out` `[tokens, rows]`, with half the rows for a gated matrix.
 
-    With `experts` `[tokens, top_k]`, `out` has a row for each pair. With their `gains` too, it is
-    `x` that has, and a token's terms are summed, and added to `shared`.
+    With `experts` `[tokens, top_k]`, `x` has a row for each token or for each pair, and `out` one
+    for each pair. With their `gains` too, a token's terms are summed, and added to `shared`.
     """
     pairs = len(x) if experts is None else experts.numel()
     terms = pairs // len(out)
     piece, slots = tile.columns // (tile.warps * PIECES.value), power_of_two(terms)
-    warps = min(tile.warps, max(tuning.MOST_GEMV_WARPS // slots, 1))
+    warps = min(tile.warps, tuning.MOST_GEMV_WARPS // slots)
     once = warps * PIECES.value * piece >= weight.width
     prefetch = tuning.l2_prefetch(gpu, weight, epilogue) if experts is None else L2Prefetch()
     sizes = weight.group, piece, warps, once, pairs // len(x), terms

@@ -153,7 +153,7 @@ def multiply(
     experts: Tensor | None = None,
     share: int = 1,
 ) -> None:
-    """Launch the kernel of `rule`. The dense GEMV may multiply `x[m // share]` by `experts[m]`."""
+    """Launch the kernel of `rule`. A GEMV may multiply `x[m // share]` by `experts[m]`."""
     if not len(x):
         return
     tile = rule.tile(gpu, weight, len(x), x.itemsize)
@@ -169,8 +169,10 @@ def multiply(
     else:
         from whimbrel.backends.cuda.linear import hopper_gemm, hopper_gemv  # slow to import
 
-        launch = hopper_gemm.linear if rule.kernel == "hopper_gemm" else hopper_gemv.multiply
-        launch(gpu, x, weight, out, tile, epilogue)
+        if rule.kernel == "hopper_gemm":
+            hopper_gemm.linear(gpu, x, weight, out, tile, epilogue)
+        else:
+            hopper_gemv.multiply(gpu, x, weight, out, tile, epilogue, experts)
 
 
 def gemm(

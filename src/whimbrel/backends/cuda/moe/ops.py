@@ -12,7 +12,7 @@ from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.linear.ops import choose_kernel, gemm, multiply, reorder
 from whimbrel.backends.cuda.moe.kernels import routing as kernels
 from whimbrel.backends.cuda.packing import Matrix, pack
-from whimbrel.backends.cuda.tuning import Tile
+from whimbrel.backends.cuda.tuning import MOST_GEMV_WARPS, Tile
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import RELU2, MlpActivation
 from whimbrel.ops.moe import MoeOps, Routing
@@ -67,7 +67,8 @@ class CudaMoe(MoeOps):
             return out
         epilogue = Epilogue(relu2=True) if activation == RELU2 else Epilogue(activation)
         rule, tiles = choose_expert_kernel(gpu, x, gate_up, down, ids.numel())
-        if rule.kernel == "hopper_gemv":  # which sums the terms itself
+        # A block of that kernel sums a token's terms itself, if it can have a warp for each.
+        if rule.kernel == "hopper_gemv" and ids.shape[1] <= MOST_GEMV_WARPS:
             from whimbrel.backends.cuda.linear import hopper_gemv
 
             inner = gpu.empty(ids.numel(), down.columns, dtype=x.dtype)
@@ -113,7 +114,7 @@ def _expert_terms(
         return terms
 
     inner = gpu.empty(pairs, down.columns, dtype=x.dtype)
-    if rule.kernel == "gemv":
+    if rule.kernel != "gemm":
         multiply(gpu, rule, x, gate_up, inner, epilogue, experts=ids, share=top_k)
         multiply(gpu, rule, inner, down, terms, Epilogue(), experts=ids)
         return terms
