@@ -39,6 +39,8 @@ def check_draft(name: str, source: Source) -> tuple[Checkpoint, Callable[[Scope]
 def _read_config(checkpoint: Checkpoint) -> ModelConfig:
     if isinstance(checkpoint, FolderCheckpoint) and eagle.may_be_head(checkpoint.config):
         return eagle.HeadConfig.of(checkpoint.config)
+    if find_model(checkpoint.config).has_encoder:
+        raise CheckpointError("a model with an encoder cannot draft")
     return read_config(checkpoint.config)
 
 
@@ -63,10 +65,7 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
 
 def _load_smaller(target: ModelConfig, target_checkpoint: Checkpoint, scope: Scope) -> Draft:
     """Load a whole model as a draft, after checking that its token ids are the target's."""
-    family = find_model(scope.checkpoint.config)
-    if family.has_encoder:
-        raise CheckpointError("a model with an encoder cannot draft")
-    config = family.read(scope.checkpoint.config)
+    config = _read_config(scope.checkpoint)
     if config.rope_switch != target.rope_switch:
         raise CheckpointError("it must have LongRoPE if the model has, from the same length on")
     texts = target_checkpoint.tokenizer_json(), scope.checkpoint.tokenizer_json()
