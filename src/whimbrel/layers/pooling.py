@@ -43,7 +43,6 @@ class Pooler:
 
 
 def _pool(states: Array, mode: Mode, start: int) -> Array:
-    pooled: Array
     match mode:
         case "cls":
             pooled = states[0]
@@ -58,7 +57,7 @@ def _pool(states: Array, mode: Mode, start: int) -> Array:
         case "weightedmean":
             weights = np.arange(start + 1, start + 1 + len(states), dtype=np.float32)
             pooled = (states * weights[:, None]).sum(axis=0) / weights.sum()
-    return pooled
+    return np.asarray(pooled)
 
 
 def linear(weight: Array, bias: Array | None = None) -> HostLayer:

@@ -55,10 +55,10 @@ def causal_conv(
         for i in tl.static_range(1 - TAPS, 0):
             last += (_row(source, kept + i, TAPS, True),)
         for slot in tl.static_range(TAPS - 1):
-            tl.store(state + slot * channels, last[slot], inside)  # type: ignore[misc]
+            tl.store(state + slot * channels, last[slot], inside)
     for i in tl.static_range(BLOCK_T):
-        y = shift + factors[0] * rows[i]
-        for tap in tl.static_range(1, TAPS):
+        y = shift
+        for tap in tl.static_range(TAPS):
             y += factors[tap] * rows[i + tap]
         if SILU:
             y *= tl.sigmoid(y)
