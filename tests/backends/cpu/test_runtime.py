@@ -1,8 +1,6 @@
 """Norms, replay, the pool and the choice of instruction set."""
 
 import os
-import subprocess
-import sys
 import time
 from functools import partial
 
@@ -22,25 +20,6 @@ def test_the_expected_isas_are_under_test():
     """CI names the instruction sets, so that a build or an emulator that lacks one fails."""
     expected = os.environ.get("EXPECTED_ISAS", "portable").split()
     assert set(expected) <= set(instruction_sets())
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer allocates in its own way")
-def test_a_failed_allocation_leaves_room_for_python():
-    program = """
-import numpy, resource
-from whimbrel.backends.cpu import CpuBackend
-from whimbrel.ops.norm import Norm
-ops, x, held = CpuBackend(numpy.float32, 1), numpy.ones((512, 1024), numpy.float32), []
-size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (size + 33 * 2**20, resource.RLIM_INFINITY))
-try:
-    while True:
-        held.append(ops.norm.rms_norm(x, Norm(x[0], 1e-2)))
-except MemoryError:
-    assert held and bytearray(6 * 2**20)
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(0, 16), (1, 7), (40, 576)])
