@@ -103,7 +103,7 @@ class FusedLinear:
     @cached_property
     def bias(self) -> Array:
         biases = [np.zeros(p.shape[0]) if p.bias is None else p.bias for p in self.parts]
-        return np.concatenate(biases).astype(np.float32)
+        return np.asarray(np.concatenate(biases), np.float32)
 
     def spans(self) -> dict[str, slice]:
         """The rows of each stored module. Gate and up may be stored as one."""

@@ -219,7 +219,8 @@ def deepseek(ops):
 def recurrent(ops):
     """The sizes of Qwen3.5 and of Mamba-2, for a decode beside a prompt, and for draft tokens."""
     mixers = Conv(512, 4), Conv(512, 3, plain=True), Delta(2, 4, 128, 128), Mamba(1, 4, 128, 64)
-    for mixer in mixers:
+    on_hopper = [Mamba(1, 4, 128, 80)] if ops.gpu.sm == 90 else []  # which its own kernel refuses
+    for mixer in *mixers, *on_hopper:
         state = mixer.state(ops)
         mixer.run(ops, state, [(500, 1), (0, 200)])
         mixer.run(ops, state, [(9, 4)] * 2, keep=[0, 2])
