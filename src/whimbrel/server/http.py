@@ -25,6 +25,9 @@ logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 3  # for open requests after Ctrl-C, and for /health to tell of a dead engine
 _BURST_CONNECTIONS = 1024  # each takes about 20 KiB
+# A full collection walks some 140 objects of each open request, while every stream waits. At
+# Python's own pace, a burst of connections would start six of them, nearly back to back.
+_COLLECTIONS_BETWEEN_FULL = 200
 
 
 class Server(uvicorn.Server):
@@ -61,6 +64,7 @@ class Server(uvicorn.Server):
 
     def serve_forever(self, listener: socket.socket) -> None:
         gc.freeze()  # what was imported is here to stay, and walking it would pause every stream
+        gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_BETWEEN_FULL)
         limit_kept_memory()
         uvloop.run(self.serve([listener]))
         if self._engine_died:
