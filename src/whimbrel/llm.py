@@ -79,6 +79,11 @@ class BaseLLM:
         return self._client.limits.context
 
     @property
+    def vocab_size(self) -> int:
+        """The number of token ids that the model predicts."""
+        return self._client.limits.vocab_size
+
+    @property
     def sampling_defaults(self) -> dict[str, Any]:
         """The fields of `SamplingParams` that the model sets, with their values."""
         return dict(self._frontend.processor.defaults)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import socket
 
 import pytest
@@ -93,6 +94,26 @@ def test_perplexity_is_that_of_transformers(model, tmp_path):
     assert float(result.stdout.split()[-1]) == pytest.approx(wanted, rel=1e-3)
 
 
+def test_divergence_is_that_of_transformers(model, tmp_path):
+    (path := tmp_path / "text").write_text(TEXT)
+    other = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    ids = toy.byte_tokenizer().encode(TEXT, add_special_tokens=False).ids
+    windows = torch.tensor(ids[: len(ids) // 64 * 64]).view(-1, 64)
+    with torch.no_grad():
+        p = other(windows).logits[:, :-1].log_softmax(-1)
+        other.lm_head.weight *= 2  # with this, the two directions of KL differ
+        other.model.layers[1].mlp.down_proj.weight *= 0.8
+        q = other(windows).logits[:, :-1].log_softmax(-1)
+    other.save_pretrained(changed := shutil.copytree(model, tmp_path / "changed"))
+    against = f"--against=--model {model} --dtype float32"
+    result = whimbrel("perplexity", changed, path, "--context=64", "--dtype=float32", against)
+    figures = dict(line.split(": ") for line in result.stdout.splitlines())
+    exact, same = (p.exp() * (p - q)).sum(-1).mean(), p.argmax(-1) == q.argmax(-1)
+    assert 0.9 * exact < float(figures["KL divergence"]) <= exact
+    assert float(figures["top-1 agreement"]) == pytest.approx(same.numpy().mean(), abs=1e-4)
+    assert list(figures)[-1] == "perplexity"
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -101,6 +122,7 @@ def test_perplexity_is_that_of_transformers(model, tmp_path):
         ("generate {model} Hello --max-model-len=2", "limit of 2"),
         ("generate {model} Hi --chat-template=absent.jinja", "absent.jinja"),
         ("perplexity {model} {model}/config.json", "fewer than one window"),
+        ("perplexity ./nowhere {model}/config.json --against=--tp=0", "tp must be"),
         ("bench", "MODEL"),
         ("bench --url=localhost", "http://"),
     ],
