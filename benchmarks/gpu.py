@@ -19,6 +19,7 @@ import gpu_kernels
 import gpu_lora
 import gpu_models
 import gpu_recurrent
+import gpu_rollouts
 import torch
 import triton
 
@@ -37,6 +38,7 @@ CASES = {
     "delta-rule": gpu_recurrent.delta_rule,
     "eagle": gpu_models.eagle_cycle,
     "lora": gpu_lora.adapters,
+    "rollouts": gpu_rollouts.update_and_sleep,
     "1b": partial(gpu_models.throughput, "Llama-3.2-1B", None),
     "8b-int4": partial(gpu_models.throughput, "Llama-3.1-8B", "int4"),
     "8b": partial(gpu_models.throughput, "Llama-3.1-8B", None, under_load=True),

@@ -62,6 +62,7 @@ class Row {
   float peak() const { return peak_; }
   int size() const { return size_; }
   Floats at(int i) const { return load(values_ + i); }
+  float* data() const { return values_; }
   float* spare() const { return values_ + size_; }
 
   int first_peak() const {
@@ -259,14 +260,18 @@ void kernel(const SampleArgs& args, int task, std::byte* scratch) {
     return logits;
   });
 
-  int token;
-  if (floats.temperature > 0 && __builtin_isfinite(row.peak())) {
-    row.to_gaps(floats.temperature);
-    const float limit = min(filter(row, floats, ints.top_k), kLargestGap);
-    token = draw(row, limit, ints, args.positions[task]);
-  } else {
-    token = row.first_peak();
+  const bool draws = floats.temperature > 0 && __builtin_isfinite(row.peak());
+  if (draws) row.to_gaps(floats.temperature);
+  const float limit = draws ? filter(row, floats, ints.top_k) : 0;
+  if (!args.tokens) {
+    for (int i = 0; draws && i < row.size(); i += kLanes) {
+      store(row.data() + i, row.at(i) <= limit ? -row.at(i) : splat(-kInfinity));
+    }
+    __builtin_memcpy(args.processed[task], row.data(), vocab * sizeof(float));
+    return;
   }
+  const int token =
+      draws ? draw(row, min(limit, kLargestGap), ints, args.positions[task]) : row.first_peak();
   args.last_tokens[req_index] = token;
   args.tokens[task] = __builtin_isfinite(reduce(largest, larger)[0]) ? token : kNotFinite;
   if (ints.uses & IntParams::kCounts) counts[token] += 2;
@@ -341,30 +346,51 @@ void fill_pending(Cpu& cpu, const Array<int32_t, 1>& tokens, const Indices& req_
   cpu.submit(replace_pending, args, 1);
 }
 
+// The arguments that do not depend on what the kernel writes.
+SampleArgs inputs(const Floats2& logits, const Indices& req_indices, const Floats2& floats,
+                  const Array<const int32_t, 2>& ints, const Floats2& bias,
+                  const Array<int32_t, 2>& counts, const Array<const int32_t, 2>& allowed) {
+  const int rows = extent(logits, 0), vocab = extent(logits, 1), count = extent(floats, 0);
+  require(vocab > 0, "the vocabulary is empty");
+  SampleArgs args{};
+  args.logits = rows_of(logits, "logits", {rows, vocab});
+  args.req_indices = contiguous(req_indices, "req_indices", {rows});
+  args.vocab = vocab;
+  args.req_count = count;
+  args.floats = reinterpret_cast<const FloatParams*>(
+      contiguous(floats, "floats", {count, sizeof(FloatParams) / 4}));
+  args.ints =
+      reinterpret_cast<const IntParams*>(contiguous(ints, "ints", {count, sizeof(IntParams) / 4}));
+  args.bias = rows_of(bias, "bias", {count, vocab});
+  args.counts = rows_of(counts, "counts", {count, vocab});
+  args.allowed = rows_of(allowed, "allowed", {count, divide_up(vocab, 32)});
+  return args;
+}
+
 Result<int32_t> sample(Cpu& cpu, const Floats2& logits, const Indices& req_indices,
                        const Indices& positions, const Floats2& floats,
                        const Array<const int32_t, 2>& ints, const Floats2& bias,
                        const Array<int32_t, 2>& counts, const Array<const int32_t, 2>& allowed,
                        const Array<int32_t, 1>& last_tokens) {
-  const int rows = extent(logits, 0), vocab = extent(logits, 1), count = extent(last_tokens, 0);
-  require(vocab > 0, "the vocabulary is empty");
+  const int rows = extent(logits, 0);
+  SampleArgs args = inputs(logits, req_indices, floats, ints, bias, counts, allowed);
   const auto tokens = cpu.result<int32_t>({logits.shape(0)});
-  const SampleArgs args{
-      rows_of(logits, "logits", {rows, vocab}),
-      contiguous(req_indices, "req_indices", {rows}),
-      contiguous(positions, "positions", {rows}),
-      tokens.data(),
-      vocab,
-      count,
-      reinterpret_cast<const FloatParams*>(
-          contiguous(floats, "floats", {count, sizeof(FloatParams) / 4})),
-      reinterpret_cast<const IntParams*>(contiguous(ints, "ints", {count, sizeof(IntParams) / 4})),
-      rows_of(bias, "bias", {count, vocab}),
-      rows_of(counts, "counts", {count, vocab}),
-      rows_of(allowed, "allowed", {count, divide_up(vocab, 32)}),
-      contiguous(last_tokens, "last_tokens", {count})};
-  cpu.dispatch(args, rows, sampling_scratch(vocab));
+  args.positions = contiguous(positions, "positions", {rows});
+  args.tokens = tokens.data();
+  args.last_tokens = contiguous(last_tokens, "last_tokens", {args.req_count});
+  cpu.dispatch(args, rows, sampling_scratch(args.vocab));
   return tokens;
+}
+
+Result<float> process_logits(Cpu& cpu, const Floats2& logits, const Indices& req_indices,
+                             const Floats2& floats, const Array<const int32_t, 2>& ints,
+                             const Floats2& bias, const Array<int32_t, 2>& counts,
+                             const Array<const int32_t, 2>& allowed) {
+  SampleArgs args = inputs(logits, req_indices, floats, ints, bias, counts, allowed);
+  const auto processed = cpu.result<float>({logits.shape(0), logits.shape(1)});
+  args.processed = rows_of(processed);
+  cpu.dispatch(args, extent(logits, 0), sampling_scratch(args.vocab));
+  return processed;
 }
 
 auto logprobs(Cpu& cpu, const Floats2& logits, const Indices& tokens, int top) {
@@ -390,6 +416,8 @@ void bind_sampling(nb::class_<Cpu>& cpu) {
   cpu.def("fill_pending", fill_pending, "tokens"_as_is, "req_indices"_as_is, "last_tokens"_as_is)
       .def("sample", sample, "logits"_as_is, "req_indices"_as_is, "positions"_as_is, "floats"_as_is,
            "ints"_as_is, "bias"_as_is, "counts"_as_is, "allowed"_as_is, "last_tokens"_as_is)
+      .def("process_logits", process_logits, "logits"_as_is, "req_indices"_as_is, "floats"_as_is,
+           "ints"_as_is, "bias"_as_is, "counts"_as_is, "allowed"_as_is)
       .def("logprobs", logprobs, "logits"_as_is, "tokens"_as_is, "top"_a);
 }
 

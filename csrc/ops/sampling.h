@@ -18,7 +18,8 @@ struct IntParams {
 // Stands for the token of a row whose logits are not finite. Equals `NOT_FINITE` in Python.
 constexpr int32_t kNotFinite = -2;
 
-// Samples a token from each row of logits. One task for each row.
+// Samples a token from each row of logits or, without `tokens`, writes the logits that it would be
+// drawn from to `processed`. One task for each row.
 struct SampleArgs {
   Rows<const float> logits;
   const int32_t *req_indices, *positions;
@@ -30,6 +31,7 @@ struct SampleArgs {
   Rows<int32_t> counts;
   Rows<const int32_t> allowed;
   int32_t* last_tokens;
+  Rows<float> processed;
 };
 
 // Computes a token's logprob and rank, and the `top` likeliest tokens. One task for each row.

@@ -2,13 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import SamplingParams
+from whimbrel.frontend import changing
 from whimbrel.frontend.adapters import LoraLike
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.results import RequestOutput, ResultBuilder
@@ -78,6 +79,23 @@ class AsyncLLM(BaseLLM):
                 request.is_aborted = True
                 if request.handle:
                     request.handle.cancel()
+
+    async def update_weights(self, source: changing.WeightSource) -> None:
+        """This and the next four are as in `LLM`."""
+        await asyncio.to_thread(self._changer.update, source)
+
+    async def sleep(self, level: int = 1) -> None:
+        await asyncio.to_thread(self._changer.make, changing.sleep_at(level))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await asyncio.to_thread(self._changer.make, changing.wake_up(tags))
+
+    async def is_sleeping(self) -> bool:
+        return self._client.status.is_sleeping
+
+    async def reset_prefix_cache(self) -> bool:
+        self._frontend.reset_prefix_cache()
+        return True
 
     def shutdown(self) -> None:
         """Close it, under vLLM's name. Requests that are still open raise."""

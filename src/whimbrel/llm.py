@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, NotRequired, Self, TypedDict
 
 from whimbrel.core.aliases import flag_of, translate
-from whimbrel.core.errors import RequestError, SettingsError
+from whimbrel.core.errors import RequestError, SettingsError, naming_prompt
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.executor.starting import AnyEngine
+from whimbrel.frontend import changing
 from whimbrel.frontend.adapters import LoraLike
 from whimbrel.frontend.frontend import Frontend
 from whimbrel.frontend.generation import Generation
@@ -71,6 +72,7 @@ class BaseLLM:
     ) -> None:
         self._client = ThreadClient(os.fspath(model), _engine_settings(flags))
         self._frontend = Frontend(self._client, chat_template)
+        self._changer = changing.Changer(self._client)
         weakref.finalize(self, self._frontend.close)  # when it is collected, or Python exits
 
     @property
@@ -156,7 +158,7 @@ class LLM(BaseLLM):
         several: Any = [prompts] if _is_one_prompt(prompts) else prompts
         params = self.default_params() if sampling_params is None else sampling_params
         return self._run(
-            self._prepare([_unwrapped(prompt) for prompt in several], params, lora_request),
+            self._prepare(_all_unwrapped(several), params, lora_request),
             use_tqdm,
         )
 
@@ -212,7 +214,7 @@ class LLM(BaseLLM):
         """Embed texts or lists of token ids, as one batch. The results are in their order."""
         several: Any = [prompts] if _is_one_prompt(prompts) else prompts
         request = Embedding(
-            inputs=[_unwrapped(prompt) for prompt in several],
+            inputs=_all_unwrapped(several),
             dimensions=dimensions,
             prompt_name=prompt_name,
             truncate_prompt_tokens=truncate_prompt_tokens,
@@ -256,6 +258,29 @@ class LLM(BaseLLM):
         for job in jobs:
             self._finish(job)
         return transcript
+
+    def update_weights(self, source: changing.WeightSource) -> None:
+        """Replace all or some weights, from a folder or from pairs of a name and a tensor.
+
+        Requests that have started end with the old weights, and later ones wait for the new.
+        """
+        self._changer.update(source)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the cache, and move the weights off a GPU or, at level 2, drop them."""
+        self._changer.make(changing.sleep_at(level))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Take the memory back: for `weights`, for the `kv_cache`, or by default for both."""
+        self._changer.make(changing.wake_up(tags))
+
+    def is_sleeping(self) -> bool:
+        return self._client.status.is_sleeping
+
+    def reset_prefix_cache(self) -> bool:
+        """Keep later requests from reusing what is cached now. It always succeeds."""
+        self._frontend.reset_prefix_cache()
+        return True
 
     def _finish(self, job: Job, report: Callable[[int], object] | None = None) -> None:
         try:  # not `with`, since Ctrl-C may come before `submit` returns the handle
@@ -322,6 +347,14 @@ def _is_one_prompt(given: Any) -> bool:
     if isinstance(given, str | bytes | Mapping) or not hasattr(given, "__getitem__"):
         return True
     return len(given) > 0 and isinstance(given[0], Integral)
+
+
+def _all_unwrapped(prompts: Sequence[Any]) -> list[Any]:
+    unwrapped = []
+    for index, prompt in enumerate(prompts):
+        with naming_prompt(index, len(prompts)):
+            unwrapped.append(_unwrapped(prompt))
+    return unwrapped
 
 
 def _unwrapped(given: Any) -> Any:

@@ -298,6 +298,16 @@ class Suite(latent.Suite, lora.Suite, recurrent.Suite):
         agree(ops, run)
 
     @pytest.mark.parametrize("rows", [0, 24])
+    @covers("sampling.process_logits")
+    def test_processed_logits(self, ops, rows):
+        def run(ops):
+            state, logits = sampler_state(ops, 24, 203), ops.upload(3 * numbers(1, rows, 203))
+            processed = ops.sampling.process_logits(logits, ints(ops, np.arange(rows)), state)
+            return ops.upload(np.maximum(ops.read(processed)(), -1000))
+
+        agree(ops, run)
+
+    @pytest.mark.parametrize("rows", [0, 24])
     @covers("sampling.sample", "sampling.fill_pending")
     def test_the_same_draws(self, ops, rows):
         def run(ops):

@@ -227,6 +227,23 @@ OwnedMatrix new_matrix(Cpu& cpu, int experts, int rows, int columns, Codes codes
   return matrix;
 }
 
+// Gives a matrix of floats new memory, of zeros, in float32. Recordings still use the old.
+void reallocate_float32(Cpu& cpu, OwnedMatrix& matrix) {
+  Matrix& m = matrix.layout;
+  require(m.scales == Scales::kNone && m.codes < Codes::kFloat8, "the matrix is quantised");
+  Format format = m;
+  format.codes = Codes::kFloat32;
+  Matrix wide(format, m.experts, m.rows, m.columns);
+  matrix.data = cpu.weights.take(wide.size_bytes());
+  wide.data = matrix.data.get();
+  m = wide;
+}
+
+auto panels_of(OwnedMatrix& matrix) {
+  const Matrix& m = matrix.layout;
+  return wrap<uint8_t>(matrix.data, {m.size_bytes() / m.panel_bytes, m.panel_bytes});
+}
+
 void set_input_order(OwnedMatrix& matrix, const Array<const int32_t, 2>& order) {
   Matrix& m = matrix.layout;
   const int32_t* values = contiguous(order, "input_order", {m.experts, m.columns});
@@ -337,12 +354,16 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
       .def_prop_ro("rows", [](const OwnedMatrix& m) { return m.layout.rows; })
       .def_prop_ro("columns", [](const OwnedMatrix& m) { return m.layout.columns; })
       .def_prop_ro("nbytes", [](const OwnedMatrix& m) { return m.layout.size_bytes(); })
+      .def_prop_ro("codes", [](const OwnedMatrix& m) { return m.layout.codes; })
+      .def_prop_ro("has_bias", [](const OwnedMatrix& m) { return m.layout.has_bias; })
+      .def("bytes", panels_of)
       .def("set_input_order", set_input_order, "order"_as_is);
 
   cpu.def("new_matrix", new_matrix, "experts"_a, "rows"_a, "columns"_a, "codes"_a, "scales"_a,
           "block"_a, "zero"_a, "has_zeros"_a, "has_offsets"_a, "has_bias"_a, "gated"_a,
           "levels"_as_is, "grid"_as_is, "run"_a, "sign_span"_a)
       .def("pack", pack_field, "matrix"_a, "expert"_a, "first_row"_a, "field"_a, "source"_as_is)
+      .def("reallocate_float32", reallocate_float32, "matrix"_a)
       .def("round_weights", round_weights, "source"_as_is, "element"_a, "scheme"_a, "group"_a);
 }
 

@@ -1,5 +1,8 @@
 """Errors that the user can act on. Each is one line and names its cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class WhimbrelError(Exception):
     """The base of every error that is reported without a traceback."""
@@ -65,6 +68,17 @@ class EngineStopped(WhimbrelError):
 
 class RankLost(WhimbrelError):
     """Another rank has ended, so this one cannot go on."""
+
+
+@contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Have a `RequestError` say which of `count` prompts it is about, if there are several."""
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"{error} (the prompt at index {index})",)
+        raise
 
 
 def describe(error: BaseException) -> str:

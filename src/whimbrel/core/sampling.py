@@ -54,7 +54,8 @@ class SamplingParams:
     """The sampling settings of one request, under vLLM's names and with its defaults.
 
     Logits are adjusted in this order: bias, repetition penalty, frequency and presence
-    penalties, temperature, min-p, top-k, top-p. Logprobs are taken before all of them.
+    penalties, temperature, min-p, top-k, top-p. Logprobs are taken before all of them, unless the
+    engine's `logprobs_mode` says otherwise.
     A temperature of 0 is greedy, and a `top_k` of 0 or -1 keeps every token. A `max_tokens` of
     `None` is the checkpoint's limit, or else the context. `logprobs` and `prompt_logprobs` count
     the alternatives to list beside each token. `truncate_prompt_tokens` keeps so many of the
@@ -81,6 +82,7 @@ class SamplingParams:
     min_tokens: int = _field(0, 0, 2**31)
     allowed_token_ids: Sequence[int] | None = _field(None, 0)
     bad_words: Sequence[str] | None = _field(None)
+    detokenize: bool = _field(True, per_api=True)
     skip_special_tokens: bool = _field(True)
     spaces_between_special_tokens: bool = _field(True)  # no effect: decoding never adds any
     include_stop_str_in_output: bool = _field(False)
@@ -108,6 +110,8 @@ class SamplingParams:
             raise RequestError("allowed_token_ids is empty", "allowed_token_ids")
         if isinstance(self.bad_words, str):
             raise RequestError("bad_words must be a list of strings", "bad_words")
+        if self.stop and not self.detokenize:
+            raise RequestError("stop needs text, so detokenize must be True", "stop")
         if self.truncate_prompt_tokens == 0:
             message = "truncate_prompt_tokens takes -1 or a positive integer, not 0"
             raise RequestError(message, "truncate_prompt_tokens")

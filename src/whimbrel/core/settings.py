@@ -177,6 +177,15 @@ class EngineSettings:
     allow_runtime_lora_updating: bool = _serving(
         False, "Let callers of the server load and unload adapters, from any path."
     )
+    allow_weight_updates: bool = _serving(
+        False, "Let callers of the server replace the weights, from any folder."
+    )
+    enable_sleep_mode: bool = _serving(
+        False, "Let callers of the server put the engine to sleep, and wake it."
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _serving(
+        "raw_logprobs", "processed_logprobs are taken after penalties, temperature and filters."
+    )
     seed: int | None = _serving(
         None, "Draws a seed for each request that has none, so that a run repeats.", metavar="N"
     )
@@ -354,6 +363,9 @@ class EngineSettings:
             ),
             "LoRA adapters do not run with dp: use tp alone, or a server for each replica": (
                 self.dp > 1 and self.takes_adapters
+            ),
+            "processed_logprobs do not apply to speculative or to models with an encoder": (
+                self.logprobs_mode == "processed_logprobs" and (self.speculative or has_encoder)
             ),
             "tp does not apply to models with an encoder": has_encoder and self.tp > 1,
             "speculative and tp do not apply to models that embed or score": (

@@ -9,11 +9,13 @@ import numpy as np
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.adapters import AdapterWeights
+from whimbrel.core.changes import Change, Status
 from whimbrel.core.errors import StepFailed
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
 from whimbrel.core.step import StepPlan, StepResult
 from whimbrel.distributed.ranks import Ranks
+from whimbrel.engine.changes import Changes
 from whimbrel.engine.constraints import Constraint, MaskLate, MaskSchedule
 from whimbrel.engine.suppression import Suppression
 from whimbrel.loader.loading import load
@@ -36,7 +38,8 @@ class Engine:
         self, checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks
     ) -> None:
         self.ops, self._is_alone = ops, ranks.world.place.size == 1
-        self._runner, self._speculator, self.limits = load(checkpoint, settings, ops, ranks)
+        self._runner, self._speculator, self.limits, scope = load(checkpoint, settings, ops, ranks)
+        self.changes = Changes(scope, self._runner.graphs)
         self.capacity = self._runner.graphs.capacity
         self._suppression = Suppression(checkpoint, self.limits)
         self._runner.sampling_states.suppressed = self._suppression.tokens
@@ -57,6 +60,14 @@ class Engine:
     def busy(self) -> bool:
         """Whether `step` has anything left to do."""
         return self._scheduler.busy
+
+    @property
+    def status(self) -> Status:
+        return self.changes.status
+
+    def change(self, change: Change) -> Status:
+        """Update the weights, sleep or wake up. The engine must not be busy."""
+        return self.changes.run(change)
 
     def load(self) -> SchedulerStats:
         return self._scheduler.load()

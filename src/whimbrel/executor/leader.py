@@ -13,6 +13,7 @@ import torch
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.adapters import AdapterWeights
+from whimbrel.core.changes import Change, Status
 from whimbrel.core.errors import RequestError
 from whimbrel.core.logs import LogSettings
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
@@ -55,7 +56,7 @@ class Leader:
         self.ops, self.limits, self.capacity = engine.ops, engine.limits, engine.capacity
         self._router = Router(settings.dp, self.capacity, prefix_cache=settings.prefix_cache)
         self._replicas = [RankOutput([], engine.load(), False)] * settings.dp
-        self._rank_input = RankInput()
+        self._rank_input, self.status = RankInput(), engine.status
         self._constraints: dict[int, Constraint] = {}
         self._unsent: set[int] = set()  # requests whose next mask the other ranks lack
         self._held: set[int] = set()
@@ -84,6 +85,11 @@ class Leader:
         if constraint is not None:
             self._constraints[request.id] = constraint
             self._rank_input.masks[request.id] = constraint.allowed().tobytes()
+
+    def change(self, change: Change) -> Status:
+        with self._processes.ending_all_on_error():
+            self.status = self._rank.change(change)
+        return self.status
 
     def share_adapter(self, digest: bytes, weights: AdapterWeights | None) -> None:
         self._rank_input.adapters.append((digest, weights))

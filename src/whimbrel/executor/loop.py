@@ -3,15 +3,26 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
-from whimbrel.core.errors import RequestError, StepFailed
+from whimbrel.core.changes import Change, Update
+from whimbrel.core.errors import EngineStopped, RequestError, StepFailed
 from whimbrel.core.request import EngineOutput, Request
 from whimbrel.executor.grammar_pool import Compiled, Failed, GrammarPool, RemoteGrammar
 from whimbrel.executor.grammar_protocol import Vocabulary
-from whimbrel.executor.messages import Accepted, Add, Cancel, Event, Report, ShareAdapter
+from whimbrel.executor.messages import (
+    Accepted,
+    Add,
+    Cancel,
+    Changed,
+    Event,
+    MakeChange,
+    Report,
+    ShareAdapter,
+)
 from whimbrel.executor.pacing import PrefillPacer
 from whimbrel.executor.starting import AnyEngine
 
@@ -25,7 +36,7 @@ _POLL_SECONDS = 0.002  # between looks at the inbox, while only grammars have wo
 class EngineLoop:
     """Steps an engine for as long as it has requests, and otherwise sleeps on `inbox`.
 
-    Any thread may put into `inbox`: `Add`, `Cancel`, `ShareAdapter`, a function to call between
+    Any thread may put into `inbox`: a `Command`, a function to call between
     two steps, or `None` to end the loop. `emit` is called on the loop's thread. Only rank 0 has a
     loop, so whatever goes by a clock is decided here.
     """
@@ -43,6 +54,8 @@ class EngineLoop:
         self._turns: deque[tuple[int, Iterator[int]]] = deque()  # their jobs, each with its ids
         self._held: set[int] = set()  # requests that sit out steps, since their masks are late
         self._pacer = PrefillPacer(engine.capacity.step_tokens)
+        self._changes: deque[Change] = deque()  # that wait for the engine to be idle
+        self._status, self._is_updating = engine.status, False
         self._step_seconds = 0.0
         self._outputs: list[EngineOutput] = []  # for the next report
 
@@ -63,13 +76,16 @@ class EngineLoop:
             if (stats := engine.load()) != reported or self._outputs:
                 outputs, self._outputs, reported = self._outputs, [], stats
                 self._emit(Report(outputs, stats))
+            while self._changes and not engine.busy:
+                self._change(self._changes.popleft())
 
     def close(self) -> None:
         self.grammars.close()
 
     def _take_commands(self) -> bool:
         """Handle every queued command, waiting for one if idle. False ends the loop."""
-        must_wait = not (self._engine.busy or self._turns or self.grammars.jobs)
+        has_work = self._engine.busy or self._turns or self.grammars.jobs
+        must_wait = self._is_updating or not has_work
         while must_wait or not self._inbox.empty():
             must_wait = False
             match command := self._inbox.get():
@@ -87,10 +103,31 @@ class EngineLoop:
                         self._cancel(request_id)
                 case ShareAdapter(digest, weights):
                     self._engine.share_adapter(digest, weights)
+                case MakeChange(change):
+                    while self._turns and self._admits:
+                        self._add_arrived()
+                    self._changes.append(change)
                 case _:
                     self._add_arrived()
                     command()
         return True
+
+    @property
+    def _admits(self) -> bool:
+        """Whether a request that starts now would end with the same weights."""
+        return not (self._changes or self._is_updating)
+
+    def _change(self, change: Change) -> None:
+        self._status = status = self._engine.change(change)
+        self._is_updating = isinstance(change, Update) and change.has_more and not status.error
+        self._emit(Changed(status))
+
+    def _add(self, request: Request, grammar: RemoteGrammar | None, job: int) -> None:
+        if self._status.refusal:
+            raise EngineStopped(self._status.refusal)
+        if salt := self._status.salt:
+            request = replace(request, cache_salt=salt + (request.cache_salt or ""))
+        self._engine.add(request, grammar, job)
 
     def _arrive(self, job: Sequence[tuple[Request, RemoteGrammar | None]]) -> None:
         by_id = {entry[0].id: entry for entry in job}
@@ -100,11 +137,11 @@ class EngineLoop:
     def _add_arrived(self) -> None:
         """Add requests to the engine. A job that takes long goes on after a step and the others."""
         deadline = perf_counter() + _ADD_SECONDS
-        while self._turns:
+        while self._turns and self._admits:
             job, request_ids = self._turns[0]
             for request_id in filter(self._arrived.__contains__, request_ids):
                 try:
-                    self._engine.add(*self._arrived.pop(request_id), job)
+                    self._add(*self._arrived.pop(request_id), job)
                 except Exception as error:
                     self._fail([request_id], error)
                 if perf_counter() > deadline:
@@ -150,7 +187,7 @@ class EngineLoop:
         self._outputs += outputs
 
     def _fail(self, request_ids: list[int], error: Exception) -> None:
-        if not isinstance(error, RequestError):
+        if not isinstance(error, RequestError | EngineStopped):
             logger.error("a fault ended %d requests", len(request_ids), exc_info=error)
         for request_id in request_ids:
             self._cancel(request_id)

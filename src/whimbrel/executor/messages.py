@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from whimbrel.core.adapters import AdapterWeights
+from whimbrel.core.changes import Change, Status
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.logs import LogSettings
 from whimbrel.core.request import EngineOutput, Limits, MediaSpan, Request, SchedulerStats
@@ -51,6 +52,18 @@ class ShareAdapter(Message):
     weights: AdapterWeights | None
 
 
+class MakeChange(Message):
+    """A change, to be made once the requests before it have ended. Later ones wait for it."""
+
+    change: Change
+
+
+class Changed(Message):
+    """The outcome of the oldest `MakeChange` that had none."""
+
+    status: Status
+
+
 class Ready(Message):
     limits: Limits
     capacity: Capacity
@@ -78,8 +91,8 @@ class StartFailed(Message):
     reason: str
 
 
-Command = Start | EndTokens | Add | Cancel | ShareAdapter
-Event = Ready | Report | Accepted | Progress | StartFailed
+Command = Start | EndTokens | Add | Cancel | ShareAdapter | MakeChange
+Event = Ready | Report | Accepted | Progress | StartFailed | Changed
 
 
 def pixels_once(requests: list[Request]) -> list[Request]:

@@ -14,6 +14,7 @@ import torch
 
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.adapters import AdapterWeights
+from whimbrel.core.changes import Change, Status, Update
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
@@ -24,7 +25,7 @@ from whimbrel.distributed.wiring import connect_ranks
 from whimbrel.engine.engine import Engine
 from whimbrel.executor.messages import pixels_once, pixels_shared
 from whimbrel.loader.device import open_backend
-from whimbrel.ops.tensor import Array
+from whimbrel.ops.tensor import Array, on_host
 
 
 class RankInput(msgspec.Struct, array_like=True):
@@ -37,6 +38,7 @@ class RankInput(msgspec.Struct, array_like=True):
     # These two go by rank 0's clock.
     holds: dict[int, bool] = {}  # by request id
     prefill_limit: tuple[int, bool] | None = None  # for `Engine.limit_prefill`, if it has changed
+    change: Change | None = None  # which comes alone; each tensor is its type and its shape
 
     def __bool__(self) -> bool:
         return any(msgspec.structs.astuple(self))
@@ -55,6 +57,10 @@ class RankOutput(msgspec.Struct, array_like=True):
     stats: SchedulerStats
     busy: bool
     prefill_tokens: int = 0
+
+
+def _described(tensor: Array | torch.Tensor) -> tuple[str, list[int]]:
+    return str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
 
 
 class _RemoteConstraint:
@@ -100,7 +106,11 @@ class Rank:
             if data := self._hosts.broadcast_bytes(
                 msgspec.msgpack.encode(rank_input.changed(pixels_once)) if rank_input else b""
             ):
-                self._handle(msgspec.msgpack.decode(data, type=RankInput).changed(pixels_shared))
+                rank_input = msgspec.msgpack.decode(data, type=RankInput)
+                if rank_input.change:
+                    self._follow(rank_input.change)
+                    return []
+                self._handle(rank_input.changed(pixels_shared))
             engine = self.engine
             result = RankOutput(engine.step(), engine.load(), engine.busy, engine.prefill_tokens)
             for output in result.outputs if self._constraints else ():
@@ -111,6 +121,32 @@ class Rank:
             own = b"" if self._rank_in_replica else msgspec.msgpack.encode(result)
             reports = self._hosts.gather_bytes(own)
             return [msgspec.msgpack.decode(report, type=RankOutput) for report in reports]
+
+    def change(self, change: Change) -> Status:
+        """On rank 0, make a change on all ranks. They take it in place of a step."""
+        sent, arrays = change, []
+        if isinstance(change, Update):
+            tensors = {name: _described(each) for name, each in change.tensors.items()}
+            sent = msgspec.structs.replace(change, tensors=tensors)
+            arrays = list(change.tensors.values())
+        with self._placement.held():
+            self._hosts.broadcast_bytes(msgspec.msgpack.encode(RankInput(change=sent)))
+            for array in arrays:
+                self._hosts.broadcast_bytes(on_host(array).tobytes())
+            return self.engine.changes.run(change, self._first_of_all)
+
+    def _follow(self, change: Change) -> None:
+        if isinstance(change, Update):
+            for name, (dtype, shape) in change.tensors.items():
+                data = self._hosts.broadcast_bytes()
+                change.tensors[name] = np.frombuffer(data, dtype).reshape(shape)
+        self.engine.changes.run(change, self._first_of_all)
+
+    def _first_of_all(self, text: str) -> str:
+        """The first rank's `text` that is not empty."""
+        texts = map(msgspec.msgpack.decode, self._hosts.gather_bytes(msgspec.msgpack.encode(text)))
+        first = msgspec.msgpack.encode(next(filter(None, texts), ""))
+        return msgspec.msgpack.decode(self._hosts.broadcast_bytes(first), type=str)
 
     def _handle(self, rank_input: RankInput) -> None:
         for digest, weights in rank_input.adapters:

@@ -2,16 +2,29 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
 from whimbrel.checkpoint import Checkpoint
+from whimbrel.core.changes import Change, Status
 from whimbrel.core.errors import EngineStopped
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.request import EngineOutput, Limits, Request, SchedulerStats
 from whimbrel.core.settings import Capacity, EngineSettings
-from whimbrel.executor.messages import Accepted, Add, Cancel, Event, Ready, Report, ShareAdapter
+from whimbrel.executor.messages import (
+    Accepted,
+    Add,
+    Cancel,
+    Changed,
+    Event,
+    MakeChange,
+    Ready,
+    Report,
+    ShareAdapter,
+)
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.processor import InputProcessor
@@ -32,6 +45,9 @@ class EngineClient(ABC):
     def __init__(self, model: str, settings: EngineSettings) -> None:
         self.model, self.settings = model, settings
         self.stopped: str | None = None  # why no more requests are taken
+        self.status = Status()
+        self.is_updating = False  # from an iterator, whose end requests wait for
+        self._changes: deque[Future[Status]] = deque()
         self.generated_tokens = 0
         # Called with the seconds between two outputs of one request.
         self.on_token_gap: Callable[[float], None] | None = None
@@ -49,7 +65,7 @@ class EngineClient(ABC):
         """Stop, and free the engine. Calling it again does nothing."""
 
     @abstractmethod
-    def _send(self, command: Add | Cancel | ShareAdapter) -> None: ...
+    def _send(self, command: Add | Cancel | ShareAdapter | MakeChange) -> None: ...
 
     @property
     def open_requests(self) -> int:
@@ -62,6 +78,15 @@ class EngineClient(ABC):
 
     def share(self, adapter: ShareAdapter) -> None:
         self._send(adapter)
+
+    def change(self, change: Change) -> Future[Status]:
+        """Start a change to the engine. Only one thread at a time may call this."""
+        outcome = Future[Status]()
+        outcome.set_running_or_notify_cancel()  # it is made even if its caller leaves
+        self._changes.append(outcome)  # before the check, as in `submit`
+        self.check()
+        self._send(MakeChange(change))
+        return outcome
 
     def check(self) -> None:
         if self.stopped:
@@ -76,6 +101,8 @@ class EngineClient(ABC):
             # Before the check, so that `stop` on another thread cannot miss them.
             self._open |= {each.state.request.id: (each.state, handle) for each in job.choices}
             self.check()
+            if self.status.refusal and not (self._changes or self.is_updating):
+                raise EngineStopped(self.status.refusal)
             for grammar, requests in by_grammar.items():
                 self._send(Add(requests, grammar))
         except BaseException:
@@ -88,6 +115,9 @@ class EngineClient(ABC):
         self.stopped = self.stopped or reason
         for handle in {handle for _, handle in self._open.copy().values()}:
             handle.cancel(EngineStopped(self.stopped))
+        with suppress(IndexError):
+            while True:
+                self._changes.popleft().set_exception(EngineStopped(self.stopped))
 
     def cancel(self, job: Job) -> None:
         """Drop what is left of a job, if it was submitted. Its handle is not told."""
@@ -111,6 +141,10 @@ class EngineClient(ABC):
                         entry[1].update(partial(self._deliver, output))
             case Accepted(request_id) if entry := self._open.get(request_id):
                 entry[1].on_accepted()
+            case Changed(status):
+                self.status = status
+                with suppress(IndexError):  # `stop` has answered it
+                    self._changes.popleft().set_result(status)
             case Ready():
                 self.limits, self.capacity, self.stats = event.limits, event.capacity, event.stats
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from whimbrel.core.errors import naming_prompt
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.adapters import AdapterRegistry
@@ -75,13 +76,15 @@ class Frontend:
         if self._cache_epoch:
             salt = self._cache_epoch + (salt or "")
         adapters = request.adapters or [None] * len(request.prompts)
-        for each, params, adapter in zip(request.prompts, all_params, adapters, strict=True):
-            prompt = self._prompt(each, request, request.grammar or _grammar_of(params))
-            prompt = self.processor.truncated(prompt, params, self.client.limits.context)
-            room = self.client.limits.context - len(prompt.tokens)
-            if request.max_tokens_is_ceiling and (params.max_tokens or 0) > room:
-                params = replace(params, max_tokens=room if room > 0 else None)
-            self.client.limits.check(prompt.tokens, params)
+        rows = zip(request.prompts, all_params, adapters, strict=True)
+        for index, (each, params, adapter) in enumerate(rows):
+            with naming_prompt(index, len(request.prompts)):
+                prompt = self._prompt(each, request, request.grammar or _grammar_of(params))
+                prompt = self.processor.truncated(prompt, params, self.client.limits.context)
+                room = self.client.limits.context - len(prompt.tokens)
+                if request.max_tokens_is_ceiling and (params.max_tokens or 0) > room:
+                    params = replace(params, max_tokens=room if room > 0 else None)
+                self.client.limits.check(prompt.tokens, params)
             reserve_prompt(prompt, params, room)
             prompt = self.processor.with_thinking_budget(prompt.stopping_at(params), params)
             states = self.processor.request_states(

@@ -17,6 +17,7 @@ from whimbrel.executor.messages import (
     Cancel,
     EndTokens,
     Event,
+    MakeChange,
     ShareAdapter,
     Start,
     StartFailed,
@@ -90,5 +91,5 @@ class ProcessClient(EngineClient, asyncio.Protocol):
             self.stop("the engine's process has died")
             self.on_death()
 
-    def _send(self, command: Add | Cancel | ShareAdapter) -> None:
+    def _send(self, command: Add | Cancel | ShareAdapter | MakeChange) -> None:
         self._transport.write(pack(command))

@@ -310,6 +310,8 @@ class InputProcessor:
             if request.params.stop_strings:
                 raise RequestError("stop needs a tokenizer, and this model has none", "stop")
             return RequestState(request, None)
+        if not request.params.detokenize:
+            return RequestState(request, None)
         markers = prompt.reply.markers if prompt.reply else ()
         drops_space = prompt.opens_turn and tokenizer.adds_space
         skips = request.params.skip_special_tokens

@@ -6,6 +6,7 @@ from typing import Literal
 from whimbrel.core.request import FinishReason, TokenLogprobs
 from whimbrel.frontend.job import Choice, Job
 from whimbrel.frontend.processor import InputProcessor
+from whimbrel.frontend.request_state import RequestState
 from whimbrel.text.chat import Json
 
 
@@ -85,7 +86,7 @@ class ResultBuilder:
         first = started[0] if started else choices[0].state
         is_scored = first.request.params.prompt_logprobs is not None
         if is_scored and self._prompt_scores is None:
-            scores = [_logprobs(self._processor, scored) for scored in first.prompt_logprobs]
+            scores = [_logprobs(self._processor, scored, first) for scored in first.prompt_logprobs]
             self._prompt_scores = [None, *scores]
         return RequestOutput(
             request_id=self._request_id,
@@ -118,7 +119,9 @@ class ResultBuilder:
             tool_calls=[block.tool_call() for block in choice.calls],
         )
         if state.request.params.logprobs is not None:
-            scores += [_logprobs(self._processor, it) for it in state.logprobs[len(scores) : count]]
+            scores += [
+                _logprobs(self._processor, it, state) for it in state.logprobs[len(scores) : count]
+            ]
             output.logprobs = scores.copy()
             output.cumulative_logprob = sum(each.logprob for each in state.logprobs[:count])
         if choice.is_read_to_end:
@@ -128,9 +131,9 @@ class ResultBuilder:
         return output
 
 
-def _logprobs(processor: InputProcessor, scored: TokenLogprobs) -> Logprobs:
+def _logprobs(processor: InputProcessor, scored: TokenLogprobs, state: RequestState) -> Logprobs:
     def spell(token: int) -> str | None:
-        if not processor.has_tokenizer:
+        if not (processor.has_tokenizer and state.request.params.detokenize):
             return None
         return processor.tokenizer.pieces[token].decode(errors="replace")
 

@@ -17,7 +17,7 @@ from whimbrel.core.errors import GenerationError, WhimbrelError, describe
 from whimbrel.core.settings import EngineSettings
 from whimbrel.executor.grammar_protocol import Vocabulary
 from whimbrel.executor.loop import EngineLoop
-from whimbrel.executor.messages import Add, Cancel, Ready, ShareAdapter
+from whimbrel.executor.messages import Add, Cancel, MakeChange, Ready, ShareAdapter
 from whimbrel.executor.starting import AnyEngine, start_engine
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.processor import InputProcessor
@@ -82,9 +82,9 @@ class ThreadClient(EngineClient):
         finally:
             resume.put(None)
 
-    def _send(self, command: Add | Cancel | ShareAdapter) -> None:
+    def _send(self, command: Add | Cancel | ShareAdapter | MakeChange) -> None:
         self._inbox.put(command)
-        if not self._thread and isinstance(command, Add):
+        if not self._thread and isinstance(command, Add | MakeChange):
             with self._spawning:
                 if not self._thread and self._engine:
                     self._spawn(partial(self._serve, self._engine))
@@ -134,6 +134,7 @@ class ThreadClient(EngineClient):
         """After a fork, keep the engine, and drop the parent's thread and requests."""
         inherited, self._inbox = self._inbox, SimpleQueue()
         self._thread, self._spawning = None, threading.RLock()
+        self._changes.clear()
         while not inherited.empty():
             if isinstance(command := inherited.get(), Cancel):
                 self._inbox.put(command)

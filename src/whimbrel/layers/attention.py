@@ -141,6 +141,7 @@ class Attention:
             variant = replace(
                 variant, scales=self._scales(scope, input_norm, parts[1 : len(names)])
             )
+            scope.journal.constant(variant.scales, self._set_scales)
         self._variant = variant
         self._cache = cache or self._declare_cache(scope)
 
@@ -206,6 +207,9 @@ class Attention:
         if gate is not None:
             mixed = self._ops.activation.multiply(gate, mixed, sigmoid=True)
         return self._output(mixed)
+
+    def _set_scales(self, scales: CacheScales) -> None:
+        self._variant = replace(self._variant, scales=scales)
 
     def _scales(self, scope: Scope, norm: Norm, weights: list[Weight]) -> CacheScales:
         """Return the FP8 cache's scales: the checkpoint's, or else ones that cannot saturate."""

@@ -12,6 +12,7 @@ from whimbrel.core.cache import CacheSpec
 from whimbrel.core.settings import IndexerDType, KvCacheDType, Quantization
 from whimbrel.distributed.ranks import Place, Ranks
 from whimbrel.layers.adapters import Adapters
+from whimbrel.layers.journal import Journal
 from whimbrel.layers.rope import Rope
 from whimbrel.layers.tables import Tables
 from whimbrel.ops.backend import Backend
@@ -61,6 +62,7 @@ class Scope:
     caches: list[Cache] = field(default_factory=list)  # shared by the whole tree, as are the next
     tables: Tables = field(default_factory=Tables)
     adapters: Adapters = field(default_factory=Adapters)
+    journal: Journal = field(default_factory=Journal)
     name: str = ""
 
     def __truediv__(self, child: str | int) -> Self:

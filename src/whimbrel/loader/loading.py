@@ -36,6 +36,7 @@ class Loaded(NamedTuple):
     runner: Runner
     speculator: Speculator | None
     limits: Limits
+    scope: Scope
 
 
 def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks) -> Loaded:
@@ -64,7 +65,7 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         check_fit(config.build, scope, draft_bytes(settings, ops))
         if settings.speculative:
             speculation = load_speculation(settings, config, scope)
-        model = speculation.model if speculation else config.build(scope)
+        model = speculation.model if speculation else scope.journal.build(config.build, scope)
         images.load(scope)
     wanted, withheld = replace(wanted, images=images.capacity), withheld + images.working_bytes
     form = settings.quantization or ops.dtype.name
@@ -75,6 +76,8 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
 
     new_runner: Callable[[Capacity], Runner]
     new_runner = partial(Runner, model, scope, vocab_size=config.vocab_size, vision=images.vision)
+    if settings.logprobs_mode == "processed_logprobs":
+        new_runner = partial(new_runner, processed_logprobs=True)
     if isinstance(model, PoolingModel):
         new_runner = partial(PoolingRunner, model, scope)
     tail = speculation.shape.tail if speculation else 0
@@ -86,4 +89,4 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     limits = Limits(capacity.context, config.vocab_size, model.encoder_input_bytes, snapshots)
     limits = replace(limits, generates=not config.pools, pools=PIPELINE in checkpoint.config)
     limits = replace(limits, adapters=scope.adapters.limits(ops))
-    return Loaded(runner, speculator, replace(limits, image_refusal=images.refusal))
+    return Loaded(runner, speculator, replace(limits, image_refusal=images.refusal), scope)

@@ -81,7 +81,7 @@ class VisionLoader:
         try:
             if free < 2 * scope.checkpoint.nbytes and free < (size := _weigh(config, own, text)):
                 raise CheckpointError(f"no memory is left for its tower of {size / MIB:,.0f} MiB")
-            tower = config.build(own, text.hidden_size)
+            tower = own.journal.build(lambda scope: config.build(scope, text.hidden_size), own)
         except ValueError as error:  # also from a back end that cannot hold the tower's format
             self._give_up(error)
             return

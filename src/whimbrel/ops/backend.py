@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import ActivationOps
 from whimbrel.ops.attention import AttentionOps
 from whimbrel.ops.hyper_connection import HyperConnectionOps
@@ -21,6 +22,7 @@ from whimbrel.ops.recurrent import RecurrentOps
 from whimbrel.ops.sampling import SamplingOps
 from whimbrel.ops.speculation import SpeculationOps
 from whimbrel.ops.tensor import Array, Tensor, TensorOps
+from whimbrel.ops.weights import Packed, Weight
 
 T = TypeVar("T")
 
@@ -65,6 +67,7 @@ class Backend(OpFamilies, ABC):
     max_num_seqs: int  # the default limit on running requests
     free_rows: int  # a GEMM of about this many rows takes little longer than a GEMV
     steps_ahead: int = 0  # steps that may be launched before the oldest one's result is read
+    releases_in_place: bool = False  # whether recordings outlast `release`
 
     @property
     def activation_dtype(self) -> np.dtype[Any]:
@@ -115,7 +118,32 @@ class Backend(OpFamilies, ABC):
     def close(self) -> None:
         """Stop any threads."""
 
+    # Changing what was loaded
+
+    @abstractmethod
+    def overwrite(
+        self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None
+    ) -> bool:
+        """Pack `weight`, which has no bias, over the rows from `row` on of matrix `index`.
+
+        Returns whether the matrix had to move, which leaves recordings stale.
+        """
+
+    @abstractmethod
+    def overwrite_bias(self, packed: Packed, index: int, row: int, bias: Array) -> None:
+        """The same for float32 biases `[rows]`."""
+
+    @abstractmethod
+    def release(self, held: Packed | Tensor, *, keep: bool) -> Callable[[], None]:
+        """Free the device memory of packed weights or a cache, until the result is called.
+
+        The values come back only with `keep`, which holds them in host memory meanwhile.
+        """
+
     # Replay
+
+    def forget_recordings(self) -> None:
+        """Take note that no recording is left, so that their scratch memory can be freed."""
 
     @abstractmethod
     def recorded_size(self, requests: int) -> int | None:

@@ -1,6 +1,9 @@
 """What the CPU and reference back ends share: tensors that are NumPy arrays."""
 
+import ctypes
 import math
+import mmap
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +26,7 @@ class HostBackend(Backend):
     step_tokens = 512
     max_num_seqs = 64
     free_rows = 4
+    releases_in_place = True
 
     @property
     def activation_dtype(self) -> np.dtype[Any]:
@@ -52,6 +56,25 @@ class HostBackend(Backend):
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
         return int(self.free_memory() * _CACHE_SHARE)
+
+    def release(self, held: Any, *, keep: bool) -> Callable[[], None]:
+        if not keep:
+            for array in self._arrays_of(held):
+                give_back(array)
+        return lambda: None
+
+    @abstractmethod
+    def _arrays_of(self, held: Any) -> list[Array]:
+        """The memory of packed weights or of a cache."""
+
+
+def give_back(array: Array) -> None:
+    """Return the whole pages of a contiguous array to the system. They then read as zeros."""
+    assert array.flags.forc
+    start = array.ctypes.data + -array.ctypes.data % mmap.PAGESIZE
+    size = (array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def allocate_rows(spec: CacheSpec, pages: int, page_size: int) -> Array:

@@ -67,6 +67,13 @@ class SamplingOps(ABC):
         """
 
     @abstractmethod
+    def process_logits(self, logits: Tensor, req_indices: Tensor, state: SamplerState) -> Tensor:
+        """Return the logits `[rows, vocab]` that `sample` would draw from, if it were called next.
+
+        Tokens that a mask or a filter drops are −∞. A greedy row has no temperature or filters.
+        """
+
+    @abstractmethod
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         """Score `tokens` `[rows]` and find each row's `top` likeliest, the lower id first on a tie.
 

@@ -1,5 +1,6 @@
 """Host arrays, device tensors, their element types, and the ops that move rows."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -18,6 +19,15 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT8_MAX = 448.0
 FLOAT_TYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
+
+
+def on_host(values: Any) -> Array:
+    """Return an array as it is, and a PyTorch tensor as an array."""
+    if not isinstance(values, np.ndarray):
+        torch, values = sys.modules["torch"], values.cpu()
+        is_bfloat16 = values.dtype == torch.bfloat16
+        values = values.view(torch.int16).numpy().view(BFLOAT16) if is_bfloat16 else values.numpy()
+    return np.asarray(values)
 
 
 class TensorOps(ABC):

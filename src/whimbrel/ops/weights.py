@@ -39,7 +39,7 @@ class _Sourced:
 class Dense(_Sourced):
     """An unquantised weight."""
 
-    values: Array  # [rows, columns], float32, float16 or bfloat16
+    values: Array  # [rows, columns], float32, float16 or bfloat16; in an update, maybe on a GPU
     bias: Array | None = None  # [rows], as in every format
 
     @property
@@ -261,7 +261,7 @@ def take_rows(weight: Weight, rows: slice | Array) -> Weight:
     by_row = {
         name: cut(part)
         for name, part in vars(weight).items()
-        if isinstance(part, np.ndarray | TwoLevel) and name != "input_order"
+        if name == "values" or (isinstance(part, np.ndarray | TwoLevel) and name != "input_order")
     }
     source = weight.source and weight.source._replace(rows=weight.source.rows[rows])
     return replace(weight, **by_row, source=source)

@@ -49,11 +49,19 @@ class GraphRunner:
         self.tables, self.page_tables, self._adapters = tables, page_tables, adapters
         self._buffer = InputBuffer(ops, capacity, page_tables)
         self._recordings: dict[Hashable, Callable[[], Any]] = {}
+        self.draft: GraphRunner | None = None
         self._prompt_shapes: set[Shape] = set()
         self._idle = partial(self._launch, Chunks(), usual, PLAIN_DECODE)
         if dp_sync:
             self._stage = dp_sync.add_stage(self._idle)
             self._micro_batches = MicroBatchBuffer(ops, capacity.max_num_seqs)
+
+    def forget(self) -> None:
+        """Drop all recordings, a draft's too. Each is made again when it is next needed."""
+        self._recordings.clear()
+        if self.draft:
+            self.draft.forget()
+        self.ops.forget_recordings()
 
     def padded_size(self, requests: int, rows: int = 1) -> int | None:
         """The size to pad `requests` of `rows` rows each to for replay; `None` to run eagerly."""

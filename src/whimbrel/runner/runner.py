@@ -36,6 +36,7 @@ class _Outputs(NamedTuple):
     targets: Tensor  # [targets]
     req_indices: Tensor  # [samples]
     positions: Tensor  # [samples]
+    reported: Tensor  # [samples, vocab]: the logits that logprobs are taken from
 
 
 class Runner:
@@ -48,9 +49,11 @@ class Runner:
         capacity: Capacity,
         vocab_size: int,
         vision: Vision | None = None,
+        processed_logprobs: bool = False,
     ) -> None:
         ops, ranks = scope.ops, scope.ranks
         self._ops, self._capacity = ops, capacity
+        self._processed_logprobs = processed_logprobs
         self.replica = ranks.replica
         self.model = Overlapped(model, ops, ranks.interleave) if ranks.interleave else model
         dp_sync = DpSync(ranks, max(_LEAST_SPLIT, ops.free_rows)) if ranks.replicas > 1 else None
@@ -131,14 +134,17 @@ class Runner:
         with self.adapters.applied(slice(samples)):
             logits = self.model.logits(hidden[:samples])
         req_indices, positions = inputs.sample_indices, inputs.sample_positions
-        tokens = self.sample(logits, req_indices, positions)
-        return _Outputs(logits, tokens, hidden[samples:], inputs.targets, req_indices, positions)
+        reported = logits
+        if self._processed_logprobs:  # first, since sampling changes the counts of penalties
+            reported = ops.sampling.process_logits(logits, req_indices, state)
+        tokens, scored = self.sample(logits, req_indices, positions), hidden[samples:]
+        return _Outputs(logits, tokens, scored, inputs.targets, req_indices, positions, reported)
 
     def _score_samples(self, plan: StepPlan, outputs: _Outputs) -> Scores:
         if (top := self.sampling_states.max_top_logprobs(plan.chunks)) is None:
             return list
         rows = sum(plan.chunks.samples)  # the rest are padding
-        return score(self._ops, outputs.logits[:rows], outputs.tokens[:rows], top)
+        return score(self._ops, outputs.reported[:rows], outputs.tokens[:rows], top)
 
     def _score_prompts(self, plan: StepPlan, outputs: _Outputs) -> dict[int, list[Scores]]:
         """The scores of each chunk that has targets, by its index."""

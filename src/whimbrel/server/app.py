@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.server import openapi, page
 from whimbrel.server.admission import Reservations
-from whimbrel.server.api import ADAPTERS, lora, tokens
+from whimbrel.server.api import ADAPTERS, lora, tokens, training
 from whimbrel.server.api.transcriptions import transcribe
 from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import GenerationRoute, error_response, json_response, with_body
@@ -84,6 +84,10 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         *(
             Route(path, partial(answer, service), methods=["POST"])
             for path, (_, answer) in lora.ROUTES.items()
+        ),
+        *(
+            Route(path, partial(answer, service), methods=[method])
+            for path, (method, answer) in training.ROUTES.items()
         ),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from whimbrel.server.api import ADAPTERS, lora, tokens
+from whimbrel.server.api import ADAPTERS, lora, tokens, training
 from whimbrel.server.api.adapter import Adapter
 from whimbrel.server.api.transcriptions import TranscriptionBody
 from whimbrel.text.chat import Json
@@ -18,6 +18,7 @@ def describe() -> Json:
     bodies = {path: adapter.body_type for path, adapter in ADAPTERS.items()}
     bodies |= {path: body_type for path, (body_type, _) in tokens.ROUTES.items()}
     bodies |= {path: body_type for path, (body_type, _) in lora.ROUTES.items()}
+    bodies[training.UPDATE_PATH] = training.UpdateBody
     schemas, components = msgspec.json.schema_components(
         bodies.values(), ref_template="#/components/schemas/{name}"
     )
@@ -29,6 +30,8 @@ def describe() -> Json:
         "/reset_prefix_cache": {"post": _operation("application/json")},
         "/metrics": {"get": _operation("text/plain")},
     }
+    for path, (method, _) in training.ROUTES.items():
+        paths[path] = {method.lower(): _operation("application/json")}
     for path, schema in zip(bodies, schemas, strict=True):
         can_stream = path in ADAPTERS and issubclass(ADAPTERS[path], Adapter)
         streams = ("text/event-stream",) if can_stream else ()

@@ -170,6 +170,7 @@ def the_rest(ops):
     )
     state = SamplingStates(ops, 2, 128_256).state
     ops.sampling.fill_pending(ids, ids, state)
+    ops.sampling.process_logits(logits, ids, state)
     ops.sampling.logprobs(logits, ops.sampling.sample(logits, ids, ids, state), 2)
 
 

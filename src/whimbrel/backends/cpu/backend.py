@@ -25,8 +25,11 @@ from whimbrel.backends.cpu.speculation import CpuSpeculation
 from whimbrel.backends.cpu.tensor import CpuTensor
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.host import usable_cores
+from whimbrel.core.settings import Quantization
 from whimbrel.ops.backend import T
 from whimbrel.ops.host import HostBackend
+from whimbrel.ops.tensor import Array
+from whimbrel.ops.weights import Packed, Weight
 
 
 class CpuBackend(HostBackend):
@@ -71,3 +74,14 @@ class CpuBackend(HostBackend):
 
     def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
         self._recorder.host_callback(work, *tensors)
+
+    def overwrite(
+        self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None
+    ) -> bool:
+        return self.packer.overwrite(packed, index, row, weight, scheme)
+
+    def overwrite_bias(self, packed: Packed, index: int, row: int, bias: Array) -> None:
+        self.packer.overwrite_bias(packed, index, row, bias)
+
+    def _arrays_of(self, held: Any) -> list[Array]:
+        return [held if isinstance(held, np.ndarray) else held.bytes()]

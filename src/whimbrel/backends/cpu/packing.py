@@ -11,7 +11,8 @@ from whimbrel._native import Codes, Field, Scales
 from whimbrel.backends.cpu.lattice import grid_entries, lattice_words
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import Quantization
-from whimbrel.ops.tensor import FLOAT8, Array
+from whimbrel.ops.host import give_back
+from whimbrel.ops.tensor import FLOAT8, Array, on_host
 from whimbrel.ops.weights import (
     MXFP4_GROUP,
     NVFP4_GROUP,
@@ -28,6 +29,7 @@ from whimbrel.ops.weights import (
     load_time_group,
 )
 
+_PANEL = 16
 _FLOAT_BLOCK = 32
 _LARGEST_BLOCK = 128
 _LEVEL_ZERO = 128  # the kernels take codes unsigned
@@ -91,6 +93,42 @@ class Packer:
             stacked = [natural if order is None else order for order in orders]
             matrix.set_input_order(np.array(stacked, np.int32))
         return matrix
+
+    def overwrite(
+        self,
+        matrix: _native.Matrix,
+        expert: int,
+        row: int,
+        weight: Weight,
+        quantization: Quantization | None,
+    ) -> bool:
+        """Pack `weight` over some rows of `matrix`, and return whether that had to move."""
+        if isinstance(weight, Dense):
+            weight = Dense(on_host(weight.values))
+        weight, moves = self._convert(weight, quantization), False
+        if isinstance(weight, Dense) and weight.values.dtype.name != matrix.codes.name:
+            # Only the exact mode keeps weights in their stored type, which may now be too narrow.
+            if moves := matrix.codes != Codes.float32:
+                self._widen(matrix)
+            weight = Dense(weight.dequantize())
+        for name, values in _describe(weight).fields.items():
+            self._cpu.pack(matrix, expert, row, name, _as_bytes(values))
+        return moves
+
+    def overwrite_bias(self, matrix: _native.Matrix, expert: int, row: int, bias: Array) -> None:
+        self._cpu.pack(matrix, expert, row, Field.bias, _as_bytes(bias[:, None]))
+
+    def _widen(self, matrix: _native.Matrix) -> None:
+        """Move a matrix of 16-bit floats to new memory, in float32."""
+        old, codes = matrix.bytes(), matrix.codes
+        self._cpu.reallocate_float32(matrix)
+        new, size = matrix.bytes(), 2 * _PANEL * (matrix.columns + -matrix.columns % _FLOAT_BLOCK)
+        lane = 2 if codes == Codes.bfloat16 else 1  # inputs
+        values = old[:, :size].view(codes.name).reshape(len(old), -1, _PANEL, lane)
+        new[:, : 2 * size].view(np.float32)[...] = values.swapaxes(2, 3).reshape(len(old), -1)
+        if matrix.has_bias:
+            new[:, 2 * size :][:, : 4 * _PANEL] = old[:, size:][:, : 4 * _PANEL]
+        give_back(old)
 
     def _allocate(
         self, part: _Part, shape: tuple[int, int, int], has_bias: bool, gated: bool

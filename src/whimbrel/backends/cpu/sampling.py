@@ -20,5 +20,9 @@ class CpuSampling(SamplingOps):
         tables = state.floats, state.ints, state.bias, state.counts, state.allowed
         return self.native.sample(logits, req_indices, positions, *tables, state.last_tokens)
 
+    def process_logits(self, logits: Array, req_indices: Array, state: SamplerState) -> Array:
+        tables = state.floats, state.ints, state.bias, state.counts, state.allowed
+        return self.native.process_logits(logits, req_indices, *tables)
+
     def logprobs(self, logits: Array, tokens: Array, top: int) -> tuple[Array, Array, Array]:
         return self.native.logprobs(logits, tokens, top)

@@ -24,16 +24,18 @@ from whimbrel.backends.cuda.mla.ops import CudaMla
 from whimbrel.backends.cuda.moe.host import HostMoe
 from whimbrel.backends.cuda.moe.ops import CudaMoe
 from whimbrel.backends.cuda.norm import CudaNorm
-from whimbrel.backends.cuda.packing import Matrix
+from whimbrel.backends.cuda.packing import Matrix, Packer
 from whimbrel.backends.cuda.recurrent.ops import CudaRecurrent
 from whimbrel.backends.cuda.sampling.ops import CudaSampling
 from whimbrel.backends.cuda.speculation import CudaSpeculation
 from whimbrel.backends.cuda.tensor import CudaTensor
+from whimbrel.backends.pytorch import storage
 from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
 from whimbrel.core.errors import SettingsError
-from whimbrel.core.settings import AttentionBackend
+from whimbrel.core.settings import AttentionBackend, Quantization
 from whimbrel.ops.backend import Backend, T
 from whimbrel.ops.tensor import Array
+from whimbrel.ops.weights import Packed, Weight
 
 _LARGE_GPU = 38 * 2**30
 # For what comes after the caches: graphs and their results, kernels' code, and fragmentation.
@@ -151,6 +153,29 @@ class CudaBackend(Backend):
         self._graph_bytes = max(self._graph_bytes, step)  # graphs have their own pool
         spare = max(_SPARE_BYTES, step) + int(_SPARE_SHARE * self.gpu.memory)
         return max(self.free_memory() - step - spare, 0)
+
+    def overwrite(
+        self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None
+    ) -> bool:
+        if self._host and not isinstance(packed, Matrix):
+            return self._host.overwrite(packed, index, row, weight, scheme)
+        packer = Packer(self.gpu.device, torch_type(self.dtype), scheme)
+        packer.overwrite(packed, index, row, weight)
+        return False
+
+    def overwrite_bias(self, packed: Packed, index: int, row: int, bias: Array) -> None:
+        if self._host and not isinstance(packed, Matrix):
+            self._host.overwrite_bias(packed, index, row, bias)
+        else:
+            self.write(packed.bias[index, row : row + len(bias)], bias)
+
+    def release(self, held: Any, *, keep: bool) -> Callable[[], None]:
+        if self._host and not isinstance(held, Matrix | Tensor):
+            return self._host.release(held, keep=keep)
+        return storage.release(held, keep=keep)
+
+    def forget_recordings(self) -> None:
+        self._last_graph = None
 
     def recorded_size(self, requests: int) -> int | None:
         if requests > _LARGEST_BUCKET:

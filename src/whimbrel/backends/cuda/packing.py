@@ -143,6 +143,13 @@ class Packer:
         order = self._upload(np.stack(orders)) if orders else None
         return replace(whole, bias=bias, input_order=order)
 
+    def overwrite(self, whole: Matrix, index: int, row: int, weight: Weight) -> None:
+        """Pack `weight` over the rows from `row` on of matrix `index`."""
+        step = max(_SLICE // weight.shape[1], 1)
+        for start in range(0, weight.shape[0], step):
+            piece = self._convert(weight, slice(start, start + step))
+            _place(piece, whole, index, slice(row + start, row + start + piece.rows))
+
     def _convert(self, weight: Weight, rows: slice) -> Matrix:
         match weight:
             case Dense():

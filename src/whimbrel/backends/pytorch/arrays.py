@@ -15,8 +15,10 @@ def torch_type(dtype: DTypeLike) -> torch.dtype:
     return kind
 
 
-def to_device(array: Array, device: torch.device) -> Tensor:
+def to_device(array: Array | Tensor, device: torch.device) -> Tensor:
     """Copy an array to a contiguous tensor. A mapped file is read straight to the device."""
+    if isinstance(array, Tensor):
+        return array.to(device, copy=True).contiguous()
     array = np.ascontiguousarray(array)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # it may be read-only
         host = torch.from_numpy(array.view(f"i{array.itemsize}"))

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from whimbrel.backends.pytorch import storage
 from whimbrel.backends.pytorch.activation import TorchActivation
 from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
 from whimbrel.backends.pytorch.attention import TorchAttention
@@ -24,8 +25,10 @@ from whimbrel.backends.pytorch.speculation import TorchSpeculation
 from whimbrel.backends.pytorch.tensor import TorchTensor
 from whimbrel.core import host
 from whimbrel.core.errors import SettingsError
+from whimbrel.core.settings import Quantization
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.tensor import Array
+from whimbrel.ops.weights import Packed, Weight
 
 _IN_HOST_MEMORY = ("cpu", "mps")
 _CACHE_SHARE = 0.5  # of the free memory; ops need temporaries of their own
@@ -93,6 +96,21 @@ class TorchBackend(Backend):
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
         return int(self.free_memory() * _CACHE_SHARE)
+
+    def overwrite(
+        self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None
+    ) -> bool:
+        matrix = packed[index] if isinstance(packed, list) else packed
+        for name, new in self.linear.pack([weight], quantization=scheme).by_row.items():
+            matrix.by_row[name][row : row + len(new)] = new
+        return False
+
+    def overwrite_bias(self, packed: Packed, index: int, row: int, bias: Array) -> None:
+        matrix = packed[index] if isinstance(packed, list) else packed
+        self.write(matrix.bias[row : row + len(bias)], bias)
+
+    def release(self, held: Packed, *, keep: bool) -> Callable[[], None]:
+        return storage.release(held, keep=keep)
 
     def recorded_size(self, requests: int) -> int | None:
         return requests

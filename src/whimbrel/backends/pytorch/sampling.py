@@ -23,17 +23,23 @@ class TorchSampling(TorchOps, SamplingOps):
         # Each parameter is a column [rows, 1].
         floats, ints = (table[req_indices].T[..., None] for table in (state.floats, state.ints))
         vocab, temperature = self.arange(logits.shape[1]), floats[FloatParam.TEMPERATURE]
-        adjusted = _adjust(logits, state, req_indices, floats, ints, vocab)
-        scores = (adjusted - adjusted.amax(dim=1, keepdim=True)) / temperature
+        scores = self.process_logits(logits, req_indices, state)
         # The largest of score + Gumbel noise is an exact draw.
         noise = -(-_uniforms(ints, positions, vocab).log()).log()
-        drawn = (scores + noise).masked_fill(scores < _cutoff(scores, floats, ints), -torch.inf)
-        tokens = torch.where(temperature == 0, adjusted, drawn).argmax(dim=1)
+        tokens = torch.where(temperature == 0, scores, scores + noise).argmax(dim=1)
 
         state.last_tokens[req_indices] = tokens.int()
         places = req_indices.long() * len(vocab) + tokens
         state.counts.view(-1).index_add_(0, places, 2 * _uses(ints, Uses.COUNTS)[:, 0].int())
         return tokens.int().masked_fill(~logits.isfinite().all(dim=1), NOT_FINITE)
+
+    def process_logits(self, logits: Tensor, req_indices: Tensor, state: SamplerState) -> Tensor:
+        floats, ints = (table[req_indices].T[..., None] for table in (state.floats, state.ints))
+        vocab, temperature = self.arange(logits.shape[1]), floats[FloatParam.TEMPERATURE]
+        adjusted = _adjust(logits, state, req_indices, floats, ints, vocab)
+        scores = (adjusted - adjusted.amax(dim=1, keepdim=True)) / temperature
+        kept = scores.masked_fill(scores < _cutoff(scores, floats, ints), -torch.inf)
+        return torch.where(temperature == 0, adjusted, kept)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         ids = tokens.clamp(min=0).long()[:, None]

@@ -15,8 +15,11 @@ from whimbrel.backends.reference.norm import ReferenceNorm
 from whimbrel.backends.reference.recurrent import ReferenceRecurrent
 from whimbrel.backends.reference.sampling import ReferenceSampling
 from whimbrel.backends.reference.tensor import ReferenceTensor
+from whimbrel.core.settings import Quantization
 from whimbrel.ops.host import HostBackend
 from whimbrel.ops.host_speculation import HostSpeculation
+from whimbrel.ops.tensor import Array, on_host
+from whimbrel.ops.weights import Dense, Packed, Weight
 
 
 class ReferenceBackend(HostBackend):
@@ -48,3 +51,21 @@ class ReferenceBackend(HostBackend):
             sampling=ReferenceSampling(),
             speculation=HostSpeculation(self.host_callback),
         )
+
+    def overwrite(
+        self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None
+    ) -> bool:
+        weight = Dense(on_host(weight.values)) if isinstance(weight, Dense) else weight
+        new = self.linear.pack([weight], quantization=scheme).values
+        _stack(packed)[index].values[row : row + len(new)] = new
+        return False
+
+    def overwrite_bias(self, packed: Packed, index: int, row: int, bias: Array) -> None:
+        _stack(packed)[index].bias[row : row + len(bias)] = bias
+
+    def _arrays_of(self, held: Packed) -> list[Array]:
+        return [held] if isinstance(held, np.ndarray) else [each.values for each in _stack(held)]
+
+
+def _stack(packed: Packed) -> list[Packed]:
+    return packed if isinstance(packed, list) else [packed]

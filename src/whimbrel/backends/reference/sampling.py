@@ -25,6 +25,12 @@ class ReferenceSampling(SamplingOps):
                 state.counts[req_index, token] += 2
         return np.where(np.isfinite(logits).all(axis=1), state.last_tokens[req_indices], NOT_FINITE)
 
+    def process_logits(self, logits: Array, req_indices: Array, state: SamplerState) -> Array:
+        out = logits.copy()
+        for row in np.flatnonzero(np.isfinite(logits).all(axis=1)):
+            out[row] = _process(logits[row], state, req_indices[row])
+        return out
+
     def logprobs(self, logits: Array, tokens: Array, top: int) -> tuple[Array, Array, Array]:
         best = np.argsort(-logits, axis=1, kind="stable")[:, :top] if top else logits[:, :0]
         ids = np.concatenate([np.maximum(tokens, 0)[:, None], best.astype(np.int32)], axis=1)
@@ -38,16 +44,23 @@ class ReferenceSampling(SamplingOps):
 def sample_row(logits: Array, state: SamplerState, req_index: int, position: int) -> int:
     """Choose a token from finite logits `[vocab]`."""
     floats, ints = state.floats[req_index], state.ints[req_index]
-    scores = _adjust(logits, state, req_index)
+    scores = _process(logits, state, req_index)
     if floats[FloatParam.TEMPERATURE] == 0:
         return int(np.argmax(scores))
-    scores = (scores - scores.max()) / floats[FloatParam.TEMPERATURE]
-    filters = floats[FloatParam.MIN_P], ints[IntParam.TOP_K], floats[FloatParam.TOP_P]
-    kept = scores >= cutoff(scores, *filters)
     # The largest of score + Gumbel noise is an exact draw, and needs no sum over the vocabulary.
     seed = ints[[IntParam.SEED_LOW, IntParam.SEED_HIGH]].view(np.uint32)
     noise = -np.log(-np.log(uniforms(seed, position, len(logits))))
-    return int(np.argmax(np.where(kept, scores + noise, -np.inf)))
+    return int(np.argmax(scores + noise))
+
+
+def _process(logits: Array, state: SamplerState, req_index: int) -> Array:
+    floats, ints = state.floats[req_index], state.ints[req_index]
+    scores = _adjust(logits, state, req_index)
+    if floats[FloatParam.TEMPERATURE] == 0:
+        return scores
+    scores = (scores - scores.max()) / floats[FloatParam.TEMPERATURE]
+    filters = floats[FloatParam.MIN_P], ints[IntParam.TOP_K], floats[FloatParam.TOP_P]
+    return np.where(scores >= cutoff(scores, *filters), scores, -np.inf)
 
 
 def cutoff(scores: Array, min_p: float, top_k: int, top_p: float) -> float:

@@ -10,6 +10,7 @@ from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import LoadFormat
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.layers.checks import checked_loading
+from whimbrel.layers.journal import Journal
 from whimbrel.layers.scope import Scope
 from whimbrel.models import find_model, read_config
 from whimbrel.models.base import ModelConfig
@@ -53,6 +54,7 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
     try:
         # It is small, so every rank runs all of it.
         own = replace(scope, checkpoint=checkpoint, kv_cache_dtype="auto", ranks=Ranks())
+        own = replace(own, journal=Journal())  # since its modules have the names of the model's
         with checked_loading(checkpoint, scope.ranks.world):
             if head := eagle.recognize(checkpoint):
                 if not isinstance(config, DecoderConfig):

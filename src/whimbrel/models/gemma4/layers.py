@@ -124,6 +124,7 @@ class LayerOutput:
     def __init__(self, layer: Scope, hidden: int, width: int, eps: float) -> None:
         """`width` is that of the per-layer input, or 0 if there is none."""
         self._ops, self.scalar = layer.ops, float((layer / "layer_scalar").array(1)[0])
+        layer.journal.constant(self.scalar, lambda new: setattr(self, "scalar", new))
         last = "post_per_layer_input_norm" if width else "post_feedforward_layernorm"
         gain = (layer / last / "weight").array(hidden) * self.scalar
         self._last_norm = Norm(layer.ops.upload(gain), eps)

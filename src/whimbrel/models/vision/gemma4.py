@@ -1,6 +1,7 @@
 """Gemma 4: an image keeps its shape at a fixed number of patches, under Gemma's own blocks."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
@@ -114,6 +115,8 @@ class Gemma4Vision(VisionConfig, frozen=True, kw_only=True):
         project = Linear(scope / "model.embed_vision.embedding_projection", text_hidden, hidden)
         names = ("std_bias", "std_scale") if self.standardize else ()
         standard = [(scope / "model.vision_tower" / name).array(hidden) for name in names]
+        for values in standard:
+            scope.journal.constant(values.tolist(), partial(values.__setitem__, ...))
 
         def connect(x: Tensor) -> Tensor:
             x = pool_cells(ops, x, self.merge, gain=hidden**0.5)
@@ -169,5 +172,7 @@ class Gemma4Vision(VisionConfig, frozen=True, kw_only=True):
             [float((scope / f"{side}_{end}").array()) for end in ("min", "max")]
             for side in ("input", "output")
         )
+        for limits in before, after:
+            scope.journal.constant(tuple(limits), partial(limits.__setitem__, slice(None)))
         clamp = ops.activation.clamp
         return lambda x: clamp(ops.linear.linear(clamp(x, *before), weight), *after)

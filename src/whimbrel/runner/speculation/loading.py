@@ -1,9 +1,11 @@
 """Loads the draft that the flags name, and chooses the shape of its trees."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from whimbrel.core.cache import CacheSpec
 from whimbrel.core.settings import EngineSettings
+from whimbrel.layers.journal import Role
 from whimbrel.layers.scope import Cache, Scope
 from whimbrel.models import Model
 from whimbrel.models.base import ModelConfig
@@ -33,11 +35,13 @@ def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope
     if settings.speculative != "ngram":
         # A draft keeps its windows' old pages, since it may catch up from far back.
         own = replace(scope.without_adapters(), frees_windows=False)
-        draft = load_draft(settings.speculative, settings.load_format, config, own)
+        load = partial(load_draft, settings.speculative, settings.load_format, config)
+        role: Role = "own draft" if settings.speculative == "mtp" else "other draft"
+        draft = scope.journal.build(load, own, role)
     draft_has_state, first = _has_state(scope), len(scope.caches)
     _checked_shape(settings, draft, scope)
 
-    model = config.build(scope)
+    model = scope.journal.build(config.build, scope)
     caches = scope.caches[first:]
     shape = _checked_shape(settings, draft, scope)  # now with the model's caches
     if draft:

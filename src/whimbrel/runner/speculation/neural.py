@@ -63,7 +63,7 @@ class NeuralDrafter(Drafter):
         super().__init__()
         ops, capacity = graphs.ops, graphs.capacity
         dp_sync = graphs.dp_sync if draft.spans_replicas else None
-        self._graphs = GraphRunner(
+        self._graphs = graphs.draft = GraphRunner(
             ops, capacity, graphs.tables, graphs.page_tables, dp_sync, self._extend
         )
         self._draft, self._features, self._ops = draft, features, ops

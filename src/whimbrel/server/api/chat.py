@@ -82,7 +82,11 @@ class ChatCompletions(ChoicesAdapter[ChatBody]):
         )
 
     def whole(self, deltas: list[Delta]) -> Json:
-        return super().whole(deltas) | self.prompt_logprobs(deltas[0].choice)
+        prompt = self.prompt_logprobs(deltas[0].choice) | self.prompt_token_ids(deltas[0])
+        return super().whole(deltas) | prompt
+
+    def chunk(self, delta: Delta) -> Json:
+        return super().chunk(delta) | self.prompt_token_ids(delta)
 
     def events(self, delta: Delta) -> Iterator[bytes]:
         shows_tokens = self.body.logprobs or self.body.return_token_ids

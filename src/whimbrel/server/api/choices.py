@@ -32,7 +32,7 @@ class ChoicesAdapter(Adapter[B]):
         return self._reply(self.whole_object, choices) | {"usage": self._usage()}
 
     def events(self, delta: Delta) -> Iterator[bytes]:
-        chunk = self._reply(self.chunk_object, [self._choice(delta, streamed=True)])
+        chunk = self.chunk(delta)
         if (options := self.body.stream_options) and options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         yield data_event(chunk)
@@ -47,9 +47,21 @@ class ChoicesAdapter(Adapter[B]):
 
     def token_bytes(self, token: int) -> bytes:
         processor = self.service.processor
-        return (
-            processor.tokenizer.pieces[token] if processor.has_tokenizer else b"token_id:%d" % token
-        )
+        if self.body.return_tokens_as_token_ids or not processor.has_tokenizer:
+            return b"token_id:%d" % token
+        return processor.tokenizer.pieces[token]
+
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.body.return_token_ids or super().repeats_prompt
+
+    def prompt_token_ids(self, delta: Delta) -> Json:
+        """vLLM's `prompt_token_ids` field, if it was asked for. A stream sends it first."""
+        is_wanted = self.body.return_token_ids and delta.is_first
+        return {"prompt_token_ids": delta.choice.prompt.tokens} if is_wanted else {}
+
+    def chunk(self, delta: Delta) -> Json:
+        return self._reply(self.chunk_object, [self._choice(delta, streamed=True)])
 
     def wanted_prompt_logprobs(self) -> int | None:
         if self.body.stream and self.body.prompt_logprobs is not None:

@@ -70,7 +70,7 @@ class Completions(ChoicesAdapter[CompletionBody]):
         text = (echo or "") + delta.text
         wanted = self.body.logprobs is not None
         content = {"text": text, "logprobs": self._logprobs(delta, echo) if wanted else None}
-        return content | self.prompt_logprobs(delta.choice)
+        return content | self.prompt_logprobs(delta.choice) | self.prompt_token_ids(delta)
 
     def _text(self, prompt: Prompt) -> str:
         if prompt.text is None and self.service.processor.has_tokenizer:

@@ -126,7 +126,6 @@ class OpenAIBody(SamplingBody, kw_only=True):
         "return_mm_kwargs": True,
         "return_prompt_text": False,
         "return_token_offsets": False,
-        "return_tokens_as_token_ids": False,
         "routed_experts_prompt_start": 0,
         "suffix": "",
         "truncation_side": "left",
@@ -139,6 +138,7 @@ class OpenAIBody(SamplingBody, kw_only=True):
     stop: Stop | Stops | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     prompt_logprobs: Logprobs | None = None
     response_format: OutputFormat | None = None
     structured_outputs: StructuredOutputs | None = None

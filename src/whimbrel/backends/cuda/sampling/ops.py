@@ -28,23 +28,9 @@ class CudaSampling(SamplingOps):
         gpu, (rows, vocab) = self.gpu, logits.shape
         chunks = blocks(vocab, _CHUNK)
         grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.floats, state.ints)
-        scores, listed = gpu.empty(rows, vocab), gpu.empty(rows, vocab)
-        peaks = gpu.empty(rows, chunks * _CHUNK // sampling.SEGMENT.value)
-        tallies, winners = (gpu.empty(rows, width, dtype=torch.int64) for width in (2, chunks))
-        cutoffs, tokens = (gpu.empty(rows, dtype=torch.int32) for _ in range(2))
-        finite = gpu.empty(rows, chunks, dtype=torch.int32)
-        gpu.launch(
-            sampling.adjust, grid, logits, scores, peaks, tallies, finite, req_indices, *settings,
-            state.bias, state.counts, state.allowed, logits.stride(0), vocab, _CHUNK,
-        )  # fmt: skip
-        gpu.launch(
-            sampling.shortlist, grid, scores, peaks, tallies, listed, req_indices, *settings, vocab,
-            _CHUNK, padded,
-        )  # fmt: skip
-        gpu.launch(
-            sampling.find_cutoff, (rows,), listed, tallies, cutoffs, req_indices, *settings, vocab,
-            _CHUNK, num_warps=16,
-        )  # fmt: skip
+        scores, peaks, cutoffs, finite = self._filter(logits, req_indices, state)
+        winners = gpu.empty(rows, chunks, dtype=torch.int64)
+        tokens = gpu.empty(rows, dtype=torch.int32)
         gpu.launch(
             sampling.draw, grid, scores, peaks, cutoffs, winners, req_indices, positions, *settings,
             vocab, _CHUNK, padded, num_warps=8,
@@ -54,6 +40,15 @@ class CudaSampling(SamplingOps):
             state.counts, state.last_tokens, chunks, vocab, padded, num_warps=1,
         )  # fmt: skip
         return tokens
+
+    def process_logits(self, logits: Tensor, req_indices: Tensor, state: SamplerState) -> Tensor:
+        (rows, vocab), chunks = logits.shape, blocks(logits.shape[1], _CHUNK)
+        scores, peaks, cutoffs, _ = self._filter(logits, req_indices, state)
+        self.gpu.launch(
+            sampling.apply_cutoff, (rows, chunks), scores, peaks, cutoffs, req_indices,
+            state.floats, vocab, _CHUNK, power_of_two(chunks),
+        )  # fmt: skip
+        return scores
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         gpu, (rows, vocab) = self.gpu, logits.shape
@@ -70,3 +65,29 @@ class CudaSampling(SamplingOps):
             _CHUNK, power_of_two(chunks),
         )  # fmt: skip
         return ids, values, ranks
+
+    def _filter(
+        self, logits: Tensor, req_indices: Tensor, state: SamplerState
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the adjusted scores, their peaks, each row's cutoff, and the counts of finite."""
+        gpu, (rows, vocab) = self.gpu, logits.shape
+        chunks = blocks(vocab, _CHUNK)
+        grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.floats, state.ints)
+        scores, listed = gpu.empty(rows, vocab), gpu.empty(rows, vocab)
+        peaks = gpu.empty(rows, chunks * _CHUNK // sampling.SEGMENT.value)
+        tallies = gpu.empty(rows, 2, dtype=torch.int64)
+        cutoffs = gpu.empty(rows, dtype=torch.int32)
+        finite = gpu.empty(rows, chunks, dtype=torch.int32)
+        gpu.launch(
+            sampling.adjust, grid, logits, scores, peaks, tallies, finite, req_indices, *settings,
+            state.bias, state.counts, state.allowed, logits.stride(0), vocab, _CHUNK,
+        )  # fmt: skip
+        gpu.launch(
+            sampling.shortlist, grid, scores, peaks, tallies, listed, req_indices, *settings, vocab,
+            _CHUNK, padded,
+        )  # fmt: skip
+        gpu.launch(
+            sampling.find_cutoff, (rows,), listed, tallies, cutoffs, req_indices, *settings, vocab,
+            _CHUNK, num_warps=16,
+        )  # fmt: skip
+        return scores, peaks, cutoffs, finite

@@ -185,6 +185,23 @@ def find_cutoff(
 
 
 @triton.jit
+def apply_cutoff(
+    scores, peaks, cutoffs, req_indices, floats, vocab,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    """Scale the scores in place, as `draw` does, and set those that do not pass to −∞."""
+    pdl.follow(SM)
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    temperature = tl.load(floats + tl.load(req_indices + row) * _FLOATS + _TEMPERATURE)
+    if temperature != 0:
+        x = tl.load(scores + row * vocab + token, token < vocab, -float("inf"))
+        x = tl.div_rn(x - tl.max(_load_peaks(peaks, row, CHUNK, CHUNKS)), temperature)
+        x = tl.where(ranking.ordinal(x) >= tl.load(cutoffs + row), x, -float("inf"))
+        tl.store(scores + row * vocab + token, x, token < vocab)
+
+
+@triton.jit
 def _mix(x):
     """MurmurHash3's 32-bit finaliser."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
