@@ -1,6 +1,7 @@
 """After an update, the engine gives the same bits as a fresh load of those weights."""
 
 import copy
+import re
 import shutil
 from dataclasses import replace
 from unittest.mock import patch
@@ -8,6 +9,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support import quantized
 from tests.support.drafts import RandomHead
@@ -17,7 +19,7 @@ from tests.support.vision import SCORED, VISION_FAMILIES, asking, picture
 from whimbrel import SamplingParams
 from whimbrel.core.errors import CheckpointError, EngineStopped, RequestError
 
-QUICK = ["mixtral", "deepseek_v3", "qwen3_5_text"]
+QUICK = ["mixtral", "qwen3_5_text"]
 Q, NORM = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.input_layernorm.weight"
 
 
@@ -41,6 +43,24 @@ def test_families(trained, family):
 )
 def test_flags(trained, flags):
     check_updates(trained(), **flags)
+
+
+@pytest.mark.parametrize("family", ["qwen2", pytest.param("mixtral", marks=pytest.mark.slow)])
+def test_starting_from_dummy_weights_as_verl_does(trained, family):
+    pair = trained(family)
+    with open_llm(pair.old_folder, load_format="dummy") as llm:
+        llm.sleep(level=1)
+        llm.wake_up(tags=["weights"])
+        llm.update_weights(pair.new.named_parameters())
+        llm.wake_up(tags=["kv_cache"])
+        assert answer(llm) == fresh(pair.new_folder)
+
+
+def test_a_folder_that_is_saved_over_the_loaded_one(trained, tmp_path):
+    pair = trained()
+    with open_llm(save(pair.old, tmp_path)) as llm:
+        llm.update_weights(save(pair.new, tmp_path))
+        assert answer(llm) == fresh(pair.new_folder)
 
 
 def test_a_tied_draft_beside_an_untied_model(trained):
@@ -134,14 +154,33 @@ def test_no_features_of_an_image_are_reused(vision, tmp_path, kind):
         return llm.chat(chat, SCORED, use_tqdm=False)[0].outputs[0].logprobs
 
     oracle, model = vision(kind), copy.deepcopy(vision(kind).model)
-    tower = {name: it for name, it in model.state_dict().items() if ".vis" in name}
+    is_text = re.compile("language_model|text_model|lm_head").search
+    tower = {name: it for name, it in model.state_dict().items() if not is_text(name)}
     for tensor in tower.values():
         tensor *= 0.8
     new = replace(oracle, folder=save(model, shutil.copytree(oracle.folder, tmp_path / "new")))
+    name = next(name for name in tower if name.endswith(".weight"))
     with oracle.open() as llm, new.open() as expected:
         before = look(llm)
-        llm.update_weights(tower)
+        for typo in name.replace(".weight", ".wieght"), name.replace(".weight", "s.weight"):
+            with pytest.raises(CheckpointError, match=f"no tensor {typo}"):
+                llm.update_weights(tower | {typo: tower[name]})
+        assert look(llm) == before
+        llm.update_weights(model.state_dict())
         assert look(llm) == look(expected) != before
+
+
+def test_a_tower_that_is_turned_off(vision, tmp_path):
+    oracle = vision("idefics3")
+    tensors = oracle.model.state_dict()
+    typo = "model.vision_model.post_layernorm.wieght"
+    misspelt = shutil.copytree(oracle.folder, tmp_path / "misspelt")
+    save_file({typo: torch.ones(48)}, misspelt / "model.safetensors")
+    with oracle.open(language_model_only=True) as llm:
+        llm.update_weights(tensors)
+        for source in misspelt, {typo: torch.ones(48)}:
+            with pytest.raises(CheckpointError, match=f"no tensor {typo}"):
+                llm.update_weights(source)
 
 
 def test_mtp_layers_outlast_a_sleep_and_a_trainer_that_has_none(trained, tmp_path):

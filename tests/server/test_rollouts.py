@@ -8,6 +8,9 @@ from tests.support.rollouts import PROMPT, fresh
 from tests.support.serving import serving
 from tests.support.tiny import save, tiny_model
 
+# What TRL's client sends with every request.
+FROM_TRL = {"repetition_penalty": 1.0, "temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+
 
 @pytest.mark.parametrize("path", ["/sleep", "/wake_up", "/update_weights_from_disk"])
 def test_the_routes_need_a_flag(babbler, path):
@@ -42,13 +45,13 @@ def test_new_weights_and_sleep(tmp_path):
 def test_tokens_in_and_out(babbler):
     fields = {"max_tokens": 2, "return_token_ids": True, "return_tokens_as_token_ids": True}
     prompts = [[1 + at % 200, 2] for at in range(256)]
-    reply = babbler.post("/v1/completions", prompt=prompts, n=8, logprobs=0, **fields)
+    reply = babbler.post("/v1/completions", prompt=prompts, n=8, logprobs=0, **fields, **FROM_TRL)
     assert [it["prompt_token_ids"] for it in reply["choices"][::8]] == prompts
     for choice in reply["choices"]:
         assert choice["logprobs"]["tokens"] == [f"token_id:{id}" for id in choice["token_ids"]]
 
     messages = [{"role": "user", "content": "Hi"}]
-    chat = babbler.post("/v1/chat/completions", messages=messages, **fields)
+    chat = babbler.post("/v1/chat/completions", messages=messages, **fields, **FROM_TRL)
     assert chat["prompt_token_ids"] == babbler.post("/tokenize", messages=messages)["tokens"]
     body = {"messages": messages, "stream": True, **fields}
     first = babbler.call("/v1/chat/completions", body).data.partition(b"data:")[2].splitlines()[0]

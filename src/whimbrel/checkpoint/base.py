@@ -92,6 +92,11 @@ class Checkpoint(ABC):
     def skip(self, module: str) -> None:
         """Allow the tensors under `module` to go unread, as long as none of them is read."""
 
+    @property
+    def stored_names(self) -> dict[str, str]:
+        """The names in its safetensors files, by the names that the model asks for."""
+        return {}
+
     @abstractmethod
     def unused_tensors(self) -> list[str]:
         """Return the stored names of the unread tensors that are neither skipped nor harmless."""

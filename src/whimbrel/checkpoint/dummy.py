@@ -36,8 +36,9 @@ class DummyCheckpoint(FolderCheckpoint):
     def weight_files(self) -> list[CheckpointFile]:
         return []
 
-    def unused_tensors(self) -> list[str]:
-        return []
+    @property
+    def stored_names(self) -> dict[str, str]:
+        return {}
 
     def has(self, module: str) -> bool:
         return module != "lm_head" or not self.config.get("tie_word_embeddings")

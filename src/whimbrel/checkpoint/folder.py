@@ -88,9 +88,12 @@ class FolderCheckpoint(Checkpoint):
     def skip(self, module: str) -> None:
         self._usage.skip(module)
 
+    @property
+    def stored_names(self) -> dict[str, str]:
+        return self.tensors.stored_names
+
     def unused_tensors(self) -> list[str]:
-        stored_names = self.tensors.stored_names
-        return [stored_names[name] for name in self._usage.unused(stored_names)]
+        return [self.stored_names[name] for name in self._usage.unused(self.stored_names)]
 
     @property
     def nbytes(self) -> float:

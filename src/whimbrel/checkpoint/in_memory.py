@@ -41,16 +41,20 @@ class InMemory:
 
     def __init__(self, tensors: Mapping[str, Any], translate: Callable[[str], str]) -> None:
         self._tensors, self._usage = tensors, Usage()
-        self._names: dict[str, str] = {}  # as they were given, by the model's name
+        self.stored_names: dict[str, str] = {}  # as they were given, by the model's name
         for name in tensors:
-            if (first := self._names.setdefault(translate(name), name)) != name:
+            if (first := self.stored_names.setdefault(translate(name), name)) != name:
                 raise CheckpointError(f"tensors {first:.200} and {name:.200} are the same one")
 
     def has(self, module: str) -> bool:
-        return self._matrix_name(module) in self._names
+        return self._matrix_name(module) in self.stored_names
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._tensors[self._names[name]].shape) if name in self._names else None
+        return (
+            tuple(self._tensors[self.stored_names[name]].shape)
+            if name in self.stored_names
+            else None
+        )
 
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
         return on_host(self._floats(name, shape)).astype(np.float32)
@@ -75,11 +79,11 @@ class InMemory:
         self._usage.skip(module)
 
     def check_all_used(self) -> None:
-        for name in self._usage.unused(self._names):
-            raise CheckpointError(f"the model has no tensor {self._names[name]:.200}")
+        for name in self._usage.unused(self.stored_names):
+            raise CheckpointError(f"the model has no tensor {self.stored_names[name]:.200}")
 
     def _matrix_name(self, module: str) -> str:
-        return module if module in self._names else f"{module}.weight"
+        return module if module in self.stored_names else f"{module}.weight"
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> Any:
         values = self._read(name, shape)
@@ -89,7 +93,7 @@ class InMemory:
         return values
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Any:
-        given = self._names[name]
+        given = self.stored_names[name]
         if (found := list(self._tensors[given].shape)) != list(shape):
             raise CheckpointError(f"tensor {given} is {found}, but the model's is {list(shape)}")
         self._usage.note(name)

@@ -12,10 +12,19 @@ _HARMLESS = re.compile(
     | [._](input|input_global|activation|act|output)_(scale|zero_point)$  # for rounding inputs
     | \.(q|k|v|kv|prob)_(scale|zero_point)$                # for rounding attention and its cache
     | \._extra_state$                                      # Transformer Engine's training state
-    | ^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mm_projector|connector)\.
-    | ^(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\.  # Gemma 4's
-    | ^model\.(vision_resampler\.|image_newline$)  # LLaVA's, beside a plain model
-    | ^(model\.)?(mtp|mtp_layers|medusa_head|v_head)\.     # drafts, and the value head of PPO
+    | ^model\.(vision_resampler\.|image_newline$)          # LLaVA's, beside a plain model
+    | ^(model\.)?(medusa_head|v_head)\.                    # a draft, and the value head of PPO
+    """,
+    re.VERBOSE,
+)
+# Towers and drafts, which a model may run without.
+OPTIONAL_PART = re.compile(
+    r"""
+    (model\.)?
+    ( vision_tower | vision_model | visual | multi_modal_projector | mm_projector | connector
+    | audio_tower | embed_audio | embed_vision | vision_embedder  # Gemma 4's
+    | mtp | mtp_layers
+    )\.
     """,
     re.VERBOSE,
 )
@@ -36,8 +45,11 @@ class Usage:
         self._skipped.add(module)
 
     def unused(self, names: Iterable[str]) -> list[str]:
-        """Return the names that were not read, and are neither harmless nor skipped."""
-        left = [name for name in names if name not in self._read and not _HARMLESS.search(name)]
+        """Return the names that were not read, and are not harmless, optional or skipped."""
+        unread = (name for name in names if name not in self._read)
+        left = [
+            name for name in unread if not (_HARMLESS.search(name) or OPTIONAL_PART.match(name))
+        ]
         if not left:
             return []
         skipped = self._skipped.difference(*map(_modules, self._read))

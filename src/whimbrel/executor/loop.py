@@ -36,9 +36,9 @@ _POLL_SECONDS = 0.002  # between looks at the inbox, while only grammars have wo
 class EngineLoop:
     """Steps an engine for as long as it has requests, and otherwise sleeps on `inbox`.
 
-    Any thread may put into `inbox`: a `Command`, a function to call between
-    two steps, or `None` to end the loop. `emit` is called on the loop's thread. Only rank 0 has a
-    loop, so whatever goes by a clock is decided here.
+    Any thread may put into `inbox`: a `Command`, a function to call between two steps, or `None` to
+    end the loop. `emit` is called on the loop's thread. Only rank 0 has a loop, so whatever goes by
+    a clock is decided here.
     """
 
     def __init__(

@@ -121,7 +121,7 @@ class Overlay:
         original: Callable[[], Weight],
     ) -> Weight:
         module, new = key[0], given[0] if given else None
-        kind: Any = self.journal.kinds.get(module, (Dense,))
+        kind = self.journal.kinds.get(module, (Dense,))
         was_float = isinstance(kind, tuple) and kind[0] is Dense
         gives_floats = isinstance(new, Dense) or (new is None and bias is not None)
         if (new or gives_floats) and was_float != gives_floats:
@@ -132,17 +132,19 @@ class Overlay:
         if new and self.commits and key not in self._seen:
             self._seen.add(key)
             self.replaced[key] = None
-        weight = new
-        if not weight or isinstance(weight, Dense):
+        weight: Weight
+        if new is None or isinstance(new, Dense):
             weight = Replacement(
-                weight.values if weight else np.broadcast_to(np.int8(0), shape),
+                new.values if new else np.broadcast_to(np.int8(0), shape),
                 self.journal.biases.get(key) if bias is None else bias,
                 module=module,
                 is_given=bool(new),
                 loaded_kind=kind,
                 rows=np.arange(shape[0]),
-                read_whole=partial(self._whole, key, weight, original),
+                read_whole=partial(self._whole, key, new, original),
             )
+        else:
+            weight = new
         if self.commits and (new or bias is not None):
             self.journal.note_bias(key, weight, shape[0])
         return weight

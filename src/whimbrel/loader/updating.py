@@ -11,6 +11,7 @@ import numpy as np
 
 from whimbrel.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.checkpoint.in_memory import InMemory
+from whimbrel.checkpoint.usage import OPTIONAL_PART
 from whimbrel.core.changes import Update
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.progress import note_progress
@@ -30,6 +31,9 @@ _SPELLINGS = {
     ".router.weight": ".router.layer.weight",
     ".experts.gate_up_proj": ".input_linear.weight",
     ".experts.down_proj": ".output_linear.weight",
+    "embed_vision.patch_": "vision_embedder.patch_",
+    "embed_vision.pos_": "vision_embedder.pos_",
+    ".multimodal_embedder.embedding_projection": ".embedding_projection",
 }
 
 
@@ -52,6 +56,7 @@ class Updater:
         new = self._open(update)
         self._rebuild(new, writes=False)
         new.check_all_used()
+        self._check_optional_parts(new)
         self._new = new
 
     def apply(self) -> None:
@@ -59,6 +64,16 @@ class Updater:
         new, self._new = self._new, None
         assert new
         self._rebuild(new, writes=True)
+
+    def _check_optional_parts(self, new: NewTensors) -> None:
+        """Refuse an unknown name in a tower or a draft, which `check_all_used` lets pass.
+
+        A name in the loaded files is known, even if the engine does not run that part.
+        """
+        known = set(map(_without_wrappers, self._names))
+        for name, stored in new.stored_names.items():
+            if OPTIONAL_PART.match(name) and _without_wrappers(name) not in known:
+                raise CheckpointError(f"the model has no tensor {stored:.200}")
 
     def _open(self, update: Update) -> NewTensors:
         if update.folder is None:
@@ -85,6 +100,13 @@ class Updater:
         return self._modules.get(_without_wrappers(module), module) + dot + part
 
     @cached_property
+    def _names(self) -> list[str]:
+        """The tensors that the model has read, or that its files hold."""
+        journal = self._journal
+        matrices = (f"{module}.{part}" for module in journal.kinds for part in ("weight", "bias"))
+        return [*matrices, *journal.arrays, *self._loaded.stored_names]
+
+    @cached_property
     def _modules(self) -> dict[str, str]:
         """The loaded modules, by their names without wrappers."""
         parents = (name.rpartition(".")[0] for name in self._journal.arrays)
@@ -93,7 +115,7 @@ class Updater:
     @cached_property
     def _spellings(self) -> list[tuple[str, str]]:
         """Those of which the loaded model has only the second."""
-        names = " ".join(f"{module}.weight" for module in self._journal.kinds)
+        names = " ".join(self._names)
         return [(a, b) for a, b in _SPELLINGS.items() if b in names and a not in names]
 
     def _rebuild(self, new: NewTensors, *, writes: bool) -> None:

@@ -28,9 +28,9 @@ class CudaSampling(SamplingOps):
         gpu, (rows, vocab) = self.gpu, logits.shape
         chunks = blocks(vocab, _CHUNK)
         grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.floats, state.ints)
-        scores, peaks, cutoffs, finite = self._filter(logits, req_indices, state)
         winners = gpu.empty(rows, chunks, dtype=torch.int64)
         tokens = gpu.empty(rows, dtype=torch.int32)
+        scores, peaks, cutoffs, finite = self._filter(logits, req_indices, state)
         gpu.launch(
             sampling.draw, grid, scores, peaks, cutoffs, winners, req_indices, positions, *settings,
             vocab, _CHUNK, padded, num_warps=8,
