@@ -60,7 +60,7 @@ class Runner:
         # Latent attention chooses its kernel for each prompt, by lengths that a recording lacks.
         self._records_prompts = not any(cache.spec.is_latent for cache in scope.caches)
         self.page_tables = PageTables(ops, capacity)
-        self.images = vision and ImageRunner(vision, self.page_tables)
+        self.images = ImageRunner(vision, self.page_tables) if vision else None
         self.state_pages = StatePages(ops, scope.caches, capacity)
         self.adapters = AdapterSlots(ops, scope.adapters, capacity)
         self.graphs = GraphRunner(
