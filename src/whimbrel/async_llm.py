@@ -66,7 +66,7 @@ class AsyncLLM(BaseLLM):
                 if request.is_aborted:
                     request.handle.cancel()
                 async for deltas in request.handle:
-                    if deltas and job.open:
+                    if deltas and job.open and not request.is_aborted:
                         yield builder.build(finished=False)
         finally:
             del self._open[request_id]
