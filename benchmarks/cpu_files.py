@@ -63,7 +63,7 @@ def _quantize(source: Path, kind: str, target: Path) -> None:
     import llama_cpp
 
     options = llama_cpp.llama_model_quantize_default_params()
-    mix = "Q4_K_S" if kind == "q4_k" else kind.upper()
+    mix = f"{kind.upper()}_S" if kind in ("q3_k", "q4_k", "q5_k") else kind.upper()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}")
     options.pure = kind != "q4_k_m"
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)) != 0:

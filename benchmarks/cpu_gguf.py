@@ -3,14 +3,14 @@
     pip install llama-cpp-python    # compiles llama.cpp for this CPU
     python benchmarks/cpu_gguf.py [TYPE ...] [--ik FOLDER]
 
-A file is the first layers of SmolLM2-1.7B and its tied head, with every matrix in the one type.
-The IQ types take an hour to quantise, so llama.cpp quantises only each matrix's first rows, and
-those are repeated. Logprobs are checked against llama.cpp's. Each engine keeps its best run.
+A file is SmolLM2-1.7B with every matrix in the one type, from llama.cpp's quantiser. That takes an
+hour for each of IQ1 to IQ3, and cannot make such a file in FP4. So those, and the ternary types,
+get a sample: the first layers and the tied head, with each matrix's first rows repeated. Logprobs
+are checked against llama.cpp's. Each engine keeps its best run.
 """
 
 import argparse
 import ctypes
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ import llama_cpp
 import numpy as np
 from cpu import MODELS
 from cpu_engines import IkLlamaCpp, LlamaCpp, Whimbrel, Work
-from cpu_files import CACHE, add_tensor, export
+from cpu_files import CACHE, add_tensor, export, gguf_file
 
 from whimbrel import LLM, SamplingParams
 from whimbrel.checkpoint.folder import FolderCheckpoint
@@ -28,13 +28,15 @@ from whimbrel.checkpoint.gguf.lattices import LATTICES
 from whimbrel.checkpoint.hub import locate
 from whimbrel.core.host import usable_cores
 
-LAYERS = 6
-REAL_ROWS = 64
+MODEL = MODELS["1.7b"]
 TYPES = [kind.name for kind in (*LAYOUTS, *LATTICES)]
-NOT_IN_IK = ("TQ1_0", "TQ2_0", "NVFP4")
+SAMPLED = [*(kind.name for kind in LATTICES), "TQ2_0", "MXFP4", "NVFP4"]
+SAMPLE_LAYERS, SAMPLE_ROWS = 6, 64
+WITH_IK = ("Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
 WORK = Work("prefill", 1, 256, 0), Work("decode", 1, 16, 48)
 # Of the logprobs' spread. Each engine rounds activations its own way; wrong weights give over 1.
-TOLERANCE = 0.4
+# In a sample, equal rows make equal errors, which add up where a real model's would cancel.
+TOLERANCE, SAMPLE_TOLERANCE = 0.1, 0.4
 
 
 def quantize(values: np.ndarray, kind: gguf.GGMLQuantizationType) -> np.ndarray:
@@ -55,11 +57,22 @@ def add_repeated(kind: str, writer: gguf.GGUFWriter, name: str, values: np.ndarr
     stored, saved = gguf.GGMLQuantizationType[kind], CACHE / "rows" / f"{kind}-{name}.npy"
     if not saved.exists():
         saved.parent.mkdir(parents=True, exist_ok=True)
-        np.save(saved, quantize(values[:REAL_ROWS], stored))
-    writer.add_tensor(name, np.tile(np.load(saved), (len(values) // REAL_ROWS, 1)), None, stored)
+        np.save(saved, quantize(values[:SAMPLE_ROWS], stored))
+    writer.add_tensor(name, np.tile(np.load(saved), (len(values) // SAMPLE_ROWS, 1)), None, stored)
 
 
-def check(llm: LLM, peer: LlamaCpp) -> float:
+def file_of(kind: str) -> Path:
+    if kind not in SAMPLED:
+        return gguf_file(MODEL, kind.lower())
+    if not (path := CACHE / f"sample-{kind}.gguf").exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(".part")
+        export(FolderCheckpoint(locate(MODEL)), draft, partial(add_repeated, kind), SAMPLE_LAYERS)
+        draft.rename(path)
+    return path
+
+
+def check(llm: LLM, peer: LlamaCpp, tolerance: float) -> float:
     """Compare the logprobs of a prompt and a reply, and return their relative difference."""
     prompt = np.random.default_rng(0).integers(40_000, size=40).tolist()
     params = SamplingParams(max_tokens=8, ignore_eos=True, seed=0, logprobs=0, prompt_logprobs=0)
@@ -70,26 +83,29 @@ def check(llm: LLM, peer: LlamaCpp) -> float:
     logits = peer.logits(tokens[:-1])
     theirs = logits[np.arange(len(logits)), tokens[1:]] - np.logaddexp.reduce(logits, axis=1)
     difference = float(np.sqrt(np.mean((ours - theirs) ** 2)) / theirs.std())
-    if not difference < TOLERANCE:
+    if not difference < tolerance:
         raise RuntimeError(f"logprobs differ from llama.cpp's by {difference:.2f} of their spread")
     return difference
 
 
-def measure(kind: str, path: Path, options: argparse.Namespace) -> list[str]:
+def measure(kind: str, options: argparse.Namespace) -> list[str]:
     """The cells of one row of the table."""
+    path = file_of(kind)
     ours = Whimbrel(str(path), None, options.threads)
-    peer = LlamaCpp(path, LlamaCpp.FLAGS[0], options)
-    engines = [ours, peer]
-    if options.ik and kind not in NOT_IN_IK:
+    peers = [LlamaCpp(path, flags, options) for flags in LlamaCpp.FLAGS]
+    engines = [ours, *peers]
+    if options.ik and kind in WITH_IK:
         engines += [IkLlamaCpp(path, flags, options) for flags in IkLlamaCpp.FLAGS]
-    difference = check(ours.llm, peer)
+    difference = check(ours.llm, peers[0], SAMPLE_TOLERANCE if kind in SAMPLED else TOLERANCE)
     cells = [kind, f"{ours.llm._engine.ops.packer.nbytes / path.stat().st_size:.2f}"]
     for work in WORK:
         runs = [[engine.time(work) for engine in engines] for _ in range(options.runs)]
-        rate, llama, *ik = np.max(runs, axis=0)
+        rate, *others = np.max(runs, axis=0)
+        llama, ik = max(others[: len(peers)]), others[len(peers) :]
         cells += [f"{rate:,.0f}", f"{rate / llama:.2f}", f"{rate / max(ik):.2f}" if ik else ""]
     ours.llm.close()
-    peer.close()
+    for peer in peers:
+        peer.close()
     return [*cells, f"{difference:.3f}"]
 
 
@@ -104,14 +120,10 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.types) - set(TYPES):
         parser.error(f"no such type: {', '.join(sorted(unknown))}")
-    checkpoint = FolderCheckpoint(locate(MODELS["1.7b"]))
     peers = "× llama.cpp | × ik_llama.cpp"
     print(f"| Type | Memory ÷ file | Prefill | {peers} | Decode | {peers} | Difference |")
     for kind in options.types or TYPES:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "model.gguf"
-            export(checkpoint, path, partial(add_repeated, kind), LAYERS)
-            print(f"| {' | '.join(measure(kind, path, options))} |", flush=True)
+        print(f"| {' | '.join(measure(kind, options))} |", flush=True)
 
 
 if __name__ == "__main__":
