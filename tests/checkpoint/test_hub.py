@@ -19,7 +19,7 @@ from transformers import WhisperConfig
 from tests.support.engine import open_engine
 from tests.support.gguf_file import gguf_checkpoint, split_gguf
 from tests.support.tiny import edit_config, save, tiny_model
-from whimbrel import LLM
+from whimbrel import LLM, cli
 from whimbrel.checkpoint import Source, open_adapter, open_checkpoint, open_config
 from whimbrel.checkpoint.hub import locate
 from whimbrel.core.errors import CheckpointError, SettingsError
@@ -426,3 +426,51 @@ def test_a_repository_that_is_only_an_adapter(hub, tmp_path, monkeypatch):
     adapted_query = open_checkpoint(NAME).matrix("model.layers.0.self_attn.q_proj", 64, 64)
     plain_query = open_checkpoint(str(base)).matrix("model.layers.0.self_attn.q_proj", 64, 64)
     assert (adapted_query.values != plain_query.values).any()
+
+
+def command(capsys, *words):
+    cli.run(cli.parse(words))
+    return capsys.readouterr().out
+
+
+def listed(capsys):
+    return [line.split()[0] for line in command(capsys, "list").splitlines()[1:]]
+
+
+def test_pull_list_and_rm(hub, capsys):
+    assert listed(capsys) == []
+    assert command(capsys, "pull", NAME) == f"{hub.snapshot}\n"
+    assert files_in(hub.snapshot) == hub.wanted
+    hub.trouble = [500]  # unlike other commands, it asks the hub even about a whole copy
+    with pytest.raises(CheckpointError, match="could not download"):
+        command(capsys, "pull", NAME)
+
+    # These have the same commit.
+    kept = ["datasets--someone--tiny", *(f"models--fork{n}--tiny" for n in range(8))]
+    for name in kept:
+        shutil.copytree(hub.snapshot.parents[1], hub.cache / name, symlinks=True)
+    assert listed(capsys) == [*(f"fork{n}/tiny" for n in range(8)), NAME]
+    before = files_in(hub.cache)
+    for wrong in "someone/tin", "tiny", f"{NAME}:Q8_0", str(hub.snapshot), "..":
+        with pytest.raises(CheckpointError):
+            command(capsys, "rm", wrong)
+    assert files_in(hub.cache) == before
+    command(capsys, "rm", NAME)
+    assert files_in(hub.cache) == {it for it in before if not it.startswith("models--someone")}
+
+
+def test_rm_takes_one_gguf_model_and_no_file_of_the_users(hub, capsys, tmp_path):
+    split = [f"Q8_0/tiny-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    for name in (*split, "tiny-Q4_0.gguf"):
+        (hub.repository / name).parent.mkdir(exist_ok=True)
+        (hub.repository / name).write_text(name)
+    hub.fetch([*split, "tiny-Q4_0.gguf"])
+    (mine := tmp_path / "mine.gguf").write_text("mine")
+    (hub.snapshot / "tiny-F16.gguf").symlink_to(mine)
+    with pytest.raises(CheckpointError, match="could be any of"):
+        command(capsys, "rm", NAME)
+    command(capsys, "rm", f"{NAME}:q8_0")
+    command(capsys, "rm", f"{NAME}/tiny-F16.gguf")
+    assert listed(capsys) == [f"{NAME}/tiny-Q4_0.gguf"] and mine.read_text() == "mine"
+    blobs = (hub.snapshot.parents[1] / "blobs").iterdir()
+    assert [blob.read_text() for blob in blobs] == ["tiny-Q4_0.gguf"]

@@ -48,6 +48,21 @@ GOOD = {
         "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}]}],
         "tool_choice": "required",
     },
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "Hi", "images": []},
+            {
+                "role": "assistant",
+                "thinking": "Hm",
+                "tool_calls": [{"function": {"name": "f", "arguments": {"a": "b"}}}],
+            },
+            {"role": "tool", "tool_name": "f", "content": "Hi"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "options": {"seed": 1, "top_k": 1, "stop": ["a"], "repeat_last_n": 0},
+        "think": False,
+        "keep_alive": "5m",
+    },
     "/v1/messages": {
         "system": TEXT,
         "messages": [
@@ -89,6 +104,8 @@ def test_any_value_in_any_place(babbler, path):
     limit = {"/tokenize": {}, "/v1/responses": {"max_output_tokens": 12}}.get(
         path, {"max_tokens": 12}
     )
+    if path == "/api/chat":  # whose limit is among the options that are changed
+        limit = {"logit_bias": {"257": 100}}  # the end token
     assert babbler.call(path, GOOD[path] | limit).status == 200
     rng = random.Random(0)
     for place in places(GOOD[path]):

@@ -57,6 +57,12 @@ def test_every_api_gives_the_same_answer(server, expected):
     assert message.content[0].text == expected
     assert server.anthropic.messages.count_tokens(**body).input_tokens == reply.usage.prompt_tokens
 
+    fields = {"options": {"temperature": 0, "num_predict": 16}}
+    asked = {"role": "user", "content": "Which?", "images": [encoded(WIDE), encoded(TALL)]}
+    assert server.ollama.chat("m", [asked], **fields).message.content == expected
+    generated = server.ollama.generate("m", "Which?", images=asked["images"], **fields)
+    assert generated.response == expected and "vision" in server.ollama.show("m").capabilities
+
 
 def test_images_follow_their_tool_results_into_the_order_of_the_calls(server):
     calls = [

@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.serving import serving
+from tests.support.serving import serving, serving_several
 from tests.support.vision import encoded, picture
 
 pytestmark = pytest.mark.slow
@@ -56,6 +56,19 @@ def test_a_conversation_with_its_figures(page, smol):
     assert len(page.locator("#line").get_attribute("points").split()) > 1
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".turn")).to_have_count(0)
+
+
+def test_a_conversation_keeps_the_model_that_was_picked(page, babbler_folder):
+    with serving_several({"a": babbler_folder, "<b>": babbler_folder}) as server:
+        page.goto(server.url)
+        page.get_by_label("Model").select_option("<b>")
+        page.get_by_label("Max tokens").fill("3")
+        page.get_by_label("Temperature").fill("0")
+        say(page, "Hi")
+        expect(page.locator(".note")).to_have_text("Cut at the length limit.")
+        assert [each.model for each in server.ollama.ps().models] == ["<b>"]
+        page.reload()
+        expect(page.get_by_label("Model")).to_have_value("<b>")
 
 
 def test_html_stays_text_and_reasoning_stands_apart(page, actor):

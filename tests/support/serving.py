@@ -51,7 +51,7 @@ class Server:
         until(lambda: _READY.search(self.log) or process.poll() is not None)
         assert process.poll() is None, self.log
         self.url = _READY.search(self.log)[1]
-        (self.engine_pid,) = children(process.pid)
+        self.engine_pid = next(iter(children(process.pid)), None)  # of a server of one model
 
     @property
     def log(self):
@@ -73,6 +73,16 @@ class Server:
         options = {"api_key": "none", "max_retries": 0, "timeout": PATIENCE}
         return anthropic.Anthropic(base_url=self.url, http_client=direct, **options)
 
+    @cached_property
+    def ollama(self):
+        return self.ollama_with()
+
+    def ollama_with(self, **options):
+        import ollama
+
+        direct = {"trust_env": False, "follow_redirects": False}
+        return ollama.Client(self.url, timeout=PATIENCE, **direct, **options)
+
     def send(self, path, body=None, headers=None, method=None):
         """Send a request, and return the connection. Bytes or their iterator go as they are."""
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
@@ -92,10 +102,11 @@ class Server:
         assert reply.status == 200, reply.data
         return json.loads(reply.data)
 
-    def metric(self, name):
-        """Return a metric's value, summed over its labels."""
+    def metric(self, name, **labels):
+        """Return a metric's value, summed over the samples that have these labels."""
         families = text_string_to_metric_families(self.call("/metrics").data.decode())
         samples = [sample for family in families for sample in family.samples]
+        samples = [sample for sample in samples if sample.labels.items() >= labels.items()]
         return sum(sample.value for sample in samples if sample.name == f"whimbrel_{name}")
 
     def wait_until_idle(self):
@@ -103,10 +114,19 @@ class Server:
         until(lambda: not any(map(self.metric, gauges)))
 
 
-@contextmanager
 def serving(model, *flags, **environment):
     """A server on a free port, whose model is named `m`."""
-    command = [*COMMAND, "serve", str(model), "--port=0", "--served-model-name=m", *map(str, flags)]
+    return _serving([model, "--served-model-name=m", *flags], environment)
+
+
+def serving_several(models, *flags):
+    """A server on a free port, for models by their names."""
+    return _serving([*models.values(), "--threads=1", *flags, "--served-model-name", *models], {})
+
+
+@contextmanager
+def _serving(words, environment):
+    command = [*COMMAND, "serve", "--port=0", *map(str, words)]
     with tempfile.NamedTemporaryFile() as log:
         options = {"stderr": log, "env": os.environ | environment, "start_new_session": True}
         with subprocess.Popen(command, **options) as process:

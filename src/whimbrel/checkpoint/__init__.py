@@ -8,7 +8,7 @@ from whimbrel.checkpoint.adapter import PeftAdapter
 from whimbrel.checkpoint.base import Checkpoint
 from whimbrel.checkpoint.dummy import DummyCheckpoint
 from whimbrel.checkpoint.folder import FolderCheckpoint
-from whimbrel.checkpoint.hub import Preview, locate, preview
+from whimbrel.checkpoint.hub import Preview, locate, preview, pull
 from whimbrel.checkpoint.merged import MergedCheckpoint, find_base
 from whimbrel.checkpoint.overrides import overridden
 from whimbrel.checkpoint.shapes import ShapeCheckpoint
@@ -21,7 +21,14 @@ from whimbrel.core.errors import CheckpointError, SettingsError
 from whimbrel.core.extras import require_extra
 from whimbrel.core.settings import LoadFormat
 
-__all__ = ["Checkpoint", "Source", "open_adapter", "open_checkpoint", "open_config"]
+__all__ = [
+    "Checkpoint",
+    "Source",
+    "open_adapter",
+    "open_checkpoint",
+    "open_config",
+    "pull_checkpoint",
+]
 
 
 def open_checkpoint(
@@ -79,6 +86,18 @@ def open_checkpoint(
 def open_config(model: str, source: Source = Checkpoint.source) -> Checkpoint:
     """Open a model for its config and its shapes, downloading neither weights nor a tokenizer."""
     return _open_shapes(preview(model, source), source)
+
+
+def pull_checkpoint(model: str, source: Source, check: Callable[[Checkpoint], object]) -> Path:
+    """Download the newest copy of a model, unless its format or `check` refuses its shapes."""
+
+    def check_shapes(found: Preview) -> None:
+        (shapes := _open_shapes(found, source)).check_format()
+        check(shapes)
+
+    if holds_adapter(path := pull(model, source, check_shapes)):
+        find_base(path, source, locate)
+    return path
 
 
 def open_adapter(name: str, source: Source = Checkpoint.source) -> PeftAdapter:

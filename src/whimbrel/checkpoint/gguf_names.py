@@ -26,15 +26,20 @@ def model_files(names: Collection[str]) -> list[str]:
     )
 
 
+def tagged(names: Collection[str], tag: str) -> list[str]:
+    """Return the names that have a tag such as Q4_K_M, in any letter case."""
+    pattern = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
+    return list(filter(pattern.search, names))
+
+
 def choose_files(repository: str, names: Collection[str], wanted: str | None) -> list[str]:
     """Return the parts of the model that a tag or a path selects, as llama.cpp would."""
     if wanted and wanted.endswith(".gguf") and wanted in names:
         return part_names(wanted)
     models = model_files(names)
     for tag in [wanted] if wanted else _USUAL_TAGS:
-        pattern = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
-        if found := next(filter(pattern.search, models), None):
-            return part_names(found)
+        if found := tagged(models, tag):
+            return part_names(found[0])
     if wanted or not models:
         others = f"; it has {', '.join(models):.2000}" if models else ""
         raise CheckpointError(f"{repository!r} has no GGUF file for {wanted!r}{others}")

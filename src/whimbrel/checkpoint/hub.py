@@ -81,6 +81,13 @@ def preview(model: str, source: Source) -> Preview:
     return _local(model, source) or _Repository(model, source, "config", False).snapshot(None)
 
 
+def pull(model: str, source: Source, check: Callable[[Preview], object]) -> Path:
+    """Download what the hub has now for a model, whatever the cache holds."""
+    path = _Repository(model, source, "model", True).newest(check)
+    assert isinstance(path, Path)
+    return path
+
+
 def _local(model: str, source: Source) -> Path | None:
     try:
         if not (model and (path := Path(model).expanduser()).exists()):
@@ -125,6 +132,9 @@ class _Repository:
             if missing := [it for it in self._missing(cached, listing) if it not in _IMAGE_FILES]:
                 raise CheckpointError(f"{error}; its cached copy lacks {missing[0]}") from error
             return self._model_in(cached, listing)
+
+    def newest(self, check: Callable[[Preview], object]) -> Preview:
+        return self._download(*self._ask(), check)
 
     def _cached_snapshot(self) -> Path | None:
         with suppress(OSError, ValueError):

@@ -31,6 +31,9 @@ _COMMANDS = {  # with an example of each one's arguments
     "quantize": f"{_MODEL} qwen3-awq",
     "transcribe": "openai/whisper-tiny talk.wav --response-format srt",
     "embed": "sentence-transformers/all-MiniLM-L6-v2 lines.txt -o vectors.npy",
+    "pull": _MODEL,
+    "list": "",
+    "rm": _MODEL,
     "info": "",
 }
 

@@ -29,9 +29,10 @@ def run(args: Namespace) -> None:
     """Answer an OpenAI batch file. Running it again resumes where it stopped."""
     import asyncio
 
+    from whimbrel.frontend.process_client import ProcessClient
     from whimbrel.loader.support import open_model
     from whimbrel.server.batch import Origin, Output, answer_lines, read_lines
-    from whimbrel.server.service import open_service
+    from whimbrel.server.service import Shared, open_service
 
     settings, template = options.engine_settings(args), options.read_template(args.chat_template)
     model, names = args.model, options.served_names(args)
@@ -51,7 +52,7 @@ def run(args: Namespace) -> None:
         output.repair()
         if missing:
             with (
-                open_service(model, settings, names, template) as service,
+                open_service(ProcessClient(model, settings), names, template, Shared()) as service,
                 progress("requests", len(lines), done) as advance,
             ):
                 checkpoint.check_unchanged()  # or rows would be stamped with another model

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from whimbrel.cli import options
 from whimbrel.cli.parser import in_range
-from whimbrel.cli.terminal import note
+from whimbrel.cli.terminal import byte_size, note
 from whimbrel.core.settings import EngineSettings
 
 _MEAN_SHARE = 0.1  # of the tolerance; a fault that is small but everywhere shows in the mean
@@ -46,7 +46,7 @@ def _check_config(model: str, settings: EngineSettings) -> None:
     least = needs.weights + needs.per_request
     whole = least + needs.per_token * needs.context
     each = f" on each of {settings.tp} ranks" if settings.tp > 1 else ""
-    fixed = f", and {_size(needs.per_request)} for each request" if needs.per_request else ""
+    fixed = f", and {byte_size(needs.per_request)} for each request" if needs.per_request else ""
     if free < least:
         verdict = "which is too little"
     elif free < whole:
@@ -54,15 +54,10 @@ def _check_config(model: str, settings: EngineSettings) -> None:
     else:
         verdict = "which is enough" + " for one rank" * (settings.tp > 1)
     print(f"supported: {checkpoint.config['model_type']}")
-    print(f"weights: at least {_size(needs.weights)}{each}")
-    print(f"cache: {_size(needs.per_token)} for each token{fixed}")
-    print(f"total: at least {_size(whole)}{each}, with one request of {needs.context} tokens")
-    print(f"free: {_size(free)} ({ops.description}), {verdict}")
-
-
-def _size(count: int) -> str:
-    power = 1 + (count >= 2**20) + (count >= 2**30)
-    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB"
+    print(f"weights: at least {byte_size(needs.weights)}{each}")
+    print(f"cache: {byte_size(needs.per_token)} for each token{fixed}")
+    print(f"total: at least {byte_size(whole)}{each}, with one request of {needs.context} tokens")
+    print(f"free: {byte_size(free)} ({ops.description}), {verdict}")
 
 
 def _check_logprobs(model: str, settings: EngineSettings, tolerance: float | None) -> None:

@@ -25,6 +25,11 @@ def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
 
 
+def add_download_dir(parser: ArgumentParser) -> None:
+    meaning = "The cache for downloads. Default: Hugging Face's, HF_HUB_CACHE."
+    parser.add_argument("--download-dir", metavar="DIR", help=meaning)
+
+
 def add_chat_template(parser: ArgumentParser) -> None:
     meaning = "A Jinja or JSON file to use as the template, or the template's own text."
     parser.add_argument("--chat-template", metavar="FILE", help=meaning)

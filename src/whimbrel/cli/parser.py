@@ -44,7 +44,9 @@ class Parser(argparse.ArgumentParser):
         except WhimbrelError as error:
             self.error(str(error))
         flags = [name if value is None else f"{name}={value}" for name, value in named]
-        surplus = len(bare) - sum(not action.option_strings for action in self._actions)
+        surplus = len(bare) - sum(
+            not action.option_strings and action.nargs != "*" for action in self._actions
+        )
         positionals: list[str] = []
         more_values: list[tuple[str, str]] = []
         for word, dest in bare:

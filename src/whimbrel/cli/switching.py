@@ -1,6 +1,7 @@
 """Lets `serve` read the command lines and config files of vLLM, SGLang and llama-server."""
 
 import json
+import os
 import re
 import textwrap
 from contextlib import suppress
@@ -76,10 +77,17 @@ def _rewrite(parser: Parser, line: Line) -> Line:
     parser.set_defaults(notes=notes)
     ours = [_as_flag(parser, *pair) for pair in keywords.items() if pair[1] is not None]
     bare = [*line.bare, *((model, None) for model in models[-1:])]
-    if "--api-key" in dict(kept) and sum(dest is None for _, dest in bare) > 1:
-        # vLLM takes several keys, and the usual error would quote the second.
-        raise SettingsError("there is a word too many: give one MODEL, and --api-key one key")
+    words = [word for word, dest in bare if dest is None]
+    if "--api-key" in dict(kept) and len(words) > 1 and not all(map(_looks_like_model, words)):
+        # vLLM takes several keys, and the second must be neither quoted nor sent to the hub.
+        raise SettingsError("a word is neither OWNER/NAME nor a path: give --api-key one key")
+    if models and len(words) > 1:
+        raise SettingsError("give the model either as MODEL or with --model")
     return Line(ours + kept, bare)
+
+
+def _looks_like_model(word: str) -> bool:
+    return os.path.lexists(word) or bool(re.fullmatch(r"(https://)?[\w.~-]+/[\w./:-]+", word))
 
 
 def _record(given: Keywords, name: str, text: str | None) -> None:

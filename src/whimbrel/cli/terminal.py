@@ -53,3 +53,8 @@ def progress(unit: str, total: int, done: int = 0) -> Iterator[Callable[[], None
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
         task = bar.add_task(unit, total=total, completed=done)
         yield lambda: bar.advance(task)
+
+
+def byte_size(count: int) -> str:
+    power = 1 + (count >= 2**20) + (count >= 2**30)
+    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB"

@@ -145,6 +145,7 @@ class Limits:
     generates: bool = True
     pools: bool = False  # whether the model embeds or scores
     adapters: AdapterLimits | None = None  # if the model takes LoRA adapters
+    on_gpu: bool = False
 
     def check_task(self, *, pools: bool) -> None:
         """Raise `RequestError` unless the model does this kind of work."""

@@ -12,6 +12,7 @@ from whimbrel.core.errors import naming_prompt
 from whimbrel.core.grammar import Grammar
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.frontend.adapters import AdapterRegistry
+from whimbrel.frontend.card import ModelCard
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.generation import AnyPrompt, Generation
 from whimbrel.frontend.handle import Handle
@@ -53,6 +54,7 @@ class Frontend:
             tokenizer = self.processor.tokenizer if self.processor.has_tokenizer else None
             self.processor.images.open(checkpoint, tokenizer, client.limits.image_refusal)
             self.adapters.start()
+            self.card = ModelCard.of(checkpoint, self.processor, client.limits)
         except BaseException:
             client.close()
             raise

@@ -38,6 +38,7 @@ class ProcessClient(EngineClient, asyncio.Protocol):
         self.on_death: Callable[[], object] = lambda: None
         self._unpacker = Unpacker(Event)
         self.bytes_received = 0
+        self.is_launched = False
 
     def launch(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -49,6 +50,7 @@ class ProcessClient(EngineClient, asyncio.Protocol):
                 start_new_session=True,  # Ctrl-C is for the server, which ends the engine in turn
             )
         self._socket.sendall(pack(Start(self.model, self.settings, LogSettings.current())))
+        self.is_launched = True
 
     def start(self, checkpoint: Checkpoint, processor: InputProcessor) -> None:
         with suppress(ConnectionError):  # if it has failed already, its reason is still to be read

@@ -128,6 +128,17 @@ class InputProcessor:
         return [*usual, *prompt.end_tokens]
 
     @property
+    def template(self) -> str:
+        """The source of the chat template. Empty if there is none."""
+        return self._sources.get("default", "")
+
+    @property
+    def can_reason(self) -> bool:
+        with suppress(RequestError, CheckpointError):  # a chat reports these
+            return self._chat_format(tools=False).can_reason
+        return False
+
+    @property
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
 

@@ -22,7 +22,7 @@ from whimbrel.layers.scope import Scope
 from whimbrel.loader.device import Memory
 from whimbrel.ops.weights import BlockFp8, Dense, Weight
 
-_OVERHEAD = 1.15  # of scales and packing, over `least_bytes`
+OVERHEAD = 1.15  # of scales and packing, over `least_bytes`
 _MOST_GROWTH = 3  # of `least_bytes` over the files: a GPU holds IQ1's 1.6 bits in 4
 
 
@@ -44,7 +44,7 @@ def check_within(
         return
 
     def fits(size: int) -> bool:
-        return _OVERHEAD * size <= memory.size
+        return OVERHEAD * size <= memory.size
 
     remedies = ["no --speculative"] if draft and fits(needed - draft) else []
     schemes: tuple[Quantization, ...] = "int8", "int4"
@@ -54,7 +54,7 @@ def check_within(
             break
     if memory.is_gpu and fits(weigh(scope, offloaded=True) + draft):
         remedies.append("--cpu-experts")
-    shares = _OVERHEAD * scope.ranks.world.place.size * needed / max(memory.size, 1)
+    shares = OVERHEAD * scope.ranks.world.place.size * needed / max(memory.size, 1)
     ranks = 2 ** math.ceil(math.log2(shares))
     remedies.append(f"--tp {ranks} over as many {'GPUs' if memory.is_gpu else 'hosts'}")
     raise SettingsError(

@@ -88,5 +88,5 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     snapshots = settings.prefix_cache and "state" in runner.page_tables
     limits = Limits(capacity.context, config.vocab_size, model.encoder_input_bytes, snapshots)
     limits = replace(limits, generates=not config.pools, pools=PIPELINE in checkpoint.config)
-    limits = replace(limits, adapters=scope.adapters.limits(ops))
+    limits = replace(limits, adapters=scope.adapters.limits(ops), on_gpu=ops.name == "cuda")
     return Loaded(runner, speculator, replace(limits, image_refusal=images.refusal), scope)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from importlib import metadata
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -19,41 +18,46 @@ from whimbrel.core.errors import WhimbrelError
 from whimbrel.server import openapi, page
 from whimbrel.server.admission import Reservations
 from whimbrel.server.api import ADAPTERS, lora, tokens, training
+from whimbrel.server.api.ollama import routes as ollama
 from whimbrel.server.api.transcriptions import transcribe
 from whimbrel.server.errors import ApiError
-from whimbrel.server.exchange import GenerationRoute, error_response, json_response, with_body
+from whimbrel.server.exchange import GenerationRoute, JsonBody, error_response, json_response
 from whimbrel.server.guard import KeyGuard, OriginGuard
+from whimbrel.server.models import Models, ServedModel
 from whimbrel.server.request_ids import HEADERS, RequestIds
 from whimbrel.server.service import Service
 from whimbrel.text.chat import Json
-from whimbrel.text.generation_defaults import interactive_defaults
 
 
-def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> ASGIApp:
-    model_entry = {
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "whimbrel",
-        "max_model_len": service.engine.limits.context,
-        "reads_images": service.processor.images.is_on,
-        "interactive_defaults": interactive_defaults(service.processor.defaults),  # for the page
-    }
+def build_app(models: Models, api_key: str | None, origins: Sequence[str]) -> ASGIApp:
+    created = int(time.time())
 
-    def describe(name: str) -> Json:
-        adapter = service.frontend.adapters.named.get(name)
-        origin = {"root": adapter.path, "parent": service.name} if adapter else {}
-        return {"id": name, **model_entry, **origin}
+    def describe(model: ServedModel, name: str) -> Json:
+        entry = {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "whimbrel",
+            "max_model_len": model.card.context,
+            "capabilities": model.card.capabilities,
+            "reads_images": "vision" in model.card.capabilities,
+            "interactive_defaults": model.card.interactive_defaults,  # for the page
+        }
+        if name in model.names:
+            return entry
+        adapter = models.only.frontend.adapters.named[name]
+        return entry | {"root": adapter.path, "parent": model.names[0]}
 
-    async def models(_: Request) -> Response:
-        names = *service.names, *service.frontend.adapters.named
-        return json_response({"object": "list", "data": [describe(name) for name in names]})
+    async def all_models(_: Request) -> Response:
+        data = [describe(each, name) for each in models.served for name in models.names_of(each)]
+        return json_response({"object": "list", "data": data})
 
-    async def model(request: Request) -> Response:
-        service.find_adapter(name := request.path_params["name"])
-        return json_response(describe(name or service.name))
+    async def one_model(request: Request) -> Response:
+        model = models.find(name := request.path_params["name"])
+        return json_response(describe(model, name or model.names[0]))
 
     async def health(_: Request) -> Response:
-        if problem := service.health.problem:
+        if problem := models.problem:
             raise ApiError(503, problem)
         return json_response({"status": "ok"})
 
@@ -61,11 +65,12 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
         return json_response({"version": metadata.version("whimbrel")})
 
     async def reset_prefix_cache(_: Request) -> Response:
-        service.frontend.reset_prefix_cache()
+        for resident in models.residents():
+            resident.service.frontend.reset_prefix_cache()
         return json_response({"success": True})
 
     async def metrics(_: Request) -> Response:
-        return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(models.metrics), media_type=CONTENT_TYPE_LATEST)
 
     async def chat_page(_: Request) -> Response:
         html, policy = page.assemble()
@@ -76,21 +81,22 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
 
     routes = [
         *(
-            Route(path, GenerationRoute(service, it), methods=["POST"])
+            Route(path, GenerationRoute(models, it), methods=["POST"])
             for path, it in ADAPTERS.items()
         ),
-        *(Route(path, _tokenizing(service, path), methods=["POST"]) for path in tokens.ROUTES),
-        Route("/v1/audio/transcriptions", partial(transcribe, service), methods=["POST"]),
+        *(Route(path, _tokenizing(models, path), methods=["POST"]) for path in tokens.ROUTES),
+        Route("/v1/audio/transcriptions", partial(transcribe, models), methods=["POST"]),
         *(
-            Route(path, partial(answer, service), methods=["POST"])
+            Route(path, partial(_of_only_model, models, answer), methods=["POST"])
             for path, (_, answer) in lora.ROUTES.items()
         ),
         *(
-            Route(path, partial(answer, service), methods=[method])
+            Route(path, partial(_of_only_model, models, answer), methods=[method])
             for path, (method, answer) in training.ROUTES.items()
         ),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", model),
+        *ollama.routes(models),
+        Route("/v1/models", all_models),
+        Route("/v1/models/{name:path}", one_model),
         Route("/health", health),
         Route("/ping", health, methods=["GET", "POST"]),
         Route("/version", version),
@@ -101,26 +107,32 @@ def build_app(service: Service, api_key: str | None, origins: Sequence[str]) -> 
     ]
     errors = (ApiError, WhimbrelError, HTTPException)
     app: ASGIApp = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refuse))
-    app = Reservations(app, service.memory)
+    app = Reservations(app, models.shared.memory)
     app = OriginGuard(app, origins) if api_key is None else KeyGuard(app, api_key)
     if origins:  # outside the guard, since a browser's preflight carries no key
         app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=HEADERS)
     return RequestIds(app)
 
 
-def _tokenizing(service: Service, path: str) -> Callable[[Request], Awaitable[Response]]:
+def _tokenizing(models: Models, path: str) -> Callable[[Request], Awaitable[Response]]:
     body_type, answer = tokens.ROUTES[path]
 
-    def work(given: Any) -> Json:
-        body = body_type.read(given)
-        service.find_adapter(body.model)
-        return answer(service, body)
-
     async def endpoint(request: Request) -> Response:
-        reads_images = service.processor.images.is_on
-        return json_response(await with_body(request, work, may_block=reads_images))
+        body = await JsonBody.read(request)
+        async with models.using(models.find(body.model)) as service:
+            reply = await body.apply(
+                lambda given: answer(service, body_type.read(given)),
+                may_block=service.processor.images.is_on,
+            )
+        return json_response(reply)
 
     return endpoint
+
+
+async def _of_only_model(
+    models: Models, answer: Callable[[Service, Request], Awaitable[Response]], request: Request
+) -> Response:
+    return await answer(models.only, request)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -51,6 +51,8 @@ class ApiError(Exception):
         return cls(400, str(error), field, code)
 
     def shaped_for(self, path: str) -> Json:
+        if path.startswith("/api/"):
+            return {"error": self.message}
         detail = {"type": _TYPES.get(self.status, "invalid_request_error"), "message": self.message}
         if path.startswith("/v1/messages"):
             return {"type": "error", "error": detail}

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -22,8 +23,8 @@ from whimbrel.server.api.adapter import Adapter, BaseAdapter
 from whimbrel.server.body import check_size, decode_json
 from whimbrel.server.errors import ApiError
 from whimbrel.server.limits import MAX_LARGE_INPUTS
+from whimbrel.server.models import Models, ServedModel
 from whimbrel.server.response_store import hide_ids
-from whimbrel.server.service import Service
 
 T = TypeVar("T")
 
@@ -32,11 +33,7 @@ _LARGE_BODY = MIB  # these have threads of their own, so that others never wait 
 _large_body_threads = ThreadPoolExecutor(MAX_LARGE_INPUTS, "large-body")
 _LOGGED_PATH = 100  # characters
 _QUIET_SECONDS = 5  # then a keep-alive goes to a stream that is queued, or holds back a tool call
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 def json_response(value: Any, status: int = 200) -> Response:
@@ -70,18 +67,36 @@ async def read_body(request: Request) -> bytes:
         pieces.clear()  # a traceback may keep this frame until the collector comes
 
 
-async def with_body(request: Request, work: Callable[[Any], T], *, may_block: bool = False) -> T:
+async def with_body(request: Request, work: Callable[[Any], T]) -> T:
     """Call `work` on the request's JSON, off the event loop unless the body is small."""
-    data = await read_body(request)
+    return await (await JsonBody.read(request)).apply(work)
 
-    def parse_and_work() -> T:
-        return work(decode_json(data))
 
-    if len(data) <= _SMALL_BODY and not may_block:
-        return parse_and_work()
-    threads = _large_body_threads if len(data) > _LARGE_BODY else None
-    run = contextvars.copy_context().run
-    return await asyncio.get_running_loop().run_in_executor(threads, run, parse_and_work)
+@dataclass
+class JsonBody:
+    """A request's JSON, and the bytes that it had."""
+
+    value: Any
+    size: int
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        data = await read_body(request)
+        return cls(await cls(data, len(data)).apply(decode_json), len(data))
+
+    @property
+    def model(self) -> str | None:
+        """The model that it names. Any mistake in it is left to the route's own checks."""
+        name = self.value.get("model") if isinstance(self.value, dict) else None
+        return name if isinstance(name, str) else None
+
+    async def apply(self, work: Callable[[Any], T], *, may_block: bool = False) -> T:
+        """Call `work` on the value, off the event loop unless the body is small."""
+        if self.size <= _SMALL_BODY and not may_block:
+            return work(self.value)
+        threads = _large_body_threads if self.size > _LARGE_BODY else None
+        run = contextvars.copy_context().run
+        return await asyncio.get_running_loop().run_in_executor(threads, run, work, self.value)
 
 
 @contextmanager
@@ -101,28 +116,40 @@ def cancel_on_disconnect(handle: Handle, receive: Receive) -> Iterator[None]:
 class GenerationRoute:
     """The ASGI application of one route that runs a job."""
 
-    def __init__(self, service: Service, adapter_type: type[BaseAdapter[Any]]) -> None:
-        self._service, self._adapter_type = service, adapter_type
+    def __init__(self, models: Models, adapter_type: type[BaseAdapter[Any]]) -> None:
+        self._models, self._adapter_type = models, adapter_type
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrival = time.perf_counter()
         try:
-            adapter = await with_body(
-                Request(scope, receive),
-                lambda given: self._adapter_type(self._service, given, arrival),
-                may_block=self._service.processor.images.is_on,  # a short body can name large ones
-            )
-            response = await self._answer(adapter, receive, send)
-            _log_job(scope["path"], adapter.job)
+            response = await self._serve(scope, receive, send)
         except Exception as failure:
             response = error_response(ApiError.of(failure), scope["path"])
         if response:
             await response(scope, receive, send)
 
+    async def admit(self, body: JsonBody) -> tuple[ServedModel, float | None] | Response:
+        """The request's model with any `keep_alive`, or its reply if it needs no job."""
+        return self._models.find(body.model), None
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> Response | None:
+        arrival = time.perf_counter()
+        body = await JsonBody.read(Request(scope, receive))
+        if isinstance(admitted := await self.admit(body), Response):
+            return admitted
+        async with self._models.using(*admitted) as service:
+            adapter = await body.apply(
+                lambda given: self._adapter_type(service, given, arrival),
+                may_block=service.processor.images.is_on,  # a short body can name large ones
+            )
+            del body  # the adapter has what it needs of it
+            response = await self._answer(adapter, receive, send)
+        _log_job(scope["path"], adapter.job)
+        return response
+
     async def _answer(
         self, adapter: BaseAdapter[Any], receive: Receive, send: Send
     ) -> Response | None:
-        with self._service.running(adapter.job) as handle, cancel_on_disconnect(handle, receive):
+        with adapter.service.running(adapter.job) as handle, cancel_on_disconnect(handle, receive):
             if not (isinstance(adapter, Adapter) and adapter.body.stream):
                 return Response(await whole_reply(adapter, handle), media_type="application/json")
             await handle.accepted()  # so that a bad grammar still gets its status
@@ -142,7 +169,8 @@ async def whole_reply(adapter: BaseAdapter[Any], handle: Handle) -> bytes:
 
 
 async def _stream(adapter: Adapter[Any], handle: Handle, send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    headers = [(b"content-type", adapter.stream_type), *_STREAM_HEADERS]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
     job, last_sent, loop = adapter.job, time.monotonic(), asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 

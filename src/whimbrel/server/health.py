@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from whimbrel.frontend.process_client import ProcessClient
 from whimbrel.server import limits
@@ -18,16 +19,19 @@ class Health:
     def __init__(self, engine: ProcessClient) -> None:
         self._engine = engine
         self._heard = self._silent_seconds = 0
+        self.on_hang: Callable[[str], object] = logger.error
 
     def watch(self) -> None:
-        """Look at the engine now, and again every second."""
+        """Look at the engine now, and again every second until it stops."""
+        if self._engine.stopped:
+            return
         asyncio.get_running_loop().call_later(1, self.watch)
         if self._engine.bytes_received != self._heard:
             self._heard, self._silent_seconds = self._engine.bytes_received, 0
         elif self._engine.open_requests:
             self._silent_seconds += 1
             if self._silent_seconds == limits.HANG_SECONDS:
-                logger.error("%s", self.problem)
+                self.on_hang(str(self.problem))
 
     @property
     def problem(self) -> str | None:

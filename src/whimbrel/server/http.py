@@ -17,9 +17,9 @@ from starlette.types import ASGIApp
 
 from whimbrel.core.errors import EngineStopped
 from whimbrel.core.heap import limit_kept_memory
-from whimbrel.frontend.process_client import ProcessClient
-from whimbrel.server.admission import trim_memory
+from whimbrel.server.admission import return_freed_memory, trim_memory
 from whimbrel.server.connection import Connection, ConnectionLimit
+from whimbrel.server.models import Models
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Server(uvicorn.Server):
     def __init__(
         self,
         app: ASGIApp,
-        engine: ProcessClient,
+        models: Models,
         *,
         tls: SSLContext | None,
         drain_seconds: int,
@@ -58,7 +58,7 @@ class Server(uvicorn.Server):
         config.load()
         config.ssl = tls
         super().__init__(config)
-        self._engine, self._drain_seconds, self._on_ready = engine, drain_seconds, on_ready
+        self._models, self._drain_seconds, self._on_ready = models, drain_seconds, on_ready
         self._engine_died = False
         self._peak_connections = 0
 
@@ -71,8 +71,8 @@ class Server(uvicorn.Server):
             raise EngineStopped("the engine's process has died")
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._engine.on_death = self._on_engine_death
-        await self._engine.connect()
+        await self._models.start(self._on_engine_death)
+        return_freed_memory(self._models.shared.memory)
         await super().startup(sockets)
         self._on_ready()
 
@@ -95,12 +95,13 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await super().shutdown(sockets)
-        self._engine.stop()
+        self._models.stop()
+        await self._models.stopped()
 
     def _stop_engine_after(self, seconds: int) -> None:
-        if count := self._engine.open_requests:
+        if count := self._models.open_requests:
             logger.info("draining: %d open answers have %d s to finish", count, seconds)
-        asyncio.get_running_loop().call_later(seconds, self._engine.stop)
+        asyncio.get_running_loop().call_later(seconds, self._models.stop)
 
     def _on_engine_death(self) -> None:
         logger.error("the engine's process has died; the server ends in %d s", _GRACE_SECONDS)

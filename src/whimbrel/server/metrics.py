@@ -1,12 +1,14 @@
 """Prometheus metrics, under our names and under those that vLLM's dashboards read."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from whimbrel.core.memory import MemoryBudget
+from whimbrel.core.request import SchedulerStats
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.request_state import RequestState
@@ -38,10 +40,12 @@ _VLLM_NAMES = {
 
 
 class Metrics(Collector):
-    """The metrics of one engine, whose model is served as `model_name`."""
+    """The metrics of the model that is served as `model_name`. They outlast its engine."""
 
-    def __init__(self, engine: EngineClient, model_name: str, memory: MemoryBudget) -> None:
-        self._engine, self._model_name, self._memory = engine, model_name, memory
+    def __init__(self, model_name: str, memory: MemoryBudget) -> None:
+        self.model_name, self._memory = model_name, memory
+        self._engine: EngineClient | None = None
+        self._past_tokens = self._past_preemptions = 0  # of earlier engines
         self._recorded = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -65,10 +69,20 @@ class Metrics(Collector):
         self._prompt_length = histogram("request_prompt_tokens", "A finished answer's prompt")
         self._length = histogram("request_generation_tokens", "A finished answer's tokens")
         self._longest = histogram("request_max_generation_tokens", "A prompt's longest answer")
-        gaps = timer("inter_token_latency", "Between two steps that added to one answer")
-        engine.on_token_gap = gaps.observe
+        self._gaps = timer("inter_token_latency", "Between two steps that added to one answer")
         for reason in "stop", "length", "abort":
             self._requests.labels(reason)  # a rate would miss a series' first event
+
+    @contextmanager
+    def following(self, engine: EngineClient) -> Iterator[None]:
+        """Report on `engine` until the block ends."""
+        self._engine, engine.on_token_gap = engine, self._gaps.observe
+        try:
+            yield
+        finally:
+            self._engine = None
+            self._past_tokens += engine.generated_tokens
+            self._past_preemptions += engine.stats.preemptions
 
     def observe(self, job: Job) -> None:
         """Count a job that has ended, or was cancelled."""
@@ -105,11 +119,15 @@ class Metrics(Collector):
                 self._each.observe(decoding / gaps)
 
     def _engine_metrics(self) -> Iterator[Metric]:
-        engine, stats = self._engine, self._engine.stats
+        engine = self._engine
+        stats = engine.stats if engine else SchedulerStats(0, 0, 0, 0, 0)
+        generated = self._past_tokens + (engine.generated_tokens if engine else 0)
+        preemptions = self._past_preemptions + stats.preemptions
         # A request that is on its way to the engine, or whose grammar is compiling, waits too.
-        waiting = max(stats.waiting, engine.open_requests - stats.running)
+        waiting = max(stats.waiting, engine.open_requests - stats.running) if engine else 0
         usage = stats.pages_in_use / max(stats.pages_total, 1)
         gauges = {
+            "model_loaded": ("1 while the model is in memory", engine is not None),
             "requests_running": ("Answers in the engine's running batch", stats.running),
             "requests_waiting": ("Answers in the queue", waiting),
             "kv_pages_in_use": ("Cache pages held by live requests", stats.pages_in_use),
@@ -119,8 +137,8 @@ class Metrics(Collector):
             "speculative_accept_length": ("Tokens for each verification", stats.accept_length),
         }
         counters = {
-            "preemptions": ("Times an answer gave up its pages to others", stats.preemptions),
-            "generation_tokens": ("Tokens generated", engine.generated_tokens),
+            "preemptions": ("Times an answer gave up its pages to others", preemptions),
+            "generation_tokens": ("Tokens generated", generated),
         }
         for family, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, (meaning, value) in values.items():
@@ -130,8 +148,28 @@ class Metrics(Collector):
         """Copy `metric` under one of vLLM's names, with vLLM's labels."""
         copy = Metric(name, metric.documentation, metric.type)
         for sample in metric.samples:
-            labels = {"model_name": self._model_name, **sample.labels}
+            labels = {"model_name": self.model_name, **sample.labels}
             if "finish_reason" in labels:
                 labels["finished_reason"] = labels.pop("finish_reason")
             copy.add_sample(name + sample.name.removeprefix(metric.name), labels, sample.value)
         return copy
+
+
+class LabelledMetrics(Collector):
+    """The metrics of several models, told apart by the label `model_name`."""
+
+    def __init__(self, models: Sequence[Metrics]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        for alike in zip(*(model.collect() for model in self._models), strict=True):
+            first = alike[0]
+            if first.name == "whimbrel_request_memory_bytes":  # which all models share
+                yield first
+                continue
+            merged = Metric(first.name, first.documentation, first.type)
+            for model, metric in zip(self._models, alike, strict=True):
+                for sample in metric.samples:
+                    labels = {"model_name": model.model_name, **sample.labels}
+                    merged.add_sample(sample.name, labels, sample.value)
+            yield merged

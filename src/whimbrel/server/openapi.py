@@ -4,18 +4,23 @@ import msgspec
 
 from whimbrel.server.api import ADAPTERS, lora, tokens, training
 from whimbrel.server.api.adapter import Adapter
+from whimbrel.server.api.ollama import routes as ollama
+from whimbrel.server.api.ollama.request import OllamaShowBody
 from whimbrel.server.api.transcriptions import TranscriptionBody
 from whimbrel.text.chat import Json
 
 _ERROR = {
     "type": "object",
     "required": ["error"],
-    "properties": {"error": {"type": "object", "required": ["type", "message"]}},
+    # A string on Ollama's routes.
+    "properties": {"error": {"type": ["object", "string"], "required": ["type", "message"]}},
 }
 
 
 def describe() -> Json:
-    bodies = {path: adapter.body_type for path, adapter in ADAPTERS.items()}
+    adapters = {**ADAPTERS, **ollama.ADAPTERS}
+    bodies = {path: adapter.body_type for path, adapter in adapters.items()}
+    bodies["/api/show"] = OllamaShowBody
     bodies |= {path: body_type for path, (body_type, _) in tokens.ROUTES.items()}
     bodies |= {path: body_type for path, (body_type, _) in lora.ROUTES.items()}
     bodies[training.UPDATE_PATH] = training.UpdateBody
@@ -29,12 +34,14 @@ def describe() -> Json:
         "/version": {"get": _operation("application/json")},
         "/reset_prefix_cache": {"post": _operation("application/json")},
         "/metrics": {"get": _operation("text/plain")},
+        **{path: {"get": _operation("application/json")} for path in ollama.LISTINGS},
     }
     for path, (method, _) in training.ROUTES.items():
         paths[path] = {method.lower(): _operation("application/json")}
     for path, schema in zip(bodies, schemas, strict=True):
-        can_stream = path in ADAPTERS and issubclass(ADAPTERS[path], Adapter)
-        streams = ("text/event-stream",) if can_stream else ()
+        streams = []
+        if (adapter := adapters.get(path)) and issubclass(adapter, Adapter):
+            streams.append(adapter.stream_type.decode().partition(";")[0])
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         whole = "text/plain" if path in lora.ROUTES else "application/json"
         paths[path] = {"post": _operation(whole, *streams) | {"requestBody": body}}

@@ -1,4 +1,4 @@
-"""A served model: its name, its front end, its metrics and the server's own limits."""
+"""A loaded model: its name, its front end, its metrics and the server's own limits."""
 
 import asyncio
 import logging
@@ -8,13 +8,12 @@ from contextlib import closing, contextmanager
 from whimbrel.core.adapters import AdapterWeights
 from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.memory import MIB, MemoryBudget
-from whimbrel.core.settings import EngineSettings
 from whimbrel.frontend.frontend import Frontend
 from whimbrel.frontend.generation import Generation
 from whimbrel.frontend.handle import Handle
 from whimbrel.frontend.job import Job
 from whimbrel.frontend.process_client import ProcessClient
-from whimbrel.server.admission import MemoryQueue, pricing_answers, return_freed_memory
+from whimbrel.server.admission import MemoryQueue, pricing_answers
 from whimbrel.server.errors import ApiError
 from whimbrel.server.health import Health
 from whimbrel.server.limits import (
@@ -33,27 +32,33 @@ from whimbrel.server.response_store import ResponseStore
 logger = logging.getLogger(__name__)
 
 
+class Shared:
+    """What requests share, whichever model they are for."""
+
+    def __init__(self, memory_mib: int = REQUEST_MEMORY_MIB) -> None:
+        self.memory = MemoryBudget(memory_mib * MIB)
+        self.memory_queue = MemoryQueue(self.memory)
+        self.responses = ResponseStore(MAX_STORED_RESPONSES, MAX_STORED_BYTES)
+        self.quick_sounds, self.slow_sounds = asyncio.Lock(), asyncio.Lock()  # being decoded
+
+
 class Service:
-    """The state that all routes share, and that `whimbrel batch` uses without HTTP."""
+    """One loaded model, as all routes use it, and as `whimbrel batch` does without HTTP."""
 
     def __init__(
-        self, names: Sequence[str], frontend: Frontend, engine: ProcessClient, memory_mib: int
+        self,
+        names: Sequence[str],
+        frontend: Frontend,
+        engine: ProcessClient,
+        shared: Shared,
+        metrics: Metrics,
     ) -> None:
         self.names, self.frontend, self.engine = names, frontend, engine
         self.name = names[0]  # which replies carry
+        self.shared, self.metrics = shared, metrics
         self.processor = frontend.processor
         self.health = Health(engine)
-        self.memory = MemoryBudget(memory_mib * MIB)
-        self.memory_queue = MemoryQueue(self.memory)
-        self.metrics = Metrics(engine, self.name, self.memory)
-        self.responses = ResponseStore(MAX_STORED_RESPONSES, MAX_STORED_BYTES)
-        self.quick_sounds, self.slow_sounds = asyncio.Lock(), asyncio.Lock()  # being decoded
         self.counting_limit = max(engine.limits.context, MAX_TOKENIZED)
-
-    def watch(self) -> None:
-        """Start a server's periodic checks, on the running event loop."""
-        self.health.watch()
-        return_freed_memory(self.memory)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -109,20 +114,20 @@ def _check_size(generation: Generation) -> None:
 
 @contextmanager
 def open_service(
-    model: str,
-    settings: EngineSettings,
+    engine: ProcessClient,
     names: Sequence[str],
     chat_template: str | None,
-    memory_mib: int = REQUEST_MEMORY_MIB,
+    shared: Shared,
+    metrics: Metrics | None = None,
 ) -> Iterator[Service]:
-    """Load `model`. Call `service.engine.connect()` from the event loop before any request."""
-    for name in settings.adapter_paths.keys() & names:
+    """Load `engine`'s model. Call `engine.connect()` from the event loop before any request."""
+    for name in engine.settings.adapter_paths.keys() & names:
         raise SettingsError(f"the adapter {name!r:.80} has the name of the base model")
-    engine = ProcessClient(model, settings)
-    with closing(Frontend(engine, chat_template)) as frontend:
+    metrics = metrics or Metrics(names[0], shared.memory)
+    with closing(Frontend(engine, chat_template)) as frontend, metrics.following(engine):
         plan = engine.capacity
         logger.info(
             "plan: a context of %d tokens, %d requests at once, %d tokens a step",
             *(plan.context, plan.max_num_seqs, plan.step_tokens),
         )
-        yield Service(names, frontend, engine, memory_mib)
+        yield Service(names, frontend, engine, shared, metrics)

@@ -58,6 +58,10 @@ class ChatFormat:
         calls = self._dialect.markers if self._dialect and self._dialect.write else ()
         return "\0".join([self.template.literal_text, *calls])
 
+    @property
+    def can_reason(self) -> bool:
+        return self._has_channels or self._thinking is not None
+
     def check(self) -> None:
         """Raise `RequestError` if the template would leave out the user's words in any chat."""
         samples = turns("user"), turns("system", "user")

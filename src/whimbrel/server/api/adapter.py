@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
@@ -51,6 +51,8 @@ class BaseAdapter(ABC, Generic[A]):
 
 class Adapter(BaseAdapter[B]):
     """Turns one request into a `Generation`, and its deltas into the API's reply or events."""
+
+    stream_type: ClassVar[bytes] = b"text/event-stream; charset=utf-8"
 
     def __init__(self, service: Service, given: Any, arrival: float) -> None:
         super().__init__(service, given, arrival)

@@ -19,7 +19,7 @@ from whimbrel.server.service import Service
 from whimbrel.text.chat import Json
 
 _SMALL_REPLY = 2**14  # numbers: quicker to write than to hand to a thread
-_NUMBER_BYTES = {"float": 64, "base64": 16}  # of memory, as objects and as JSON
+NUMBER_BYTES = {"float": 64, "base64": 16}  # of memory, as objects and as JSON
 
 _Texts = Annotated[list[str], Meta(min_length=1, max_length=MAX_INPUTS)]
 
@@ -104,7 +104,7 @@ class Embeddings(PoolingAdapter[EmbeddingsBody]):
     def __init__(self, service: Service, given: Any, arrival: float) -> None:
         super().__init__(service, given, arrival)
         numbers = len(self.job.choices) * self.job.dimensions
-        reserve(numbers * _NUMBER_BYTES[self.body.encoding_format], "its embeddings", "input")
+        reserve(numbers * NUMBER_BYTES[self.body.encoding_format], "its embeddings", "input")
 
     def request(self) -> Embedding:
         body = self.body

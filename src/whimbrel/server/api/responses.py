@@ -52,7 +52,9 @@ class Responses(BlockAdapter[ResponsesBody]):
         thought = len(self.service.processor.tokenizer.encode(reasoning, special=False))
         output = [self._closed_item(block) for block in choice.blocks]
         if self.body.store:
-            self.service.responses.put(self._id, (*self._history, msgspec.json.encode(output)))
+            self.service.shared.responses.put(
+                self._id, (*self._history, msgspec.json.encode(output))
+            )
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": output,
@@ -116,7 +118,7 @@ class Responses(BlockAdapter[ResponsesBody]):
     def _earlier_turns(self) -> History:
         if (id := self.body.previous_response_id) is None:
             return ()
-        if (history := self.service.responses.get(id)) is None:
+        if (history := self.service.shared.responses.get(id)) is None:
             message = "previous_response_id names no stored response: send the whole conversation"
             raise ApiError(400, message, "previous_response_id", "previous_response_not_found")
         return history

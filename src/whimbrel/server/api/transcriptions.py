@@ -17,6 +17,7 @@ from whimbrel.server.body import Body
 from whimbrel.server.errors import ApiError
 from whimbrel.server.exchange import cancel_on_disconnect, read_body
 from whimbrel.server.limits import MAX_SOUND_SECONDS, QUICK_SOUND_SECONDS
+from whimbrel.server.models import Models
 from whimbrel.server.service import Service
 
 _MAX_FIELDS = 32
@@ -35,8 +36,15 @@ class TranscriptionBody(Body, kw_only=True):
     temperature: str = "0"
 
 
-async def transcribe(service: Service, request: Request) -> Response:
+async def transcribe(models: Models, request: Request) -> Response:
     data, body = await _read_form(request)
+    async with models.using(models.find(body.model)) as service:
+        return await _transcribe(service, request, data, body)
+
+
+async def _transcribe(
+    service: Service, request: Request, data: bytes, body: TranscriptionBody
+) -> Response:
     service.check_model(body.model)
     try:
         temperature = float(body.temperature)
@@ -57,12 +65,12 @@ async def transcribe(service: Service, request: Request) -> Response:
             )
 
     # Only trying shows what a file costs. A slow one starts again, where no quick one waits for it.
-    run = service.memory_queue.run
+    run = service.shared.memory_queue.run
     try:
-        decoded = await run(partial(decode, service.quick_sounds, QUICK_SOUND_SECONDS))
+        decoded = await run(partial(decode, service.shared.quick_sounds, QUICK_SOUND_SECONDS))
     except TooSlow:
         decoded = None  # the error holds the samples so far, until this block ends
-    slowly = partial(decode, service.slow_sounds, MAX_SOUND_SECONDS)
+    slowly = partial(decode, service.shared.slow_sounds, MAX_SOUND_SECONDS)
     transcript, jobs = decoded or await run(slowly)
     await _run(service, request, jobs)
     fields = {"path": request.scope["path"], "audio_seconds": transcript.duration}

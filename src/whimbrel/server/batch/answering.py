@@ -59,8 +59,8 @@ async def _answer(service: Service, line: Line) -> tuple[bytes | ApiError, str]:
             return await whole_reply(adapter, handle)
 
     try:
-        with service.memory.request():
-            return await service.memory_queue.run(attempt), url
+        with service.shared.memory.request():
+            return await service.shared.memory_queue.run(attempt), url
     except EngineStopped:
         raise  # not this line's fault: a rerun should try it again
     except Exception as error:

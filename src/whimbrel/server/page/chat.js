@@ -4,7 +4,7 @@ const $ = (id) => document.getElementById(id);
 const CHART = { width: 240, height: 64, points: 60 };
 
 let conversation; // the one that is shown
-let defaults = null; // the sampling settings for fields left empty, once the server has named them
+let models = []; // those that can chat, once the server has named them
 let running = null; // the AbortController of the answer being written
 
 async function call(path, options = {}) {
@@ -44,10 +44,11 @@ function request(turns, latest) {
   ]);
   if (system) messages.unshift({ role: "system", content: system });
   const body = {
+    model: chosenModel()?.id,
     messages: [...messages, { role: "user", content: questionContent(latest) }],
     stream: true,
     stream_options: { include_usage: true, continuous_usage_stats: true },
-    ...defaults,
+    ...chosenModel()?.interactive_defaults, // for the fields that are left empty
   };
   for (const [name, value] of new FormData($("settings"))) {
     if (value !== "") body[name] = Number(value);
@@ -88,6 +89,7 @@ function showConversation(chosen) {
   for (const [name, value] of Object.entries(chosen.settings ?? {})) {
     $("settings").elements[name].value = value;
   }
+  showModel(chosen.model);
   $("log").replaceChildren();
   chosen.turns.forEach(showTurn);
   $("log").scrollTop = $("log").scrollHeight;
@@ -175,6 +177,7 @@ async function ask(question, images) {
   }
   log.scrollTop = log.scrollHeight;
   owner.turns.push(turn);
+  owner.model = chosenModel()?.id;
   owner.settings = { ...Object.fromEntries(new FormData($("settings"))), system: $("system").value };
   save(owner);
   addEventListener("pagehide", saveAsStopped);
@@ -212,15 +215,28 @@ function setRunning(controller) {
   $("stop").hidden = !running;
 }
 
-async function showModel() {
+function chosenModel() {
+  return models.find(({ id }) => id === $("model").value);
+}
+
+// Picks the model of this name if it is served, and suits the page to whichever is picked.
+function showModel(name) {
+  if (models.some(({ id }) => id === name)) $("model").value = name;
+  const model = chosenModel();
+  $("attach").hidden = !model?.reads_images;
+  for (const name of ["temperature", "top_p", "top_k", "min_p"]) {
+    if (model) $("settings").elements[name].placeholder = model.interactive_defaults[name] ?? "off";
+  }
+}
+
+async function listModels() {
   try {
-    const [model] = (await (await call("v1/models")).json()).data;
-    $("model").textContent = model.id;
-    $("attach").hidden = !model.reads_images;
-    defaults = model.interactive_defaults;
-    for (const [name, value] of Object.entries(defaults)) {
-      $("settings").elements[name].placeholder = value;
-    }
+    const { data } = await (await call("v1/models")).json();
+    const chatting = data.filter(({ capabilities }) => capabilities.includes("completion"));
+    models = chatting.length ? chatting : data;
+    $("model").replaceChildren(...models.map(({ id }) => new Option(id, id)));
+    $("model").disabled = models.length < 2;
+    showModel(conversation.model);
     showError(null);
   } catch (error) {
     showError(error);
@@ -236,7 +252,7 @@ $("composer").addEventListener("submit", async (event) => {
   attach([]);
   showError(null);
   setRunning(new AbortController());
-  if (!defaults) await showModel();
+  if (!models.length) await listModels();
   await ask(question, images);
   setRunning(null);
 });
@@ -267,6 +283,7 @@ addEventListener("storage", ({ key }) => {
   if (running || key !== SAVED.prefix + conversation.id) showSaved();
   else showConversation(loadConversation(conversation.id) ?? newConversation());
 });
-$("key").addEventListener("change", showModel);
+$("key").addEventListener("change", listModels);
+$("model").addEventListener("change", () => showModel());
 showConversation(currentConversation() ?? newConversation());
-showModel();
+listModels();

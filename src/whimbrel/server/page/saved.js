@@ -1,6 +1,6 @@
 // Keeps conversations in the browser's storage. Each has its own key, so tabs do not overwrite
-// each other's. Its fields are `version`, `id`, `changed`, `settings` and `turns`. A turn may have
-// `images`.
+// each other's. Its fields are `version`, `id`, `changed`, `settings` and `turns`. It may have a
+// `model`, and a turn may have `images`.
 
 const SAVED = { prefix: "whimbrel:chat:", current: "whimbrel:current", version: 1 };
 

@@ -1,0 +1,1 @@
+"""Ollama's API: its requests, the adapters that answer them, and the routes that list models."""
