@@ -56,31 +56,40 @@ Routine choose(const GemmArgs& args, int rows) {
   return {multiply_integers, panels};
 }
 
-// Adds the bias to a strip's sums, applies the epilogue, and stores them.
-void write_out(const Strip& strip, const Epilogue epilogue) {
-  const Matrix& m = strip.matrix;
-  if (m.has_bias) {
-    for (int vector = 0; vector < strip.panels * kPanelVectors; ++vector) {
-      const std::byte* biases = strip.panel(vector / kPanelVectors) + m.bias_at;
-      const Floats bias = load(biases + Strip::lane_of(vector) * sizeof(float));
-      for (int row = 0; row < strip.rows; ++row) {
-        store(strip.sums_at(vector, row), load(strip.sums_at(vector, row)) + bias);
+// Stores `finish(sum, paired sum)` for a strip's outputs, after adding their biases. The results of
+// `Step` panels make one panel of outputs.
+template <int Step, class Finish>
+WHIMBREL_INLINE void write_sums(const Strip& shared, Finish finish) {
+  constexpr int kRows = 8;     // at a time, so that each line of the output is filled while in L1
+  const Strip strip = shared;  // a copy, which the stores cannot alias
+  const auto bias_of = [&](int panel, int lane) {
+    const Matrix& m = strip.matrix;
+    return m.has_bias ? load(strip.panel(panel) + m.bias_at + lane * sizeof(float)) : -Floats{};
+  };
+  for (int first = 0; first < strip.rows; first += kRows) {
+    for (int i = 0; i < strip.width; i += kLanes) {
+      const int panel = i / kPanel * Step, lane = i % kPanel;
+      const Floats bias = bias_of(panel, lane), paired_bias = bias_of(panel + Step - 1, lane);
+      const float* sum = strip.sums_at(panel * kPanelVectors, first) + lane;
+      for (int row = first; row < min(first + kRows, strip.rows); ++row, sum += kPanel) {
+        const Floats paired = load(sum + (Step - 1) * strip.sums_stride) + paired_bias;
+        store_first(strip.out[row] + i, strip.width - i, finish(load(sum) + bias, paired));
       }
     }
   }
-  const bool gated = m.gated;
-  const int step = gated ? 2 : 1, width = strip.width;
-  const ptrdiff_t stride = strip.sums_stride;
-  for (int row = 0; row < strip.rows; ++row) {
-    float* out = strip.out[row];
-    const float* sums = strip.sums_at(0, row);
-    for (int i = 0; i < width; i += kLanes) {
-      const float* sum = sums + i / kPanel * step * stride + i % kPanel;
-      const Floats value = gated ? activate(load(sum), load(sum + stride), epilogue.activation)
-                                 : load(sum) * epilogue.scale;
-      store_first(out + i, width - i,
-                  epilogue.soft_cap ? soft_cap(value, epilogue.soft_cap) : value);
-    }
+}
+
+// Applies the epilogue to a strip's sums, and stores them.
+void write_out(const Strip& strip, const Epilogue epilogue) {
+  if (strip.matrix.gated) {
+    write_sums<2>(strip,
+                  [=](Floats gate, Floats up) { return activate(gate, up, epilogue.activation); });
+  } else if (epilogue.soft_cap) {
+    write_sums<1>(strip, [=](Floats sum, Floats) {
+      return soft_cap(sum * epilogue.scale, epilogue.soft_cap);
+    });
+  } else {
+    write_sums<1>(strip, [=](Floats sum, Floats) { return sum * epilogue.scale; });
   }
 }
 
