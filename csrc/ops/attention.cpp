@@ -223,18 +223,20 @@ Result<float> encoder_attention(Cpu& cpu, const Array<float, 3>& q, const Floats
   const int requests = extent(field<Indices>(batch, "key_lengths"), 0);
   require(window >= 0, "the window is negative");
   const auto out = cpu.result<float>({q.shape(0), q.shape(1), q.shape(2)});
-  EncoderArgs args{.q = {rope.q.data, rope.q.stride},
-                   .k = rope.k,
-                   .v = rope.v,
-                   .out = rows_of(out),
-                   .query_starts = vector_field<int32_t>(batch, "query_starts", requests + 1),
-                   .tokens = tokens,
-                   .requests = requests,
-                   .heads = heads,
-                   .group = rope.group,
-                   .head_dim = dim,
-                   .window = window,
-                   .scale = scale};
+  EncoderArgs args{
+      .q = {rope.q.data, rope.q.stride},
+      .k = rope.k,
+      .v = rope.v,
+      .out = rows_of(out),
+      .query_starts = vector_field<int32_t>(batch, "query_starts", requests + 1),
+      .tokens = tokens,
+      .requests = requests,
+      .heads = heads,
+      .group = rope.group,
+      .head_dim = dim,
+      .window = window,
+      .scale = scale,
+      .in_bfloats = owned.layout.element == Element::kBFloat16 && cpu.isa.multiplies_bfloats};
   Temporary<float> keys;
   if (rope.cos_sin.data || rope.query_scales || rope.query_norm.width || rope.key_norm.width) {
     // An odd number of lines keeps the rows out of each other's cache sets.
@@ -244,7 +246,7 @@ Result<float> encoder_attention(Cpu& cpu, const Array<float, 3>& q, const Floats
     args.k = {keys.get(), stride};
     cpu.dispatch(rope, rope.items.parts);
   }
-  const size_t scratch = (2 * dim + kEncoderKeys) * kEncoderQueries * sizeof(float);
+  const size_t scratch = (3 * dim + kEncoderKeys) * kEncoderQueries * sizeof(float);
   cpu.dispatch(args, divide_up(tokens, kEncoderSpan) * heads, scratch);
   return out;
 }

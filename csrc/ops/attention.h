@@ -139,7 +139,7 @@ constexpr int kEncoderQueries = 64;  // in a tile, at most
 constexpr int kEncoderKeys = 60;     // in a block, whose scores stay in L1
 constexpr int kEncoderSpan = 256;    // tokens for each task
 
-// Bidirectional attention within each request of a batch. Needs two heads and a block of scores
+// Bidirectional attention within each request of a batch. Needs three heads and a block of scores
 // for each of a tile's queries as scratch.
 struct EncoderArgs {
   Rows<const float> q, k, v;
@@ -148,6 +148,7 @@ struct EncoderArgs {
   int tokens, requests, heads, group, head_dim;
   int window;  // or 0
   float scale;
+  bool in_bfloats;  // whether the products round their factors to BF16
 };
 
 constexpr int kMaxTileRows = 12;  // of the register tile, in any ISA

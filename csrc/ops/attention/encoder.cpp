@@ -12,9 +12,24 @@ constexpr int kTileVectors = kRegisters == 32 ? 4 : 2, kTileRows = 6;
 constexpr int kTileQueries = kTileVectors * kLanes;
 static_assert(kTileQueries <= kEncoderQueries);
 
+// Rounds two vectors to BF16, and puts a value of each into every lane.
+WHIMBREL_INLINE Floats pair_up(Floats low, Floats high) {
+  const auto rounded = [](Floats x) { return cast_bits<Words>(x) + 0x8000; };
+  return cast_bits<Floats>(rounded(low) >> 16 | (rounded(high) & 0xffff0000));
+}
+
+// `sums + row * scalar`. If `Paired`, each lane of `row`, and the scalar, are two values in BF16.
+template <bool Paired>
+WHIMBREL_INLINE Floats add_product(Floats sums, Floats row, const float* scalar) {
+#ifdef WHIMBREL_AVX512
+  if constexpr (Paired) return dot_bfloats(sums, Words(row), splat(load<uint32_t>(scalar)));
+#endif
+  return fma(row, splat(*scalar), sums);
+}
+
 // `out[r] = out[r] * keep + sum(scalars[r * row_step + i * step] * rows[i])`, for i below `count`.
 // A row is `Width` vectors. Without `keep`, `out` starts from zero.
-template <int Width, int Height>
+template <int Width, int Height, bool Paired>
 [[gnu::noinline]] void multiply(const float* scalars, ptrdiff_t row_step, ptrdiff_t step,
                                 const Floats* rows, int count, const Floats* keep, Floats* out) {
   Floats sums[Height][Width];
@@ -27,14 +42,16 @@ template <int Width, int Height>
   };
   for_cells([&](int r, int v) { sums[r][v] = keep ? out[r * Width + v] * keep[v] : Floats{}; });
   for (int i = 0; i < count; ++i, scalars += step, rows += Width) {
-    for_cells(
-        [&](int r, int v) { sums[r][v] = fma(rows[v], splat(scalars[r * row_step]), sums[r][v]); });
+    for_cells([&](int r, int v) {
+      sums[r][v] = add_product<Paired>(sums[r][v], rows[v], scalars + r * row_step);
+    });
   }
   for_cells([&](int r, int v) { out[r * Width + v] = sums[r][v]; });
 }
 
-// Up to `Width` vectors of one request's queries, for one head.
-template <int Width>
+// Up to `Width` vectors of one request's queries, for one head. If `Paired`, each product takes the
+// first half of its terms together with the second, in BF16.
+template <int Width, bool Paired>
 class QueryTile {
  public:
   QueryTile(const EncoderArgs& args, Span queries, int head, Floats* scratch)
@@ -45,26 +62,18 @@ class QueryTile {
         key_column_(head / args.group * dim_),
         queries_(scratch),
         mixed_(queries_ + dim_ * Width),
-        scores_(mixed_ + dim_ * Width) {}
+        scores_(mixed_ + dim_ * Width),
+        pairs_(reinterpret_cast<float*>(scores_ + kEncoderKeys * Width)) {}
 
   void attend(Span keys) {
     gather_queries();
     for (int v = 0; v < Width; ++v) peak_[v] = splat(kNoScore), mass_[v] = Floats{};
     for (int first = keys.begin; first < keys.end; first += kEncoderKeys) {
       const int count = min(kEncoderKeys, keys.end - first);
-      const float *k = args_.k[first] + key_column_, *v = args_.v[first] + key_column_;
-      for_row_tiles<kTileRows>(count, [&](int key, auto height) {
-        fetch(args_.v, first + key, height, key_column_);
-        fetch(args_.k, first + key + 2 * kTileRows, height, key_column_);
-        multiply<Width, height>(k + key * args_.k.stride, args_.k.stride, 1, queries_, dim_,
-                                nullptr, scores_ + key * Width);
-      });
+      score(first, count);
       if (args_.window) hide_distant(first, count);
       weigh(count);
-      for_row_tiles<kTileRows>(dim_, [&](int i, auto height) {
-        multiply<Width, height>(v + i, 1, args_.v.stride, scores_, count,
-                                first > keys.begin ? keep_ : nullptr, mixed_ + i * Width);
-      });
+      mix(first, count, first > keys.begin ? keep_ : nullptr);
     }
     write_out();
   }
@@ -83,6 +92,56 @@ class QueryTile {
     }
   }
 
+  static int terms(int count) { return Paired ? divide_up(count, 2) : count; }
+
+  // Pairs the first half of `count` rows of vectors with the second, in place.
+  static void pair_rows(Floats* rows, int count) {
+    for (int i = 0, half = terms(count) * Width; i < half; ++i) {
+      rows[i] = pair_up(rows[i], half + i < count * Width ? rows[half + i] : Floats{});
+    }
+  }
+
+  WHIMBREL_INLINE static void pair_floats(const float* low, const float* high, int count,
+                                          float* out) {
+    for (int i = 0; i < count; i += kLanes) {
+      store(out + i, pair_up(load_first(low + i, count - i), load_first(high + i, count - i)));
+    }
+  }
+
+  void score(int first, int count) {
+    const int half = terms(dim_);
+    for_row_tiles<kTileRows>(count, [&](int key, auto height) {
+      fetch(args_.v, first + key, height, key_column_);
+      fetch(args_.k, first + key + 2 * kTileRows, height, key_column_);
+      Rows<const float> k{args_.k[first + key] + key_column_, args_.k.stride};
+      if (Paired) {
+        for (int r = 0; r < height; ++r) {
+          pair_floats(k[r], k[r] + half, half, pairs_ + r * half);
+        }
+        k = {pairs_, half};
+      }
+      multiply<Width, height, Paired>(k.data, k.stride, 1, queries_, half, nullptr,
+                                      scores_ + key * Width);
+    });
+  }
+
+  void mix(int first, int count, const Floats* keep) {
+    const int half = terms(count);
+    Rows<const float> v{args_.v[first] + key_column_, args_.v.stride};
+    if (Paired) {
+      pair_rows(scores_, count);
+      for (int key = 0; key < half; ++key) {
+        const int other = min(half + key, count - 1);  // if there is none, its weight is zero
+        pair_floats(v[key], v[other], dim_, pairs_ + key * dim_);
+      }
+      v = {pairs_, dim_};
+    }
+    for_row_tiles<kTileRows>(dim_, [&](int i, auto height) {
+      multiply<Width, height, Paired>(v.data + i, 1, v.stride, scores_, half, keep,
+                                      mixed_ + i * Width);
+    });
+  }
+
   // Scales the queries, and transposes them to `[dimension][query]`.
   void gather_queries() {
     fetch(args_.q, tokens_.begin, tokens_.size(), column_);
@@ -93,6 +152,7 @@ class QueryTile {
       for (int i = 0, dim = dim_; i < dim; ++i) out[i * kQueries + query] = q[i];
     }
     for (int i = 0; i < dim_ * Width; ++i) queries_[i] *= args_.scale;
+    if (Paired) pair_rows(queries_, dim_);
   }
 
   void hide_distant(int first, int count) {
@@ -144,6 +204,7 @@ class QueryTile {
   const Span tokens_;
   const int dim_, column_, key_column_;
   Floats *const queries_, *const mixed_, *const scores_;
+  float* const pairs_;  // of a tile of keys, or a block of values
   Floats peak_[Width], mass_[Width], keep_[Width];
 };
 
@@ -165,7 +226,11 @@ void kernel(const EncoderArgs& args, int task, std::byte* scratch) {
       const int reach = args.window ? min(args.window - 1, args.tokens) : args.tokens;
       const Span keys{max(request.begin, first - reach), min(request.end, queries.end + reach)};
       with_count<kTileVectors>(divide_up(queries.size(), kLanes), [&](auto width) {
-        QueryTile<width>(args, queries, head, reinterpret_cast<Floats*>(scratch)).attend(keys);
+        with_one_of<false, kLanes == 16>(args.in_bfloats, [&](auto paired) {
+          QueryTile<decltype(width)::value, paired>(args, queries, head,
+                                                    reinterpret_cast<Floats*>(scratch))
+              .attend(keys);
+        });
       });
     }
   }

@@ -201,3 +201,19 @@ def test_bad_batches_raise(rng):
     for size in ("window", "chunk"):
         with pytest.raises(ValueError, match=f"{size} must be positive"):
             cpu.attention.attention(q, cache, batch, 1.0, Variant(**{size: 0}))
+
+
+@pytest.mark.parametrize(("dim", "window"), [(32, None), (18, 9)])
+def test_an_encoder_in_bfloat16_matches_the_reference_in_any_batch(isa, rng, dim, window):
+    layer = Layer(rng, heads=2, kv_heads=1, dim=dim)
+
+    def attend(ops, spans):
+        batch, qkv = layer.batch(spans)
+        cache = layer.cache(ops)
+        return ops.attention.encoder_attention(qkv, Rotary(None), cache, batch, 0.2, window)
+
+    ops, reference = backends(isa, "bfloat16")
+    spans = [(0, 0, 1), (1, 0, 18), (2, 0, 131)]
+    together = attend(ops, spans)
+    assert_close(together, attend(reference, spans), 0.01)
+    assert_same_bits(attend(ops, spans[2:]), together[19:])
