@@ -3,10 +3,10 @@
     pip install llama-cpp-python    # compiles llama.cpp for this CPU
     python benchmarks/cpu_gguf.py [TYPE ...] [--ik FOLDER]
 
-A file is SmolLM2-1.7B with every matrix in the one type, from llama.cpp's quantiser. That takes an
-hour for each of IQ1 to IQ3, and cannot make such a file in FP4. So those, and the ternary types,
-get a sample: the first layers and the tied head, with each matrix's first rows repeated. Logprobs
-are checked against llama.cpp's. Each engine keeps its best run.
+A file is SmolLM2-1.7B with every matrix in the one type, from llama.cpp's quantiser. That is slow
+for IQ1 to IQ3, makes no such file in FP4, and ruins a model that was not trained to be ternary. So
+those types get a sample: the first layers and the tied head, with each matrix's first rows
+repeated. Logprobs are checked against llama.cpp's. Each engine keeps its best run.
 """
 
 import argparse

@@ -13,41 +13,61 @@ WHIMBREL_INLINE Words load_unsigned_shorts(const void* at) {
 #endif
 }
 
-// Replaces `count` indices, a multiple of 256, by their entries in a table of `size`, a multiple
-// of 64.
-inline void look_up_shorts(const uint16_t* table, [[maybe_unused]] int size, int count,
-                           uint16_t* indices) {
+// Replaces `Count` indices by their entries in a table, with a load for each.
+template <int Count>
+WHIMBREL_INLINE void load_shorts(const uint16_t* table, uint16_t* indices) {
+  WHIMBREL_UNROLL
+  for (int i = 0; i < Count; i += 2) {
+    const auto two = load<uint32_t>(indices + i);
+    uint32_t entries = table[two & 0xffff] | uint32_t{table[two >> 16]} << 16;
+    asm("" : "+r"(entries));  // left to itself, the compiler builds vectors, which is slower
+    store(indices + i, entries);
+  }
+}
+
 #if defined(WHIMBREL_X86) && defined(WHIMBREL_AVX512)
-  // A permute covers 64 entries. Past this many, a load for each index is faster.
-  constexpr int kMostPermuted = 1024, kTogether = 8;
-  for (; size <= kMostPermuted && count > 0; count -= 32 * kTogether, indices += 32 * kTogether) {
-    Raw values[kTogether], parts[kTogether];
+// Replaces 256 indices by their entries, with a permute for each 64 of the table's `size`. Each of
+// those steps also calls `beside`.
+WHIMBREL_INLINE void permute_shorts(const uint16_t* table, int size, uint16_t* indices,
+                                    auto beside) {
+  constexpr int kTogether = 8;
+  Raw values[kTogether], parts[kTogether];
+  WHIMBREL_UNROLL
+  for (int i = 0; i < kTogether; ++i) {
+    values[i] = load<Raw>(indices + 32 * i);
+    parts[i] = Raw(Pairs(values[i]) >> 6);
+  }
+  Pairs part{};
+  for (const uint16_t* at = table; at < table + size; at += 64, part += 1) {
+    const Raw low = load<Raw>(at), high = load<Raw>(at + 32);
     WHIMBREL_UNROLL
     for (int i = 0; i < kTogether; ++i) {
-      values[i] = load<Raw>(indices + 32 * i);
-      parts[i] = Raw(Pairs(values[i]) >> 6);
+      const __mmask32 is_here = _mm512_cmpeq_epi16_mask(parts[i], Raw(part));
+      values[i] = _mm512_mask2_permutex2var_epi16(low, values[i], is_here, high);
     }
-    Pairs part{};
-    for (const uint16_t* at = table; at < table + size; at += 64, part += 1) {
-      WHIMBREL_UNROLL
-      for (int i = 0; i < kTogether; ++i) {
-        const __mmask32 is_here = _mm512_cmpeq_epi16_mask(parts[i], Raw(part));
-        values[i] =
-            _mm512_mask2_permutex2var_epi16(load<Raw>(at), values[i], is_here, load<Raw>(at + 32));
-      }
-    }
-    WHIMBREL_UNROLL
-    for (int i = 0; i < kTogether; ++i) store(indices + 32 * i, values[i]);
+    beside();
+  }
+  WHIMBREL_UNROLL
+  for (int i = 0; i < kTogether; ++i) store(indices + 32 * i, values[i]);
+}
+#endif
+
+// Replaces `count` indices, a multiple of 512, by their entries in a table of `size`, a power of
+// two from 64 on.
+inline void look_up_shorts(const uint16_t* table, [[maybe_unused]] int size, int count,
+                           uint16_t* indices) {
+  uint16_t* const end = indices + count;
+#if defined(WHIMBREL_X86) && defined(WHIMBREL_AVX512)
+  // At this size permutes are as slow as loads. They use other units, so each then takes half.
+  constexpr int kEven = 2048;
+  for (; size < kEven && indices < end; indices += 256) permute_shorts(table, size, indices, [] {});
+  while (size == kEven && indices < end) {
+    uint16_t* const first = std::exchange(indices, indices + 256);
+    permute_shorts(table, size, first,
+                   [&] { load_shorts<8>(table, std::exchange(indices, indices + 8)); });
   }
 #endif
-  for (; count > 0; count -= 16, indices += 16) {
-    WHIMBREL_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      uint32_t entry = table[indices[i]];
-      asm("" : "+r"(entry));  // left to itself, the compiler builds vectors, which is slower
-      indices[i] = entry;
-    }
-  }
+  for (; indices < end; indices += 16) load_shorts<16>(table, indices);
 }
 
 }  // namespace whimbrel::WHIMBREL_ISA
