@@ -124,6 +124,17 @@ def test_a_model_in_the_way_finishes_its_answers_first(folders):
 
 
 @pytest.mark.slow
+def test_a_signal_ends_a_load(folders):
+    with serving_several(folders, "--drain-timeout=0") as server:
+        with closing(server.send("/v1/completions", GREEDY | {"model": "a"})) as connection:
+            (engine,) = until(lambda: children(server.process.pid))
+            server.process.terminate()
+            assert connection.getresponse().status == 503
+        assert server.process.wait(30) == 0 and not is_alive(engine)
+        assert "Traceback" not in server.log and "could not be loaded" not in server.log
+
+
+@pytest.mark.slow
 def test_an_embedding_model_beside_a_chat_model(folders, tmp_path):
     from tests.support.pooling import texts, write_embedder
 

@@ -143,3 +143,9 @@ def test_a_reset_empties_the_prefix_cache(babbler):
 def test_version_and_ping(babbler):
     assert json.loads(babbler.call("/version").data) == {"version": version("whimbrel")}
     assert [babbler.call("/ping", method=it).status for it in ("GET", "POST")] == [200, 200]
+
+
+def test_the_fields_that_sglangs_router_adds(babbler):
+    added = dict.fromkeys(["no_stop_trim", "return_hidden_states"], False)
+    added |= dict.fromkeys(["separate_reasoning", "stream_reasoning"], True)
+    assert chat(babbler, **added)["choices"] == chat(babbler)["choices"]

@@ -169,6 +169,8 @@ class SwappingModels(Models):
                 await self._load(stay, opened)
             await stay.until_unwanted()
         except Exception as error:
+            if stay.failure:  # which cut its loading short
+                return
             is_expected = isinstance(error, WhimbrelError)
             stay.fail(f"{name!r} could not be loaded: {error if is_expected else describe(error)}")
             logger.error("%s", stay.failure, exc_info=not is_expected)
