@@ -124,6 +124,18 @@ def test_a_model_in_the_way_finishes_its_answers_first(folders):
 
 
 @pytest.mark.slow
+def test_an_engine_that_hangs_is_replaced(folders, tmp_path, monkeypatch):
+    impatient = "from whimbrel.server import limits\nlimits.HANG_SECONDS = 3"
+    (tmp_path / "sitecustomize.py").write_text(impatient)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with serving_several(folders) as server:
+        stream, engine = start_stream(server, "a")
+        with stream as reply:
+            assert b"no progress" in reply.read()
+        assert logprobs(server, "a") and not is_alive(engine)
+
+
+@pytest.mark.slow
 def test_a_signal_ends_a_load(folders):
     with serving_several(folders, "--drain-timeout=0") as server:
         with closing(server.send("/v1/completions", GREEDY | {"model": "a"})) as connection:

@@ -126,7 +126,7 @@ class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
 
     def _get_help_string(self, action: argparse.Action) -> str:
         text = action.help or ""
-        if action.default in (None, False, argparse.SUPPRESS) or "Default:" in text:
+        if action.default in (None, False, [], argparse.SUPPRESS) or "Default:" in text:
             return text
         return f"{text} Default: {'on' if action.default is True else '%(default)s'}."
 

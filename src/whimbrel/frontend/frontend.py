@@ -127,9 +127,12 @@ class Frontend:
     def submit(self, job: Job) -> Handle:
         return self.adapters.submit(job)
 
-    def reset_prefix_cache(self) -> None:
-        """Keep later requests from reusing what is cached now. Its pages are freed as they age."""
-        self._cache_epoch = secrets.token_hex(8)
+    def reset_prefix_cache(self, epoch: str | None = None) -> None:
+        """Keep later requests from reusing what is cached now. Its pages are freed as they age.
+
+        They do reuse what was saved under the same `epoch`, which by default is a new one.
+        """
+        self._cache_epoch = secrets.token_hex(8) if epoch is None else epoch
 
     def close(self) -> None:
         self.client.close()

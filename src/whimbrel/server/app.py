@@ -65,8 +65,7 @@ def build_app(models: Models, api_key: str | None, origins: Sequence[str]) -> AS
         return json_response({"version": metadata.version("whimbrel")})
 
     async def reset_prefix_cache(_: Request) -> Response:
-        for resident in models.residents():
-            resident.service.frontend.reset_prefix_cache()
+        models.reset_prefix_cache()
         return json_response({"success": True})
 
     async def metrics(_: Request) -> Response:

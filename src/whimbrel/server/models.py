@@ -1,6 +1,7 @@
 """The models that a server answers for, and how a request gets hold of one."""
 
 import math
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -36,6 +37,7 @@ class Models(ABC):
 
     def __init__(self, served: Sequence[ServedModel], shared: Shared, metrics: Collector) -> None:
         self.served, self.shared, self.metrics = served, shared, metrics
+        self._cache_epoch = ""  # outlasts an engine, as a cache on disk does
 
     @abstractmethod
     def find(self, name: str | None) -> ServedModel:
@@ -78,6 +80,11 @@ class Models(ABC):
 
     async def stopped(self) -> None:  # noqa: B027 (optional)
         """Wait for the engines that were started on the event loop."""
+
+    def reset_prefix_cache(self) -> None:
+        self._cache_epoch = secrets.token_hex(8)
+        for resident in self.residents():
+            resident.service.frontend.reset_prefix_cache(self._cache_epoch)
 
     @property
     def open_requests(self) -> int:

@@ -212,6 +212,7 @@ class SwappingModels(Models):
         await service.engine.connect()
         service.health.watch()
         if not stay.failure:
+            service.frontend.reset_prefix_cache(self._cache_epoch)
             model.card, stay.service = service.frontend.card, service
             stay.settled.set()
             logger.info("%s: loaded in %.2f s", model.names[0], time.perf_counter() - started)
