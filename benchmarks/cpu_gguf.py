@@ -34,9 +34,9 @@ SAMPLED = [*(kind.name for kind in LATTICES), "TQ2_0", "MXFP4", "NVFP4"]
 SAMPLE_LAYERS, SAMPLE_ROWS = 6, 64
 WITH_IK = ("Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
 WORK = Work("prefill", 1, 256, 0), Work("decode", 1, 16, 48)
-# Of the logprobs' spread. Each engine rounds activations its own way; wrong weights give over 1.
-# In a sample, equal rows make equal errors, which add up where a real model's would cancel.
-TOLERANCE, SAMPLE_TOLERANCE = 0.1, 0.4
+# For the median difference, over the logprobs' spread; unrelated ones would give about 1. A mean
+# would not do: after a prompt's first token, llama.cpp's K types are up to 7 from a float32 run.
+TOLERANCE = 0.15
 
 
 def quantize(values: np.ndarray, kind: gguf.GGMLQuantizationType) -> np.ndarray:
@@ -72,7 +72,7 @@ def file_of(kind: str) -> Path:
     return path
 
 
-def check(llm: LLM, peer: LlamaCpp, tolerance: float) -> float:
+def check(llm: LLM, peer: LlamaCpp) -> float:
     """Compare the logprobs of a prompt and a reply, and return their relative difference."""
     prompt = np.random.default_rng(0).integers(40_000, size=40).tolist()
     params = SamplingParams(max_tokens=8, ignore_eos=True, seed=0, logprobs=0, prompt_logprobs=0)
@@ -82,8 +82,8 @@ def check(llm: LLM, peer: LlamaCpp, tolerance: float) -> float:
     ours = [row[token].logprob for row, token in zip(rows, tokens[1:], strict=True)]
     logits = peer.logits(tokens[:-1])
     theirs = logits[np.arange(len(logits)), tokens[1:]] - np.logaddexp.reduce(logits, axis=1)
-    difference = float(np.sqrt(np.mean((ours - theirs) ** 2)) / theirs.std())
-    if not difference < tolerance:
+    difference = float(np.median(np.abs(ours - theirs)) / theirs.std())
+    if not difference < TOLERANCE:
         raise RuntimeError(f"logprobs differ from llama.cpp's by {difference:.2f} of their spread")
     return difference
 
@@ -96,7 +96,7 @@ def measure(kind: str, options: argparse.Namespace) -> list[str]:
     engines = [ours, *peers]
     if options.ik and kind in WITH_IK:
         engines += [IkLlamaCpp(path, flags, options) for flags in IkLlamaCpp.FLAGS]
-    difference = check(ours.llm, peers[0], SAMPLE_TOLERANCE if kind in SAMPLED else TOLERANCE)
+    difference = check(ours.llm, peers[0])
     cells = [kind, f"{ours.llm._engine.ops.packer.nbytes / path.stat().st_size:.2f}"]
     for work in WORK:
         runs = [[engine.time(work) for engine in engines] for _ in range(options.runs)]
