@@ -101,13 +101,22 @@ def main():
     ]
     for tensor in trainer.parameters():  # stands for training, so the files' weights are wrong
         tensor.mul_(1 + 0.03 * torch.randn(tensor.shape[-1]))
-    flags = {"device": "cpu", "logprobs_mode": "processed_logprobs", "max_model_len": 1024}
+    flags = {
+        "device": "cpu",
+        "logprobs_mode": "processed_logprobs",
+        "max_model_len": 1024,
+        "seed": 0,
+    }
 
     if options.formats:
         for name, own in FORMATS.items():
             with LLM(options.model, **flags, **own) as llm:
                 off = differences(trainer, roll_out(llm, trainer, prompts, options.tokens, n=1))
-            print(f"{name:9} off by {off.mean():.2g} on average, and at most {off.max():.2g}")
+                same = count_same_bits(llm, prompts, options.tokens)
+            print(
+                f"{name:9} off by {off.mean():.2g} on average, and at most {off.max():.2g}; "
+                f"the same bits when scored again: {same} of {len(off)}"
+            )
         return
 
     with LLM(options.model, **flags) as llm:

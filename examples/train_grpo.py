@@ -1,6 +1,6 @@
 """Trains a small model with TRL's GRPO on a CPU, with Whimbrel writing the rollouts.
 
-    pip install trl
+    pip install trl datasets
     python examples/train_grpo.py [--steps N]
 
 The reward is the share of digits in an answer, so the model learns to write numbers.
@@ -22,9 +22,9 @@ TOKENS, SAMPLES = 12, 8
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=16)
     steps = parser.parse_args().steps
-    llm = LLM(MODEL, device="cpu", logprobs_mode="processed_logprobs", max_model_len=256)
+    llm = LLM(MODEL, device="cpu", logprobs_mode="processed_logprobs", max_model_len=256, seed=0)
     rewards = []
 
     def roll_out(prompts: list[str], trainer: GRPOTrainer) -> dict[str, list]:
@@ -55,7 +55,7 @@ def main() -> None:
             output_dir=folder,
             use_cpu=True,
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             max_steps=steps,
             learning_rate=5e-5,
             lr_scheduler_type="constant",
@@ -67,7 +67,7 @@ def main() -> None:
             disable_tqdm=True,
             report_to="none",
         )
-        prompts = Dataset.from_dict({"prompt": [f"A fact about {it}: in" for it in TOPICS]})
+        prompts = Dataset.from_dict({"prompt": [f"Here is a fact about {it}. In" for it in TOPICS]})
         GRPOTrainer(
             MODEL, share_of_digits, config, train_dataset=prompts, rollout_func=roll_out
         ).train()
