@@ -1,9 +1,11 @@
 """After an update, the engine gives the same bits as a fresh load of those weights."""
 
+import asyncio
 import copy
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -16,16 +18,14 @@ from tests.support.drafts import RandomHead
 from tests.support.rollouts import PROMPT, answer, check_updates, fresh, open_llm
 from tests.support.tiny import FAMILIES, edit_config, rounded, save
 from tests.support.vision import SCORED, VISION_FAMILIES, asking, picture
-from whimbrel import SamplingParams
+from whimbrel import AsyncLLM, SamplingParams
 from whimbrel.core.errors import CheckpointError, EngineStopped, RequestError
 
-QUICK = ["mixtral", "qwen3_5_text"]
 Q, NORM = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.input_layernorm.weight"
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(
-    "family", [it if it in QUICK else pytest.param(it, marks=pytest.mark.slow) for it in FAMILIES]
-)
+@pytest.mark.parametrize("family", [it if it == "mixtral" else slow(it) for it in FAMILIES])
 def test_families(trained, family):
     check_updates(trained(family))
 
@@ -34,10 +34,10 @@ def test_families(trained, family):
     "flags",
     [
         {"quantization": "int4"},
-        {"quantization": "fp8", "kv_cache_dtype": "fp8"},
-        {"enable_lora": True, "quantization": "int8"},
-        {"device": "reference"},
-        {"device": "torch:cpu", "quantization": "int4"},
+        slow({"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+        slow({"enable_lora": True, "quantization": "int8"}),
+        slow({"device": "reference"}),
+        slow({"device": "torch:cpu", "quantization": "int4"}),
     ],
     ids=str,
 )
@@ -45,7 +45,7 @@ def test_flags(trained, flags):
     check_updates(trained(), **flags)
 
 
-@pytest.mark.parametrize("family", ["qwen2", pytest.param("mixtral", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["qwen2", slow("mixtral")])
 def test_starting_from_dummy_weights_as_verl_does(trained, family):
     pair = trained(family)
     with open_llm(pair.old_folder, load_format="dummy") as llm:
@@ -56,6 +56,7 @@ def test_starting_from_dummy_weights_as_verl_does(trained, family):
         assert answer(llm) == fresh(pair.new_folder)
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_saved_over_the_loaded_one(trained, tmp_path):
     pair = trained()
     with open_llm(save(pair.old, tmp_path)) as llm:
@@ -63,6 +64,33 @@ def test_a_folder_that_is_saved_over_the_loaded_one(trained, tmp_path):
         assert answer(llm) == fresh(pair.new_folder)
 
 
+def test_a_folder_that_states_what_the_loaded_config_leaves_out(trained, tmp_path):
+    pair = trained("llama")
+    edit_config(save(pair.old, tmp_path / "loaded"), head_dim=None)
+    edit_config(save(pair.new, tmp_path / "narrow"), head_dim=8)
+    with open_llm(tmp_path / "loaded") as llm:
+        with pytest.raises(CheckpointError, match="head_dim in"):
+            llm.update_weights(tmp_path / "narrow")
+        llm.update_weights(pair.new_folder)
+        assert answer(llm) == fresh(pair.new_folder)
+
+
+def test_the_same_calls_as_coroutines(trained):
+    async def main(llm):
+        await llm.sleep(level=2)
+        assert await llm.is_sleeping()
+        await llm.update_weights(pair.new.named_parameters())
+        await llm.wake_up()
+        assert await llm.reset_prefix_cache()
+        params = SamplingParams(max_tokens=4, seed=1, ignore_eos=True)
+        return [result async for result in llm.generate(PROMPT, params)][-1].outputs[0].token_ids
+
+    pair = trained()
+    with AsyncLLM(pair.old_folder, device="cpu", threads=1) as llm:
+        assert asyncio.run(main(llm)) == fresh(pair.new_folder)[0]
+
+
+@pytest.mark.slow
 def test_a_tied_draft_beside_an_untied_model(trained):
     draft = trained(tie_word_embeddings=True).old_folder
     check_updates(trained(), speculative=draft)
@@ -95,6 +123,7 @@ def test_recordings_stay(trained):
         record.assert_not_called()
 
 
+@pytest.mark.slow
 def test_one_tensor_at_a_time_and_the_scales_that_follow(trained, tmp_path):
     """Keys and values grow so much that the scales of the first FP8 cache would saturate."""
     pair, flags = trained(), {"kv_cache_dtype": "fp8", "quantization": "int8"}
@@ -107,7 +136,7 @@ def test_one_tensor_at_a_time_and_the_scales_that_follow(trained, tmp_path):
             assert answer(llm) == fresh(save(model, tmp_path / name), **flags)
 
 
-@pytest.mark.parametrize("stored", ["bfloat16", "float16"])
+@pytest.mark.parametrize("stored", ["bfloat16", slow("float16")])
 def test_the_exact_mode_takes_wider_weights_than_it_loaded(trained, tmp_path, stored):
     model = rounded(copy.deepcopy(trained().old), stored)
     narrow = save(copy.deepcopy(model).to(getattr(torch, stored)), tmp_path / "narrow")
@@ -129,6 +158,7 @@ def test_a_tied_head(trained):
         assert answer(llm) == fresh(pair.new_folder)
 
 
+@pytest.mark.slow
 def test_a_quantised_checkpoint(trained, tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     quantized.quantized_checkpoint(old, quantized.awq())
@@ -141,13 +171,7 @@ def test_a_quantised_checkpoint(trained, tmp_path):
         assert answer(llm) == fresh(new) != before
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        it if it == "idefics3" else pytest.param(it, marks=pytest.mark.slow)
-        for it in VISION_FAMILIES
-    ],
-)
+@pytest.mark.parametrize("kind", [it if it == "idefics3" else slow(it) for it in VISION_FAMILIES])
 def test_no_features_of_an_image_are_reused(vision, tmp_path, kind):
     def look(llm):
         chat = asking("What is", picture(40, 30))
@@ -183,6 +207,7 @@ def test_a_tower_that_is_turned_off(vision, tmp_path):
                 llm.update_weights(source)
 
 
+@pytest.mark.slow
 def test_mtp_layers_outlast_a_sleep_and_a_trainer_that_has_none(trained, tmp_path):
     pair = trained("deepseek_v3")
     RandomHead(pair.old, "mtp").save_into(save(pair.old, tmp_path))

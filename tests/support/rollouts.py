@@ -1,5 +1,7 @@
 """Compares an engine whose weights have changed with a fresh load."""
 
+from functools import cache
+
 from tests.support.engine import random_prompt
 from whimbrel import LLM, SamplingParams
 
@@ -16,6 +18,7 @@ def answer(llm, tokens=4):
     return output.token_ids, output.cumulative_logprob
 
 
+@cache
 def fresh(folder, tokens=4, **flags):
     with open_llm(folder, **flags) as llm:
         return answer(llm, tokens)
@@ -23,7 +26,7 @@ def fresh(folder, tokens=4, **flags):
 
 def check_updates(pair, **flags):
     """Take new tensors, sleep at both levels, and go back to the old folder."""
-    expected = fresh(pair.new_folder, **flags | {"speculative": None})
+    expected = fresh(pair.new_folder, **{k: v for k, v in flags.items() if k != "speculative"})
     with open_llm(pair.old_folder, **flags) as llm:
         before = answer(llm)
         llm.update_weights(pair.new.state_dict())

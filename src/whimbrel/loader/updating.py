@@ -21,6 +21,8 @@ from whimbrel.layers.journal import Build, Entry, MatrixKey, Part, intercepting,
 from whimbrel.layers.scope import Scope
 from whimbrel.loader.overlay import NewTensors, Overlay, Replacement
 from whimbrel.models import read_config
+from whimbrel.models.base import ModelConfig
+from whimbrel.models.decoder import DecoderConfig
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Dense, Weight
 
@@ -83,12 +85,7 @@ class Updater:
         own = self._loaded.source
         source = replace(own.for_another(), hf_overrides=own.hf_overrides)
         new = open_checkpoint(update.folder, source=source)
-        theirs, ours = read_config(new.config), self._config
-        if type(theirs) is not type(ours):
-            raise CheckpointError(f"{update.folder} holds a model of another family")
-        for key in ours.__struct_fields__:
-            if getattr(theirs, key) != getattr(ours, key):
-                raise CheckpointError(f"{key} in {update.folder} differs from the loaded model's")
+        _check_same_model(self._config, read_config(new.config), update.folder)
         new.rename(self._translate)
         return new
 
@@ -195,6 +192,24 @@ class _Replay:
         if self._ops.overwrite(entry.value, index, row, plain, quantization):
             self._on_stale()
         return True
+
+
+def _check_same_model(ours: ModelConfig, theirs: ModelConfig, folder: str) -> None:
+    if type(theirs) is not type(ours):
+        raise CheckpointError(f"{folder} holds a model of another family")
+    pairs = {key: (getattr(ours, key), getattr(theirs, key)) for key in ours.__struct_fields__}
+    differing = [key for key, (own, other) in pairs.items() if own != other]
+    # transformers writes out keys that were left to be derived, such as `head_dim`.
+    stated = [key for key in differing if None not in pairs[key]]
+    if stated or (differing and _arithmetic(ours) != _arithmetic(theirs)):
+        key = (stated or differing)[0]
+        raise CheckpointError(f"{key} in {folder} differs from the loaded model's")
+
+
+def _arithmetic(config: ModelConfig) -> object:
+    if isinstance(config, DecoderConfig):
+        return config.layers, config.norm, config.scales
+    return config
 
 
 def _without_wrappers(module: str) -> str:
