@@ -20,6 +20,7 @@ import gpu_lora
 import gpu_models
 import gpu_recurrent
 import gpu_rollouts
+import gpu_tiers
 import torch
 import triton
 
@@ -39,6 +40,7 @@ CASES = {
     "eagle": gpu_models.eagle_cycle,
     "lora": gpu_lora.adapters,
     "rollouts": gpu_rollouts.update_and_sleep,
+    "host-cache": gpu_tiers.host_hit,
     "1b": partial(gpu_models.throughput, "Llama-3.2-1B", None),
     "8b-int4": partial(gpu_models.throughput, "Llama-3.1-8B", "int4"),
     "8b": partial(gpu_models.throughput, "Llama-3.1-8B", None, under_load=True),

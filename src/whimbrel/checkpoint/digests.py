@@ -27,6 +27,14 @@ def sampled_digest(files: Sequence[CheckpointFile], samples: int) -> bytes:
     return digest.digest()
 
 
+def full_digest(file: CheckpointFile) -> bytes:
+    """Hash every byte of a file."""
+    digest = hashlib.sha256()
+    for start in range(0, file.size, _CHUNK_BYTES):
+        digest.update(file.read(start, _CHUNK_BYTES))
+    return digest.digest()
+
+
 def replaced_parts(checkpoint: Checkpoint) -> bytes:
     """Return the tokenizer and config keys that flags put in place of the stored ones, if any."""
     parts: list[object] = [checkpoint.source.hf_overrides]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from whimbrel.llm import LLM
 
 MODEL_HELP = "A Hugging Face name (NAME:Q4_K_M for GGUF), a checkpoint folder or a .gguf file."
-_TYPES: dict[str, Any] = {"N": int, "X": float, "JSON": json.loads, "NAME": str}
+_TYPES: dict[str, Any] = {"N": int, "X": float, "JSON": json.loads}
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -68,7 +68,7 @@ def add_engine_flags(
         elif choices := choices_of(field):
             kind = {"choices": choices}
         else:
-            kind = {"type": _TYPES[metavar], "metavar": metavar}
+            kind = {"type": _TYPES.get(metavar, str), "metavar": metavar}
         flag, group = flag_of(field.name), group_for(heading)
         group.add_argument(flag, default=field.default, help=field.metadata["help"], **kind)
 

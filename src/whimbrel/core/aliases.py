@@ -93,13 +93,16 @@ def _refused(flags: str, reason: str, *defaults: object) -> Alias:
     return Alias(flags, f"Refused: {reason}.", convert)
 
 
-def _size(keyword: str, value: Any) -> Outcome:
-    if value in ("auto", "-1", -1):
-        return Outcome({keyword: None})
+def parse_size(value: Any) -> Any:
+    """Turn text such as 8k or 20G into a number. Anything else is left for its flag to check."""
     match = _SIZE.fullmatch(value) if isinstance(value, str) else None
     if match and (match[2] or "." not in value):
-        value = round(float(match[1]) * _UNITS[match[2]])
-    return Outcome({keyword: value})
+        return round(float(match[1]) * _UNITS[match[2]])
+    return value
+
+
+def _size(keyword: str, value: Any) -> Outcome:
+    return Outcome({keyword: None if value in ("auto", "-1", -1) else parse_size(value)})
 
 
 def _llama_context(value: int) -> Outcome:

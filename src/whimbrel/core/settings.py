@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 from whimbrel.core.adapters import named_adapters
+from whimbrel.core.aliases import parse_size
 from whimbrel.core.cache import GroupCapacity, ImageCapacity
 from whimbrel.core.errors import RequestError, SettingsError
 from whimbrel.core.sampling import SAMPLING_FIELDS, SamplingParams
@@ -20,6 +21,8 @@ AttentionBackend = Literal["auto", "triton", "flashinfer"]
 LoadFormat = Literal["auto", "dummy"]
 
 _DEVICES = "auto", "cpu", "cuda", "reference", "torch:DEVICE"
+CACHE_SIZE = 16 * 2**30  # bytes
+SAVE_SECONDS = 60  # the most that an engine which is closing takes to save its prefix cache
 _MAX_IMAGES = 128
 _LARGEST_TREE = 32  # nodes, of which a mask's 31 bits can tell all but the last apart
 
@@ -30,11 +33,12 @@ def _flag(
     meaning: str,
     *,
     largest: int | None = None,
-    metavar: str = "NAME",
+    metavar: str = "",
 ) -> Any:
     """Declare a field with its help text. One with a `largest` is a positive integer."""
+    metavar = metavar or ("N" if largest else "NAME")
     metadata = {"heading": heading, "help": meaning, "largest": largest}
-    return field(default=default, metadata=metadata | {"metavar": "N" if largest else metavar})
+    return field(default=default, metadata=metadata | {"metavar": metavar})
 
 
 SERVING = "defaults and requirements"  # the heading of the flags that only `serve` and `LLM` take
@@ -116,6 +120,21 @@ class EngineSettings:
         None,
         "Recurrent states that the prefix cache has room for. Default: what memory allows.",
         largest=2**20,
+    )
+    cache_dir: str | None = _memory(
+        None, "A folder that keeps the prefix cache across restarts.", metavar="DIR"
+    )
+    cache_size: int | None = _memory(
+        None,
+        f"The most bytes in --cache-dir. Default: {CACHE_SIZE >> 30}G.",
+        largest=2**50,
+        metavar="SIZE",
+    )
+    host_cache_size: int | None = _memory(
+        None,
+        "Bytes of host memory for the pages that each GPU evicts.",
+        largest=2**50,
+        metavar="SIZE",
     )
     threads: int | None = _model(
         None, "For each rank. Default: the physical cores that this process may use.", largest=1024
@@ -213,13 +232,15 @@ class EngineSettings:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
+            if setting.metadata["metavar"] == "SIZE":
+                object.__setattr__(self, setting.name, parse_size(getattr(self, setting.name)))
             _check(setting, getattr(self, setting.name))
         if self.device not in _DEVICES and not self.torch_device:
             raise SettingsError(f"device must be one of {', '.join(_DEVICES)}, not {self.device!r}")
-        for name in "speculative", "tokenizer", "download_dir":
+        for name in "speculative", "tokenizer", "download_dir", "cache_dir":
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
-        for name in "revision", "tokenizer", "tokenizer_revision", "download_dir":
+        for name in "revision", "tokenizer", "tokenizer_revision", "download_dir", "cache_dir":
             if not isinstance(text := getattr(self, name), str | None) or text == "":
                 raise SettingsError(f"{name} must be a name, not {text!r:.40}")
         if not isinstance(self.speculative, str | None) or self.speculative == "":
@@ -310,6 +331,10 @@ class EngineSettings:
             "max_state_snapshots needs prefix_cache": (
                 self.max_state_snapshots and not self.prefix_cache
             ),
+            "cache_dir and host_cache_size need prefix_cache": (
+                (self.cache_dir or self.host_cache_size) and not self.prefix_cache
+            ),
+            "cache_size needs cache_dir": self.cache_size and not self.cache_dir,
             "speculative_steps, speculative_topk and speculative_tokens need speculative": (
                 any(tree) and not self.speculative
             ),

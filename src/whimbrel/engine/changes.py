@@ -7,6 +7,7 @@ import numpy as np
 
 from whimbrel.core.changes import TAGS, Change, Sleep, Status, Tag, Update, WakeUp
 from whimbrel.core.errors import WhimbrelError, describe
+from whimbrel.engine.transfers import Transfers
 from whimbrel.layers.journal import Entry
 from whimbrel.layers.scope import Scope
 from whimbrel.loader.updating import Updater
@@ -16,7 +17,8 @@ from whimbrel.runner.graph_runner import GraphRunner
 class Changes:
     """Owns one rank's weights and caches between steps, and knows whether they can be used."""
 
-    def __init__(self, scope: Scope, graphs: GraphRunner) -> None:
+    def __init__(self, scope: Scope, graphs: GraphRunner, transfers: Transfers | None) -> None:
+        self._transfers = transfers
         self._scope, self._ops, self._graphs = scope, scope.ops, graphs
         self._updater = Updater(scope, graphs.forget)
         self._asleep: dict[Tag, list[Callable[[], None]]] = {}  # what brings each back
@@ -45,6 +47,8 @@ class Changes:
             self._updater.check(change)
 
     def _apply(self, change: Change) -> None:
+        if self._transfers and isinstance(change, Update | Sleep):
+            self._transfers.forget(weights_change=isinstance(change, Update))
         match change:
             case Update():
                 self._wake("weights")

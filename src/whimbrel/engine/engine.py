@@ -18,6 +18,7 @@ from whimbrel.distributed.ranks import Ranks
 from whimbrel.engine.changes import Changes
 from whimbrel.engine.constraints import Constraint, MaskLate, MaskSchedule
 from whimbrel.engine.suppression import Suppression
+from whimbrel.engine.transfers import Transfers
 from whimbrel.loader.loading import load
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.speculation import TreeShape
@@ -38,8 +39,8 @@ class Engine:
         self, checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks
     ) -> None:
         self.ops, self._is_alone = ops, ranks.world.place.size == 1
-        self._runner, self._speculator, self.limits, scope = load(checkpoint, settings, ops, ranks)
-        self.changes = Changes(scope, self._runner.graphs)
+        loaded = load(checkpoint, settings, ops, ranks)
+        self._runner, self._speculator, self.limits, scope, tiers = loaded
         self.capacity = self._runner.graphs.capacity
         self._suppression = Suppression(checkpoint, self.limits)
         self._runner.sampling_states.suppressed = self._suppression.tokens
@@ -48,7 +49,12 @@ class Engine:
             checkpoint.end_tokens,
             prefix_cache=settings.prefix_cache,
             max_loras=settings.max_loras,
+            fetches=tiers is not None,
         )
+        self._transfers = tiers and Transfers(
+            tiers, self._scheduler, self._runner, self._speculator, ranks
+        )
+        self.changes = Changes(scope, self._runner.graphs, self._transfers)
         self._in_flight: deque[_Launched] = deque()
         self._retired_at = 0.0
         self._constraints: dict[int, Constraint] = {}
@@ -108,6 +114,8 @@ class Engine:
         After `StepFailed`, the requests that it names are gone and the rest can go on.
         After any other error the engine must not be stepped again.
         """
+        if self._transfers:
+            self._transfers.before_plan()
         tree = self._choose_tree()
         # Draft tokens start from tokens that the host has seen, so nothing may be in flight.
         plan = StepPlan() if tree and self._in_flight else self._scheduler.plan()
@@ -135,7 +143,16 @@ class Engine:
             self._accept(outputs)
         return outputs
 
+    def save(self, closing: bool = False) -> bool:
+        """Save some of the prefix cache to `cache_dir`, and return whether more is left.
+
+        With `closing`, save all of it, that of open requests too, and wait until it is written.
+        """
+        return self._transfers.save(closing) if self._transfers else False
+
     def close(self) -> None:
+        if self._transfers:
+            self._transfers.close()
         self.ops.close()
 
     def _accept(self, outputs: list[EngineOutput]) -> None:
@@ -173,6 +190,8 @@ class Engine:
         self._runner.adapters.assign(plan)
         if tree:
             self._scheduler.reserve_lookahead(plan, tree.tail)
+        if self._transfers:
+            self._transfers.before_launch()
         if speculator:
             speculator.observe(plan)
             if tree and plan.tail and (result := speculator.run(plan, tree, masks, self._advance)):

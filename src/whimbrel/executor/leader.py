@@ -57,6 +57,7 @@ class Leader:
         self._router = Router(settings.dp, self.capacity, prefix_cache=settings.prefix_cache)
         self._replicas = [RankOutput([], engine.load(), False)] * settings.dp
         self._rank_input, self.status = RankInput(), engine.status
+        self._saves = settings.cache_dir is not None
         self._constraints: dict[int, Constraint] = {}
         self._unsent: set[int] = set()  # requests whose next mask the other ranks lack
         self._held: set[int] = set()
@@ -90,6 +91,12 @@ class Leader:
         with self._processes.ending_all_on_error():
             self.status = self._rank.change(change)
         return self.status
+
+    def save(self, closing: bool = False) -> bool:
+        if not self._saves:
+            return False
+        with self._processes.ending_all_on_error():
+            return self._rank.save(closing)
 
     def share_adapter(self, digest: bytes, weights: AdapterWeights | None) -> None:
         self._rank_input.adapters.append((digest, weights))

@@ -60,7 +60,7 @@ class EngineLoop:
         self._outputs: list[EngineOutput] = []  # for the next report
 
     def run(self) -> None:
-        """Loop until `None` arrives, or raise if the engine is lost.
+        """Loop until `None` arrives and the prefix cache is saved, or raise if the engine is lost.
 
         A fault of one request or one step only becomes an output with an error.
         """
@@ -78,6 +78,7 @@ class EngineLoop:
                 self._emit(Report(outputs, stats))
             while self._changes and not engine.busy:
                 self._change(self._changes.popleft())
+        engine.save(closing=True)
 
     def close(self) -> None:
         self.grammars.close()
@@ -86,6 +87,8 @@ class EngineLoop:
         """Handle every queued command, waiting for one if idle. False ends the loop."""
         has_work = self._engine.busy or self._turns or self.grammars.jobs
         must_wait = self._is_updating or not has_work
+        while must_wait and self._inbox.empty() and self._engine.save():
+            pass
         while must_wait or not self._inbox.empty():
             must_wait = False
             match command := self._inbox.get():

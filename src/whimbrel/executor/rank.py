@@ -39,6 +39,7 @@ class RankInput(msgspec.Struct, array_like=True):
     holds: dict[int, bool] = {}  # by request id
     prefill_limit: tuple[int, bool] | None = None  # for `Engine.limit_prefill`, if it has changed
     change: Change | None = None  # which comes alone; each tensor is its type and its shape
+    save: tuple[bool] | None = None  # for `Engine.save`, in place of a step
 
     def __bool__(self) -> bool:
         return any(msgspec.structs.astuple(self))
@@ -110,6 +111,9 @@ class Rank:
                 if rank_input.change:
                     self._follow(rank_input.change)
                     return []
+                if rank_input.save:
+                    self.engine.save(*rank_input.save)
+                    return []
                 self._handle(rank_input.changed(pixels_shared))
             engine = self.engine
             result = RankOutput(engine.step(), engine.load(), engine.busy, engine.prefill_tokens)
@@ -134,6 +138,12 @@ class Rank:
             for array in arrays:
                 self._hosts.broadcast_bytes(on_host(array).tobytes())
             return self.engine.changes.run(change, self._first_of_all)
+
+    def save(self, closing: bool) -> bool:
+        """On rank 0, call `Engine.save` on all ranks, which do so in place of a step."""
+        with self._placement.held():
+            self._hosts.broadcast_bytes(msgspec.msgpack.encode(RankInput(save=(closing,))))
+            return self.engine.save(closing)
 
     def _follow(self, change: Change) -> None:
         if isinstance(change, Update):

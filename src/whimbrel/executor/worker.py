@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -15,6 +16,7 @@ from whimbrel.checkpoint import Source, open_checkpoint
 from whimbrel.core.errors import RankLost, WhimbrelError
 from whimbrel.core.heap import trim_heap
 from whimbrel.core.progress import on_progress
+from whimbrel.core.settings import SAVE_SECONDS
 from whimbrel.engine.engine import Engine
 from whimbrel.executor.grammar_protocol import Vocabulary
 from whimbrel.executor.loop import EngineLoop
@@ -42,7 +44,7 @@ class Worker:
 
     def __init__(self, server: socket.socket) -> None:
         self._server, self._is_ready = server, False
-        self._had_burst = False
+        self._had_burst = self._saves = False
         self._inbox: SimpleQueue[Any] = SimpleQueue()
         self._exit_hook: Callable[[], object] = lambda: None  # called before a wanted exit
 
@@ -51,12 +53,11 @@ class Worker:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             self._start(self._inbox.get()).run()
+            self._exit()
         except WhimbrelError as error:
             if isinstance(error, RankLost):
                 time.sleep(1)  # `_on_rank_lost` is about to report it
             self._report(str(error))
-        except ConnectionError:
-            pass
         except BaseException:
             logger.exception("the engine failed")
 
@@ -70,6 +71,7 @@ class Worker:
         ends: EndTokens = self._inbox.get()
         # Now, since the files may change, and reading them later would hold up running streams.
         vocabulary = Vocabulary(checkpoint.tokenizer_json(), engine.limits.vocab_size, ends.tokens)
+        self._saves = start.settings.cache_dir is not None
         self._send(Ready(engine.limits, engine.capacity, engine.load()))
         on_progress(lambda: self._send(Progress()))
         self._is_ready = True
@@ -90,6 +92,12 @@ class Worker:
         except Exception:
             logger.exception("the engine could not read a command")
             os._exit(1)
+        if self._saves:  # the loop saves and exits, unless it is stuck
+            self._inbox.put(None)
+            time.sleep(SAVE_SECONDS)
+        self._exit()
+
+    def _exit(self) -> None:
         self._exit_hook()
         os._exit(0)
 
@@ -114,7 +122,8 @@ class Worker:
                 trim_heap()
 
     def _send(self, message: Message) -> None:
-        self._server.sendall(pack(message))
+        with suppress(ConnectionError):  # `_listen` notices too, and ends the process
+            self._server.sendall(pack(message))
 
 
 if __name__ == "__main__":

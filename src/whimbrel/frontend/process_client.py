@@ -11,7 +11,7 @@ from typing import Any
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core.errors import EngineStopped
 from whimbrel.core.logs import LogSettings
-from whimbrel.core.settings import EngineSettings
+from whimbrel.core.settings import SAVE_SECONDS, EngineSettings
 from whimbrel.executor.messages import (
     Add,
     Cancel,
@@ -70,7 +70,7 @@ class ProcessClient(EngineClient, asyncio.Protocol):
         self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
 
     def stop(self, reason: str = "the server is shutting down") -> None:
-        """Fail every open job, and end the process, which holds nothing worth saving."""
+        """Fail every open job, and have the process end, once it has saved to any `cache_dir`."""
         super().stop(reason)
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
@@ -78,7 +78,7 @@ class ProcessClient(EngineClient, asyncio.Protocol):
     def close(self) -> None:
         self.stop()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
+            self._process.wait(_EXIT_SECONDS + (SAVE_SECONDS if self.settings.cache_dir else 0))
         self._process.kill()
         self._process.wait()
         self._socket.close()

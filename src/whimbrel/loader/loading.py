@@ -19,6 +19,7 @@ from whimbrel.loader.device import withheld_memory
 from whimbrel.loader.estimate import draft_bytes
 from whimbrel.loader.footprint import check_fit
 from whimbrel.loader.sizing import allocate_caches, wanted_capacity, with_whole_prompts
+from whimbrel.loader.tiers import Tiers, open_disk, open_tiers
 from whimbrel.loader.vision import VisionLoader
 from whimbrel.models import read_config
 from whimbrel.models.pooling.base import PoolingModel
@@ -37,11 +38,12 @@ class Loaded(NamedTuple):
     speculator: Speculator | None
     limits: Limits
     scope: Scope
+    tiers: Tiers | None
 
 
 def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks) -> Loaded:
     started = time.perf_counter()
-    config = read_config(checkpoint.config)
+    config, disk = read_config(checkpoint.config), open_disk(settings)
     wanted = wanted_capacity(settings, ops, config.context)
     if wanted.context > config.rope_switch:
         wanted = replace(wanted, rope_switch=config.rope_switch)
@@ -89,4 +91,6 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     limits = Limits(capacity.context, config.vocab_size, model.encoder_input_bytes, snapshots)
     limits = replace(limits, generates=not config.pools, pools=PIPELINE in checkpoint.config)
     limits = replace(limits, adapters=scope.adapters.limits(ops), on_gpu=ops.name == "cuda")
-    return Loaded(runner, speculator, replace(limits, image_refusal=images.refusal), scope)
+    own_caches = speculation.caches if speculation else scope.caches
+    tiers = open_tiers(settings, scope, capacity, own_caches, disk)
+    return Loaded(runner, speculator, replace(limits, image_refusal=images.refusal), scope, tiers)

@@ -1,7 +1,7 @@
 """What a back end provides. The reference back end states each op's arithmetic in NumPy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
@@ -117,6 +117,24 @@ class Backend(OpFamilies, ABC):
 
     def close(self) -> None:
         """Stop any threads."""
+
+    # Pages of caches, as bytes
+
+    @abstractmethod
+    def page_bytes(self, cache: Tensor, pages: int) -> Tensor:
+        """View a cache of so many pages as uint8 `[pages, bytes]`."""
+
+    @abstractmethod
+    def read_pages(
+        self, caches: Sequence[Tensor], pages: Sequence[int]
+    ) -> list[Callable[[], Array]]:
+        """Start copying pages of such views to the host. Each is its rows in all, end to end."""
+
+    @abstractmethod
+    def write_pages(
+        self, caches: Sequence[Tensor], pages: Sequence[int], data: Sequence[Array]
+    ) -> None:
+        """Copy what `read_pages` gave into `pages`, once the work before it is done."""
 
     # Changing what was loaded
 

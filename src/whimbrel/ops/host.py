@@ -4,7 +4,8 @@ import ctypes
 import math
 import mmap
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,26 @@ class HostBackend(Backend):
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
         return int(self.free_memory() * _CACHE_SHARE)
+
+    def page_bytes(self, cache: Any, pages: int) -> Array:
+        (memory,) = self._arrays_of(cache)
+        return self.view(memory, (pages, -1)).view(np.uint8)
+
+    def read_pages(
+        self, caches: Sequence[Array], pages: Sequence[int]
+    ) -> list[Callable[[], Array]]:
+        empty = np.empty(0, np.uint8)  # for a group that has no caches
+        copies = (np.concatenate([empty, *(cache[page] for cache in caches)]) for page in pages)
+        return [partial(np.asarray, copy) for copy in copies]
+
+    def write_pages(
+        self, caches: Sequence[Array], pages: Sequence[int], data: Sequence[Array]
+    ) -> None:
+        for page, joined in zip(pages, data, strict=True):
+            end = 0
+            for cache in caches:
+                start, end = end, end + cache.shape[1]
+                cache[page] = joined[start:end]
 
     def release(self, held: Any, *, keep: bool) -> Callable[[], None]:
         if not keep:

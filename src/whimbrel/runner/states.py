@@ -30,7 +30,10 @@ class StatePages:
 
     def apply(self, plan: StepPlan) -> None:
         """Make the copies that must precede `plan`, in order, and empty their queue."""
-        copies = plan.groups["state"].page_copies if "state" in plan.groups else []
+        if "state" in plan.groups:
+            self.copy(plan.groups["state"].page_copies)
+
+    def copy(self, copies: list[tuple[int, int]]) -> None:
         while copies:
             source, target = copies[0]
             for stack in self._stacks:

@@ -6,6 +6,7 @@ from operator import attrgetter
 from whimbrel.core.settings import Capacity
 from whimbrel.core.step import NewRequest, StepPlan
 from whimbrel.scheduler.caches import Caches
+from whimbrel.scheduler.fetches import Fetches
 from whimbrel.scheduler.sequence import Sequence
 from whimbrel.scheduler.waiting import WaitingQueue
 
@@ -22,9 +23,10 @@ class Admission:
         waiting: WaitingQueue,
         running: list[Sequence],
         max_loras: int,
+        fetches: Fetches | None,
     ) -> None:
         self._capacity, self._caches, self._max_loras = capacity, caches, max_loras
-        self._waiting, self._running = waiting, running
+        self._waiting, self._running, self._fetches = waiting, running, fetches
         self._free_indices = list(reversed(range(capacity.max_num_seqs)))
         self.prefill_limit = capacity.step_tokens  # tokens in a step, while other jobs decode
         self.others_decode = False  # in other replicas, which wait for this one's steps
@@ -109,18 +111,18 @@ class Admission:
         return len(running - {None, own}) < self._max_loras
 
     def _is_about_to_hit(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
-        """Whether the page that one of `prefills` is computing would lengthen this one's hit."""
+        """Whether a page that one of `prefills` computes, or a fetch, would lengthen its hit."""
         size, own = self._capacity.page_size, sequence.hashes.pages
         wanted = range(sequence.planned // size, sequence.reusable // size)
         for other in prefills if self._caches.prefix_cache else ():
             index = other.computed // size
             if index in wanted and other.hashes.pages[index : index + 1] == [own[index]]:
                 return True
-        return False
+        return self._fetches is not None and self._fetches.delays(sequence)
 
     def _start(self, sequence: Sequence, plan: StepPlan) -> None:
         sequence.status, sequence.req_index = "running", self._free_indices.pop()
-        sequence.next_commit = 0
+        sequence.next_commit, sequence.fetchable = 0, None
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_time = sequence.planned, time.perf_counter()
         self._running.append(sequence)

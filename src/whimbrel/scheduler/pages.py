@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from whimbrel.core.cache import RESERVED_PAGE
+from whimbrel.scheduler.outbox import Outbox
 
 
 class PagePool:
@@ -18,6 +19,7 @@ class PagePool:
         # A stack: pages that were touched are used again first, and the others cost no memory.
         self._free = list(range(self.total, RESERVED_PAGE, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently released first
+        self.outbox: Outbox | None = None  # if cached pages are saved elsewhere
 
     @property
     def in_use(self) -> int:
@@ -33,13 +35,26 @@ class PagePool:
 
     def take(self) -> int:
         """Hold a page to write in. If none is free, evict the least recently used."""
+        page = self.reserve()
+        self.overwrite([page])
+        return page
+
+    def reserve(self) -> int:
+        """The same, for a page that nothing writes before `overwrite` has named it."""
         if self._free:
             page = self._free.pop()
         else:
             page, _ = self._evictable.popitem(last=False)
-            del self.cached[self._hashes.pop(page)]
+            del self.cached[hash := self._hashes.pop(page)]
+            if self.outbox:
+                self.outbox.note_evicted(page, hash)
         self._holders[page] = 1
         return page
+
+    def overwrite(self, pages: list[int]) -> None:
+        """Say that these held pages are about to be written."""
+        if self.outbox:
+            self.outbox.note_overwritten(pages)
 
     def hold(self, pages: list[int]) -> None:
         """Add a reference to each of these cached pages."""
@@ -57,6 +72,8 @@ class PagePool:
             holders.pop(page)
             if page in self._hashes:
                 self._evictable[page] = None
+                if self.outbox:
+                    self.outbox.note_released(page, self._hashes[page])
             else:
                 self._free.append(page)
 
@@ -75,6 +92,22 @@ class PagePool:
         if (page := self.cached.get(hash, RESERVED_PAGE)) in self._evictable:
             del self._evictable[page], self._hashes[page], self.cached[hash]
             self._free.append(page)
+
+    def offer(self, hashes: Iterable[bytes]) -> None:
+        """Have the pages that are cached under any of these hashes saved, as if just released."""
+        if self.outbox:
+            for hash in filter(self.cached.__contains__, hashes):
+                self.outbox.note_released(self.cached[hash], hash)
+
+    def offer_held(self) -> None:
+        self.offer(hash for hash, page in reversed(self.cached.items()) if page in self._holders)
+
+    def clear(self) -> None:
+        """Evict every page that nobody holds, and save none."""
+        for hash in list(self.cached):
+            self.discard(hash)
+        if self.outbox:
+            self.outbox.clear()
 
     def publish(self, page: int, hash: bytes) -> int:
         """Cache a held page under `hash`, and return the page that the caller holds from now on.

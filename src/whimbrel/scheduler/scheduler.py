@@ -11,6 +11,7 @@ from whimbrel.core.settings import Capacity
 from whimbrel.core.step import NOT_FINITE, PENDING, GroupPlan, StepPlan, StepResult
 from whimbrel.scheduler.admission import Admission, Chunk
 from whimbrel.scheduler.caches import Caches
+from whimbrel.scheduler.fetches import Fetches
 from whimbrel.scheduler.hashing import PromptHasher
 from whimbrel.scheduler.sequence import Sequence
 from whimbrel.scheduler.waiting import WaitingQueue
@@ -35,7 +36,9 @@ class Scheduler:
         *,
         prefix_cache: bool,
         max_loras: int = 1,
+        fetches: bool = False,
     ) -> None:
+        """With `fetches`, the caller must serve `self.fetches` between plans."""
         self._capacity, self._end_tokens = capacity, end_tokens
         self._caches = Caches(capacity, prefix_cache=prefix_cache)
         self.groups = self._caches.groups
@@ -43,7 +46,10 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}  # until they end and their last step retires
         self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # oldest first
-        self._admission = Admission(capacity, self._caches, self._waiting, self._running, max_loras)
+        self.fetches = Fetches(self._caches, capacity.page_size) if fetches else None
+        self._admission = Admission(
+            capacity, self._caches, self._waiting, self._running, max_loras, self.fetches
+        )
         self._preemptions = self._verified = self._accepted = 0
 
     def __contains__(self, request_id: int) -> bool:
@@ -274,6 +280,8 @@ class Scheduler:
         self._waiting.remove(sequence)
         if sequence.status == "waiting":
             del self._sequences[sequence.request.id]
+            if self.fetches:
+                self.fetches.cancel(sequence)
         else:
             self._running.remove(sequence)
             self._forget_if_retired(sequence)

@@ -31,6 +31,7 @@ class Sequence:
     steps: int = 0  # in flight
     is_held: bool = False  # it waits for the host, whose next mask is late
     strikes: int = 0  # the failed steps that it may have caused
+    fetchable: int | None = None  # while it waits: its hit with pages from elsewhere, once asked
 
     # These two keep cache groups out of a decode, except at a page border.
     allocated: int = 0  # the page border up to which every group has room

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
@@ -29,7 +29,7 @@ from whimbrel.backends.cuda.recurrent.ops import CudaRecurrent
 from whimbrel.backends.cuda.sampling.ops import CudaSampling
 from whimbrel.backends.cuda.speculation import CudaSpeculation
 from whimbrel.backends.cuda.tensor import CudaTensor
-from whimbrel.backends.pytorch import storage
+from whimbrel.backends.pytorch import page_copies, storage
 from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import AttentionBackend, Quantization
@@ -153,6 +153,19 @@ class CudaBackend(Backend):
         self._graph_bytes = max(self._graph_bytes, step)  # graphs have their own pool
         spare = max(_SPARE_BYTES, step) + int(_SPARE_SHARE * self.gpu.memory)
         return max(self.free_memory() - step - spare, 0)
+
+    def page_bytes(self, cache: Tensor, pages: int) -> Tensor:
+        return page_copies.page_bytes(cache, pages)
+
+    def read_pages(
+        self, caches: Sequence[Tensor], pages: Sequence[int]
+    ) -> list[Callable[[], Array]]:
+        return page_copies.read_pages(self, caches, pages)
+
+    def write_pages(
+        self, caches: Sequence[Tensor], pages: Sequence[int], data: Sequence[Array]
+    ) -> None:
+        page_copies.write_pages(self, caches, pages, data)
 
     def overwrite(
         self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None

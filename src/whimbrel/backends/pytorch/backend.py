@@ -1,13 +1,13 @@
 """The PyTorch back end. It runs eagerly, and activations have the model's type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from whimbrel.backends.pytorch import storage
+from whimbrel.backends.pytorch import page_copies, storage
 from whimbrel.backends.pytorch.activation import TorchActivation
 from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
 from whimbrel.backends.pytorch.attention import TorchAttention
@@ -96,6 +96,19 @@ class TorchBackend(Backend):
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
         return int(self.free_memory() * _CACHE_SHARE)
+
+    def page_bytes(self, cache: Tensor, pages: int) -> Tensor:
+        return page_copies.page_bytes(cache, pages)
+
+    def read_pages(
+        self, caches: Sequence[Tensor], pages: Sequence[int]
+    ) -> list[Callable[[], Array]]:
+        return page_copies.read_pages(self, caches, pages)
+
+    def write_pages(
+        self, caches: Sequence[Tensor], pages: Sequence[int], data: Sequence[Array]
+    ) -> None:
+        page_copies.write_pages(self, caches, pages, data)
 
     def overwrite(
         self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None

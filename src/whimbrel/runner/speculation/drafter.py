@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from whimbrel.core.cache import CacheKind
 from whimbrel.core.step import Chunks, StepPlan
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.speculation import Tree
@@ -23,6 +24,9 @@ class Drafter(ABC):
         """Take note of a plan that is about to run, with or without speculation."""
         for new_request in plan.new_requests:
             self._histories[new_request.req_index] = new_request.history
+
+    def note_filled(self, kind: CacheKind, pages: Sequence[int]) -> None:  # noqa: B027 (optional)
+        """Take note of pages that were filled from elsewhere, but not in the draft's caches."""
 
     @abstractmethod
     def prepare(self, chunks: Chunks, depth: int) -> bool:

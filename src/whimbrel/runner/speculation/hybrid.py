@@ -1,10 +1,12 @@
 """Drafts with a smaller model that has recurrent layers."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from whimbrel.core.cache import CacheKind
 from whimbrel.core.step import Chunks, StepPlan
 from whimbrel.models.drafts import Draft
 from whimbrel.ops.speculation import Tree, TreeShape
@@ -42,6 +44,11 @@ class HybridDrafter(NeuralDrafter):
         ):
             if length > 1:
                 self._catch_up(index, self._valid_rows(index), start + length)
+
+    def note_filled(self, kind: CacheKind, pages: Sequence[int]) -> None:
+        super().note_filled(kind, pages)
+        for page in pages if kind == "state" else ():
+            self._state_rows[page] = 0
 
     def draft(self, chunks: Chunks, tree: Tree) -> None:
         """Run the new confirmed tokens, and then the chain so far at each level, keeping none."""

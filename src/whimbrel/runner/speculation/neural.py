@@ -4,11 +4,13 @@ The draft's cache shares the model's page tables, and is filled only in steps th
 Plain steps therefore cost nothing more, apart from keeping the features that a head reads.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from whimbrel.core.cache import CacheKind
 from whimbrel.core.step import Chunks, StepPlan
 from whimbrel.layers.scope import Cache
 from whimbrel.models import Model
@@ -92,6 +94,10 @@ class NeuralDrafter(Drafter):
             first, end = -(-start // size), -(-(start + length + plan.tail) // size)
             if first < end:
                 self._filled[self._table.row(req_index)[first:end]] = 0
+
+    def note_filled(self, kind: CacheKind, pages: Sequence[int]) -> None:
+        if kind == "full":
+            self._filled[list(pages)] = 0
 
     def prepare(self, chunks: Chunks, depth: int) -> bool:
         ends = self._ends(chunks)

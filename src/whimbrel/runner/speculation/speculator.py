@@ -5,13 +5,14 @@ token. So speculation changes no answer, greedy or sampled.
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from whimbrel.core.cache import CacheKind
 from whimbrel.core.step import Chunks, StepPlan, StepResult
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.speculation import Tree, TreeShape
@@ -83,6 +84,10 @@ class Speculator:
         """Record how long a plain decode step took."""
         if self._policy:
             self._policy.note(0, [1] * requests, seconds)
+
+    def note_filled(self, kind: CacheKind, pages: Sequence[int]) -> None:
+        """Record that pages were filled from elsewhere, in the model's caches alone."""
+        self._drafter.note_filled(kind, pages)
 
     def observe(self, plan: StepPlan) -> None:
         """Take note of a plan that is about to run, with or without speculation."""

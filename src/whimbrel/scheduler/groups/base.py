@@ -24,6 +24,10 @@ class CacheGroup(Protocol):
         """The most tokens, up to `limit`, after which this group can resume `sequence`."""
         return limit
 
+    def first_needed(self, position: int) -> int:
+        """The index of the first page whose hash must be cached, to resume at `position`."""
+        return position  # which is past them all
+
     def can_admit(self, sequence: Sequence) -> bool:
         """Whether a waiting sequence may start. `can_allocate` is asked about its first chunk.
 

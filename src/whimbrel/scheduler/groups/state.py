@@ -48,6 +48,9 @@ class StateGroup(CacheGroup):
             end -= self._page_size
         return end
 
+    def first_needed(self, position: int) -> int:
+        return max(position // self._page_size - 1, 0)
+
     def can_admit(self, sequence: Sequence) -> bool:
         self.pool.touch(self._snapshots(sequence, [sequence.planned]))
         return self.pool.available > 0
@@ -80,17 +83,21 @@ class StateGroup(CacheGroup):
                 for older in state.latest:
                     self.pool.demote(older)
                 state.latest.append(hash)
+                if self.pool.outbox:  # the next ones replace it, so only `free` offers it
+                    self.pool.outbox.released.pop(page)
 
     def free(self, sequence: Sequence) -> None:
         state = self._states.pop(sequence)
         self.pool.release([*(page for _, page in state.unconfirmed), state.page])
+        passed = (stop for stop in reversed(state.stops) if stop <= sequence.computed)
+        self.pool.offer([*state.latest, *(self._hash_before(sequence, stop) for stop in passed)])
 
     def _start(self, sequence: Sequence) -> None:
         """Take a page for the state, and fill it from the snapshot that was hit, if any."""
         stops, hit = self._stops(sequence), self._snapshots(sequence, [sequence.planned])
         self.pool.touch(self._snapshots(sequence, stops)[::-1] + hit)
         # If nothing else is available this evicts the hit, and so finds the state in place.
-        page = self.pool.take()
+        page = self._take()
         self._states[sequence] = _State(page, stops)
         self.table_updates.append(TableUpdate(sequence.req_index, 0, [page]))
         self.page_copies += [(snapshot, page) for snapshot in hit if snapshot != page]
@@ -110,9 +117,16 @@ class StateGroup(CacheGroup):
         # Or long answers would push out their own prompts, and the system prompt with them.
         self.pool.touch(self._snapshots(sequence, state.stops)[::-1])
         if self.pool.available:
-            page = self.pool.take()
+            page = self._take()
             state.unconfirmed.append((position, page))
             self.page_copies.append((state.page, page))
+
+    def _take(self) -> int:
+        page = self.pool.take()
+        # A snapshot is published before its copy is made, and until then there is nothing to save.
+        if self.pool.outbox and any(page == target for _, target in self.page_copies):
+            self.pool.outbox.doomed.pop(page, None)
+        return page
 
     def _stops(self, sequence: Sequence) -> list[int]:
         """The positions at which a waiting sequence's prefill should have a snapshot."""

@@ -32,12 +32,14 @@ class _TokenGroup(CacheGroup):
         if table := self._tables.get(sequence):
             changed = len(table.pages)
         else:
-            changed, first, hit = 0, self._first_needed(sequence.planned), self._hit(sequence)
+            changed, first, hit = 0, self.first_needed(sequence.planned), self._hit(sequence)
             self.pool.hold(hit)
             table = _PageTable([RESERVED_PAGE] * first + hit, first, first + len(hit))
             self._tables[sequence] = table
-        for _ in range(len(table.pages), self._capacity.pages_for(end)):
-            table.pages.append(self.pool.take())
+        for _ in range(len(table.pages), self._capacity.pages_for(self._reserved(sequence, end))):
+            table.pages.append(self.pool.reserve())
+        written = slice(sequence.planned // self._page_size, self._capacity.pages_for(end))
+        self.pool.overwrite(table.pages[written])
         if pages := table.pages[changed:]:
             self.table_updates.append(TableUpdate(sequence.req_index, changed, pages))
 
@@ -50,14 +52,18 @@ class _TokenGroup(CacheGroup):
                 self.table_updates.append(TableUpdate(sequence.req_index, index, [page]))
         table.published = full
 
-    def _first_needed(self, position: int) -> int:
+    def first_needed(self, position: int) -> int:
         """The index of the first page that the token at `position` attends to."""
         return max(position - self._window + 1, 0) // self._page_size
+
+    def _reserved(self, sequence: Sequence, end: int) -> int:
+        """The tokens to make room for, when those up to `end` are about to run."""
+        return end
 
     def _hit(self, sequence: Sequence) -> list[int]:
         """The cached pages that a waiting sequence would start on."""
         start = sequence.planned
-        hashes = sequence.hashes.pages[self._first_needed(start) : start // self._page_size]
+        hashes = sequence.hashes.pages[self.first_needed(start) : start // self._page_size]
         return list(map(self.pool.cached.__getitem__, hashes))
 
     def _new_pages(self, sequence: Sequence, end: int) -> int:
@@ -86,11 +92,11 @@ class FullGroup(_TokenGroup):
     def can_allocate(self, sequence: Sequence, end: int) -> bool:
         return self._new_pages(sequence, end) <= self.pool.available
 
-    def allocate(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
-        super().allocate(sequence, max(end, len(sequence.tokens)), plan)
-
     def free(self, sequence: Sequence) -> None:
         self.pool.release(reversed(self._tables.pop(sequence).pages))
+
+    def _reserved(self, sequence: Sequence, end: int) -> int:
+        return max(end, len(sequence.tokens))
 
 
 class WindowGroup(_TokenGroup):
@@ -98,7 +104,7 @@ class WindowGroup(_TokenGroup):
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         count = index = limit // self._page_size
-        while (index := index - 1) >= self._first_needed(count * self._page_size):
+        while (index := index - 1) >= self.first_needed(count * self._page_size):
             if sequence.hashes.pages[index] not in self.pool.cached:
                 count = index
         return count * self._page_size
@@ -113,7 +119,7 @@ class WindowGroup(_TokenGroup):
 
     def commit(self, sequence: Sequence) -> None:
         super().commit(sequence)
-        table, first = self._tables[sequence], self._first_needed(sequence.computed)
+        table, first = self._tables[sequence], self.first_needed(sequence.computed)
         if behind := table.pages[table.first : first]:
             self.pool.release(behind)
             table.pages[table.first : first] = reserved = [RESERVED_PAGE] * len(behind)

@@ -1,0 +1,153 @@
+"""Answers the scheduler's lookups, and fills the pages of its fetches."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from itertools import compress, takewhile
+from time import perf_counter
+from typing import NamedTuple
+
+from whimbrel.core.errors import describe
+from whimbrel.distributed.ranks import Group
+from whimbrel.engine.transfers.link import Link
+from whimbrel.engine.transfers.saving import Saver
+from whimbrel.ops.tensor import Array
+from whimbrel.scheduler.fetches import Fetch, Fetches, Lookup
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 5  # with a disk that does not answer, after which the prompt is computed
+_STEP_SECONDS = 0.01  # for filling pages, between two steps
+_AHEAD_BYTES, _AHEAD_PAGES = 2**26, range(2, 257)  # that are being read at once
+
+
+class _Asked(NamedTuple):
+    lookup: Lookup
+    names: list[bytes]
+    found: Future[set[bytes]]
+    deadline: float
+
+
+@dataclass
+class _Filling:
+    fetch: Fetch
+    deadline: float  # for its next page
+    reads: deque[Future[Array | None]] = field(default_factory=deque)  # of the pages after these:
+    filled: int = 0
+    has_failed: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_failed or self.filled == len(self.fetch.pages)
+
+
+class Restorer:
+    """Each rank reads its own share of a page. The scheduler hears only what all ranks have."""
+
+    def __init__(
+        self,
+        link: Link,
+        saver: Saver,
+        fetches: Fetches,
+        replica: Group,
+        on_filled: Callable[[int, Sequence[int]], None],
+    ) -> None:
+        self._link, self._saver, self._fetches = link, saver, fetches
+        self._replica, self._on_filled = replica, on_filled
+        self._asked: deque[_Asked] = deque()
+        self._filling: _Filling | None = None
+
+    def ask(self) -> None:
+        """Pass the scheduler's new lookups on to the store."""
+        while self._fetches.lookups:
+            lookup = self._fetches.lookups.popleft()
+            names = [self._link.name(*key) for key in lookup.keys]
+            deadline = perf_counter() + _PATIENCE_SECONDS
+            self._asked.append(_Asked(lookup, names, self._link.store.find(names), deadline))
+
+    def advance(self, may_wait: bool) -> None:
+        """Take in what the store has delivered. Only with `may_wait` is it given a moment."""
+        self.ask()
+        until = perf_counter() + _STEP_SECONDS
+        if self._asked:
+            wait([self._asked[-1].found], _STEP_SECONDS * may_wait)
+            self._answer()
+        if not (fetch := self._fetches.current):
+            self._filling = None
+            return
+        if not (self._filling and self._filling.fetch is fetch):
+            self._filling = _Filling(fetch, perf_counter() + _PATIENCE_SECONDS)
+        filling = self._filling
+        while not filling.is_over and self._fill(filling, may_wait) and perf_counter() < until:
+            pass
+        all_over, filled = self._least([filling.is_over, filling.filled])
+        if all_over:
+            self._fetches.finish(filled)
+            self._filling = None
+
+    def forget(self) -> None:
+        """Drop what was asked of the store, for sequences that have all ended."""
+        self._asked.clear()
+        self._filling = None
+
+    def _answer(self) -> None:
+        now = perf_counter()
+        ready = takewhile(lambda it: it.found.done() or now > it.deadline, self._asked)
+        (count,) = self._least([len(list(ready))])
+        for _ in range(count):
+            lookup, names, future, _ = self._asked.popleft()
+            if not (is_done := future.done()):
+                logger.warning("the saved cache did not answer in %d s", _PATIENCE_SECONDS)
+            found = future.result() if is_done else set()
+            everywhere = self._least([name in found for name in names])
+            self._fetches.answer(lookup, set(compress(lookup.keys, everywhere)))
+
+    def _fill(self, filling: _Filling, may_wait: bool) -> bool:
+        """Write the next pages of one group that have been read, and return whether any were."""
+        keys, reads, data = filling.fetch.keys, filling.reads, list[Array]()
+        self._read_ahead(filling)
+        wait([reads[0]], _STEP_SECONDS * may_wait)
+        group = keys[filling.filled][0]
+        while reads and reads[0].done() and keys[filling.filled + len(data)][0] == group:
+            if (page := reads.popleft().result()) is None:
+                filling.has_failed = True
+                break
+            data.append(page)
+        if not data:
+            if perf_counter() > filling.deadline and not filling.has_failed:
+                logger.warning("the saved cache gave no page in %d s", _PATIENCE_SECONDS)
+                filling.has_failed = True
+            return False
+        pages = filling.fetch.pages[filling.filled :][: len(data)]
+        filling.filled += len(data)
+        filling.deadline = perf_counter() + _PATIENCE_SECONDS
+        if not filling.has_failed:
+            self._read_ahead(filling)
+        try:
+            self._write(group, pages, data)
+        except (MemoryError, RuntimeError) as error:  # a lost device fails the next step too
+            logger.warning("saved pages could not be restored: %s", describe(error))
+            filling.filled, filling.has_failed = filling.filled - len(data), True
+        return True
+
+    def _read_ahead(self, filling: _Filling) -> None:
+        link, reads, first = self._link, filling.reads, filling.filled + len(filling.reads)
+        for group, hash in filling.fetch.keys[first : filling.filled + _AHEAD_PAGES[-1]]:
+            size = link.device.sizes[group]
+            if len(reads) in _AHEAD_PAGES and len(reads) * size >= _AHEAD_BYTES:
+                break
+            reads.append(link.store.read(link.name(group, hash), size))
+
+    def _write(self, group: int, pages: list[int], data: list[Array]) -> None:
+        # A copy that is still queued may read these pages, or be what they are said to hold.
+        self._saver.save_doomed()
+        self._link.make_copies()
+        self._link.groups[group].pool.overwrite(pages)
+        self._saver.save_doomed()
+        self._link.device.write(group, pages, data)
+        self._on_filled(group, pages)
+
+    def _least(self, numbers: Sequence[int]) -> list[int]:
+        return [min(column) for column in zip(*self._replica.exchange(numbers), strict=True)]
