@@ -20,7 +20,7 @@ RUN case "$EXTRAS" in *cuda*) \
     && useradd --create-home --uid 1000 whimbrel \
     && install --directory --owner whimbrel /cache
 COPY --from=build /opt/whimbrel /opt/whimbrel
-ENV PATH=/opt/whimbrel/bin:$PATH HF_HOME=/cache
+ENV PATH=/opt/whimbrel/bin:$PATH HF_HOME=/cache WHIMBREL_WEIGHT_CACHE=/cache/whimbrel-weights
 USER 1000
 EXPOSE 8000
 ENTRYPOINT ["whimbrel", "serve", "--host", "0.0.0.0"]

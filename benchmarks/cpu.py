@@ -99,11 +99,13 @@ def measure(
 def run_case(case: str, options: argparse.Namespace) -> Iterator[dict]:
     name, _, form = case.partition(":")
     files = [gguf_file(MODELS[name], kind) for kind in FILES[form]]
-    ours = Whimbrel(*whimbrel_source(name, form, options.awq), options.threads)
+    source = whimbrel_source(name, form, options.awq)
+    if MODELS[name] in SHAPES:  # only plain rounding finds the peer's very weights
+        plain = Whimbrel(*source, options.threads, calibrate=False, weight_cache_gb=0)
+        with plain.llm, closing(LlamaCpp(files[0], LlamaCpp.FLAGS[0], options)) as peer:
+            plain.check(peer)
+    ours = Whimbrel(*source, options.threads)
     with ours.llm:
-        if MODELS[name] in SHAPES:
-            with closing(LlamaCpp(files[0], LlamaCpp.FLAGS[0], options)) as peer:
-                ours.check(peer)
         for key in options.work or [key for key in WORK if key != "long" or name == "360m"]:
             work = WORK[key]
             # ik_llama.cpp's program aborts on 16 streams of Qwen3.5.

@@ -30,10 +30,10 @@ class Whimbrel:
 
     name = "whimbrel"
 
-    def __init__(self, model: str, quantization: str | None, threads: int) -> None:
+    def __init__(self, model: str, quantization: str | None, threads: int, **more: object) -> None:
         # A budget that takes all 16 prompts at once, so that no prefill is timed as decode.
         flags = {"threads": threads, "max_num_batched_tokens": 2048, "prefix_cache": False}
-        self.llm = LLM(model, device="cpu", quantization=quantization, **flags)
+        self.llm = LLM(model, device="cpu", quantization=quantization, **flags, **more)
 
     def time(self, work: Work) -> float:
         timer = Timer(self.llm)

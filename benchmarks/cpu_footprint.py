@@ -2,7 +2,8 @@
 
     python benchmarks/cpu_footprint.py 360m:int4 granite:q4_0 [--awq FOLDER]
 
-Cases are those of `cpu.py`. A peak includes the cache in use. Linux only.
+Cases are those of `cpu.py`. A peak is that of a first launch, with the KV cache in use.
+Linux only.
 """
 
 import argparse
@@ -31,7 +32,7 @@ import json, re, sys
 from whimbrel import LLM, SamplingParams
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-llm = LLM(sys.argv[1], device="cpu", quantization=sys.argv[2] or None)
+llm = LLM(sys.argv[1], device="cpu", quantization=sys.argv[2] or None, weight_cache_gb=0)
 loading = peak()
 params = SamplingParams(max_tokens=64, ignore_eos=True)
 llm.generate([list(range(100, 612))], params, use_tqdm=False)
@@ -43,7 +44,7 @@ print(json.dumps([llm._engine.ops.packer.nbytes, loading, alone, peak()]))
 
 
 def seconds_to_first_byte(command: list[str]) -> float:
-    """The median of five launches, after one that warms the file cache."""
+    """The median of five launches, after one that fills the caches."""
     times = []
     for _ in range(6):
         start = time.perf_counter()

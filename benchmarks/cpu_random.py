@@ -18,7 +18,7 @@ ATTENTION_INTERVAL = 4
 
 _BLOCK = 256  # values; every format's block divides it
 _PERIOD = 16_411  # blocks: a prime, so that rows of any width differ
-# Any 32 values are these in some order, so that Q4_0 and our int4 both find their grid.
+# Any 32 values are these in some order, so that Q4_0 and our plain int4 both find their grid.
 _GRID = np.array([-8, 7, *range(-7, 8), *range(-7, 8)], np.float32) / 256
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import tempfile
 from functools import cache
 
 import pytest
@@ -17,6 +18,10 @@ sys.modules.update(dict.fromkeys(["fla", "causal_conv1d", "mamba_ssm"]))
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Never the user's own cache. The processes that tests start share this one.
+_WEIGHT_CACHE = tempfile.TemporaryDirectory(prefix="whimbrel-weights-")
+os.environ["WHIMBREL_WEIGHT_CACHE"] = _WEIGHT_CACHE.name
 
 if not count_gpus():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which PyTorch may cause

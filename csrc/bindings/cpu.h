@@ -72,6 +72,9 @@ class Cpu {
     return wrap<T>(arena().take(count * sizeof(T)), shape);
   }
 
+  // Returns the memory of eager ops to the system, once their results are dropped.
+  void free_scratch() { eager_ = std::make_shared<Arena>(); }
+
   const Isa isa;
   const bool exact;  // whether activations must stay unrounded
   Pool pool;
@@ -83,7 +86,7 @@ class Cpu {
  private:
   Arena& arena() { return recording ? *recorded : *eager_; }
 
-  const std::shared_ptr<Arena> eager_ = std::make_shared<Arena>();
+  std::shared_ptr<Arena> eager_ = std::make_shared<Arena>();
 };
 
 // Each adds one family's ops, and is defined in `ops/FAMILY.cpp`.

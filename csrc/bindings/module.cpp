@@ -66,6 +66,9 @@ void bind(nb::module_& module) {
   nb::class_<Cpu> cpu(module, "Cpu");
   cpu.def("__init__", construct, "isa"_a, "threads"_a, "exact"_a)
       .def("stop", [](Cpu& self) { self.pool.stop(); })
+      .def("free_scratch", &Cpu::free_scratch)
+      .def_prop_ro("multiplies_bfloats",
+                   [](const Cpu& self) { return self.isa.multiplies_bfloats; })
       .def("start_recording", start_recording)
       .def("cut_recording", cut_recording)
       .def("stop_recording", stop_recording)

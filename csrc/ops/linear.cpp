@@ -137,6 +137,8 @@ void kernel(const GemmArgs& args, int task, std::byte* scratch) {
 #else
 #include <numeric>
 
+#include "ops/linear/feedback.h"
+
 namespace whimbrel {
 namespace {
 
@@ -229,7 +231,7 @@ Result<float> grouped_linear(Cpu& cpu, const Floats3& x, const OwnedMatrix& weig
 
 Result<float> embed(Cpu& cpu, const Indices& tokens, const OwnedMatrix& table, float scale) {
   const Matrix& m = table.layout;
-  require(m.experts == 1 && !m.gated, "table must be one plain matrix");
+  require(m.experts == 1 && !m.gated && !m.input_scales, "table must be one plain matrix");
   const int rows = extent(tokens, 0);
   const auto out = cpu.result<float>({tokens.shape(0), size_t(m.columns)});
   const EmbedArgs args{m, contiguous(tokens, "tokens", {rows}), rows_of(out), scale,
@@ -264,8 +266,15 @@ void Gemm::submit(Rows<const float> x, Rows<float> out, const Epilogue& epilogue
   const auto stats = cpu_.temporary<BlockStats>(size_t{1} * m_.blocks * capacity);
   const Prepared prepared{arithmetic_, capacity, values.get(), stats.get()};
 
-  const PrepareArgs first{x,        prepared,       cpu_.split(rows_, inputs), m_.columns,
-                          m_.block, m_.input_order, sorting.sources,           sorting.experts};
+  const PrepareArgs first{x,
+                          prepared,
+                          cpu_.split(rows_, inputs),
+                          m_.columns,
+                          m_.block,
+                          m_.input_order,
+                          m_.input_scales,
+                          sorting.sources,
+                          sorting.experts};
   cpu_.dispatch(first, first.rows.parts, inputs * sizeof(float));
   const GemmArgs second{
       m_,        prepared, out,    sorting.expert_shift,       epilogue, sorting.segments,
@@ -280,6 +289,7 @@ void bind_linear(nb::module_& module, nb::class_<Cpu>& cpu) {
       .value("bfloat16", Arithmetic::kBFloat16)
       .value("int8", Arithmetic::kInt8);
   bind_weights(module, cpu);
+  bind_feedback(cpu);
   bind_probes(cpu);
   cpu.def("arithmetic_for", arithmetic_for)
       .def("linear", linear, "x"_as_is, "weight"_a, "scale"_a, "soft_cap"_a.none())

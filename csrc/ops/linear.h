@@ -50,9 +50,10 @@ struct PrepareArgs {
   Prepared prepared;
   Split rows;  // of `prepared`
   int columns, block;
-  const int32_t* input_order;  // of the matrix, or null
-  const int32_t* sources;      // the row of `x` behind each row, or null for the same
-  const int32_t* experts;      // the expert of each row and -1 for unused ones, or null
+  const int32_t* input_order;    // of the matrix, or null
+  const uint16_t* input_scales;  // the same
+  const int32_t* sources;        // the row of `x` behind each row, or null for the same
+  const int32_t* experts;        // the expert of each row and -1 for unused ones, or null
 };
 
 // The rows that are multiplied by one expert's matrix.

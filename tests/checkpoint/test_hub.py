@@ -325,7 +325,7 @@ def test_a_gguf_is_refused_by_its_header(hub, ggufs, monkeypatch):
     with pytest.raises(CheckpointError, match="architecture 'mamba'"):
         LLM(f"{NAME}:Q8_0")
     ggufs[0].write_bytes(sound)
-    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: 10**4)
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda **_: 10**4)
     with pytest.raises(SettingsError, match="the model needs at least"):
         LLM(f"{NAME}:Q8_0", device="cpu")
     assert not hub.cache.exists()

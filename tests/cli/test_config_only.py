@@ -42,7 +42,7 @@ def check(tmp_path, capsys):
     [(2**30, "too little"), (15.5 * 2**30, "enough for at most 4448 tokens"), (2**35, "enough")],
 )
 def test_it_passes_whatever_this_machine_has(check, monkeypatch, free, verdict):
-    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: int(free))
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda **_: int(free))
     *needs, last = check(LLAMA_8B).splitlines()
     assert needs == [
         "supported: llama",

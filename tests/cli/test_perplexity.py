@@ -22,4 +22,6 @@ def test_rounding_costs_little(request):
     exact = perplexity(dtype="float32")
     assert perplexity(quantization="int8") == pytest.approx(exact, rel=0.02)
     assert perplexity(kv_cache_dtype="fp8") == pytest.approx(exact, rel=0.04)
-    assert exact < perplexity(quantization="int4") < 1.6 * exact
+    plain = perplexity(quantization="int4", calibrate=False)
+    assert exact < plain < 1.6 * exact
+    assert perplexity(quantization="int4") - exact < 0.6 * (plain - exact)

@@ -104,6 +104,7 @@ def test_mxfp4_stacks(tmp_path):
 def test_rounding_while_loading_with_an_fp8_cache(tmp_path, quantization):
     folder = save(tiny_model("llama", hidden_size=256, intermediate_size=640), tmp_path)
     flags = {"dtype": "bfloat16", "quantization": quantization, "kv_cache_dtype": "fp8"}
+    flags["calibrate"] = False  # with which ranks round their shares to the same codes
     answers = (
         in_threads(folder, 2, answers_of, **flags)[0],
         answers_of(open_engine(folder, **FLAGS | flags)),

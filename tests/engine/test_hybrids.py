@@ -172,7 +172,7 @@ def test_states_share_the_memory_with_keys_and_values(
 
     measure = sizing._Group.__init__
     monkeypatch.setattr(sizing._Group, "__init__", page_bytes)
-    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: 163 * 2**20)
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda **_: 163 * 2**20)
     capacity = open_engine(folder, device="cpu", **flags).capacity
     full, state = capacity.groups
     assert (capacity.max_num_seqs, state.pages) == (max_num_seqs, 1 + max_num_seqs + snapshots)
@@ -180,6 +180,6 @@ def test_states_share_the_memory_with_keys_and_values(
 
 
 def test_states_that_cannot_fit_are_refused(folder, monkeypatch):
-    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: 2**24)
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda **_: 2**24)
     with pytest.raises(WhimbrelError, match=r"100002 recurrent states needs \d+ MiB, but 16 MiB"):
         open_engine(folder, device="cpu", max_state_snapshots=100_000)

@@ -83,7 +83,7 @@ def test_a_gpu_refuses_with_the_numbers(tmp_path, monkeypatch):
 
 
 def test_a_cpu_refuses_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: free)
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda **_: free)
     folder = save(tiny_model("llama"), tmp_path)
     for share, remedy in (
         (0.7, "--quantization int8"),
@@ -97,7 +97,7 @@ def test_a_cpu_refuses_too(tmp_path, monkeypatch):
 
 def test_ranks_of_one_host_share_its_memory(tmp_path, monkeypatch):
     checkpoint = open_checkpoint(str(save(tiny_model("llama"), tmp_path)))
-    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda: weigh(tmp_path) + 1)
+    monkeypatch.setattr("whimbrel.core.host.free_memory", lambda **_: weigh(tmp_path) + 1)
     build = find_model(checkpoint.config).read(checkpoint.config).build
     scope = partial(Scope, ReferenceBackend("bfloat16"), checkpoint, None, 64)
     check_fit(build, scope())

@@ -138,7 +138,7 @@ def test_format(tmp_path, model_type, scheme):
 @pytest.mark.parametrize("model_type", HYBRID_FAMILIES)
 def test_rounding_while_loading(tmp_path, model_type, quantization):
     save(tiny_model(model_type), tmp_path)
-    flags = {"dtype": "float32", "quantization": quantization}
+    flags = {"dtype": "float32", "quantization": quantization, "calibrate": False}
     engines = (open_engine(tmp_path, device=device, **flags) for device in ("cpu", "reference"))
     params = {"max_tokens": 3, "temperature": 0, "logprobs": 2, "prompt_logprobs": 0}
     assert_same_answers(*(run(engine, [random_prompt(40)], **params) for engine in engines))

@@ -1,6 +1,7 @@
 // Lays out, and for integer GEMMs quantises, the input rows of a GEMM.
 #ifdef WHIMBREL_ISA
 #include "ops/linear.h"
+#include "ops/linear/hadamard.h"
 
 namespace whimbrel::WHIMBREL_ISA {
 namespace {
@@ -43,6 +44,14 @@ void prepare_row(const float* x, int blocks, const Prepared& shared, int row) {
   }
 }
 
+void rotate_row(const float* x, const BFloat* scales, int columns, float* out) {
+  // An expert's scales come from main memory, so they are all asked for at once.
+  for (int i = 0; i < columns; i += kLine / sizeof(BFloat)) prefetch(scales + i, 0);
+  for (int at = 0; at < columns; at += kRotatedBlock) {
+    hadamard([&](int i) { return load(x + at + i) * widen(scales + at + i); }, out + at);
+  }
+}
+
 }  // namespace
 
 template <>
@@ -53,9 +62,12 @@ void kernel(const PrepareArgs& args, int task, std::byte* scratch) {
     const int expert = args.experts ? args.experts[row] : 0;
     if (expert < 0) return;
     const float* x = args.x[args.sources ? args.sources[row] : row];
-    if (args.input_order || padded != args.columns) {
+    if (args.input_order || args.input_scales || padded != args.columns) {
       auto* copy = reinterpret_cast<float*>(scratch);
-      if (args.input_order) {
+      if (args.input_scales) {
+        const uint16_t* scales = args.input_scales + ptrdiff_t{expert} * args.columns;
+        rotate_row(x, reinterpret_cast<const BFloat*>(scales), args.columns, copy);
+      } else if (args.input_order) {
         const int32_t* order = args.input_order + ptrdiff_t{expert} * args.columns;
         for (int i = 0; i < args.columns; ++i) copy[i] = x[order[i]];
       } else {

@@ -252,6 +252,42 @@ void set_input_order(OwnedMatrix& matrix, const Array<const int32_t, 2>& order) 
   m.input_order = matrix.input_order.data();
 }
 
+// Shares an array's memory, and keeps the array alive.
+template <class A>
+Buffer share(const A& array) {
+  return Buffer(reinterpret_cast<std::byte*>(array.data()), [array](std::byte*) {});
+}
+
+// Makes a matrix rotated. It reads `scales` in place, so they may be written later.
+void set_input_scales(OwnedMatrix& matrix, const Array<uint16_t, 2>& scales) {
+  Matrix& m = matrix.layout;
+  require(m.columns % kRotatedBlock == 0 && !m.input_order, "this matrix cannot be rotated");
+  m.input_scales = contiguous(scales, "input_scales", {m.experts, m.columns});
+  matrix.input_scales = share(scales);
+}
+
+// Gives a matrix other memory, which is already packed. Recordings still use the old.
+void set_bytes(OwnedMatrix& matrix, const Array<uint8_t, 1>& bytes) {
+  const bool is_aligned = reinterpret_cast<uintptr_t>(bytes.data()) % kLine == 0;
+  require(bytes.size() == matrix.layout.size_bytes() && bytes.stride(0) == 1 && is_aligned,
+          "the bytes must be of the matrix's size, contiguous and aligned");
+  matrix.data = share(bytes);
+  matrix.layout.data = matrix.data.get();
+}
+
+// One matrix of a stack, in the same memory.
+OwnedMatrix expert_of(const OwnedMatrix& stack, int expert) {
+  check_index("expert", expert, stack.layout.experts);
+  require(!stack.layout.input_order && stack.grid.empty(), "this stack cannot be split");
+  OwnedMatrix matrix = stack;
+  Matrix& m = matrix.layout;
+  m.data = m.panel(expert, 0);
+  m.experts = 1;
+  if (m.input_scales) m.input_scales += ptrdiff_t{expert} * m.columns;
+  matrix.data = Buffer(stack.data, m.data);
+  return matrix;
+}
+
 void pack_field(Cpu& cpu, OwnedMatrix& matrix, int expert, int first_row, Field field,
                 const Bytes& source) {
   const Matrix& m = matrix.layout;
@@ -357,6 +393,9 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
       .def_prop_ro("codes", [](const OwnedMatrix& m) { return m.layout.codes; })
       .def_prop_ro("has_bias", [](const OwnedMatrix& m) { return m.layout.has_bias; })
       .def("bytes", panels_of)
+      .def("expert", expert_of, "index"_a)
+      .def("set_bytes", set_bytes, "bytes"_as_is)
+      .def("set_input_scales", set_input_scales, "scales"_as_is)
       .def("set_input_order", set_input_order, "order"_as_is);
 
   cpu.def("new_matrix", new_matrix, "experts"_a, "rows"_a, "columns"_a, "codes"_a, "scales"_a,

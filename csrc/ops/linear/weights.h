@@ -30,6 +30,7 @@ constexpr int kPanel = 16;          // output channels
 constexpr int kStripPanels = 4;     // the panel count is a multiple of this
 constexpr int kLargestBlock = 128;  // inputs
 constexpr int kSuperGroup = 256;    // inputs that share an outer factor
+constexpr int kRotatedBlock = 64;   // inputs that a rotation mixes
 
 enum class Codes {
   kFloat32,
@@ -125,6 +126,9 @@ struct Matrix : Format {
   size_t bias_at, panel_bytes;
   std::byte* data = nullptr;
   const int32_t* input_order = nullptr;  // [experts, columns], if the columns are permuted
+  // BF16 [experts, columns], if the matrix is rotated: its inputs are multiplied by these, and
+  // then each block of them goes through `hadamard`.
+  const uint16_t* input_scales = nullptr;
 };
 
 // A part of a matrix that is packed by a call of its own.
@@ -152,6 +156,7 @@ struct OwnedMatrix {
   Buffer data;
   std::vector<int32_t> input_order;
   std::vector<uint16_t> grid;
+  Buffer input_scales = {};
 };
 
 void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu);

@@ -66,6 +66,8 @@ def start_exact(model: str, settings: EngineSettings) -> AnyEngine:
         device="cpu",
         dtype="float32",
         quantization=settings.quantization,
+        calibrate=settings.calibrate,
+        weight_cache_gb=0,
         load_format=settings.load_format,
         threads=settings.threads,
         max_model_len=context,

@@ -51,7 +51,8 @@ def take_columns(weight: Weight, span: slice) -> tuple[Weight, slice | Array]:
     weight = replace(weight, bias=None if span.start else weight.bias)
     match weight:
         case Dense():
-            return replace(weight, values=weight.values[:, span]), span
+            shard = replace(weight, values=weight.values[:, span])
+            return shard.cut_from(weight, np.s_[:, span]), span
         case Mxfp4():
             if span.start % MXFP4_GROUP or span.stop % MXFP4_GROUP:
                 raise _uncuttable(span)

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
+from dataclasses import replace
 
 from whimbrel.cli import options
 from whimbrel.cli.parser import in_range
@@ -65,6 +66,8 @@ def _check_logprobs(model: str, settings: EngineSettings, tolerance: float | Non
     from whimbrel.executor.starting import start_engine
     from whimbrel.loader.support import open_model
 
+    # Calibration depends on the arithmetic under test, so the two would get different weights.
+    settings = replace(settings, calibrate=False)
     checkpoint = open_model(model, settings)
     if tolerance is None:
         tolerance = default_tolerance(checkpoint, settings)

@@ -34,8 +34,11 @@ def usable_cores(root: Path = Path("/")) -> int:
     return count
 
 
-def free_memory(root: Path = Path("/")) -> int:
-    """The bytes that can be taken without swapping or passing a cgroup's limit or a `ulimit`."""
+def free_memory(root: Path = Path("/"), *, mapped: int = 0) -> int:
+    """The bytes that can be taken without swapping or passing a cgroup's limit or a `ulimit`.
+
+    `mapped` bytes of files are to stay in memory, which the system would count as free.
+    """
     if available := _fields(root / "proc/meminfo").get("MemAvailable:"):
         free = available * 1024
     elif report := _output(root / "usr/bin/vm_stat"):  # macOS
@@ -44,7 +47,8 @@ def free_memory(root: Path = Path("/")) -> int:
         free = int(page_size) * sum(map(int, pages))
     else:
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    return max(min([free, *_cgroup_room(root), *_mapping_room(root)]), 0)
+    free = min([free, *_cgroup_room(root)]) - mapped
+    return max(min([free, *_mapping_room(root)]), 0)
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:

@@ -94,6 +94,10 @@ class EngineSettings:
     quantization: Quantization | None = _model(
         None, "Applied while loading a float checkpoint. Default: run what is stored."
     )
+    calibrate: bool = _model(True, "On a CPU, round to int4 for the inputs of a built-in sample.")
+    weight_cache_gb: float = _model(
+        32, "The disk space for weights that a CPU has rounded. 0 turns it off.", metavar="X"
+    )
     kv_cache_dtype: KvCacheDType = _memory("auto", "fp8 halves the KV cache.")
     indexer_dtype: IndexerDType = _model(
         "auto", "The keys of sparse attention's indexer. Default: fp8, or exact with float32."
@@ -250,6 +254,8 @@ class EngineSettings:
         if not isinstance(self.lora_modules, list | None):
             raise SettingsError(f"lora_modules takes a list, not {self.lora_modules!r:.40}")
         named_adapters(self.lora_modules or ())
+        if not (type(size := self.weight_cache_gb) in (int, float) and 0 <= size < 2**30):
+            raise SettingsError(f"weight_cache_gb must be a number, 0 or more, not {size!r:.40}")
         share = self.gpu_memory_utilization
         if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
             message = f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"

@@ -10,6 +10,7 @@ from whimbrel.core.errors import WhimbrelError, describe
 from whimbrel.engine.transfers import Transfers
 from whimbrel.layers.journal import Entry
 from whimbrel.layers.scope import Scope
+from whimbrel.loader.rounding import Rounding
 from whimbrel.loader.updating import Updater
 from whimbrel.runner.graph_runner import GraphRunner
 
@@ -17,8 +18,10 @@ from whimbrel.runner.graph_runner import GraphRunner
 class Changes:
     """Owns one rank's weights and caches between steps, and knows whether they can be used."""
 
-    def __init__(self, scope: Scope, graphs: GraphRunner, transfers: Transfers | None) -> None:
-        self._transfers = transfers
+    def __init__(
+        self, scope: Scope, graphs: GraphRunner, rounding: Rounding, transfers: Transfers | None
+    ) -> None:
+        self._rounding, self._transfers = rounding, transfers
         self._scope, self._ops, self._graphs = scope, scope.ops, graphs
         self._updater = Updater(scope, graphs.forget)
         self._asleep: dict[Tag, list[Callable[[], None]]] = {}  # what brings each back
@@ -38,7 +41,8 @@ class Changes:
 
     def run(self, change: Change, agree: Callable[[str], str] = lambda error: error) -> Status:
         """Check a change and make it. `agree` turns this rank's error into that of any rank."""
-        error = agree(_attempt(self._check, change)) or agree(_attempt(self._apply, change))
+        phases = self._check, self._apply, self._complete
+        error = next(filter(None, (agree(_attempt(phase, change)) for phase in phases)), "")
         status = self.status
         return Status(agree(status.refusal), status.is_sleeping, status.salt, error)
 
@@ -56,13 +60,18 @@ class Changes:
                 if change.folder is not None or change.tensors:
                     self._updater.apply()
                 self._wait()  # since the caller may change its tensors next
-                self._is_half_updated = change.has_more
             case Sleep(level):
                 self._sleep(level)
             case WakeUp(tags):
                 for tag in filter(tags.__contains__, TAGS):
                     self._wake(tag)
                 self._wait()
+
+    def _complete(self, change: Change) -> None:
+        """End an update. This may run the model, so all ranks must have come this far."""
+        if isinstance(change, Update) and not change.has_more:
+            self._rounding.repeat(self._scope)
+            self._is_half_updated = False
 
     def _sleep(self, level: int) -> None:
         self._wait()

@@ -40,7 +40,7 @@ class Engine:
     ) -> None:
         self.ops, self._is_alone = ops, ranks.world.place.size == 1
         loaded = load(checkpoint, settings, ops, ranks)
-        self._runner, self._speculator, self.limits, scope, tiers = loaded
+        self._runner, self._speculator, self.limits, scope, rounding, tiers = loaded
         self.capacity = self._runner.graphs.capacity
         self._suppression = Suppression(checkpoint, self.limits)
         self._runner.sampling_states.suppressed = self._suppression.tokens
@@ -54,7 +54,7 @@ class Engine:
         self._transfers = tiers and Transfers(
             tiers, self._scheduler, self._runner, self._speculator, ranks
         )
-        self.changes = Changes(scope, self._runner.graphs, self._transfers)
+        self.changes = Changes(scope, self._runner.graphs, rounding, self._transfers)
         self._in_flight: deque[_Launched] = deque()
         self._retired_at = 0.0
         self._constraints: dict[int, Constraint] = {}

@@ -57,6 +57,7 @@ class Build(NamedTuple):
     scope: "Scope"
     role: Role
     entries: list[Entry]
+    built: object
 
 
 @dataclass(eq=False)
@@ -94,16 +95,16 @@ class Journal:
         def constant(_: object, value: object, assign: Callable[[Any], object]) -> None:
             entries.append(Entry("constant", value, assign=assign))
 
-        files = scope.checkpoint
+        files, read_matrix = scope.checkpoint, partial(self._read_matrix, role)
         with (
             intercepting(
                 [(files, name, self._read_array) for name in ("array", "vector", "ids")]
-                + [(files, name, self._read_matrix) for name in ("matrix", "stacked")]
+                + [(files, name, read_matrix) for name in ("matrix", "stacked")]
             ),
             intercepting(loading_hooks(scope, upload, pack, constant)),
         ):
             built = function(scope)
-        self.builds.append(Build(function, scope, role, entries))
+        self.builds.append(Build(function, scope, role, entries, built))
         return built
 
     def note_bias(self, key: MatrixKey, weight: Weight, rows: int) -> None:
@@ -121,16 +122,20 @@ class Journal:
 
     def _read_matrix(
         self,
-        read: Callable[..., Weight],
+        role: Role,
+        read: Callable[..., Any],
         module: str,
         rows: int,
         columns: int,
         *place: tuple[int, int],
         **options: Any,
     ) -> Weight:
-        weight = read(module, rows, columns, *place, **options)
+        again = partial(read, module, rows, columns, *place, **options)
+        weight: Weight = again()
         self.kinds[module] = weight.kind
         self.note_bias((module, place[0][0] if place else None), weight, rows)
+        if role == "model" and isinstance(weight, Dense):  # so that its rounding can be put off
+            return weight.read_by(lambda: again().values)
         return weight
 
 

@@ -18,6 +18,7 @@ from whimbrel.loader.adapters import room_for_adapters
 from whimbrel.loader.device import withheld_memory
 from whimbrel.loader.estimate import draft_bytes
 from whimbrel.loader.footprint import check_fit
+from whimbrel.loader.rounding import Rounding
 from whimbrel.loader.sizing import allocate_caches, wanted_capacity, with_whole_prompts
 from whimbrel.loader.tiers import Tiers, open_disk, open_tiers
 from whimbrel.loader.vision import VisionLoader
@@ -38,6 +39,7 @@ class Loaded(NamedTuple):
     speculator: Speculator | None
     limits: Limits
     scope: Scope
+    rounding: Rounding
     tiers: Tiers | None
 
 
@@ -51,12 +53,14 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         wanted = with_whole_prompts(wanted, settings, ops)
     checkpoint.rename(config.tensor_name)
     images = VisionLoader(checkpoint, config, settings, wanted)
+    rounding = Rounding(ops, config, settings)
+    positions = max(wanted.context + wanted.rope_switch, rounding.positions)
 
     scope = Scope(
         ops,
         checkpoint,
         settings.quantization,
-        positions=wanted.context + wanted.rope_switch + images.spare_positions,
+        positions=positions + images.spare_positions,
         kv_cache_dtype=settings.kv_cache_dtype,
         indexer_dtype=settings.indexer_dtype,
         ranks=ranks,
@@ -68,6 +72,7 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
         if settings.speculative:
             speculation = load_speculation(settings, config, scope)
         model = speculation.model if speculation else scope.journal.build(config.build, scope)
+        rounding.finish(scope)
         images.load(scope)
     wanted, withheld = replace(wanted, images=images.capacity), withheld + images.working_bytes
     form = settings.quantization or ops.dtype.name
@@ -93,4 +98,5 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     limits = replace(limits, adapters=scope.adapters.limits(ops), on_gpu=ops.name == "cuda")
     own_caches = speculation.caches if speculation else scope.caches
     tiers = open_tiers(settings, scope, capacity, own_caches, disk)
-    return Loaded(runner, speculator, replace(limits, image_refusal=images.refusal), scope, tiers)
+    limits = replace(limits, image_refusal=images.refusal)
+    return Loaded(runner, speculator, limits, scope, rounding, tiers)

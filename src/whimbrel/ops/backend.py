@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import ActivationOps
 from whimbrel.ops.attention import AttentionOps
+from whimbrel.ops.deferred import DeferredRounding
 from whimbrel.ops.hyper_connection import HyperConnectionOps
 from whimbrel.ops.indexer import IndexerOps
 from whimbrel.ops.linear import LinearOps
@@ -68,6 +69,7 @@ class Backend(OpFamilies, ABC):
     free_rows: int  # a GEMM of about this many rows takes little longer than a GEMV
     steps_ahead: int = 0  # steps that may be launched before the oldest one's result is read
     releases_in_place: bool = False  # whether recordings outlast `release`
+    mapped_bytes: int = 0  # of the weights that this host's ranks map from files
 
     @property
     def activation_dtype(self) -> np.dtype[Any]:
@@ -117,6 +119,13 @@ class Backend(OpFamilies, ABC):
 
     def close(self) -> None:
         """Stop any threads."""
+
+    def defer_rounding(self, *, calibrates: bool) -> DeferredRounding | None:
+        """Put off rounding the weights that have a `reader`, if this back end can.
+
+        With `calibrates`, those in int4 will be rounded for the inputs of a sample.
+        """
+        return None
 
     # Pages of caches, as bytes
 

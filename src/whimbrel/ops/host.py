@@ -53,7 +53,7 @@ class HostBackend(Backend):
         return requests
 
     def free_memory(self) -> int:
-        return host.free_memory()
+        return host.free_memory(mapped=self.mapped_bytes)
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
         return int(self.free_memory() * _CACHE_SHARE)

@@ -4,8 +4,10 @@ Each holds a matrix of `rows` outputs by `columns` inputs in host memory, with `
 A back end packs it into a layout of its own, after which it is dropped.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -30,6 +32,13 @@ class Source(NamedTuple):
     columns: slice | Array = slice(None)
 
 
+class Origin(NamedTuple):
+    """An array, and a function that reads the same values from their checkpoint again."""
+
+    array: Callable[[], Array | None]  # a weak reference
+    read: Callable[[], Array]
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Sourced:
     source: Source | None = None  # only in a model that takes adapters
@@ -41,6 +50,21 @@ class Dense(_Sourced):
 
     values: Array  # [rows, columns], float32, float16 or bfloat16; in an update, maybe on a GPU
     bias: Array | None = None  # [rows], as in every format
+    origin: Origin | None = field(default=None, kw_only=True)
+
+    @property
+    def reader(self) -> Callable[[], Array] | None:
+        """What reads `values` again, unless they have been replaced by others."""
+        return self.origin.read if self.origin and self.origin.array() is self.values else None
+
+    def read_by(self, read: Callable[[], Array]) -> Self:
+        return replace(self, origin=Origin(weakref.ref(self.values), read))
+
+    def cut_from(self, whole: "Dense", index: Any) -> Self:
+        """Note that these values are `whole.values[index]`."""
+        if (read := whole.reader) is None:
+            return self
+        return self.read_by(lambda: read()[index])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -264,7 +288,10 @@ def take_rows(weight: Weight, rows: slice | Array) -> Weight:
         if name == "values" or (isinstance(part, np.ndarray | TwoLevel) and name != "input_order")
     }
     source = weight.source and weight.source._replace(rows=weight.source.rows[rows])
-    return replace(weight, **by_row, source=source)
+    taken = replace(weight, **by_row, source=source)
+    if isinstance(weight, Dense) and isinstance(taken, Dense):
+        return taken.cut_from(weight, rows)
+    return taken
 
 
 def is_group_size(size: int, columns: int) -> bool:

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from whimbrel import _native
 from whimbrel.backends.cpu.activation import CpuActivation
 from whimbrel.backends.cpu.attention import CpuAttention
+from whimbrel.backends.cpu.deferred import DeferringPacker
 from whimbrel.backends.cpu.hyper_connection import CpuHyperConnection
 from whimbrel.backends.cpu.indexer import CpuIndexer
 from whimbrel.backends.cpu.isa import instruction_set
@@ -17,7 +18,6 @@ from whimbrel.backends.cpu.lora import CpuLora
 from whimbrel.backends.cpu.mla import CpuMla
 from whimbrel.backends.cpu.moe import CpuMoe
 from whimbrel.backends.cpu.norm import CpuNorm
-from whimbrel.backends.cpu.packing import Packer
 from whimbrel.backends.cpu.recording import Recorder
 from whimbrel.backends.cpu.recurrent import CpuRecurrent
 from whimbrel.backends.cpu.sampling import CpuSampling
@@ -27,6 +27,7 @@ from whimbrel.core.errors import SettingsError
 from whimbrel.core.host import usable_cores
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.backend import T
+from whimbrel.ops.deferred import DeferredRounding
 from whimbrel.ops.host import HostBackend
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Packed, Weight
@@ -48,7 +49,10 @@ class CpuBackend(HostBackend):
         self.hardware = self.isa
         self.description = f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
         native = self.native = _native.Cpu(self.isa, self.threads, exact=self.dtype == np.float32)
-        self.packer, self._recorder = Packer(native, self.dtype), Recorder(native)
+        self.packer, self._recorder = (
+            DeferringPacker(native, self.dtype, self.isa),
+            Recorder(native),
+        )
         linear = CpuLinear(native, self.packer)
         super().__init__(
             tensor=CpuTensor(native),
@@ -74,6 +78,10 @@ class CpuBackend(HostBackend):
 
     def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
         self._recorder.host_callback(work, *tensors)
+
+    def defer_rounding(self, *, calibrates: bool) -> DeferredRounding:
+        self.packer.open(calibrates=calibrates)
+        return self.packer
 
     def overwrite(
         self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from whimbrel import _native
-from whimbrel.backends.cpu.packing import Packer
+from whimbrel.backends.cpu.deferred import DeferringPacker
+from whimbrel.backends.cpu.expert_inputs import ExpertInputs
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import RELU2, MlpActivation
 from whimbrel.ops.moe import MoeOps, Routing
@@ -15,7 +16,7 @@ from whimbrel.ops.weights import Weight
 @dataclass
 class CpuMoe(MoeOps):
     native: _native.Cpu
-    packer: Packer
+    packer: DeferringPacker
 
     def pack_experts(
         self,
@@ -42,5 +43,10 @@ class CpuMoe(MoeOps):
         activation: MlpActivation,
         shared: Array | None = None,
     ) -> Array:
+        if self.packer.waiting:
+            inputs = ExpertInputs(self.native, x, gate_up, weights, ids, activation)
+            for stack, own in (gate_up, inputs.of_gate_up), (down, inputs.of_down):
+                if stack in self.packer.waiting:
+                    self.packer.calibrate(stack, own)
         gated = None if activation == RELU2 else activation
         return self.native.experts(x, gate_up, down, weights, ids, gated, shared)

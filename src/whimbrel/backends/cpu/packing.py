@@ -94,6 +94,15 @@ class Packer:
             matrix.set_input_order(np.array(stacked, np.int32))
         return matrix
 
+    def allocate_rounded(
+        self, count: int, parts: Sequence[Weight], gated: bool, scheme: Quantization
+    ) -> _native.Matrix:
+        """Return what `pack` would for `count` matrices of floats like `parts`, but with zeros."""
+        rows, columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        one_row = _describe(self.quantize(Dense(np.zeros((1, columns), np.float32)), scheme))
+        has_bias = any(part.bias is not None for part in parts)
+        return self._allocate(one_row, (count, rows, columns), has_bias, gated)
+
     def overwrite(
         self,
         matrix: _native.Matrix,

@@ -1,0 +1,79 @@
+"""What calibrated int4 costs in launch time, memory and speed, beside plain rounding.
+
+    python benchmarks/cpu_calibration.py 1.7b [--rounds 5]
+
+Plain rounding runs without the weight cache. The cache is an empty folder at the start. Linux only.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+from cpu import MODELS
+
+from whimbrel import LLM
+from whimbrel.bench.model import Timer
+from whimbrel.checkpoint.hub import locate
+
+PROMPT = "Why do some birds migrate?"
+
+
+class Launch(NamedTuple):
+    seconds: float  # until the first token
+    peak: float  # MB
+    answer: bytes
+
+
+def launch(folder: str, *flags: str) -> Launch:
+    command = [sys.executable, "-m", "whimbrel", "generate", folder, PROMPT, "--max-tokens=8"]
+    command += ["--device=cpu", "--temperature=0", "--quantization=int4", *flags]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        first, seconds = process.stdout.read(1), time.perf_counter() - start
+        answer = first + process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed")
+    return Launch(seconds, usage.ru_maxrss * 1024 / 1e6, answer)
+
+
+def report_launches(folder: str) -> None:
+    plain = min(launch(folder, "--no-calibrate", "--weight-cache-gb=0") for _ in range(2))
+    first, *later = (launch(folder) for _ in range(6))
+    if {each.answer for each in later} != {first.answer}:
+        raise RuntimeError("the cached weights give another answer")
+    for name, each in {"plain": plain, "first": first, "later": sorted(later)[2]}.items():
+        print(f"{name} launch: {each.seconds:.2f} s, with a peak of {each.peak:.0f} MB")
+
+
+def report_speed(folder: str, rounds: int) -> None:
+    flags = {"device": "cpu", "quantization": "int4", "max_total_tokens": 2048}
+    with (
+        LLM(folder, **flags, calibrate=False, weight_cache_gb=0) as plain,
+        LLM(folder, **flags) as calibrated,
+    ):
+        works = {"prefill": lambda it: it.prefill(512), "decode": lambda it: it.decode(1, 8, 24)}
+        for name, work in works.items():
+            rates = [[work(Timer(llm)) for llm in (plain, calibrated)] for _ in range(rounds)]
+            theirs, ours = map(max, zip(*rates, strict=True))
+            print(f"{name}: {ours:.1f} tokens/s, {ours / theirs:.3f} of plain")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", choices=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    folder = str(locate(MODELS[options.model]))
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["WHIMBREL_WEIGHT_CACHE"] = cache
+        report_launches(folder)
+        report_speed(folder, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
