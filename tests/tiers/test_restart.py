@@ -8,17 +8,18 @@ import sys
 import pytest
 import safetensors.numpy
 
+from tests.support import toy
 from tests.support.adapters import adapted, answer, logprobs
 from tests.support.drafts import RandomHead
 from tests.support.engine import random_prompt, run
 from tests.support.gpu import HALF, open_gpu
-from tests.support.serving import PATIENCE, serving, until
+from tests.support.serving import PATIENCE, children, serving, serving_several, until
 from tests.support.tiers import HIT, PARAMS, PROMPT, ask, check_restart, page_files, saving
 from tests.support.tiny import HYBRID, tiny_model
 from tests.support.vision import SCORED, asking, picture, scores
-from whimbrel import LLM, SamplingParams, WhimbrelError
+from whimbrel import LLM, SamplingParams, WhimbrelError, _native
 from whimbrel.core.changes import Sleep, Update, WakeUp
-from whimbrel.loader import identity
+from whimbrel.loader import identity, loading, sample
 
 slow = pytest.mark.slow
 
@@ -95,6 +96,42 @@ def test_what_changes_the_bits_changes_the_key(tiny, tmp_path, monkeypatch):
     assert path.stat().st_size == old.st_size
     assert ask(model, folder).cached_tokens == 0
     assert ask(tiny("llama"), folder).cached_tokens == HIT
+
+
+def test_bf16_products_change_the_key(tiny, tmp_path, monkeypatch):
+    """Ice Lake and Zen 4 have the same instruction set, and only the second has them."""
+    for has_them, cached in (False, 0), (True, 0), (False, HIT):
+        monkeypatch.setattr(_native.Cpu, "multiplies_bfloats", has_them)
+        assert ask(tiny("llama"), tmp_path).cached_tokens == cached
+
+
+def test_the_sample_of_int4_changes_the_key(tiny, tmp_path, monkeypatch):
+    folder, flags = tmp_path / "cache", {"quantization": "int4"}
+    first = ask(tiny("llama"), folder, **flags)
+    assert ask(tiny("llama"), folder, **flags).cached_tokens == HIT  # with cached weights
+
+    toy.byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    flags |= {"tokenizer": tmp_path, "weight_cache_gb": 0}
+    assert ask(tiny("llama"), folder, **flags) == ask(tiny("llama"), None, **flags) != first
+    (tmp_path / "sample.txt").write_text(sample.TEXT.read_text()[::-1])
+    monkeypatch.setattr(sample, "TEXT", tmp_path / "sample.txt")
+    assert ask(tiny("llama"), folder, **flags).cached_tokens == 0
+
+
+def test_weights_that_are_replaced_before_they_are_hashed(tiny, tmp_path, monkeypatch):
+    model, folder = shutil.copytree(tiny("llama"), tmp_path / "model"), tmp_path / "cache"
+    new, open_tiers = tiny("llama", seed=1), loading.open_tiers
+    ask(model, folder)
+
+    def replacing(*given):
+        (model / "model.safetensors").unlink()
+        shutil.copy(new / "model.safetensors", model)
+        return open_tiers(*given)
+
+    with monkeypatch.context() as patch, pytest.raises(WhimbrelError, match="changed while"):
+        patch.setattr(loading, "open_tiers", replacing)
+        ask(model, folder)
+    assert ask(model, folder) == ask(new, None)
 
 
 @slow
@@ -186,6 +223,25 @@ def test_sigterm_saves_a_request_that_is_cut_off(tiny, tmp_path):
         assert server.process.wait(PATIENCE) == 0
         assert "Traceback" not in server.log
     assert ask(tiny("llama"), tmp_path, hf_overrides=longer).cached_tokens == HIT
+
+
+@slow
+def test_a_model_that_unloads_keeps_its_pages_and_a_reset(tmp_path):
+    models = {name: toy.babbler(tmp_path / name, layers=size) for size, name in enumerate("ab", 1)}
+
+    def load_and_ask():
+        body = {"prompt": PROMPT, "max_tokens": 5, "temperature": 0, "logprobs": 0}
+        reply = server.post("/v1/completions", model="a", **body)
+        until(lambda: not children(server.process.pid))
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return cached, reply["choices"][0]["logprobs"]
+
+    flags = f"--cache-dir={tmp_path / 'cache'}", "--keep-alive=0", "--device=cpu"
+    with serving_several(models, *flags) as server:
+        _, cold = load_and_ask()
+        assert load_and_ask() == (HIT, cold)
+        server.post("/reset_prefix_cache")
+        assert [load_and_ask(), load_and_ask()] == [(0, cold), (HIT, cold)]
 
 
 @pytest.mark.parametrize(

@@ -28,10 +28,11 @@ def sampled_digest(files: Sequence[CheckpointFile], samples: int) -> bytes:
 
 
 def full_digest(file: CheckpointFile) -> bytes:
-    """Hash every byte of a file."""
+    """Hash every byte of a file. Refuse one that is no longer what its path names."""
     digest = hashlib.sha256()
     for start in range(0, file.size, _CHUNK_BYTES):
         digest.update(file.read(start, _CHUNK_BYTES))
+    file.check_unchanged()
     return digest.digest()
 
 

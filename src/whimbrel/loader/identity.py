@@ -36,7 +36,12 @@ _LIBRARIES = {"cuda": ("torch", "triton"), "pytorch": ("torch",)}  # by back end
 
 
 def model_identity(
-    settings: EngineSettings, scope: Scope, capacity: Capacity, caches: Sequence[Cache], disk: Disk
+    settings: EngineSettings,
+    scope: Scope,
+    capacity: Capacity,
+    caches: Sequence[Cache],
+    disk: Disk,
+    sample: bytes,
 ) -> bytes:
     """Digest a loaded model's files and flags, this rank's share, the hardware and the code."""
     ops, checkpoint = scope.ops, scope.checkpoint
@@ -45,6 +50,7 @@ def model_identity(
     libraries += ["flashinfer-python"] * (settings.attention_backend == "flashinfer")
     facts = {
         "model": _files(checkpoint, disk),
+        "sample": sample.hex(),  # through which the tokenizer decides calibrated weights
         "flags": {name: getattr(settings, name) for name in flags if name not in _NEUTRAL_FLAGS},
         "adapters": settings.takes_adapters,
         "rank": scope.ranks.replica.place,

@@ -97,6 +97,6 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     limits = replace(limits, generates=not config.pools, pools=PIPELINE in checkpoint.config)
     limits = replace(limits, adapters=scope.adapters.limits(ops), on_gpu=ops.name == "cuda")
     own_caches = speculation.caches if speculation else scope.caches
-    tiers = open_tiers(settings, scope, capacity, own_caches, disk)
+    tiers = open_tiers(settings, scope, capacity, own_caches, disk, rounding.sample)
     limits = replace(limits, image_refusal=images.refusal)
     return Loaded(runner, speculator, limits, scope, rounding, tiers)

@@ -48,6 +48,11 @@ class Rounding:
         """The positions that the model must have room for, whatever its context."""
         return int(self._tokens.shape[1])
 
+    @property
+    def sample(self) -> bytes:
+        """The tokens that the weights were calibrated on, once `finish` has run. Often none."""
+        return self._tokens.tobytes()
+
     def finish(self, scope: Scope) -> None:
         """Complete the model that has just been built with `scope`."""
         if not (deferred := self._deferred):

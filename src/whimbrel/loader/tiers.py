@@ -8,7 +8,6 @@ from whimbrel.core import host
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import CACHE_SIZE, Capacity, EngineSettings
 from whimbrel.layers.scope import Cache, Scope
-from whimbrel.loader.identity import model_identity
 from whimbrel.runner.page_data import PageData
 from whimbrel.tiers.disk import Disk, size_on_disk
 from whimbrel.tiers.store import PageStore
@@ -37,8 +36,9 @@ def open_tiers(
     capacity: Capacity,
     caches: Sequence[Cache],
     disk: Disk | None,
+    sample: bytes,
 ) -> Tiers | None:
-    """`caches` are the model's own. A draft fills its caches again."""
+    """`caches` are the model's own, since a draft fills its again. `sample` is `Rounding`'s."""
     host_limit = settings.host_cache_size or 0
     if not (disk or host_limit):
         return None
@@ -57,6 +57,8 @@ def open_tiers(
         raise SettingsError(f"host_cache_size is {sizes}")
     identity = b""
     if disk:
-        identity = model_identity(settings, scope, capacity, caches, disk)
+        from whimbrel.loader.identity import model_identity  # its imports take some time
+
+        identity = model_identity(settings, scope, capacity, caches, disk, sample)
         logger.info("saved cache: up to %.0f MiB in %s", disk.limit / 2**20, disk.folder)
     return Tiers(device, PageStore(disk, host_limit), identity)

@@ -46,9 +46,9 @@ class CpuBackend(HostBackend):
         self.threads, self.isa = threads or usable_cores(), isa or instruction_set()
         if self.threads > _native.MAX_THREADS:
             raise SettingsError(f"threads may be at most {_native.MAX_THREADS}, not {threads}")
-        self.hardware = self.isa
         self.description = f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
         native = self.native = _native.Cpu(self.isa, self.threads, exact=self.dtype == np.float32)
+        self.hardware = self.isa + " with BF16 products" * native.multiplies_bfloats
         self.packer, self._recorder = (
             DeferringPacker(native, self.dtype, self.isa),
             Recorder(native),
