@@ -174,6 +174,8 @@ def test_an_embedding_model_beside_a_chat_model(folders, tmp_path):
         (["--served-model-name", "x", "x"], "two models have the name 'x'"),
         (["--revision=v1"], "--revision is for one MODEL"),
         (["--model-memory=100"], "raise --model-memory"),
+        (["--device=cpu", "--model-memory=900", "--host-cache-size=1G"], "raise --model-memory"),
+        ([f"--cache-dir={__file__}"], "cache_dir: cannot use"),
     ],
 )
 def test_a_mistake_ends_the_start(folders, words, complaint):

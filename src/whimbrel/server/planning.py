@@ -19,6 +19,7 @@ from whimbrel.loader.device import memory_at_most, weight_dtype
 from whimbrel.loader.estimate import estimate
 from whimbrel.loader.footprint import OVERHEAD
 from whimbrel.loader.support import check_config, open_model
+from whimbrel.loader.tiers import open_disk
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ def find_budget(settings: EngineSettings, mib: int | None) -> Budget:
 
 def plan_models(models: Sequence[str], settings: EngineSettings, budget: Budget) -> list[Plan]:
     """Download and check each model. If all fit at once, their caches share what is left."""
+    open_disk(settings)
     needs = []
     for model in models:
         with _naming(model):
@@ -102,6 +104,8 @@ def _needs(model: str, settings: EngineSettings, budget: Budget) -> tuple[Plan, 
     sizes = estimate(checkpoint, config, settings, ops)
     weights = int(OVERHEAD * sizes.weights)
     fixed = weights + _PROCESS_BYTES[budget.is_gpu]
+    if not budget.is_gpu:
+        fixed += settings.host_cache_size or 0
     if (room := budget.size - fixed) <= 0:
         raise SettingsError(
             f"it needs {fixed // MIB} MiB beside its cache, but the models have "
