@@ -2,12 +2,15 @@
 
 import random
 import threading
+import time
+from unittest.mock import Mock
 
 import pytest
 
 from tests.support.engine import Answer, random_prompt, run
 from tests.support.tiers import HIT, PARAMS, PROMPT, ask, page_files, saving
 from tests.support.tiny import HYBRID
+from whimbrel.core import progress
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.engine.transfers import restoring
@@ -81,6 +84,49 @@ def test_a_disk_that_hangs_holds_up_no_stream(tiny, tmp_path, monkeypatch, stuck
         monkeypatch.setattr(restoring, "_PATIENCE_SECONDS", 0.05)
         assert run(engine, [random_prompt(200, seed=1), PROMPT], **PARAMS)[1] == cold
         freed.set()
+
+
+@pytest.mark.parametrize("stuck", ["find", "read"])
+def test_a_disk_that_hangs_is_waited_for_once(tiny, tmp_path, monkeypatch, stuck):
+    cold, freed, original = ask(tiny("llama"), tmp_path), threading.Event(), getattr(Disk, stuck)
+    other = ask(tiny("llama"), tmp_path, PROMPTS[0])
+
+    def hang(*given):
+        monkeypatch.setattr(restoring, "_PATIENCE_SECONDS", 0)
+        freed.wait(4)
+        return original(*given)
+
+    monkeypatch.setattr(Disk, stuck, hang)
+    with saving(tiny("llama"), tmp_path) as engine:
+        assert run(engine, [PROMPT], **PARAMS) == [cold]
+        monkeypatch.setattr(restoring, "_PATIENCE_SECONDS", 600)
+        started = time.monotonic()
+        assert run(engine, [PROMPTS[0]], **PARAMS) == [other]
+        assert time.monotonic() - started < 2  # so the disk has not answered yet
+        freed.set()
+
+
+def test_a_long_fetch_shows_progress_and_lets_a_short_one_pass(tiny, tmp_path, monkeypatch):
+    long, short, freed, read = random_prompt(900, 1), PROMPT[:40], threading.Event(), Disk.read
+    cold = [ask(tiny("llama"), tmp_path, prompt) for prompt in (long, short)]
+    monkeypatch.setattr(Disk, "read", lambda *given: freed.wait() and read(*given))
+    with saving(tiny("llama"), tmp_path) as engine:
+        engine.add(Request(-1, long, SamplingParams(**PARAMS)))
+        engine.add(Request(-2, short, SamplingParams(**PARAMS)))
+        answers = {-1: Answer(), -2: Answer()}
+        while not answers[-2].finish_reason:
+            for output in engine.step():
+                answers[output.request_id].take(output)
+        freed.set()
+        assert answers == {-1: Answer(), -2: cold[1]}
+
+        monkeypatch.setattr(progress, "_listener", Mock(last=-1e9))
+        monkeypatch.setattr("whimbrel.layers.linear.note_progress", lambda: None)
+        while engine.busy:
+            for output in engine.step():
+                answers[output.request_id].take(output)
+        assert progress._listener.report.called
+    assert answers[-1] == cold[0] and answers[-1].cached_tokens == 896
 
 
 def test_a_snapshot_that_still_waits_for_its_copy(tiny, tmp_path):

@@ -71,6 +71,16 @@ def test_damaged_pages_miss_once(tiny, tmp_path, caplog, damage):
     assert "cannot read a page" in caplog.text
 
 
+def test_a_late_read_of_a_damaged_page_spares_the_new_one(tmp_path, monkeypatch):
+    disk, read_record = Disk(tmp_path, 2**30), disk_module.read_record
+    write(disk, 0)
+    flip(page_files(tmp_path)[0], -1)
+    with monkeypatch.context() as patch:
+        patch.setattr(disk_module, "read_record", lambda *it: write(disk, 0) and read_record(*it))
+        assert disk.read(bytes(32), SIZE) is None
+    assert disk.find([bytes(32)]) and disk.read(bytes(32), SIZE) is not None
+
+
 @pytest.mark.parametrize("damage", INDEX_DAMAGE)
 def test_a_damaged_index_is_rebuilt(tiny, tmp_path, damage):
     cold = ask(tiny("llama"), tmp_path)

@@ -11,6 +11,7 @@ Key = tuple[int, bytes]
 """A cache group's index, and the hash of a page in it."""
 
 _UNANSWERED = -1
+_SPEEDUP = 20  # about how many pages are fetched in the time that one is computed
 
 
 class Lookup(NamedTuple):
@@ -49,7 +50,10 @@ class Fetches:
         hit = sequence.fetchable or 0
         if hit <= sequence.planned:
             return hit == _UNANSWERED
-        return bool(self.current) or self._start(sequence, hit)
+        if self.current:  # if that is far longer, computing is quicker than waiting for a turn
+            gain = (hit - sequence.planned) // self._page_size
+            return len(self.current.keys) <= _SPEEDUP * gain
+        return self._start(sequence, hit)
 
     def answer(self, lookup: Lookup, found: Container[Key]) -> None:
         """Note the longest hit that every group could serve with the pages that were found."""

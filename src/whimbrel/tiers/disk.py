@@ -54,12 +54,9 @@ class Disk:
         return set()
 
     def read(self, name: bytes, size: int) -> Array | None:
-        """Read uint8 `[size]`. A page that is missing or damaged is forgotten."""
+        """Read uint8 `[size]`. A page that is missing or damaged stays listed, until rewritten."""
         with self._tolerating("read a page"), self._path(name).open("rb") as file:
             return read_record(file, name, size)
-        with self._tolerating("drop a page"):
-            self._path(name).unlink(missing_ok=True)
-            self._index.remove(name)
         return None
 
     def write(self, name: bytes, data: Array, on_evicted: Callable[[bytes], object]) -> bool:
@@ -101,7 +98,10 @@ class Disk:
             self._index.match(pages)
 
     def digest(self, path: Path, compute: Callable[[], bytes]) -> bytes:
-        """The digest of a model's file, which is computed only if the file is new or changed."""
+        """The digest of a model's file, which is computed only if the file is new or changed.
+
+        `compute` must raise unless it has read the file that is at `path` now.
+        """
         it = path.stat()
         stamp = ascii((path.resolve(), it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns))
         with self._tolerating("read the index"):

@@ -1,4 +1,4 @@
-"""The SQLite index of a folder of pages. It only says where to look: no answer rests on it."""
+"""The SQLite index of a folder of pages. It only says where to look: a page checks itself."""
 
 import sqlite3
 import threading
@@ -45,10 +45,6 @@ class Index:
         with self._transaction() as db:
             db.execute("DELETE FROM pages WHERE name = ?", (name,))
             db.execute("INSERT INTO pages VALUES (?, ?, ?)", (name, size, time.time_ns()))
-
-    def remove(self, name: bytes) -> None:
-        with self._transaction() as db:
-            db.execute("DELETE FROM pages WHERE name = ?", (name,))
 
     def touch(self, names: Sequence[bytes]) -> None:
         """Mark pages as just used, the last of them most recently."""

@@ -7,9 +7,10 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from itertools import compress, takewhile
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from whimbrel.core.errors import describe
+from whimbrel.core.progress import note_progress
 from whimbrel.distributed.ranks import Group
 from whimbrel.engine.transfers.link import Link
 from whimbrel.engine.transfers.saving import Saver
@@ -27,13 +28,13 @@ class _Asked(NamedTuple):
     lookup: Lookup
     names: list[bytes]
     found: Future[set[bytes]]
-    deadline: float
+    since: float
 
 
 @dataclass
 class _Filling:
     fetch: Fetch
-    deadline: float  # for its next page
+    since: float  # when it began to wait for its next page
     reads: deque[Future[Array | None]] = field(default_factory=deque)  # of the pages after these:
     filled: int = 0
     has_failed: bool = False
@@ -58,14 +59,14 @@ class Restorer:
         self._replica, self._on_filled = replica, on_filled
         self._asked: deque[_Asked] = deque()
         self._filling: _Filling | None = None
+        self._overdue: Future[Any] | None = None  # while it runs, the disk counts as hung
 
     def ask(self) -> None:
         """Pass the scheduler's new lookups on to the store."""
         while self._fetches.lookups:
             lookup = self._fetches.lookups.popleft()
             names = [self._link.name(*key) for key in lookup.keys]
-            deadline = perf_counter() + _PATIENCE_SECONDS
-            self._asked.append(_Asked(lookup, names, self._link.store.find(names), deadline))
+            self._asked.append(_Asked(lookup, names, self._link.store.find(names), perf_counter()))
 
     def advance(self, may_wait: bool) -> None:
         """Take in what the store has delivered. Only with `may_wait` is it given a moment."""
@@ -78,7 +79,7 @@ class Restorer:
             self._filling = None
             return
         if not (self._filling and self._filling.fetch is fetch):
-            self._filling = _Filling(fetch, perf_counter() + _PATIENCE_SECONDS)
+            self._filling = _Filling(fetch, perf_counter())
         filling = self._filling
         while not filling.is_over and self._fill(filling, may_wait) and perf_counter() < until:
             pass
@@ -90,16 +91,15 @@ class Restorer:
     def forget(self) -> None:
         """Drop what was asked of the store, for sequences that have all ended."""
         self._asked.clear()
-        self._filling = None
+        self._filling = self._overdue = None
 
     def _answer(self) -> None:
-        now = perf_counter()
-        ready = takewhile(lambda it: it.found.done() or now > it.deadline, self._asked)
+        ready = takewhile(lambda it: it.found.done() or self._is_late(it.since), self._asked)
         (count,) = self._least([len(list(ready))])
         for _ in range(count):
             lookup, names, future, _ = self._asked.popleft()
             if not (is_done := future.done()):
-                logger.warning("the saved cache did not answer in %d s", _PATIENCE_SECONDS)
+                self._give_up(future)
             found = future.result() if is_done else set()
             everywhere = self._least([name in found for name in names])
             self._fetches.answer(lookup, set(compress(lookup.keys, everywhere)))
@@ -116,13 +116,14 @@ class Restorer:
                 break
             data.append(page)
         if not data:
-            if perf_counter() > filling.deadline and not filling.has_failed:
-                logger.warning("the saved cache gave no page in %d s", _PATIENCE_SECONDS)
+            if not filling.has_failed and self._is_late(filling.since):
+                self._give_up(reads[0])
                 filling.has_failed = True
             return False
         pages = filling.fetch.pages[filling.filled :][: len(data)]
         filling.filled += len(data)
-        filling.deadline = perf_counter() + _PATIENCE_SECONDS
+        filling.since = perf_counter()
+        note_progress()  # or a long fetch would look like a hung engine
         if not filling.has_failed:
             self._read_ahead(filling)
         try:
@@ -148,6 +149,18 @@ class Restorer:
         self._saver.save_doomed()
         self._link.device.write(group, pages, data)
         self._on_filled(group, pages)
+
+    @property
+    def _is_hung(self) -> bool:
+        return self._overdue is not None and not self._overdue.done()
+
+    def _is_late(self, since: float) -> bool:
+        return self._is_hung or perf_counter() - since > _PATIENCE_SECONDS
+
+    def _give_up(self, work: Future[Any]) -> None:
+        if not self._is_hung:
+            self._overdue = work
+            logger.warning("the saved cache gave nothing in %d s: not waiting", _PATIENCE_SECONDS)
 
     def _least(self, numbers: Sequence[int]) -> list[int]:
         return [min(column) for column in zip(*self._replica.exchange(numbers), strict=True)]
