@@ -409,7 +409,7 @@ def test_a_speech_model_is_not_downloaded_without_a_decoder(hub, monkeypatch):
     assert not list(hub.snapshot.glob("*.safetensors"))
 
 
-def test_a_repository_that_is_only_an_adapter(hub, tmp_path, monkeypatch):
+def test_a_repository_that_is_only_an_adapter(hub, tmp_path, monkeypatch, capsys):
     from tests.support.adapters import adapted  # PEFT is slow to import
 
     base = hub.repository.rename(tmp_path / "base")
@@ -420,6 +420,7 @@ def test_a_repository_that_is_only_an_adapter(hub, tmp_path, monkeypatch):
     )
     (hub.repository / "merged.Q4_0.gguf").write_text("")
     assert open_config(NAME).config["model_type"] == "llama"
+    assert command(capsys, "pull", NAME) == f"{hub.snapshot}\n"
     assert open_adapter(NAME).max_rank == 4
     assert files_in(hub.snapshot) == {"adapter_config.json", "adapter_model.safetensors"}
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -474,3 +475,26 @@ def test_rm_takes_one_gguf_model_and_no_file_of_the_users(hub, capsys, tmp_path)
     assert listed(capsys) == [f"{NAME}/tiny-Q4_0.gguf"] and mine.read_text() == "mine"
     blobs = (hub.snapshot.parents[1] / "blobs").iterdir()
     assert [blob.read_text() for blob in blobs] == ["tiny-Q4_0.gguf"]
+
+    (unfinished := hub.snapshot.parents[1] / "blobs/other.incomplete").write_text("half")
+    command(capsys, "rm", f"{NAME}:Q4_0")
+    assert files_in(unfinished.parent) == {unfinished.name}
+
+
+def test_rm_leaves_a_folder_that_is_linked_as_a_snapshot(hub, capsys):
+    (hub.repository / "tiny-Q4_0.gguf").touch()
+    hub.snapshot.parent.mkdir(parents=True)
+    hub.snapshot.symlink_to(hub.repository)
+    before = files_in(hub.repository)
+    with pytest.raises(CheckpointError, match="leads out of the cache"):
+        command(capsys, "rm", NAME)
+    assert files_in(hub.repository) == before
+
+
+def test_pull_of_a_gguf_model(hub, ggufs, capsys):
+    first = f"Q8_0/{ggufs[0].name}"
+    assert command(capsys, "pull", f"{NAME}:Q8_0") == f"{hub.snapshot / first}\n"
+    assert files_in(hub.snapshot) == {f"Q8_0/{path.name}" for path in ggufs}
+    assert listed(capsys) == [f"{NAME}/{first}"]
+    with pytest.raises(CheckpointError, match="is a path"):
+        command(capsys, "pull", str(hub.repository))

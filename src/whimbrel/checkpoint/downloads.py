@@ -79,20 +79,26 @@ class Downloads:
         # Only this repository: the hub finds a revision by its hash, which a fork has too.
         cache = replace(self._cache, repos=frozenset([repository]))
         others = {file for each in repository.revisions for file in each.files} - download.files
+        home = repository.repo_path
+        for folder in {file.file_path.parent for file in download.files}:
+            if not folder.resolve().is_relative_to(home.resolve()):
+                raise CheckpointError(f"{folder} leads out of the cache, so nothing was removed")
+        # A download that is under way has no row yet, and may be another GGUF model's.
+        has_unfinished = download.gguf and any(home.glob("blobs/*.incomplete"))
         try:
-            if not others:
+            if not (others or has_unfinished):
                 cache.delete_revisions(*(it.commit_hash for it in repository.revisions)).execute()
             else:
                 blobs = {it.blob_path for it in download.files} - {it.blob_path for it in others}
                 for file in download.files:
                     file.file_path.unlink()
                 # A link may lead out of the cache, to a file that is the user's.
-                own = frozenset(it for it in blobs if it.parent == repository.repo_path / "blobs")
+                own = frozenset(it for it in blobs if it.parent == home / "blobs")
                 replace(cache.delete_revisions(), blobs=own).execute()
         except OSError as error:
             raise CheckpointError(f"cannot remove {download.name}: {error}") from error
         if any(file.file_path.exists() for file in download.files):  # the hub only warns
-            raise CheckpointError(f"cannot remove {download.name} from {repository.repo_path}")
+            raise CheckpointError(f"cannot remove {download.name} from {home}")
 
 
 def _split(repository: CachedRepoInfo) -> list[Download]:

@@ -83,6 +83,8 @@ def preview(model: str, source: Source) -> Preview:
 
 def pull(model: str, source: Source, check: Callable[[Preview], object]) -> Path:
     """Download what the hub has now for a model, whatever the cache holds."""
+    if model.startswith((".", "/", "~")):
+        raise CheckpointError(f"{model!r} is a path, but pull takes a name on huggingface.co")
     path = _Repository(model, source, "model", True).newest(check)
     assert isinstance(path, Path)
     return path
