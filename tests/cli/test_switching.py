@@ -126,6 +126,7 @@ def test_each_flag_that_does_nothing_gets_one_line(resolve, caplog):
         ("--tool-call-parser", "", "--tool-call-parser needs a value"),
         ("--enforce-eagre", "", "the closest is --enforce-eager"),
         ("--api-key first secret", "", "--api-key one key"),
+        ("--api-key first secret/as/base64", "", "--api-key one key"),
         ("--config absent.yaml", "", "absent.yaml"),
         ("--config c.yaml", "- a", "c.yaml must map"),
         ("--config c.yaml", "api-key: 'secret", "c.yaml is not YAML at line 1"),
@@ -136,7 +137,7 @@ def test_each_flag_that_does_nothing_gets_one_line(resolve, caplog):
 )
 def test_a_refusal_names_the_flag(resolve, capsys, line, config, cause):
     with pytest.raises(SystemExit) as end:
-        resolve(f"m {line}", config)
+        resolve(f"o/m {line}", config)
     err = capsys.readouterr().err
     assert (end.value.code, err.count("\n")) == (2, 1) and cause in err and "secret" not in err
 
@@ -144,6 +145,7 @@ def test_a_refusal_names_the_flag(resolve, capsys, line, config, cause):
 @pytest.mark.parametrize(
     ("line", "config", "cause"),
     [
+        ("--model-memory 900", "", "is for several models"),
         ("--gpu-memory-utilization 1.5", "", "gpu_memory_utilization must be"),
         ("--override-generation-config.top_p 2", "", "override_generation_config: top_p"),
         ("--override-generation-config.beams 2", "", "no key 'beams'"),

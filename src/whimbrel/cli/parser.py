@@ -20,6 +20,7 @@ class Line(NamedTuple):
 
     flags: list[Flag]
     bare: list[tuple[str, str | None]]
+    places: dict[str, int]  # of each flag as it was typed: how many of `bare` came before it
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,7 +41,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_command(self, words: Sequence[str]) -> argparse.Namespace:
         try:
-            named, bare = self.rewrite(self._split(words))
+            named, bare, _ = self.rewrite(self._split(words))
         except WhimbrelError as error:
             self.error(str(error))
         flags = [name if value is None else f"{name}={value}" for name, value in named]
@@ -74,7 +75,7 @@ class Parser(argparse.ArgumentParser):
         return own[name].nargs != 0
 
     def _split(self, words: Sequence[str]) -> Line:
-        line, open_list, rest = Line([], []), None, iter(words)
+        line, open_list, rest = Line([], [], {}), None, iter(words)
         for word in rest:
             if word == "--":
                 line.bare.extend((each, None) for each in rest)
@@ -85,6 +86,7 @@ class Parser(argparse.ArgumentParser):
                 if self.takes_value(name.partition(".")[0]) and value is None:
                     value = next(rest, None)
                 line.flags.append(Flag(name, value))
+                line.places[name] = len(line.bare)
                 action = self._option_string_actions.get(name)
                 open_list = action.dest if action and action.nargs == "+" else None
         return line

@@ -85,6 +85,8 @@ def run(args: Namespace) -> None:
     settings = options.engine_settings(args)
     origins = [origin for given in args.allowed_origins or () for origin in _origins(given)]
     names = _several_names(args) if args.more_models else options.served_names(args)
+    if args.model_memory and not args.more_models:
+        raise SettingsError("--model-memory is for several models: give --max-total-tokens")
     for note in args.notes:
         logger.warning("%s", note)
     if args.dry_run:

@@ -42,7 +42,7 @@ def accept_other_engines(parser: Parser) -> None:
     parser.foreign = {flag: bool(kind) for flag, kind in _KINDS.items()}
     parser.foreign |= dict.fromkeys(_NEGATIONS, False)
     parser.foreign |= dict.fromkeys((*_MODEL_FLAGS, *_RENAMED), True)
-    parser.rewrite = lambda line: _rewrite(parser, _with_config(parser, line))
+    parser.rewrite = lambda line: _rewrite(parser, _with_config(parser, _with_one_key(line)))
     parser.epilog = f"{_table()}\n\n{parser.epilog or ''}"
 
 
@@ -77,13 +77,21 @@ def _rewrite(parser: Parser, line: Line) -> Line:
     parser.set_defaults(notes=notes)
     ours = [_as_flag(parser, *pair) for pair in keywords.items() if pair[1] is not None]
     bare = [*line.bare, *((model, None) for model in models[-1:])]
-    words = [word for word, dest in bare if dest is None]
-    if "--api-key" in dict(kept) and len(words) > 1 and not all(map(_looks_like_model, words)):
-        # vLLM takes several keys, and the second must be neither quoted nor sent to the hub.
-        raise SettingsError("a word is neither OWNER/NAME nor a path: give --api-key one key")
-    if models and len(words) > 1:
+    if models and sum(dest is None for _, dest in bare) > 1:
         raise SettingsError("give the model either as MODEL or with --model")
-    return Line(ours + kept, bare)
+    return line._replace(flags=ours + kept, bare=bare)
+
+
+def _with_one_key(line: Line) -> Line:
+    """Refuse a second key, which vLLM takes: as a MODEL it would reach the log and the hub."""
+    place = line.places.get("--api-key", len(line.bare))
+    before, after = (
+        [word for word, dest in part if dest is None]
+        for part in (line.bare[:place], line.bare[place:])
+    )
+    if (before and after) or (len(after) > 1 and not all(map(_looks_like_model, after))):
+        raise SettingsError("give --api-key one key, and put every MODEL before it")
+    return line
 
 
 def _looks_like_model(word: str) -> bool:
@@ -154,7 +162,7 @@ def _with_config(parser: Parser, line: Line) -> Line:
             continue
         own = _as_flag(parser, keyword_of(flag), value)
         flags.append(Flag(own.name + dot + keys, own.value))
-    return Line(flags + line.flags, bare + line.bare)
+    return line._replace(flags=flags + line.flags, bare=bare + line.bare)
 
 
 def _read_yaml(path: Path) -> dict[Any, Any]:
