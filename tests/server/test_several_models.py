@@ -13,6 +13,7 @@ import pytest
 
 from tests.support import toy
 from tests.support.serving import children, is_alive, serving_several, until, whimbrel
+from tests.support.speech import BIRDS, WHISPER, needs_speech, sound_file, speech
 
 GREEDY = {"prompt": "Hi", "max_tokens": 16, "temperature": 0, "logprobs": 0}
 LONG = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True, "stream": True}
@@ -84,6 +85,13 @@ def test_a_request_must_name_a_model(both):
         assert reply.status == status and words in reply.data
 
 
+def test_a_body_that_is_refused_loads_nothing(both):
+    unload(both, "a", "b")
+    for path in "/v1/completions", "/tokenize":
+        assert both.call(path, {"model": "a", "prompt": "Hi", "n": 129}).status == 400
+    assert not children(both.process.pid)
+
+
 @pytest.mark.slow
 def test_a_failure_stays_with_its_model(both):
     unload(both, "a", "b")
@@ -124,6 +132,31 @@ def test_a_model_in_the_way_finishes_its_answers_first(folders):
 
 
 @pytest.mark.slow
+def test_a_wait_for_room_holds_up_no_more_than_it_must(folders, tmp_path):
+    large = toy.babbler(tmp_path, layers=16)
+    models = {"a": large, "b": large, "small": folders["b"]}
+    with serving_several(models, "--model-memory=850", "--dtype=float32") as server:
+        stream, engine = start_stream(server, "a")
+        with stream:
+            with closing(server.send("/v1/completions", GREEDY | {"model": "b"})):
+                until(lambda: server.metric("requests_waiting", model_name="b") == 1)
+                assert logprobs(server, "small")
+            until(lambda: server.metric("requests_waiting", model_name="b") == 0)
+        os.kill(engine, signal.SIGCONT)
+        until(lambda: "a: unloaded" in server.log)
+
+        # Its answer is more than the sockets hold, and is never read.
+        fields = {"model": "a", "n": 64, "max_tokens": 100, "logprobs": True, "top_logprobs": 20}
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "stream": True}
+        with closing(server.send("/v1/chat/completions", chat | fields)) as connection:
+            reply = connection.getresponse()
+            assert "b: loading" not in server.log  # since its client had left
+            assert logprobs(server, "b") and loaded(server) == ["b", "small"]
+            assert reply.read().count(b'"finish_reason":"length"') == 64
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
 def test_an_engine_that_hangs_is_replaced(folders, tmp_path, monkeypatch):
     impatient = "from whimbrel.server import limits\nlimits.HANG_SECONDS = 3"
     (tmp_path / "sitecustomize.py").write_text(impatient)
@@ -133,6 +166,18 @@ def test_an_engine_that_hangs_is_replaced(folders, tmp_path, monkeypatch):
         with stream as reply:
             assert b"no progress" in reply.read()
         assert logprobs(server, "a") and not is_alive(engine)
+
+
+@pytest.mark.slow
+def test_a_load_that_hangs_is_ended(folders, tmp_path, monkeypatch):
+    impatient = "from whimbrel.server import limits\nlimits.LOAD_HANG_SECONDS = 1"
+    hangs = "import sys, time\ntime.sleep(600 * ('whimbrel.executor.worker' in sys.orig_argv))"
+    (tmp_path / "sitecustomize.py").write_text(f"{impatient}\n{hangs}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with serving_several(folders) as server:
+        reply = server.call("/v1/completions", GREEDY | {"model": "a"})
+        assert reply.status == 503 and b"no progress" in reply.data
+        assert not children(server.process.pid)
 
 
 @pytest.mark.slow
@@ -163,6 +208,18 @@ def test_an_embedding_model_beside_a_chat_model(folders, tmp_path):
             client.embed("e", texts(5000), truncate=False)
         with pytest.raises(ollama.ResponseError, match="does not embed"):
             client.embed("a", "Hi")
+
+
+@pytest.mark.slow
+@needs_speech
+def test_whisper_beside_a_model_that_fills_gaps(tmp_path):
+    special = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>"]
+    toy.actor(tmp_path, [["<|fim_middle|>", " + b", "<|fim_pad|>", "more"]], special=special)
+    with serving_several({"code": tmp_path, "w": WHISPER}) as server:
+        file = "a.wav", sound_file(speech(BIRDS))
+        assert "winter" in server.openai.audio.transcriptions.create(model="w", file=file).text
+        reply = server.ollama.generate("code", "x = a", suffix=";", options={"temperature": 0})
+        assert (reply.response, reply.done_reason) == (" + b", "stop")
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -37,6 +37,7 @@ from whimbrel.executor.starting import start_engine
 logger = logging.getLogger("whimbrel.engine")
 
 _BURST_REQUESTS = 256  # that wait at once
+_WORK_SECONDS = 0.01  # of CPU time, which count as progress in loading
 
 
 class Worker:
@@ -64,8 +65,9 @@ class Worker:
     def _start(self, start: Start) -> EngineLoop:
         start.logs.apply()
         source = Source.of(start.settings)
-        checkpoint = open_checkpoint(start.model, start.settings.load_format, source=source)
-        engine = start_engine(start.model, checkpoint, start.settings, self._on_rank_lost)
+        with self._reporting_work():
+            checkpoint = open_checkpoint(start.model, start.settings.load_format, source=source)
+            engine = start_engine(start.model, checkpoint, start.settings, self._on_rank_lost)
         if not isinstance(engine, Engine):
             self._exit_hook = engine.shutdown
         ends: EndTokens = self._inbox.get()
@@ -79,6 +81,25 @@ class Worker:
         if vocabulary.description:
             loop.grammars.start()  # so that the first grammar does not wait for it
         return loop
+
+    @contextmanager
+    def _reporting_work(self) -> Iterator[None]:
+        """Send `Progress` whenever the process has computed, to tell a slow load from a hang."""
+        ended = threading.Event()
+
+        def report() -> None:
+            last = 0.0
+            while not ended.wait(1):
+                if (used := time.process_time() - time.thread_time()) > last + _WORK_SECONDS:
+                    last = used
+                    self._send(Progress())
+
+        (reporter := threading.Thread(target=report, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            reporter.join()
 
     def _listen(self) -> None:
         """Queue commands until the socket closes, which it does however the server ends."""

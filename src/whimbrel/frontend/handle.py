@@ -40,7 +40,7 @@ class Handle:
 
     def __iter__(self) -> Iterator[list[Delta]]:
         self._is_streamed = True
-        while not self._is_over:
+        while not self.is_over:
             yield self._read()
             self._sleep()
         yield self._read()
@@ -48,7 +48,7 @@ class Handle:
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
         self._is_streamed = True
-        while not self._is_over:
+        while not self.is_over:
             yield self._read()
             await self._sleep_async()
         yield self._read()
@@ -56,26 +56,26 @@ class Handle:
 
     def wait(self, report: Callable[[int], object] | None = None) -> None:
         """Sleep until the end. `report` is told how many choices are done, a few times a second."""
-        while not self._is_over:
+        while not self.is_over:
             self._sleep()
             if report:
                 report(len(self.job.choices) - self._unfinished)
         self._raise_error()
 
     async def finished(self) -> None:
-        while not self._is_over:
+        while not self.is_over:
             await self._sleep_async()
         self._raise_error()
 
     async def accepted(self) -> None:
         """Wait until the job's grammars have compiled. After that, only running it can fail."""
-        while self._compiling and not self._is_over:
+        while self._compiling and not self.is_over:
             await self._sleep_async()
         self._raise_error()
 
     def cancel(self, error: Exception | None = None) -> None:
         """Drop what is left of the job. Its reader gets `error`, or else just the end."""
-        if not self._is_over:
+        if not self.is_over:
             self._on_cancel(self.job)
             self._error = self._error or error
             self._is_cancelled = True
@@ -106,7 +106,7 @@ class Handle:
             self.wake()
 
     @property
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         return self._is_cancelled or not self._unfinished
 
     def _read(self) -> list[Delta]:

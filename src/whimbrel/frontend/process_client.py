@@ -18,6 +18,7 @@ from whimbrel.executor.messages import (
     EndTokens,
     Event,
     MakeChange,
+    Progress,
     ShareAdapter,
     Start,
     StartFailed,
@@ -31,14 +32,18 @@ _EXIT_SECONDS = 2  # for the engine to tell other ranks that it ends on purpose
 
 
 class ProcessClient(EngineClient, asyncio.Protocol):
-    """Talks to the engine's process over a socket, from the event loop that called `connect`."""
+    """Talks to the engine's process over a socket, from the event loop that called `connect`.
 
-    def __init__(self, model: str, settings: EngineSettings) -> None:
+    Loading fails if the process does nothing for `patience` seconds.
+    """
+
+    def __init__(self, model: str, settings: EngineSettings, patience: float | None = None) -> None:
         super().__init__(model, settings)
+        self._patience = patience
         self.on_death: Callable[[], object] = lambda: None
         self._unpacker = Unpacker(Event)
         self.bytes_received = 0
-        self.is_launched = False
+        self._is_launched = False
 
     def launch(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -50,20 +55,30 @@ class ProcessClient(EngineClient, asyncio.Protocol):
                 start_new_session=True,  # Ctrl-C is for the server, which ends the engine in turn
             )
         self._socket.sendall(pack(Start(self.model, self.settings, LogSettings.current())))
-        self.is_launched = True
+        self._is_launched = True
 
     def start(self, checkpoint: Checkpoint, processor: InputProcessor) -> None:
+        self.check()  # a `stop` before the launch had no process to tell
         with suppress(ConnectionError):  # if it has failed already, its reason is still to be read
             self._socket.sendall(pack(EndTokens(processor.end_tokens)))
-        with suppress(ConnectionError):
-            while data := self._socket.recv(2**16):
-                for event in self._unpacker.feed(data):
-                    if isinstance(event, StartFailed):
-                        raise EngineStopped(event.reason)
+        while data := self._read_while_loading():
+            for event in self._unpacker.feed(data):
+                if isinstance(event, StartFailed):
+                    raise EngineStopped(event.reason)
+                if not isinstance(event, Progress):
                     self._receive(event)
                     checkpoint.check_unchanged()  # or the two processes could have different models
                     return
         raise EngineStopped(f"the engine ended while loading, with status {self._process.wait()}")
+
+    def _read_while_loading(self) -> bytes:
+        self._socket.settimeout(self._patience)
+        try:
+            return self._socket.recv(2**16)
+        except ConnectionError:
+            return b""
+        except TimeoutError:
+            raise EngineStopped(f"the engine made no progress for {self._patience} s") from None
 
     async def connect(self) -> None:
         loop = asyncio.get_running_loop()
@@ -72,8 +87,9 @@ class ProcessClient(EngineClient, asyncio.Protocol):
     def stop(self, reason: str = "the server is shutting down") -> None:
         """Fail every open job, and have the process end, once it has saved to any `cache_dir`."""
         super().stop(reason)
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+        if self._is_launched:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.stop()

@@ -117,12 +117,10 @@ def _tokenizing(models: Models, path: str) -> Callable[[Request], Awaitable[Resp
     body_type, answer = tokens.ROUTES[path]
 
     async def endpoint(request: Request) -> Response:
-        body = await JsonBody.read(request)
-        async with models.using(models.find(body.model)) as service:
-            reply = await body.apply(
-                lambda given: answer(service, body_type.read(given)),
-                may_block=service.processor.images.is_on,
-            )
+        body = await JsonBody.read(request, body_type.read)
+        async with models.using(models.find(body.value.model), request.receive) as service:
+            may_block = service.processor.images.is_on
+            reply = await body.apply(partial(answer, service), may_block=may_block)
         return json_response(reply)
 
     return endpoint

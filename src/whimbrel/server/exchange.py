@@ -3,11 +3,11 @@
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -33,6 +33,7 @@ _LARGE_BODY = MIB  # these have threads of their own, so that others never wait 
 _large_body_threads = ThreadPoolExecutor(MAX_LARGE_INPUTS, "large-body")
 _LOGGED_PATH = 100  # characters
 _QUIET_SECONDS = 5  # then a keep-alive goes to a stream that is queued, or holds back a tool call
+_RELEASE_SECONDS = 1  # between two looks at whether a stream still needs its model
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
@@ -69,26 +70,20 @@ async def read_body(request: Request) -> bytes:
 
 async def with_body(request: Request, work: Callable[[Any], T]) -> T:
     """Call `work` on the request's JSON, off the event loop unless the body is small."""
-    return await (await JsonBody.read(request)).apply(work)
+    return cast(T, (await JsonBody.read(request, work)).value)
 
 
 @dataclass
 class JsonBody:
-    """A request's JSON, and the bytes that it had."""
+    """A request's JSON as `read` converted it, and the bytes that it had."""
 
     value: Any
     size: int
 
     @classmethod
-    async def read(cls, request: Request) -> Self:
-        data = await read_body(request)
-        return cls(await cls(data, len(data)).apply(decode_json), len(data))
-
-    @property
-    def model(self) -> str | None:
-        """The model that it names. Any mistake in it is left to the route's own checks."""
-        name = self.value.get("model") if isinstance(self.value, dict) else None
-        return name if isinstance(name, str) else None
+    async def read(cls, request: Request, convert: Callable[[Any], object]) -> Self:
+        raw = cls(data := await read_body(request), len(data))
+        return cls(await raw.apply(lambda text: convert(decode_json(text))), raw.size)
 
     async def apply(self, work: Callable[[Any], T], *, may_block: bool = False) -> T:
         """Call `work` on the value, off the event loop unless the body is small."""
@@ -99,12 +94,17 @@ class JsonBody:
         return await asyncio.get_running_loop().run_in_executor(threads, run, work, self.value)
 
 
+async def client_gone(receive: Receive) -> ApiError:
+    """Wait for the client of a request whose body has been read to leave."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return ApiError(499, "the client has left")
+
+
 @contextmanager
 def cancel_on_disconnect(handle: Handle, receive: Receive) -> Iterator[None]:
     async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        handle.cancel(ApiError(499, "the client has left"))
+        handle.cancel(await client_gone(receive))
 
     watcher = asyncio.create_task(watch())
     try:
@@ -127,35 +127,50 @@ class GenerationRoute:
         if response:
             await response(scope, receive, send)
 
-    async def admit(self, body: JsonBody) -> tuple[ServedModel, float | None] | Response:
+    async def admit(
+        self, asked: Any, receive: Receive
+    ) -> tuple[ServedModel, float | None] | Response:
         """The request's model with any `keep_alive`, or its reply if it needs no job."""
-        return self._models.find(body.model), None
+        return self._models.find(asked.model), None
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> Response | None:
         arrival = time.perf_counter()
-        body = await JsonBody.read(Request(scope, receive))
-        if isinstance(admitted := await self.admit(body), Response):
+        # Checked first, so that no model loads or leaves for a body that is refused.
+        body = await JsonBody.read(Request(scope, receive), self._adapter_type.body_type.read)
+        if isinstance(admitted := await self.admit(body.value, receive), Response):
             return admitted
-        async with self._models.using(*admitted) as service:
+        model, keep_alive = admitted
+        async with AsyncExitStack() as use:
+            service = await use.enter_async_context(self._models.using(model, receive, keep_alive))
             adapter = await body.apply(
-                lambda given: self._adapter_type(service, given, arrival),
+                lambda asked: self._adapter_type(service, asked, arrival),
                 may_block=service.processor.images.is_on,  # a short body can name large ones
             )
-            del body  # the adapter has what it needs of it
-            response = await self._answer(adapter, receive, send)
+            response = await _answer(adapter, receive, send, release_model=use.aclose)
         _log_job(scope["path"], adapter.job)
         return response
 
-    async def _answer(
-        self, adapter: BaseAdapter[Any], receive: Receive, send: Send
-    ) -> Response | None:
-        with adapter.service.running(adapter.job) as handle, cancel_on_disconnect(handle, receive):
-            if not (isinstance(adapter, Adapter) and adapter.body.stream):
-                return Response(await whole_reply(adapter, handle), media_type="application/json")
-            await handle.accepted()  # so that a bad grammar still gets its status
-            # In a task of its own, or every token would resume each middleware on its way here.
-            await asyncio.create_task(_stream(adapter, handle, send))
-            return None
+
+async def _answer(
+    adapter: BaseAdapter[Any],
+    receive: Receive,
+    send: Send,
+    release_model: Callable[[], Awaitable[None]],
+) -> Response | None:
+    with adapter.service.running(adapter.job) as handle, cancel_on_disconnect(handle, receive):
+        if not (isinstance(adapter, Adapter) and adapter.body.stream):
+            return Response(await whole_reply(adapter, handle), media_type="application/json")
+        await handle.accepted()  # so that a bad grammar still gets its status
+        # In a task of its own, or every token would resume each middleware on its way here.
+        streaming = asyncio.create_task(_stream(adapter, handle, send))
+        try:
+            while not (streaming.done() or handle.is_over):
+                await asyncio.wait([streaming], timeout=_RELEASE_SECONDS)
+            await release_model()  # or a slow reader would keep other models from loading
+            await streaming
+        finally:
+            streaming.cancel()
+        return None
 
 
 async def whole_reply(adapter: BaseAdapter[Any], handle: Handle) -> bytes:

@@ -7,6 +7,7 @@ MAX_PIPELINED = 16  # requests behind the one that is being answered
 STALL_SECONDS = 60  # for a head to arrive, and between two pieces of a body or a reply
 SLOWEST_UPLOAD = 1024  # bytes a second, in the long run
 HANG_SECONDS = 60  # without progress in the engine, while answers are open
+LOAD_HANG_SECONDS = 60  # without computing, while one of several models loads
 MAX_BODY_BYTES = 32 * 2**20
 MAX_BODY_VALUES = 2**21  # counted as commas and opening brackets, before parsing
 MAX_CONTAINERS = 2**17  # objects and arrays

@@ -45,6 +45,7 @@ class Metrics(Collector):
     def __init__(self, model_name: str, memory: MemoryBudget) -> None:
         self.model_name, self._memory = model_name, memory
         self._engine: EngineClient | None = None
+        self.awaiting_load = 0  # requests
         self._past_tokens = self._past_preemptions = 0  # of earlier engines
         self._recorded = registry = CollectorRegistry()
 
@@ -129,7 +130,7 @@ class Metrics(Collector):
         gauges = {
             "model_loaded": ("1 while the model is in memory", engine is not None),
             "requests_running": ("Answers in the engine's running batch", stats.running),
-            "requests_waiting": ("Answers in the queue", waiting),
+            "requests_waiting": ("Answers in the queue", waiting + self.awaiting_load),
             "kv_pages_in_use": ("Cache pages held by live requests", stats.pages_in_use),
             "kv_pages": ("Cache pages in the pool", stats.pages_total),
             "kv_cache_usage_ratio": ("The share of the pool that live requests hold", usage),

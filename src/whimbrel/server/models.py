@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from prometheus_client.registry import Collector
+from starlette.types import Receive
 
 from whimbrel.frontend.card import ModelCard
 from whimbrel.server.metrics import Metrics
@@ -49,9 +50,12 @@ class Models(ABC):
 
     @abstractmethod
     def using(
-        self, model: ServedModel, keep_alive: float | None = None
+        self, model: ServedModel, receive: Receive, keep_alive: float | None = None
     ) -> AbstractAsyncContextManager[Service]:
-        """Wait until `model` is loaded. It stays for the block, and `keep_alive` seconds more."""
+        """Wait until `model` is loaded. It stays for the block, and `keep_alive` seconds more.
+
+        The wait ends in an `ApiError` if `receive` tells that the client has left.
+        """
 
     @abstractmethod
     def unload(self, model: ServedModel) -> bool:
@@ -107,7 +111,7 @@ class OneModel(Models):
         return [*model.names, *self._service.frontend.adapters.named]
 
     def using(
-        self, model: ServedModel, keep_alive: float | None = None
+        self, model: ServedModel, receive: Receive, keep_alive: float | None = None
     ) -> AbstractAsyncContextManager[Service]:
         return nullcontext(self._service)
 

@@ -7,11 +7,15 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
 
+from starlette.types import Receive
+
 from whimbrel.core import host
 from whimbrel.core.errors import EngineStopped, WhimbrelError, describe
 from whimbrel.frontend.process_client import ProcessClient
+from whimbrel.server import limits
 from whimbrel.server.admission import trim_memory
 from whimbrel.server.errors import ApiError
+from whimbrel.server.exchange import client_gone
 from whimbrel.server.metrics import LabelledMetrics, Metrics
 from whimbrel.server.models import Models, Resident, ServedModel
 from whimbrel.server.planning import Budget, Plan
@@ -32,7 +36,7 @@ class Stay:
 
     def __init__(self, model: ServedModel, plan: Plan, keep_alive: float) -> None:
         self.model, self.plan, self.keep_alive = model, plan, keep_alive
-        self.engine = ProcessClient(plan.model, plan.settings)
+        self.engine = ProcessClient(plan.model, plan.settings, patience=limits.LOAD_HANG_SECONDS)
         self.service: Service | None = None  # from the end of loading to the start of unloading
         self.failure = ""  # why it has no service
         self.settled = asyncio.Event()  # it has one of those two
@@ -45,17 +49,38 @@ class Stay:
         idle = 0 if self.users else time.monotonic() - self.last_used
         return 0 if self.is_leaving else max(self.keep_alive - idle, 0)
 
+    @property
+    def is_awaited(self) -> bool:
+        return self.users > 0 and not self.settled.is_set()
+
     @asynccontextmanager
-    async def joined(self) -> AsyncIterator[Service]:
+    async def joined(self, receive: Receive) -> AsyncIterator[Service]:
         self.users += 1
         try:
-            await self.settled.wait()
+            if not self.settled.is_set():
+                await self._until_settled(receive)
             if self.service is None:
                 raise EngineStopped(self.failure)
             yield self.service
         finally:
             self.users, self.last_used = self.users - 1, time.monotonic()
             self._changed.set()
+
+    async def _until_settled(self, receive: Receive) -> None:
+        metrics = self.model.metrics
+        if metrics.awaiting_load >= (most := limits.MAX_OPEN_ANSWERS):
+            raise ApiError(429, f"{most} requests wait for this model to load: try again later")
+        gone = asyncio.create_task(client_gone(receive))
+        settled = asyncio.create_task(self.settled.wait())
+        metrics.awaiting_load += 1
+        try:
+            await asyncio.wait([gone, settled], return_when=asyncio.FIRST_COMPLETED)
+            if gone.done():
+                raise gone.result()
+        finally:
+            metrics.awaiting_load -= 1
+            gone.cancel()
+            settled.cancel()
 
     def keep_for(self, seconds: float) -> None:
         self.keep_alive = seconds
@@ -70,8 +95,7 @@ class Stay:
         self.failure = self.failure or reason
         self.settled.set()
         self.leave()
-        if self.engine.is_launched:
-            self.engine.stop(reason)
+        self.engine.stop(reason)
 
     async def until_unwanted(self) -> None:
         while self.users or self.seconds_left:
@@ -82,7 +106,7 @@ class Stay:
 
 
 class SwappingModels(Models):
-    """Loads one model at a time, in the order of their first requests, within `budget`."""
+    """Loads one model at a time, within `budget`. Those that need room take turns to make it."""
 
     def __init__(
         self, plans: Mapping[str, Plan], shared: Shared, budget: Budget, keep_alive: float
@@ -96,7 +120,8 @@ class SwappingModels(Models):
         )
         self._budget, self._keep_alive = budget, keep_alive
         self._stays: list[Stay] = []
-        self._turn = asyncio.Lock()  # to load, so that each engine sees what the others have taken
+        self._making_room = asyncio.Lock()
+        self._loading = asyncio.Lock()  # so that each engine sees what the others have taken
         self._is_stopped = False
 
     def find(self, name: str | None) -> ServedModel:
@@ -111,14 +136,14 @@ class SwappingModels(Models):
 
     @asynccontextmanager
     async def using(
-        self, model: ServedModel, keep_alive: float | None = None
+        self, model: ServedModel, receive: Receive, keep_alive: float | None = None
     ) -> AsyncIterator[Service]:
         if self._is_stopped:
             raise EngineStopped(_SHUTTING_DOWN)
         stay = self._current_stay(model) or self._new_stay(model)
         if keep_alive is not None:
             stay.keep_for(keep_alive)
-        async with stay.joined() as service:
+        async with stay.joined(receive) as service:
             yield service
 
     def unload(self, model: ServedModel) -> bool:
@@ -162,9 +187,13 @@ class SwappingModels(Models):
     async def _host(self, stay: Stay) -> None:
         name, opened = stay.model.names[0], ExitStack()
         try:
-            async with self._turn:
+            if not self._may_pass(stay):
                 await self._make_room(stay)
-                if stay.failure:
+            if not stay.is_awaited:
+                return
+            stay.holds_memory = True
+            async with self._loading:
+                if not stay.is_awaited:
                     return
                 await self._load(stay, opened)
             await stay.until_unwanted()
@@ -177,29 +206,45 @@ class SwappingModels(Models):
         finally:
             await self._unload(stay, opened)
 
-    async def _make_room(self, stay: Stay) -> None:
-        """Unload others until `stay` fits: idle ones first, and the least recently used."""
-        while others := [it for it in self._stays if it.holds_memory]:
-            if earlier := [it for it in others if it.model is stay.model]:
-                others = earlier
-            elif stay.failure or self._fits(stay, others):
-                break
-            first = min(others, key=lambda it: (it.users > 0, not it.is_leaving, it.last_used))
-            if not first.is_leaving:
-                logger.info("%s: must make room for %s", first.model.names[0], stay.model.names[0])
-            first.leave()
-            await asyncio.wait([first.task])
+    def _may_pass(self, stay: Stay) -> bool:
+        """Whether `stay` fits now, and would be in the way of no model that waits for room."""
+        staying = [it for it in self._stays if it.holds_memory and not it.is_leaving]
+        waiting = [
+            it for it in self._stays if it.is_awaited and not (it.holds_memory or it is stay)
+        ]
+        return not self._in_the_way(stay) and all(self._fit(stay, it, *staying) for it in waiting)
 
-    def _fits(self, stay: Stay, others: list[Stay]) -> bool:
-        if sum(it.plan.memory for it in (stay, *others)) > self._budget.size:
-            return False
+    async def _make_room(self, stay: Stay) -> None:
+        async with self._making_room:
+            while stay.is_awaited and (others := self._in_the_way(stay)):
+                if not (first := others[0]).is_leaving:
+                    names = first.model.names[0], stay.model.names[0]
+                    logger.info("%s: must make room for %s", *names)
+                first.leave()
+                await asyncio.wait([first.task])
+
+    def _in_the_way(self, stay: Stay) -> list[Stay]:
+        """The stays that must end before `stay` loads: idle ones first, and least recently used."""
+        others = [it for it in self._stays if it.holds_memory]
+        if earlier := [it for it in others if it.model is stay.model]:
+            return earlier
+        others.sort(key=lambda it: (it.users > 0, not it.is_leaving, it.last_used))
+        kept: list[Stay] = []
+        for other in reversed(others):
+            if self._fit(stay, other, *kept):
+                kept.append(other)
+        if surplus := [it for it in others if it not in kept]:
+            return surplus
         # Other programs may have grown since the budget was set.
-        return self._budget.is_gpu or stay.plan.weights <= host.free_memory()
+        coming = sum(it.plan.weights for it in (stay, *others) if not it.settled.is_set())
+        return [] if self._budget.is_gpu or coming <= host.free_memory() else others
+
+    def _fit(self, *stays: Stay) -> bool:
+        return sum(it.plan.memory for it in stays) <= self._budget.size
 
     async def _load(self, stay: Stay, opened: ExitStack) -> None:
         model, started = stay.model, time.perf_counter()
         logger.info("%s: loading", model.names[0])
-        stay.holds_memory = True
         opening = open_service(stay.engine, model.names, None, self.shared, model.metrics)
         service = await asyncio.to_thread(opened.enter_context, opening)
 

@@ -29,9 +29,8 @@ class BaseAdapter(ABC, Generic[A]):
     body_type: type[A]
     job: Job
 
-    def __init__(self, service: Service, given: Any, arrival: float) -> None:
-        self.service = service
-        self.body = self.body_type.read(given)
+    def __init__(self, service: Service, body: A, arrival: float) -> None:
+        self.service, self.body = service, body
         self.lora = service.find_adapter(self.body.model)
         self.model = self.body.model if self.lora else service.name  # which replies carry
 
@@ -54,8 +53,8 @@ class Adapter(BaseAdapter[B]):
 
     stream_type: ClassVar[bytes] = b"text/event-stream; charset=utf-8"
 
-    def __init__(self, service: Service, given: Any, arrival: float) -> None:
-        super().__init__(service, given, arrival)
+    def __init__(self, service: Service, body: B, arrival: float) -> None:
+        super().__init__(service, body, arrival)
         try:
             generation = self.generation()
             if self.lora:

@@ -67,9 +67,9 @@ class PoolingAdapter(BaseAdapter[B]):
 
     job: PoolingJob
 
-    def __init__(self, service: Service, given: Any, arrival: float) -> None:
-        super().__init__(service, given, arrival)
-        body, request = self.body, self.request()
+    def __init__(self, service: Service, body: B, arrival: float) -> None:
+        super().__init__(service, body, arrival)
+        request = self.request()
         request.truncate_prompt_tokens = body.truncate_prompt_tokens
         request.cache_salt = body.cache_salt
         try:
@@ -101,8 +101,8 @@ class PoolingAdapter(BaseAdapter[B]):
 class Embeddings(PoolingAdapter[EmbeddingsBody]):
     body_type = EmbeddingsBody
 
-    def __init__(self, service: Service, given: Any, arrival: float) -> None:
-        super().__init__(service, given, arrival)
+    def __init__(self, service: Service, body: EmbeddingsBody, arrival: float) -> None:
+        super().__init__(service, body, arrival)
         numbers = len(self.job.choices) * self.job.dimensions
         reserve(numbers * NUMBER_BYTES[self.body.encoding_format], "its embeddings", "input")
 

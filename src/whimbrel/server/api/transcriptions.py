@@ -38,7 +38,7 @@ class TranscriptionBody(Body, kw_only=True):
 
 async def transcribe(models: Models, request: Request) -> Response:
     data, body = await _read_form(request)
-    async with models.using(models.find(body.model)) as service:
+    async with models.using(models.find(body.model), request.receive) as service:
         return await _transcribe(service, request, data, body)
 
 

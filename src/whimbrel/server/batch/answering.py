@@ -49,7 +49,8 @@ async def _answer(service: Service, line: Line) -> tuple[bytes | ApiError, str]:
 
     async def attempt() -> bytes:
         check_size(len(body))
-        prepare = partial(ADAPTERS[url], service, decode_json(body), time.perf_counter())
+        asked = ADAPTERS[url].body_type.read(decode_json(body))
+        prepare = partial(ADAPTERS[url], service, asked, time.perf_counter())
         adapter = await asyncio.to_thread(prepare) if service.processor.images.is_on else prepare()
         if isinstance(adapter, Adapter) and adapter.body.stream:
             raise RequestError("stream has no meaning in a batch", "stream")

@@ -15,6 +15,7 @@ async function call(path, options = {}) {
     $("key-field").hidden = false;
     throw new Error("This server needs its API key. Enter it under Settings.");
   }
+  if (response.status === 404) models = []; // the server now has others, so they are listed again
   if (!response.ok) throw new Error((await response.json()).error.message);
   return response;
 }

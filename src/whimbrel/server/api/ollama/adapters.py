@@ -36,10 +36,10 @@ class Answer(Adapter[B]):
 
     stream_type = b"application/x-ndjson"
 
-    def __init__(self, service: Service, given: Any, arrival: float) -> None:
+    def __init__(self, service: Service, body: B, arrival: float) -> None:
         self._loading_seconds = time.perf_counter() - arrival
         self._calls_sent = 0
-        super().__init__(service, given, arrival)
+        super().__init__(service, body, arrival)
 
     @abstractmethod
     def prompt(self) -> Chat | str: ...
@@ -180,9 +180,9 @@ class OllamaGenerate(Answer[OllamaGenerateBody]):
 class OllamaEmbed(PoolingAdapter[OllamaEmbedBody]):
     body_type = OllamaEmbedBody
 
-    def __init__(self, service: Service, given: Any, arrival: float) -> None:
+    def __init__(self, service: Service, body: OllamaEmbedBody, arrival: float) -> None:
         self._loading_seconds = time.perf_counter() - arrival
-        super().__init__(service, given, arrival)
+        super().__init__(service, body, arrival)
         self.job.normalizes = True  # as Ollama does, whatever the model
         numbers = len(self.job.choices) * self.job.dimensions
         reserve(numbers * NUMBER_BYTES["float"], "its embeddings", "input")

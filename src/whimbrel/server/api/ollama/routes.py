@@ -7,12 +7,13 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive
 
 from whimbrel.core.duration import duration
 from whimbrel.core.errors import RequestError
 from whimbrel.server.api.ollama.adapters import OllamaChat, OllamaEmbed, OllamaGenerate
 from whimbrel.server.api.ollama.request import OllamaShowBody
-from whimbrel.server.exchange import GenerationRoute, JsonBody, json_response, with_body
+from whimbrel.server.exchange import GenerationRoute, json_response, with_body
 from whimbrel.server.models import Models, ServedModel
 from whimbrel.text.chat import Json
 
@@ -33,10 +34,11 @@ class OllamaRoute(GenerationRoute):
 
     _adapter_type: OllamaAdapter
 
-    async def admit(self, body: JsonBody) -> tuple[ServedModel, float | None] | Response:
+    async def admit(
+        self, asked: Any, receive: Receive
+    ) -> tuple[ServedModel, float | None] | Response:
         models = self._models
-        asked: Any = await body.apply(self._adapter_type.body_type.read)
-        name = body.value["model"] = _untagged(models, asked.model)
+        name = asked.model = _untagged(models, asked.model)
         model = models.find(name)
         try:
             keep_alive = None if asked.keep_alive is None else duration(asked.keep_alive)
@@ -47,7 +49,7 @@ class OllamaRoute(GenerationRoute):
         reply = partial(self._adapter_type.without_job, name or model.names[0])
         if keep_alive == 0 and models.unload(model):
             return json_response(reply("unload"))
-        async with models.using(model, keep_alive):
+        async with models.using(model, receive, keep_alive):
             return json_response(reply("load"))
 
 
