@@ -101,7 +101,7 @@ def run_case(case: str, options: argparse.Namespace) -> Iterator[dict]:
     files = [gguf_file(MODELS[name], kind) for kind in FILES[form]]
     source = whimbrel_source(name, form, options.awq)
     if MODELS[name] in SHAPES:  # only plain rounding finds the peer's very weights
-        plain = Whimbrel(*source, options.threads, calibrate=False, weight_cache_gb=0)
+        plain = Whimbrel(*source, options.threads, calibrate=False, weight_cache=False)
         with plain.llm, closing(LlamaCpp(files[0], LlamaCpp.FLAGS[0], options)) as peer:
             plain.check(peer)
     ours = Whimbrel(*source, options.threads)

@@ -42,7 +42,7 @@ def launch(folder: str, *flags: str) -> Launch:
 
 
 def report_launches(folder: str) -> None:
-    plain = min(launch(folder, "--no-calibrate", "--weight-cache-gb=0") for _ in range(2))
+    plain = min(launch(folder, "--no-calibrate", "--no-weight-cache") for _ in range(2))
     first, *later = (launch(folder) for _ in range(6))
     if {each.answer for each in later} != {first.answer}:
         raise RuntimeError("the cached weights give another answer")
@@ -53,7 +53,7 @@ def report_launches(folder: str) -> None:
 def report_speed(folder: str, rounds: int) -> None:
     flags = {"device": "cpu", "quantization": "int4", "max_total_tokens": 2048}
     with (
-        LLM(folder, **flags, calibrate=False, weight_cache_gb=0) as plain,
+        LLM(folder, **flags, calibrate=False, weight_cache=False) as plain,
         LLM(folder, **flags) as calibrated,
     ):
         works = {"prefill": lambda it: it.prefill(512), "decode": lambda it: it.decode(1, 8, 24)}

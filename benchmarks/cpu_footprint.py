@@ -32,7 +32,7 @@ import json, re, sys
 from whimbrel import LLM, SamplingParams
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-llm = LLM(sys.argv[1], device="cpu", quantization=sys.argv[2] or None, weight_cache_gb=0)
+llm = LLM(sys.argv[1], device="cpu", quantization=sys.argv[2] or None, weight_cache=False)
 loading = peak()
 params = SamplingParams(max_tokens=64, ignore_eos=True)
 llm.generate([list(range(100, 612))], params, use_tqdm=False)

@@ -48,7 +48,7 @@ def resident_megabytes(pid: int | str) -> float:
 
 def tensor() -> None:
     flags = {"device": "cpu", "quantization": "int4", "max_total_tokens": 4096}
-    flags["weight_cache_gb"] = 0  # mapped weights would not count as a rank's own memory
+    flags["weight_cache"] = False  # mapped weights would not count as a rank's own memory
     with (
         LLM(MODELS["1.7b"], tp=2, threads=1, **flags) as two,
         LLM(MODELS["1.7b"], threads=2, **flags) as one,

@@ -23,7 +23,7 @@ from whimbrel import LLM
 from whimbrel.backends.cpu import deferred
 from whimbrel.core.errors import CheckpointError, EngineStopped
 
-INT4 = {"quantization": "int4", "weight_cache_gb": 0}
+INT4 = {"quantization": "int4", "weight_cache": False}
 EXACT = INT4 | {"device": "cpu", "dtype": "float32", "threads": 1}
 QUICK = ["granitemoe", "qwen3_next"]
 Q, UP = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.up_proj.weight"

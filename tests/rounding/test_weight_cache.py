@@ -11,7 +11,6 @@ from tests.support import toy
 from tests.support.engine import open_engine
 from tests.support.rollouts import answer, fresh, open_llm
 from tests.support.tiny import edit_config, save, tiny_model
-from whimbrel import WhimbrelError
 from whimbrel.backends.cpu.deferred import DeferringPacker
 from whimbrel.loader import rounding, weight_cache
 
@@ -46,7 +45,7 @@ def launch():
 
 @pytest.mark.parametrize("quantization", ["int4", "int8", "fp8"])
 def test_the_second_launch_maps_the_same_bits(cache, model, launch, quantization):
-    expected, _ = launch(model, quantization=quantization, weight_cache_gb=0)
+    expected, _ = launch(model, quantization=quantization, weight_cache=False)
     assert not cache.exists()
     assert launch(model, quantization=quantization) == (expected, True)
     assert launch(model, quantization=quantization, threads=2, max_model_len=99) == (
@@ -113,20 +112,18 @@ def test_each_flag_that_changes_the_bytes_has_its_own_entry(cache, model, launch
 def test_the_entry_used_longest_ago_gives_way(cache, model, tmp_path, launch, caplog):
     second, third = (shutil.copytree(model, tmp_path / name) for name in "bc")
     launch(model)
-    (size,) = (path.stat().st_size / 2**30 for path in cache.iterdir())
+    (size,) = (path.stat().st_size for path in cache.iterdir())
     (other := cache / "notes.txt").write_bytes(bytes(2**20))
     order = second, model, third, model, third, second
-    rounded = [launch(it, weight_cache_gb=2.5 * size)[1] for it in order]
+    rounded = [launch(it, weight_cache_size=5 * size // 2)[1] for it in order]
     assert rounded == [True, False, True, False, False, True]
     assert other.exists() and len(list(cache.iterdir())) == 3
-    assert [launch(model, weight_cache_gb=size / 2)[1] for _ in "12"] == [True, True]
-    assert "exceed weight_cache_gb" in caplog.text
-    with pytest.raises(WhimbrelError, match="weight_cache_gb must be"):
-        launch(model, weight_cache_gb=-1)
+    assert [launch(model, weight_cache_size="1K")[1] for _ in "12"] == [True, True]
+    assert "exceed weight_cache_size" in caplog.text
 
 
 def test_a_folder_that_cannot_be_written_costs_only_time(cache, model, launch, caplog):
-    expected = launch(model, weight_cache_gb=0)
+    expected = launch(model, weight_cache=False)
     cache.write_text("a file, which stops root too")
     assert launch(model) == expected
     assert f"not cached in {cache}" in caplog.text
@@ -137,7 +134,7 @@ def test_an_update_never_reaches_the_file(cache, model, tmp_path, quantization):
     before = fresh(model, quantization=quantization)
     (path,), new = cache.iterdir(), tiny_model("qwen2", 1)
     stored = path.read_bytes()
-    expected = fresh(save(new, tmp_path / "new"), quantization=quantization, weight_cache_gb=0)
+    expected = fresh(save(new, tmp_path / "new"), quantization=quantization, weight_cache=False)
     with open_llm(model, quantization=quantization) as llm:
         assert llm._engine.ops.mapped_bytes and answer(llm) == before
         llm.sleep(2)

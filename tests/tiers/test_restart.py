@@ -111,7 +111,7 @@ def test_the_sample_of_int4_changes_the_key(tiny, tmp_path, monkeypatch):
     assert ask(tiny("llama"), folder, **flags).cached_tokens == HIT  # with cached weights
 
     toy.byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
-    flags |= {"tokenizer": tmp_path, "weight_cache_gb": 0}
+    flags |= {"tokenizer": tmp_path, "weight_cache": False}
     assert ask(tiny("llama"), folder, **flags) == ask(tiny("llama"), None, **flags) != first
     (tmp_path / "sample.txt").write_text(sample.TEXT.read_text()[::-1])
     monkeypatch.setattr(sample, "TEXT", tmp_path / "sample.txt")

@@ -67,7 +67,7 @@ def start_exact(model: str, settings: EngineSettings) -> AnyEngine:
         dtype="float32",
         quantization=settings.quantization,
         calibrate=settings.calibrate,
-        weight_cache_gb=0,
+        weight_cache=False,
         load_format=settings.load_format,
         threads=settings.threads,
         max_model_len=context,

@@ -22,6 +22,7 @@ LoadFormat = Literal["auto", "dummy"]
 
 _DEVICES = "auto", "cpu", "cuda", "reference", "torch:DEVICE"
 CACHE_SIZE = 16 * 2**30  # bytes
+WEIGHT_CACHE_SIZE = 32 * 2**30
 SAVE_SECONDS = 60  # the most that an engine which is closing takes to save its prefix cache
 _MAX_IMAGES = 128
 _LARGEST_TREE = 32  # nodes, of which a mask's 31 bits can tell all but the last apart
@@ -95,8 +96,12 @@ class EngineSettings:
         None, "Applied while loading a float checkpoint. Default: run what is stored."
     )
     calibrate: bool = _model(True, "On a CPU, round to int4 for the inputs of a built-in sample.")
-    weight_cache_gb: float = _model(
-        32, "The disk space for weights that a CPU has rounded. 0 turns it off.", metavar="X"
+    weight_cache: bool = _model(True, "Keep the weights that a CPU has rounded on disk.")
+    weight_cache_size: int | None = _model(
+        None,
+        f"The most bytes in the weight cache. Default: {WEIGHT_CACHE_SIZE >> 30}G.",
+        largest=2**50,
+        metavar="SIZE",
     )
     kv_cache_dtype: KvCacheDType = _memory("auto", "fp8 halves the KV cache.")
     indexer_dtype: IndexerDType = _model(
@@ -254,8 +259,6 @@ class EngineSettings:
         if not isinstance(self.lora_modules, list | None):
             raise SettingsError(f"lora_modules takes a list, not {self.lora_modules!r:.40}")
         named_adapters(self.lora_modules or ())
-        if not (type(size := self.weight_cache_gb) in (int, float) and 0 <= size < 2**30):
-            raise SettingsError(f"weight_cache_gb must be a number, 0 or more, not {size!r:.40}")
         share = self.gpu_memory_utilization
         if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
             message = f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"

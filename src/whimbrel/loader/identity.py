@@ -23,7 +23,7 @@ from whimbrel.tiers.disk import Disk
 # is listed here or is for serving.
 _NEUTRAL_FLAGS = frozenset(
     {
-        *("cache_dir", "cache_size", "host_cache_size", "weight_cache_gb"),
+        *("cache_dir", "cache_size", "host_cache_size", "weight_cache", "weight_cache_size"),
         *("device", "dtype", "threads"),
         *("max_model_len", "max_total_tokens", "max_num_batched_tokens", "max_num_seqs"),
         *("gpu_memory_utilization", "kv_cache_memory_bytes", "max_state_snapshots"),

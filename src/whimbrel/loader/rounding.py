@@ -9,7 +9,7 @@ import numpy as np
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.host import usable_cores
 from whimbrel.core.progress import progress_meter
-from whimbrel.core.settings import EngineSettings
+from whimbrel.core.settings import WEIGHT_CACHE_SIZE, EngineSettings
 from whimbrel.layers.scope import Scope
 from whimbrel.loader.sample import run_sample, sample_shape, sample_tokens
 from whimbrel.loader.weight_cache import CacheEntry, cache_folder
@@ -108,7 +108,7 @@ class Rounding:
         self, scope: Scope, deferred: DeferredRounding, sizes: list[int]
     ) -> CacheEntry | None:
         settings, checkpoint = self._settings, scope.checkpoint
-        if not (settings.weight_cache_gb and self._is_real and (folder := cache_folder())):
+        if not (settings.weight_cache and self._is_real and (folder := cache_folder())):
             return None
         files = checkpoint.weight_files
         name = (
@@ -120,7 +120,7 @@ class Rounding:
         # The fingerprint covers the configs and the tokenizer, but only samples the weights.
         stamps = [(file.stamp, file.path.stat().st_ctime_ns) for file in files]
         key = checkpoint.fingerprint(), checkpoint.config, stamps, _installation()
-        return CacheEntry(folder, name, key, sizes, int(settings.weight_cache_gb * 2**30))
+        return CacheEntry(folder, name, key, sizes, settings.weight_cache_size or WEIGHT_CACHE_SIZE)
 
 
 @cache

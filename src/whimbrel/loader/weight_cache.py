@@ -77,7 +77,7 @@ class CacheEntry:
         folder, problem = self._path.parent, None
         try:
             if self.size > self._limit:
-                problem = f"their {self.size / 2**30:.1f} GiB exceed weight_cache_gb"
+                problem = f"their {self.size / 2**30:.1f} GiB exceed weight_cache_size"
             else:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 self._make_room()
