@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.distributed.test_shares import in_threads
-from tests.support import pooling
+from tests.support import pooling, quantized
 from tests.support.adapters import adapted, assert_matches_peft
 from tests.support.adapters import answer as answer_with
 from tests.support.engine import open_engine, random_prompt, run
@@ -22,6 +22,7 @@ from tests.support.vision import SCORED, asking, picture
 from whimbrel import LLM
 from whimbrel.backends.cpu import deferred
 from whimbrel.core.errors import CheckpointError, EngineStopped
+from whimbrel.loader import rounding
 
 INT4 = {"quantization": "int4", "weight_cache": False}
 EXACT = INT4 | {"device": "cpu", "dtype": "float32", "threads": 1}
@@ -123,6 +124,13 @@ def test_floats_that_are_merged_or_permuted_as_they_are_read(tmp_path):
     )
 
 
+def test_no_sample_runs_where_only_the_head_is_rounded(tmp_path):
+    folder, _ = quantized.quantized_checkpoint(tmp_path, quantized.awq())
+    with patch.object(rounding, "run_sample") as run_sample:
+        assert fresh(folder, **INT4) == fresh(folder, **INT4 | {"quantization": "int8"})
+    run_sample.assert_not_called()
+
+
 def test_no_flag_of_batching_changes_the_bits(tmp_path):
     folder = save(tiny_model("granitemoe"), tmp_path)
     others = {"threads": 3, "max_model_len": 80, "max_num_batched_tokens": 16, "max_num_seqs": 2}
@@ -159,6 +167,7 @@ def test_adapters_match_peft_on_the_rounded_weights(tmp_path):
         assert_matches_peft(answer_with(llm, [request, None], prompt_logprobs=0), [tuned, model])
 
 
+@pytest.mark.slow
 @patch("whimbrel.backends.cpu.shelf._IN_MEMORY", 1)
 def test_an_update_of_one_tensor_after_another(tmp_path):
     model = tiny_model("qwen2")

@@ -2,8 +2,12 @@
 
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from tests.distributed.test_shares import answers_of, in_threads
@@ -63,7 +67,10 @@ def test_a_damaged_entry_is_made_again(cache, model, launch):
     def flipped(at):
         return whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
 
+    at = len(whole) // 2 // 4096 * 4096
+    swapped = whole[:at] + whole[at + 8 : at + 16] + whole[at : at + 8] + whole[at + 16 :]
     for damaged in (
+        swapped,
         b"",
         whole[:-1],
         flipped(16),
@@ -119,6 +126,38 @@ def test_the_entry_used_longest_ago_gives_way(cache, model, tmp_path, launch, ca
     assert rounded == [True, False, True, False, False, True]
     assert other.exists() and len(list(cache.iterdir())) == 3
     assert [launch(model, weight_cache_size="1K")[1] for _ in "12"] == [True, True]
+    assert "exceed weight_cache_size" in caplog.text
+
+
+def write(cache, name, *, limit=2**20, ranks=1):
+    """Store an entry of two pages."""
+    weight_cache.CacheEntry(cache, name, 0, [9], limit).write([np.ones(9, np.uint8)], 1, ranks)
+    return sorted(path.suffix for path in cache.glob("*"))
+
+
+def test_a_killed_write_is_cleared_away(cache):
+    program = """
+import os, signal
+from whimbrel.loader import weight_cache as cache
+cache._in_huge_pages = lambda _: [bytes(2**14), os.kill(os.getpid(), signal.SIGKILL)]
+cache.CacheEntry(cache.cache_folder(), "killed", 0, [0], 2**20).write([], 1, 1)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
+    assert [path.suffix for path in cache.iterdir()] == [".partial"]
+    assert write(cache, "next") == [".weights"]
+
+
+def test_writers_at_once_share_the_limit(cache, caplog):
+    def meanwhile(*_):
+        patcher.stop()
+        assert write(cache, "second", limit=2**14) == [".partial", ".weights"]
+        return 0
+
+    write(cache, "old")
+    (patcher := patch.object(weight_cache, "_checksum", meanwhile)).start()
+    assert write(cache, "first", limit=2**14) == [".weights"] * 2
+    assert not caplog.text
+    assert write(cache / "ranks", "share", limit=2**14, ranks=3) == []
     assert "exceed weight_cache_size" in caplog.text
 
 

@@ -33,14 +33,13 @@ class Rounding:
 
     def __init__(self, ops: Backend, config: ModelConfig, settings: EngineSettings) -> None:
         self._config, self._settings, self._deferred = config, settings, None
+        self._is_real = settings.load_format != "dummy"
         # The sample is text, which a model with an encoder cannot run alone.
         calibrates = settings.quantization == "int4" and settings.calibrate
         calibrates = calibrates and not config.has_encoder
         if settings.quantization:
             self._deferred = ops.defer_rounding(calibrates=calibrates)
-        # Dummy weights are rotated, so that they run as fast as real ones, but need no sample.
-        self._is_real = settings.load_format != "dummy"
-        runs_sample = self._deferred and calibrates and self._is_real
+        runs_sample = self._deferred and calibrates
         self._tokens = np.zeros(sample_shape(config) if runs_sample else (0, 0), np.int32)
 
     @property
@@ -58,8 +57,9 @@ class Rounding:
         if not (deferred := self._deferred):
             return
         deferred.close()
-        if not deferred.buffers():  # the checkpoint is stored quantised
+        if scope.ranks.least(int(not deferred.needs_sample)):  # on no rank
             self._tokens = self._tokens[:0]
+        if not deferred.buffers():  # the checkpoint is stored quantised
             return
         # The sample is kept too, since an update may need it once the tokenizer's file is gone.
         sample = self._tokens.reshape(-1).view(np.uint8)
@@ -75,17 +75,18 @@ class Rounding:
         del cached
         if self._tokens.size:
             self._tokens[...] = sample_tokens(scope.checkpoint, self._config)
-        self._round(scope, deferred)
+        # Dummy weights are rotated, to run as fast as real ones. Only an update needs their sample.
+        self._round(scope, deferred, runs_sample=self._is_real and bool(self._tokens.size))
         if entry:
             scope.checkpoint.check_unchanged()
-            entry.write([sample, *deferred.buffers()], threads)
+            entry.write([sample, *deferred.buffers()], threads, scope.ranks.neighbours)
 
     def repeat(self, scope: Scope) -> None:
         """Calibrate again, after an update of any weight."""
         if not (self._deferred and self._tokens.size):
             return
         try:
-            self._round(scope, self._deferred)
+            self._round(scope, self._deferred, runs_sample=True)
         except CheckpointError:
             try:
                 scope.checkpoint.check_unchanged()
@@ -96,10 +97,10 @@ class Rounding:
                 ) from error
             raise
 
-    def _round(self, scope: Scope, deferred: DeferredRounding) -> None:
+    def _round(self, scope: Scope, deferred: DeferredRounding, *, runs_sample: bool) -> None:
         model = next(it.built for it in scope.journal.builds if it.role == "model")
         assert isinstance(model, Model)
-        sample = partial(run_sample, model, scope, self._tokens) if self._tokens.size else None
+        sample = partial(run_sample, model, scope, self._tokens) if runs_sample else None
         title = f"weights: rounding to {self._settings.quantization}"
         with progress_meter(title, is_shown=scope.ranks.world.place.at == 0) as advance:
             deferred.round(sample, advance)

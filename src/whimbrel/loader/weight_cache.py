@@ -3,8 +3,10 @@
 An entry is one file: a header, and then buffers, each from the start of a page. Its name says
 which model and flags it is for, and its header what it was made from, so a stale one is replaced.
 Files are only ever renamed into place or unlinked, which leaves their mappings as they were.
+A partial file has its full size from the start, and is locked for as long as its writer lives.
 """
 
+import fcntl
 import hashlib
 import logging
 import mmap
@@ -16,9 +18,10 @@ import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -72,24 +75,23 @@ class CacheEntry:
             os.utime(self._path)
         return buffers
 
-    def write(self, buffers: Sequence[Array], threads: int) -> None:
-        """Store the buffers, in place of those used longest ago. A failure is only logged."""
-        folder, problem = self._path.parent, None
+    def write(self, buffers: Sequence[Array], threads: int, ranks: int) -> None:
+        """Store the buffers, in place of those used longest ago. A failure is only logged.
+
+        Each of this host's `ranks` stores an entry like it, and one is of no use without the rest.
+        """
         try:
-            if self.size > self._limit:
-                problem = f"their {self.size / 2**30:.1f} GiB exceed weight_cache_size"
-            else:
-                folder.mkdir(0o700, parents=True, exist_ok=True)
+            if (total := ranks * self.size) > self._limit:
+                raise OSError(f"their {total / 2**30:.1f} GiB exceed weight_cache_size")
+            with self._partial_file() as file:
                 self._make_room()
-                if shutil.disk_usage(folder).free < 2 * self.size:
-                    problem = "the disk is nearly full"
-                else:
-                    self._store(self._header(_checksum(buffers, threads)), buffers)
+                if shutil.disk_usage(self._path.parent).free < total + self.size:
+                    raise OSError("the disk is nearly full")
+                header = np.frombuffer(self._header(_checksum(buffers, threads)), np.uint8)
+                file.writelines(_in_huge_pages([header, *buffers]))
         except OSError as error:
-            problem = error.strerror
-        if problem:
             message = "weights: not cached in %s, so the next launch rounds them again: %s"
-            logger.warning(message, folder, problem)
+            logger.warning(message, self._path.parent, error.strerror or error)
 
     def _map(self, threads: int) -> list[Array]:
         with self._path.open("rb") as file:
@@ -107,12 +109,19 @@ class CacheEntry:
             raise ValueError("it fails its checksum")
         return buffers
 
-    def _store(self, header: bytes, buffers: Sequence[Array]) -> None:
+    @contextmanager
+    def _partial_file(self) -> Iterator[BinaryIO]:
+        """Yield a new file, which becomes the entry if the block ends well."""
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         descriptor, name = tempfile.mkstemp(".partial", f"{self._path.stem}.", self._path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.writelines(_in_huge_pages([np.frombuffer(header, np.uint8), *buffers]))
-            Path(name).replace(self._path)
+                with suppress(OSError):  # not every file system has locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                file.truncate(self.size)
+                yield file
+                file.flush()
+                Path(name).replace(self._path)
         finally:
             Path(name).unlink(missing_ok=True)
 
@@ -122,15 +131,27 @@ class CacheEntry:
         for path in self._path.parent.iterdir():
             if _OURS.fullmatch(path.name):
                 with suppress(FileNotFoundError):  # another launch has removed it
-                    files.append((path.stat(), path))
-        used = self.size
-        for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
-            used += status.st_size
-            if used > self._limit:
+                    if path.suffix == ".partial" and _is_abandoned(path):
+                        path.unlink()
+                    else:
+                        files.append((path.stat(), path))
+        used = 0
+        for status, path in sorted(files, key=lambda it: (it[1].suffix, -it[0].st_mtime_ns)):
+            used += status.st_size  # of the partial files first
+            if used > self._limit and path.suffix == ".weights":
                 path.unlink(missing_ok=True)
 
     def _header(self, checksum: int) -> bytes:
         return _HEADER.pack(_MAGIC, VERSION, self._key, checksum)
+
+
+def _is_abandoned(partial: Path) -> bool:
+    """Whether the writer of a partial file was killed."""
+    with suppress(OSError), partial.open("rb") as file:
+        if os.fstat(file.fileno()).st_size:  # or else it may be about to be locked
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+    return False
 
 
 def _digest(facts: object) -> bytes:
@@ -154,11 +175,15 @@ def _in_huge_pages(buffers: Sequence[Array]) -> Iterator[bytearray]:
 
 
 def _checksum(buffers: Sequence[Array], threads: int) -> int:
-    """A CRC of the sums of each page's words, which come as fast as memory can be read."""
+    """A CRC of a weighted sum of each page's words, which is as fast as memory can be read.
+
+    The weights differ, so that order counts, and are odd, so that any one changed word does.
+    """
+    weights = np.random.PCG64(0).random_raw(_PAGE // 8) | np.uint64(1)
 
     def summary(chunk: Array) -> bytes:
         whole = len(chunk) // _PAGE * _PAGE
-        sums = chunk[:whole].view(np.uint64).reshape(-1, _PAGE // 8).sum(axis=1)
+        sums = np.einsum("pw,w->p", chunk[:whole].view(np.uint64).reshape(-1, _PAGE // 8), weights)
         return bytes(sums.tobytes() + chunk[whole:].tobytes())
 
     with ThreadPoolExecutor(threads) as pool:

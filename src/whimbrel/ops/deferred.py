@@ -17,6 +17,11 @@ class DeferredRounding(ABC):
 
     arithmetic: object  # equal wherever `round` gives the same bytes
 
+    @property
+    @abstractmethod
+    def needs_sample(self) -> bool:
+        """Whether any matrix is calibrated."""
+
     @abstractmethod
     def close(self) -> None:
         """Round the matrices that are packed from now on at once."""

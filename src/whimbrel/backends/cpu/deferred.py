@@ -47,6 +47,10 @@ class DeferringPacker(Packer, DeferredRounding):
         self._count: Callable[[int], object] = lambda size: None
         self._errors: list[CheckpointError] = []
 
+    @property
+    def needs_sample(self) -> bool:
+        return any(it.input_scales is not None for it in self._deferred.values())
+
     def open(self, *, calibrates: bool) -> None:
         self._is_open, self._calibrates = True, calibrates
 

@@ -71,7 +71,8 @@ class Rounder:
         cpu = self._cpu
         factor: Array = np.sqrt(power)[:, None] * _signs(len(power), _RANK)
         for _ in range(_ITERATIONS):
-            basis = cpu.thin_product(x, factor / power[:, None]) * weights[:, None]
+            relative: Array = factor / power[:, None]
+            basis = cpu.thin_product(x, relative) * weights[:, None]
             cpu.orthonormalize(basis)
             factor = cpu.thin_product(x.T, basis * weights[:, None])
         return factor
