@@ -45,14 +45,22 @@ def test_flags(trained, flags):
     check_updates(trained(), **flags)
 
 
-@pytest.mark.parametrize("family", ["qwen2", slow("mixtral")])
-def test_starting_from_dummy_weights_as_verl_does(trained, family):
+@pytest.mark.parametrize(("family", "quantization"), [("qwen2", "int4"), slow("mixtral", None)])
+def test_starting_from_dummy_weights_as_verl_does(trained, family, quantization):
     pair = trained(family)
-    with open_llm(pair.old_folder, load_format="dummy") as llm:
+    with open_llm(pair.old_folder, load_format="dummy", quantization=quantization) as llm:
         llm.sleep(level=1)
         llm.wake_up(tags=["weights"])
         llm.update_weights(pair.new.named_parameters())
         llm.wake_up(tags=["kv_cache"])
+        assert answer(llm) == fresh(pair.new_folder, quantization=quantization)
+
+
+def test_dummy_weights_of_a_family_that_ties_its_head_by_default(trained, tmp_path):
+    pair = trained("gemma2")
+    edit_config(save(pair.old, tmp_path), remove=["tie_word_embeddings"])
+    with open_llm(tmp_path, load_format="dummy") as llm:
+        llm.update_weights(pair.new.named_parameters())
         assert answer(llm) == fresh(pair.new_folder)
 
 
@@ -155,6 +163,16 @@ def test_a_tied_head(trained):
         with pytest.raises(CheckpointError, match="ties them"):
             llm.update_weights(new | {head: 2 * new[head]})
         llm.update_weights({k: v for k, v in new.items() if "embed_tokens" not in k})
+        assert answer(llm) == fresh(pair.new_folder)
+
+
+@pytest.mark.slow
+def test_a_head_of_its_own_where_the_config_ties_it(trained, tmp_path):
+    pair = trained()
+    edit_config(save(pair.old, tmp_path), tie_word_embeddings=True)
+    with open_llm(tmp_path) as llm:
+        for name, tensor in pair.new.named_parameters():
+            llm.update_weights({name: tensor})
         assert answer(llm) == fresh(pair.new_folder)
 
 

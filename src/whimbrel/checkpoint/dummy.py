@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from whimbrel.checkpoint.base import text_config
 from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.sharding import Share
@@ -41,7 +42,8 @@ class DummyCheckpoint(FolderCheckpoint):
         return {}
 
     def has(self, module: str) -> bool:
-        return module != "lm_head" or not self.config.get("tie_word_embeddings")
+        # Without the key, the family decides: it reads a head that is not tied all the same.
+        return module != "lm_head" or text_config(self.config).get("tie_word_embeddings") is False
 
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
         return np.ones(shape, np.float32)

@@ -69,6 +69,7 @@ class Journal:
     biases: dict[MatrixKey, Array] = field(default_factory=dict)
     kinds: dict[str, object] = field(default_factory=dict)  # of each module's matrix
     tied_heads: dict[str, str] = field(default_factory=dict)  # by the embedding that they share
+    own_heads: set[str] = field(default_factory=set)  # which were loaded as matrices of their own
 
     def constant(self, value: T, assign: Callable[[T], object]) -> None:
         """Declare a number that a layer took from its weights. `assign` gives it a new one."""

@@ -29,16 +29,20 @@ class Vocabulary:
         )
         pack = partial(pack_vocabulary, embedding)
         read = partial(Scope.matrix, rows=size, columns=hidden, outputs=self._span)
+        journal = embedding.journal
+        tied = tied and head.name not in journal.own_heads  # as the first build found
         if tied and not (embedding.is_stored and head.is_stored):
             self.table = self.head = pack(read(head if head.is_stored else embedding))
-            embedding.journal.tied_heads[embedding.name] = head.name
+            journal.tied_heads[embedding.name] = head.name
             return
         first, last = read(embedding), read(head)
         self.table, is_copy = pack(first), tied and _is_same_matrix(first, last)
         del first  # unmaps it, which lowers the peak
         self.head = self.table if is_copy else pack(last)
         if is_copy:
-            embedding.journal.tied_heads[embedding.name] = head.name
+            journal.tied_heads[embedding.name] = head.name
+        else:
+            journal.own_heads.add(head.name)
 
     def embed(self, tokens: Tensor, scale: float = 1.0) -> Tensor:
         """Look up int32 `[tokens]` → `[tokens, hidden]`."""
