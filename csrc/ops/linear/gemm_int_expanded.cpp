@@ -60,8 +60,8 @@ void expand(const Strip& strip, Span blocks) {
 constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 
 // Twelve integer sums keep the multipliers busy, and let one block's scaling overlap the next one's
-// products. That is worth more than the loads that 24 would save, unless blocks are long.
-constexpr int tile_rows(int block) { return block > kLine ? 6 : 12 / kTileVectors; }
+// products. That is worth more than the loads that 24 would save.
+constexpr int kTileRows = 12 / kTileVectors;
 
 template <int Height>
 WHIMBREL_INLINE void for_cells(auto body) {
@@ -72,79 +72,56 @@ WHIMBREL_INLINE void for_cells(auto body) {
   }
 }
 
-// A tile's float sums. They stay in registers from block to block, if there are enough.
-template <int Height>
-class TileSums {
-  static constexpr bool kHeld = 2 * Height * kTileVectors + 8 <= kRegisters;
-
- public:
-  WHIMBREL_INLINE TileSums(const Strip& strip, int row, int first) {
-    WHIMBREL_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) places_[v] = strip.sums_at(first + v, row);
-    if (kHeld) for_cells<Height>([&](int r, int v) { held_[r][v] = load(place(r, v)); });
-  }
-  WHIMBREL_INLINE ~TileSums() {
-    if (kHeld) for_cells<Height>([&](int r, int v) { store(place(r, v), held_[r][v]); });
-  }
-
-  // Replaces each with `next(sum, row, vector)`.
-  WHIMBREL_INLINE void update(auto next) {
-    for_cells<Height>([&](int r, int v) {
-      if (kHeld) return void(held_[r][v] = next(held_[r][v], r, v));
-      store(place(r, v), next(load(place(r, v)), r, v));
-    });
-  }
-
- private:
-  WHIMBREL_INLINE float* place(int r, int v) const { return places_[v] + r * kPanel; }
-
-  float* places_[kTileVectors];
-  Floats held_[Height][kTileVectors];
-};
-
-template <int Size, int Height>
-WHIMBREL_INLINE void tile(const Strip& strip, Span blocks, bool has_offsets, int row, int first) {
+template <int Size, int Height, bool HasOffsets>
+[[gnu::noinline, gnu::flatten]] void tile(const Strip& strip, Span blocks, int row, int first) {
   constexpr int kRun = Size < kLine ? Size : kLine;  // inputs that lie together
-  TileSums<Height> sums(strip, row, first);
-  const std::byte* at = strip.expanded;
+  // Whether there are registers enough to keep the float sums from block to block.
+  constexpr bool kHeld = 2 * Height * kTileVectors + 8 <= kRegisters;
+  const Prepared x = strip.x;
+  float* places[kTileVectors];
+  WHIMBREL_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) places[v] = strip.sums_at(first + v, row);
+  Floats sums[Height][kTileVectors];
+  if (kHeld) for_cells<Height>([&](int r, int v) { sums[r][v] = load(places[v] + r * kPanel); });
+
+  const std::byte* at = strip.expanded + first * sizeof(Words);
   for (int index = blocks.begin; index < blocks.end; ++index, at += Expanded::bytes(Size)) {
-    const BlockStats* stats = strip.x.stats_at(row, index);
+    const BlockStats* stats = x.stats_at(row, index);
     prefetch(stats, Height * sizeof(BlockStats));  // the next tile's
     Ints totals[Height][kTileVectors];
     for_cells<Height>([&](int r, int v) { totals[r][v] = Ints(splat(stats[r].starts[0])); });
 
-    const std::byte* codes = at + sizeof(Expanded) + first * sizeof(Words);
+    const std::byte* codes = at + sizeof(Expanded);
     for (int run = 0; run < Size; run += kRun) {
-      const std::byte* x = strip.x.at(row, size_t{1} * index * Size + run);
+      const std::byte* inputs = x.at(row, size_t{1} * index * Size + run);
       WHIMBREL_UNROLL
-      for (int r = 0; r < Height; ++r) prefetch(x, (Height + r) * kLine);
-#pragma GCC unroll 4
+      for (int r = 0; r < Height; ++r) prefetch(inputs, (Height + r) * kLine);
+      WHIMBREL_UNROLL
       for (int input = 0; input < kRun; input += 4, codes += kStripPanels * kLine) {
         for_cells<Height>([&](int r, int v) {
           totals[r][v] = dot_bytes(totals[r][v], load<Words>(codes + v * sizeof(Words)),
-                                   splat(load<uint32_t>(x + r * kLine + input)));
+                                   splat(load<uint32_t>(inputs + r * kLine + input)));
         });
       }
     }
 
-    const auto& factors = *reinterpret_cast<const Expanded*>(at);
-    sums.update([&](Floats sum, int r, int v) {
-      return add_scaled(sum, totals[r][v], load(factors.scales + (first + v) * kLanes), stats[r]);
-    });
-    if (!has_offsets) continue;
-    sums.update([&](Floats sum, int r, int v) {
-      return add_offset(sum, load(factors.offsets + (first + v) * kLanes), stats[r]);
+    for_cells<Height>([&](int r, int v) {
+      const std::byte* factors = at + v * sizeof(Floats);
+      Floats sum = kHeld ? sums[r][v] : load(places[v] + r * kPanel);
+      sum = add_scaled(sum, totals[r][v], load(factors + offsetof(Expanded, scales)), stats[r]);
+      if (HasOffsets) sum = add_offset(sum, load(factors + offsetof(Expanded, offsets)), stats[r]);
+      if (kHeld) return void(sums[r][v] = sum);
+      store(places[v] + r * kPanel, sum);
     });
   }
+  if (kHeld) for_cells<Height>([&](int r, int v) { store(places[v] + r * kPanel, sums[r][v]); });
 }
 
-template <int Size>
-[[gnu::noinline, gnu::flatten]] void multiply_chunk(const Strip& shared, Span blocks) {
-  const Strip strip = shared;  // copies, which the tiles' stores cannot alias
-  const bool has_offsets = strip.matrix.has_offsets;
-  for_fetching_tiles<tile_rows(Size)>(strip, blocks, [&](int row, auto rows) {
+template <int Size, bool HasOffsets>
+void multiply_chunk(const Strip& strip, Span blocks) {
+  for_fetching_tiles<kTileRows>(strip, blocks, [&](int row, auto rows) {
     for (int first = 0; first < strip.panels * kPanelVectors; first += kTileVectors) {
-      tile<Size, rows>(strip, blocks, has_offsets, row, first);
+      tile<Size, rows, HasOffsets>(strip, blocks, row, first);
     }
   });
 }
@@ -154,8 +131,10 @@ class Multiplier {
   explicit Multiplier(const Strip& strip) : strip_(strip) {}
 
   void run(Span blocks) const {
-    with_one_of<64, 128, 32, 16>(strip_.matrix.block,
-                                 [&](auto size) { multiply_chunk<size>(strip_, blocks); });
+    with_one_of<64, 128, 32, 16>(strip_.matrix.block, [&](auto size) {
+      if (strip_.matrix.has_offsets) return multiply_chunk<size, true>(strip_, blocks);
+      multiply_chunk<size, false>(strip_, blocks);
+    });
   }
 
  private:
