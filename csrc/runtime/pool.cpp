@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <memory>
 #include <utility>
 
 namespace whimbrel {
@@ -63,6 +64,8 @@ void Pool::stop() {
   ++alarm_;
   alarm_.notify_all();
   for (Worker& worker : workers_) {
+    // In a forked child a handle is stale, and may even name one of the child's own threads.
+    if (getpid() != process_) std::construct_at(&worker.thread);
     if (worker.thread.joinable()) worker.thread.join();
   }
 }

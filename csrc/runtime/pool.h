@@ -1,6 +1,8 @@
 // The thread pool. The caller is one of its workers.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -27,7 +29,7 @@ class Pool {
   // Runs the launches in order. Rethrows what a task throws, and then skips the later launches.
   void run(std::span<const Launch> launches);
 
-  // Ends the other threads. From then on the caller does all the work.
+  // Ends the other threads. From then on the caller does all the work, as it does after a fork.
   void stop();
 
  private:
@@ -43,6 +45,7 @@ class Pool {
   bool await_tasks(int self);
   void await_completion();
 
+  const pid_t process_ = getpid();  // the one that has the threads
   std::vector<Worker> workers_;
   size_t scratch_bytes_ = 0;
   std::mutex error_mutex_;

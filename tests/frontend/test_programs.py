@@ -73,6 +73,11 @@ except ChildProcessError:
 for uses_it in False, True:
     if not os.fork():
         assert not uses_it or text() == wanted
+        # These take over the stacks of the parent's threads, and free them.
+        own = [threading.Thread(target=time.sleep, args=[0.05]) for _ in range(12)]
+        for act in threading.Thread.start, threading.Thread.join:
+            for thread in own:
+                act(thread)
         llm.close()
         sys.exit()
     assert os.wait()[1] == 0
