@@ -9,6 +9,13 @@ namespace {
 constexpr int kTileRows = kRegisters == 32 ? kMaxTileRows : 5;
 constexpr int kBlockPages = kKeyBlock / kPageSize;
 
+// Whether this instruction set has the kernels for `AttentionArgs::in_bfloats`.
+#if defined(WHIMBREL_AVX512) && !defined(WHIMBREL_AMX)
+constexpr bool kCanPair = true;
+#else
+constexpr bool kCanPair = false;
+#endif
+
 // Prefetches the next key block. The keys and the values of each page are a stream, and the streams
 // are interleaved line by line. If the core prefers one stream, and a stream is a power of two of
 // lines, they are fetched one after another.
@@ -84,6 +91,38 @@ struct Sums {
     for (int i = lines.size(); i < count; ++i) add_run();
   }
 
+#ifdef WHIMBREL_AVX512
+  // Adds two runs, each times its half of `factors[row * RowStep]`, which are two values in BF16.
+  template <int RowStep>
+  WHIMBREL_INLINE void add_pair(const float* factors, const BFloat* first, const BFloat* second) {
+    const Words a = load<Words>(first), b = load<Words>(second);
+    const Words low = (a & 0xffff) | b << 16, high = a >> 16 | (b & 0xffff0000);
+    WHIMBREL_UNROLL
+    for (int r = 0; r < Height; ++r) {
+      const Words pair = splat(load<uint32_t>(factors + r * RowStep));
+      rows[r] = {dot_bfloats(rows[r].low, low, pair), dot_bfloats(rows[r].high, high, pair)};
+    }
+  }
+
+  // As `add`, for `count` such pairs.
+  template <int RowStep, int Step>
+  WHIMBREL_INLINE void add_pairs(const float* factors, const BFloat* runs, int stride, int count,
+                                 Prefetcher& prefetcher) {
+    const auto add_next = [&]() __attribute__((always_inline)) {
+      add_pair<RowStep>(factors, runs, runs + stride);
+      factors += Step;
+      runs += 2 * stride;
+    };
+    const Span lines = prefetcher.take(2 * count);
+    int line = lines.begin;
+    for (; line + 1 < lines.end; line += 2, --count) {
+      prefetcher.fetch(line), prefetcher.fetch(line + 1), add_next();
+    }
+    if (line < lines.end) prefetcher.fetch(line);
+    for (; count > 0; --count) add_next();
+  }
+#endif
+
   WHIMBREL_INLINE void write(float* out, int stride) const {
     WHIMBREL_UNROLL
     for (int r = 0; r < Height; ++r) {
@@ -93,7 +132,8 @@ struct Sums {
   }
 };
 
-// Turns the first `visible` scores into weights, and the rest of `count` into zeros.
+// Turns the first `visible` scores into weights of type `W`, and the rest of `count` into zeros.
+template <class W>
 WHIMBREL_INLINE void softmax(float* scores, int visible, int count, float* peak_and_mass) {
   Floats peak = splat(-kInfinity), mass{};
   int i = 0;
@@ -106,7 +146,7 @@ WHIMBREL_INLINE void softmax(float* scores, int visible, int count, float* peak_
   peak = max_lanes(peak);
   for (i = 0; i < count; i += kLanes) {
     const Floats weights = exp(load(scores + i) - peak);
-    store(scores + i, weights);
+    store(reinterpret_cast<W*>(scores) + i, narrow(weights, W{}));
     mass += weights;
   }
   peak_and_mass[0] = peak[0];
@@ -144,8 +184,11 @@ void write_row(const AttentionArgs& args, const AttentionItem& item, int row, co
   for (int i = 0; i < dim; i += kLanes) store_first(out + i, dim - i, load(state + i) * scale);
 }
 
-template <class T>
+// Attends to a cache of `T`. Queries and weights are of type `W`: float, or BF16 in pairs.
+template <class T, class W>
 class Attender {
+  static constexpr bool kPaired = std::is_same_v<W, BFloat>;
+
  public:
   Attender(const AttentionArgs& args, const AttentionItem& item, float* scratch)
       : args_(args),
@@ -186,7 +229,14 @@ class Attender {
       const int row = first + r, head = item_.head * args_.group + row % args_.group;
       const float* q = args_.q[item_.tokens.begin + row / args_.group] + head * dim_;
       float* out = queries_ + first * padded_ + r;
-      for (int i = 0, dim = dim_; i < dim; ++i) out[i * height] = q[i] * scale;
+      constexpr int kEach = kPaired ? 2 : 1;  // values in a float's room
+      for (int i = 0, dim = dim_; i < dim; i += kLanes) {
+        float scaled[kLanes];
+        store(scaled, narrow(load_first(q + i, dim - i) * scale, W{}));
+        for (int j = 0; j < min(kLanes, dim - i) / kEach; ++j, out += height) {
+          std::memcpy(out, scaled + j, sizeof(float));
+        }
+      }
     }
   }
 
@@ -208,7 +258,27 @@ class Attender {
       const int hidden = ranges.path.own - 1 - __builtin_ctz(rest);
       if (hidden >= 0 && hidden < kKeyBlock) scores[hidden] = -kInfinity;
     }
-    softmax(scores, ranges.keys.end, count, peak_and_mass);
+    softmax<W>(scores, ranges.keys.end, count, peak_and_mass);
+  }
+
+  // Adds the weighted `runs` of `keys`, which lie in one page.
+  template <int Height>
+  WHIMBREL_INLINE void add_values(Sums<Height>& sums, Span keys, const T* runs, int lane) {
+    if constexpr (kPaired) {
+      // A lone key's partner may never have been written. Its weight is zero, so any run will do.
+      if (keys.begin % 2) {
+        sums.template add_pair<kKeyBlock>(scores_ + keys.begin++ / 2, runs, runs);
+        runs += padded_;
+      }
+      const int pairs = keys.size() / 2;
+      sums.template add_pairs<kKeyBlock, 1>(scores_ + keys.begin / 2, runs, padded_, pairs,
+                                            prefetcher_);
+      runs += 2 * pairs * padded_;
+      if (keys.size() % 2) sums.template add_pair<kKeyBlock>(scores_ + keys.end / 2, runs, runs);
+    } else {
+      sums.template add<kKeyBlock, 1>(scores_ + keys.begin, runs, padded_, lane, keys.size(),
+                                      prefetcher_);
+    }
   }
 
   template <int Height>
@@ -232,8 +302,12 @@ class Attender {
       const T* runs = args_.cache.template keys<T>(pages[page], item_.head);
       for (int lane = 0; lane < kHalfRun; lane += kLanes) {
         Sums<Height> sums;
-        sums.template add<1, Height>(queries_ + first * padded_, runs, kRun, lane, dim_,
-                                     prefetcher_);
+        const float* queries = queries_ + first * padded_;
+        if constexpr (kPaired) {
+          sums.template add_pairs<1, Height>(queries, runs, kRun, dim_ / 2, prefetcher_);
+        } else {
+          sums.template add<1, Height>(queries, runs, kRun, lane, dim_, prefetcher_);
+        }
         sums.write(scores_ + page * kPageSize + lane, kKeyBlock);
       }
     }
@@ -245,10 +319,9 @@ class Attender {
         Sums<Height> sums;
         for (int page = page_range.begin; page < page_range.end; ++page) {
           const int key = max(keys.begin, page * kPageSize);
-          const int count = min(keys.end, (page + 1) * kPageSize) - key;
           const T* values = args_.cache.template values<T>(pages[page], item_.head);
-          const T* runs = values + key % kPageSize * padded_ + run;
-          sums.template add<kKeyBlock, 1>(scores_ + key, runs, padded_, lane, count, prefetcher_);
+          add_values(sums, {key, min(keys.end, (page + 1) * kPageSize)},
+                     values + key % kPageSize * padded_ + run, lane);
         }
         sums.write(fresh_ + run + lane, stride_);
       }
@@ -270,8 +343,12 @@ class Attender {
 template <>
 void kernel(const AttentionArgs& args, int task, std::byte* scratch) {
   const AttentionItem* next = task + 1 < args.plan->items ? &args.items[task + 1] : nullptr;
+  auto* floats = reinterpret_cast<float*>(scratch);
   with_cache_element(args.cache.element, [&]<class T>(T) {
-    Attender<T>(args, args.items[task], reinterpret_cast<float*>(scratch)).run(next);
+    if constexpr (kCanPair && std::is_same_v<T, BFloat>) {
+      if (args.in_bfloats) return Attender<T, BFloat>(args, args.items[task], floats).run(next);
+    }
+    Attender<T, float>(args, args.items[task], floats).run(next);
   });
 }
 

@@ -14,6 +14,11 @@ from whimbrel.ops.norm import Norm
 PAGE, PAGES_EACH = CpuBackend.page_size, 10
 
 
+def precision(isa, dtype):
+    """The tolerance of attention. Zen 4 and 5 round queries and weights to BF16."""
+    return 0.01 if (isa, dtype) == ("avx512_vnni", "bfloat16") else 1e-5
+
+
 class Layer:
     """One attention layer's random inputs for a few requests, on shuffled pages."""
 
@@ -78,7 +83,7 @@ def test_matches_the_reference(isa, rng, dtype, heads, kv_heads, dim, norms):
     layer, both = Layer(rng, heads, kv_heads, dim, norms=norms), backends(isa, dtype)
     caches = [layer.cache(ops) for ops in both]
     # A norm's last bit can tip the rounding of a key.
-    tolerance = 3e-3 if norms and dtype != "float32" else 1e-5
+    tolerance = max(precision(isa, dtype), 3e-3 if norms and dtype != "float32" else 0)
     steps = [[(0, 0, 131), (1, 0, 1)], [(1, 1, 2), (0, 131, 132), (2, 0, 33)], [(0, 132, 150)], []]
     for spans in steps:
         actual, expected = (layer.step(*pair, spans) for pair in zip(both, caches, strict=True))
@@ -101,12 +106,13 @@ VARIANTS = {
     [*VARIANTS.values(), Variant(causal=False), Variant(causal=False, window=65)],
     ids=[*VARIANTS, "cross", "two-sided window"],
 )
-def test_variants_match_the_reference(isa, rng, variant):
-    layer, both = Layer(rng, 3, 1, 16), backends(isa, "float32")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_variants_match_the_reference(isa, rng, variant, dtype):
+    layer, both, tolerance = Layer(rng, 3, 1, 18), backends(isa, dtype), precision(isa, dtype)
     caches = [layer.cache(ops) for ops in both]
     for spans in [[(0, 0, 260)], [(1, 0, 1), (0, 260, 261)], [(0, 261, 264)]]:
         pairs = zip(both, caches, strict=True)
-        assert_close(*(layer.step(*pair, spans, variant) for pair in pairs))
+        assert_close(*(layer.step(*pair, spans, variant) for pair in pairs), tolerance)
 
 
 def test_pages_before_the_window_are_not_read(isa, rng):
