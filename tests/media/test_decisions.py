@@ -9,7 +9,6 @@ from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.request import EngineOutput, Limits, TokenLogprobs
 from whimbrel.frontend.processor import InputProcessor
 from whimbrel.frontend.transcriber import Transcriber
-from whimbrel.models import find_model
 
 LOOP = " no," * 60
 GARBLED = " When osmias"  # the only text that the model is unsure of
@@ -18,7 +17,7 @@ GARBLED = " When osmias"  # the only text that the model is unsure of
 @pytest.fixture(scope="module")
 def play():
     """Transcribes 10 s of beeps, and returns the transcript and the requests."""
-    checkpoint = open_checkpoint(WHISPER, "auto", find_model)
+    checkpoint = open_checkpoint(WHISPER, "auto")
     processor = InputProcessor(checkpoint)
     transcriber, limits = Transcriber(checkpoint, processor), Limits(448, 51_865, 4 * 3000 * 80)
     data = sound_file(np.concatenate([tone(0.2), silence(0.2)] * 25))

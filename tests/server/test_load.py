@@ -60,9 +60,10 @@ def test_a_client_that_leaves_frees_its_work(actor, stream, more):
 
 def test_a_client_that_leaves_in_prefill_or_in_the_queue(actor):
     generated = actor.metric("generation_tokens_total")
-    with closing(actor.send("/v1/completions", {"prompt": [7] * 120_000, "max_tokens": 1})):
+    body = {"prompt": [7] * 120_000, "max_tokens": 1}
+    with closing(actor.send("/v1/completions", body)):
         until(lambda: actor.metric("requests_running"))
-        with closing(actor.send("/v1/completions", ENDLESS)):
+        with closing(actor.send("/v1/completions", body)):  # it waits for the first one's pages
             until(lambda: actor.metric("requests_waiting"))
         until(lambda: not actor.metric("requests_waiting"))
         assert actor.metric("requests_running") == 1

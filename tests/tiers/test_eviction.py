@@ -43,9 +43,10 @@ def test_amid_preemption_and_cancellation(tiny, tmp_path, monkeypatch, kind, lik
                     cancelled.add(output.request_id)
         assert engine.load().preemptions
         assert not any(group.pool.in_use for group in engine._scheduler.groups)
+        (again,) = run(engine, PROMPTS[:1], **LONG)
     for id, (answer, expected) in enumerate(zip(answers, alone * 3, strict=True)):
         assert answer.logprobs == expected.logprobs[: len(answer.tokens) if id in cancelled else 99]
-    assert answers[2 * len(PROMPTS)].cached_tokens == HIT
+    assert again == alone[0] and again.cached_tokens == HIT
     roomy = {path.name: path.read_bytes() for path in page_files(tmp_path / "roomy")}
     shared = [path for path in page_files(tmp_path / "tight") if path.name in roomy]
     assert len(shared) > 30 and all(path.read_bytes() == roomy[path.name] for path in shared)
