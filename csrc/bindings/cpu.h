@@ -101,5 +101,6 @@ void bind_hyper_connection(nb::class_<Cpu>& cpu);
 void bind_moe(nb::class_<Cpu>& cpu);
 void bind_sampling(nb::class_<Cpu>& cpu);
 void bind_speculation(nb::class_<Cpu>& cpu);
+void bind_all_reduce(nb::module_& module, nb::class_<Cpu>& cpu);
 
 }  // namespace whimbrel

@@ -86,6 +86,7 @@ void bind(nb::module_& module) {
   bind_moe(cpu);
   bind_sampling(cpu);
   bind_speculation(cpu);
+  bind_all_reduce(module, cpu);
 }
 
 }  // namespace

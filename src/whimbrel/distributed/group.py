@@ -61,17 +61,16 @@ class ProcessGroup(Group):
         def count_from_start(given: torch.Tensor, own: torch.Tensor) -> None:
             torch.sub(given.clamp(span.start, span.stop - 1), span.start, out=own)
 
-        def add_up(given: torch.Tensor, rows: torch.Tensor) -> None:
+        def clear_others(given: torch.Tensor, rows: torch.Tensor) -> None:
             rows.masked_fill_(((given < span.start) | (given >= span.stop))[:, None], 0)
-            self.comm.all_reduce(rows)
 
         if not ids.shape[0]:
             return find(ids)
         own = self.ops.tensor.scratch(1, ids.shape[0], np.int32)[0]
         self.run(count_from_start, ids, own)
         rows = find(own)
-        self.run(add_up, ids, rows)
-        return rows
+        self.run(clear_others, ids, rows)
+        return self.sum(rows)
 
     def within(self, ids: Tensor, span: slice) -> Tensor:
         def work(given: torch.Tensor, own: torch.Tensor) -> None:
@@ -84,6 +83,10 @@ class ProcessGroup(Group):
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         return self.hosts.all_gather(torch.tensor([numbers], dtype=torch.int64)).tolist()
+
+    def abort(self) -> None:
+        """Fail whatever is waiting for a rank that is gone."""
+        self.comm.abort()
 
 
 def _dtype_name(x: Tensor) -> str:

@@ -50,7 +50,7 @@ class Leader:
                 logs = LogSettings(logging.WARNING, LogSettings.current().as_json)
                 processes.spawn(Start(model, settings, logs))
             processes.wait_for_all()
-            self._rank = Rank(processes.rendezvous, checkpoint, settings, processes.comms.append)
+            self._rank = Rank(processes.rendezvous, checkpoint, settings, processes.abort_on_loss)
             self._undo = undo.pop_all()
         engine = self._rank.engine
         self.ops, self.limits, self.capacity = engine.ops, engine.limits, engine.capacity

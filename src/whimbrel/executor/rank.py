@@ -18,7 +18,7 @@ from whimbrel.core.changes import Change, Status, Update
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
-from whimbrel.distributed.communicator import Communicator
+from whimbrel.distributed.group import ProcessGroup
 from whimbrel.distributed.placement import Placement
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import connect_ranks
@@ -84,7 +84,7 @@ class Rank:
         rendezvous: Rendezvous,
         checkpoint: Checkpoint,
         settings: EngineSettings,
-        on_communicator: Callable[[Communicator], None] = lambda _: None,
+        on_group: Callable[[ProcessGroup], None] = lambda _: None,
     ) -> None:
         torch.set_num_threads(1)  # its pool would spin beside ours
         self._placement, self._replicas = Placement(rendezvous.host), settings.dp
@@ -96,9 +96,9 @@ class Rank:
             own = replace(settings, threads=settings.threads or self._placement.threads)
             ops = open_backend(own, checkpoint, rendezvous.host.at)
             self._check_alike(settings, checkpoint, ops.hardware)
-            ranks, comms = connect_ranks(rendezvous, self._hosts, ops, settings)
-            for comm in comms:
-                on_communicator(comm)
+            ranks, groups = connect_ranks(rendezvous, self._hosts, ops, settings)
+            for group in groups:
+                on_group(group)
             self.engine = Engine(checkpoint, settings, ops, ranks)
 
     def step(self, rank_input: RankInput | None = None) -> list[RankOutput]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from whimbrel.core.errors import RankLost
-from whimbrel.distributed.communicator import Communicator
+from whimbrel.distributed.group import ProcessGroup
 from whimbrel.distributed.heartbeat import NOTICE_SECONDS, Heartbeat
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.executor.messages import Start, pack
@@ -22,7 +22,7 @@ class RankProcesses:
 
     def __init__(self, rendezvous: Rendezvous, on_loss: Callable[[str], object] | None) -> None:
         self.rendezvous, self._on_loss = rendezvous, on_loss
-        self.comms: list[Communicator] = []  # to abort
+        self._groups: list[ProcessGroup] = []
         self.processes: list[subprocess.Popen[bytes]] = []
         self._heartbeat: Heartbeat | None = None
         self._failure = ""
@@ -51,6 +51,10 @@ class RankProcesses:
                 raise RankLost(self._reason())
             time.sleep(0.02)
         self._heartbeat = Heartbeat(self.rendezvous, self._end)
+
+    def abort_on_loss(self, group: ProcessGroup) -> None:
+        self._groups.append(group)
+        self._check()  # the loss may have come first
 
     @contextmanager
     def ending_all_on_error(self) -> Iterator[None]:
@@ -95,5 +99,5 @@ class RankProcesses:
             process.wait()
             assert process.stdin
             process.stdin.close()
-        for comm in self.comms:
-            comm.abort()
+        for group in self._groups:
+            group.abort()
