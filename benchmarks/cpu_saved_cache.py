@@ -72,7 +72,7 @@ def streams(options, folder):
     sizes = {"max_total_tokens": 3072, "max_num_batched_tokens": 256}
     settings, ids = EngineSettings(cache_dir=folder, **FLAGS, **sizes), count()
     engine = start_engine(options.model, open_checkpoint(options.model), settings)
-    store, saver = engine._transfers._link.store, engine._transfers._saver
+    store, saver = engine.transfers._link.store, engine.transfers._saver
 
     def add(tokens, **params):
         id = next(ids)

@@ -64,8 +64,8 @@ def listening(command: list[str], is_ready, **options) -> Iterator[int]:
             process.kill()
 
 
-def server(model: str):
-    flags = ["--device=cpu", "--quantization=int4", "--threads=1", "--log-level=error"]
+def server(model: str, *more: str):
+    flags = ["--device=cpu", "--quantization=int4", "--threads=1", "--log-level=warning", *more]
     command = [sys.executable, "-m", "whimbrel", "serve", model, "--served-model-name=m", *flags]
     return listening(command, lambda port: call(port, "/health"))
 

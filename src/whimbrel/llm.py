@@ -319,6 +319,8 @@ def _engine_settings(given: Mapping[str, Any]) -> EngineSettings:
     known = [field.name for field in fields(EngineSettings)]
     if unknown := sorted(flags.keys() - known):
         raise SettingsError(f"there is no flag {unknown[0]}; there are {', '.join(known)}")
+    if flags.get("role"):
+        raise SettingsError("role is for whimbrel serve")
     for note in notes:
         logger.warning("%s", note)
     return EngineSettings(**flags)

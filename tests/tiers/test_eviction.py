@@ -81,7 +81,7 @@ def test_a_disk_that_hangs_holds_up_no_stream(tiny, tmp_path, monkeypatch, stuck
             pass
         engine.cancel(-1)
         assert engine.load().pages_in_use == 0
-        engine._transfers._restorer.forget()
+        engine.transfers._restorer.forget()
         monkeypatch.setattr(restoring, "_PATIENCE_SECONDS", 0.05)
         assert run(engine, [random_prompt(200, seed=1), PROMPT], **PARAMS)[1] == cold
         freed.set()

@@ -351,7 +351,7 @@ ALIASES = (
         "--default-mm-loras JSON, --enable-tower-connector-lora", "adapters change only text layers"
     ),
     _refused("--lora-target-modules NAME", "every layer that an adapter has is applied"),
-    _refused("--kv-transfer-config JSON", "one server does both prefill and decode"),
+    _refused("--kv-transfer-config JSON", "give --role, --transfer-address and --transfer-key"),
     _refused("--api-key-file NAME", "set WHIMBREL_API_KEY"),
     _refused(
         "--omni, --tool-server NAME, --logits-processors NAME, --middleware NAME, "

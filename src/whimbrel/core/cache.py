@@ -7,6 +7,9 @@ from typing import Literal, Self
 RESERVED_PAGE = 0
 """The page that padding rows read and write. No request is ever given it."""
 
+Key = tuple[int, bytes]
+"""Names a cached page: its group's index, and the hash of the prefix that ends with it."""
+
 CacheKind = Literal["full", "window", "state", "encoder"]
 """What a cache keeps for a request. All caches of one kind form a group, and share page tables.
 

@@ -3,9 +3,11 @@
 # ruff: noqa: RUF009  (`_flag` returns a `dataclasses.field`)
 
 import os
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
 
 from whimbrel.core.adapters import named_adapters
 from whimbrel.core.aliases import parse_size
@@ -79,6 +81,14 @@ def _check(setting: Field[Any], value: object) -> None:
             raise SettingsError(f"{name} must be a positive integer, not {value!r}")
         if value > largest:
             raise SettingsError(f"{name} may be at most {largest}, not {value}")
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port is not None and parts.netloc == address:
+            return parts.hostname, parts.port
+    raise SettingsError(f"transfer_address must be HOST:PORT, not {address!r:.80}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,6 +221,15 @@ class EngineSettings:
     enable_sleep_mode: bool = _serving(
         False, "Let callers of the server put the engine to sleep, and wake it."
     )
+    role: Literal["prefill", "decode"] | None = _serving(
+        None, "A decode server has its prompts computed by a prefill server."
+    )
+    transfer_address: str | None = _serving(
+        None, "Where the prefill server listens for decode servers.", metavar="HOST:PORT"
+    )
+    transfer_key: str | None = _serving(
+        None, "A certificate and its private key, in PEM: the same for both roles.", metavar="FILE"
+    )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _serving(
         "raw_logprobs", "processed_logprobs are taken after penalties, temperature and filters."
     )
@@ -274,6 +293,8 @@ class EngineSettings:
             )
         if self.dtype != "auto":
             self.check_dtype(self.dtype)
+        if self.transfer_address is not None:
+            _host_and_port(self.transfer_address)
         self.check_combinations()
 
     def check_dtype(self, dtype: str) -> None:
@@ -310,6 +331,10 @@ class EngineSettings:
         return 0 if self.language_model_only else limit
 
     @property
+    def transfer_endpoint(self) -> tuple[str, int]:
+        return _host_and_port(str(self.transfer_address))
+
+    @property
     def torch_device(self) -> str:
         """The DEVICE of `torch:DEVICE`. Empty for any other `device`."""
         kind, _, name = str(self.device).partition(":")
@@ -331,6 +356,7 @@ class EngineSettings:
         steps, topk, nodes = (size or 0 for size in tree)
         most = 1 + topk + (steps - 1) * topk**2  # the root, and every draft token
         given = f"with {steps} steps and a topk of {topk},"
+        roles = self.role, self.transfer_address, self.transfer_key
         refusals = {
             f"max_num_batched_tokens ({budget}) cannot give a token to each of max_num_seqs "
             f"({max_num_seqs})": max_num_seqs and budget and budget < max_num_seqs,
@@ -344,6 +370,16 @@ class EngineSettings:
                 (self.cache_dir or self.host_cache_size) and not self.prefix_cache
             ),
             "cache_size needs cache_dir": self.cache_size and not self.cache_dir,
+            "role, transfer_address and transfer_key go together": any(roles) and not all(roles),
+            "role needs prefix_cache, and runs on one rank": (
+                self.role and (self.tp > 1 or not self.prefix_cache)
+            ),
+            "role applies only to models that generate from text": (
+                self.role and (has_encoder or pools)
+            ),
+            "give cache_dir and host_cache_size to the prefill server, not to role decode": (
+                self.role == "decode" and (self.cache_dir or self.host_cache_size)
+            ),
             "speculative_steps, speculative_topk and speculative_tokens need speculative": (
                 any(tree) and not self.speculative
             ),

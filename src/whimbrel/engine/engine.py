@@ -51,10 +51,10 @@ class Engine:
             max_loras=settings.max_loras,
             fetches=tiers is not None,
         )
-        self._transfers = tiers and Transfers(
+        self.transfers = tiers and Transfers(
             tiers, self._scheduler, self._runner, self._speculator, ranks
         )
-        self.changes = Changes(scope, self._runner.graphs, rounding, self._transfers)
+        self.changes = Changes(scope, self._runner.graphs, rounding, self.transfers)
         self._in_flight: deque[_Launched] = deque()
         self._retired_at = 0.0
         self._constraints: dict[int, Constraint] = {}
@@ -114,8 +114,8 @@ class Engine:
         After `StepFailed`, the requests that it names are gone and the rest can go on.
         After any other error the engine must not be stepped again.
         """
-        if self._transfers:
-            self._transfers.before_plan()
+        if self.transfers:
+            self.transfers.before_plan()
         tree = self._choose_tree()
         # Draft tokens start from tokens that the host has seen, so nothing may be in flight.
         plan = StepPlan() if tree and self._in_flight else self._scheduler.plan()
@@ -148,11 +148,11 @@ class Engine:
 
         With `closing`, save all of it, that of open requests too, and wait until it is written.
         """
-        return self._transfers.save(closing) if self._transfers else False
+        return self.transfers.save(closing) if self.transfers else False
 
     def close(self) -> None:
-        if self._transfers:
-            self._transfers.close()
+        if self.transfers:
+            self.transfers.close()
         self.ops.close()
 
     def _accept(self, outputs: list[EngineOutput]) -> None:
@@ -190,8 +190,8 @@ class Engine:
         self._runner.adapters.assign(plan)
         if tree:
             self._scheduler.reserve_lookahead(plan, tree.tail)
-        if self._transfers:
-            self._transfers.before_launch()
+        if self.transfers:
+            self.transfers.before_launch()
         if speculator:
             speculator.observe(plan)
             if tree and plan.tail and (result := speculator.run(plan, tree, masks, self._advance)):

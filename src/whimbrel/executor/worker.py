@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from whimbrel.checkpoint import Source, open_checkpoint
 from whimbrel.core.errors import RankLost, WhimbrelError
@@ -34,6 +34,9 @@ from whimbrel.executor.messages import (
 )
 from whimbrel.executor.starting import start_engine
 
+if TYPE_CHECKING:
+    from whimbrel.executor.prefill_server import PrefillServer
+
 logger = logging.getLogger("whimbrel.engine")
 
 _BURST_REQUESTS = 256  # that wait at once
@@ -48,6 +51,7 @@ class Worker:
         self._had_burst = self._saves = False
         self._inbox: SimpleQueue[Any] = SimpleQueue()
         self._exit_hook: Callable[[], object] = lambda: None  # called before a wanted exit
+        self._prefills: PrefillServer | None = None
 
     def run(self) -> None:
         """Load and serve. This returns only after a failure, which it has reported."""
@@ -64,6 +68,10 @@ class Worker:
 
     def _start(self, start: Start) -> EngineLoop:
         start.logs.apply()
+        if start.settings.role == "prefill":
+            from whimbrel.executor.prefill_server import PrefillServer
+
+            self._prefills = PrefillServer(start.settings, self._inbox)
         source = Source.of(start.settings)
         with self._reporting_work():
             checkpoint = open_checkpoint(start.model, start.settings.load_format, source=source)
@@ -74,6 +82,9 @@ class Worker:
         # Now, since the files may change, and reading them later would hold up running streams.
         vocabulary = Vocabulary(checkpoint.tokenizer_json(), engine.limits.vocab_size, ends.tokens)
         self._saves = start.settings.cache_dir is not None
+        if self._prefills:
+            assert isinstance(engine, Engine) and engine.transfers
+            self._prefills.start(engine.transfers)
         self._send(Ready(engine.limits, engine.capacity, engine.load()))
         on_progress(lambda: self._send(Progress()))
         self._is_ready = True
@@ -143,6 +154,8 @@ class Worker:
                 trim_heap()
 
     def _send(self, message: Message) -> None:
+        if self._prefills:
+            self._prefills.note(message)
         with suppress(ConnectionError):  # `_listen` notices too, and ends the process
             self._server.sendall(pack(message))
 

@@ -40,7 +40,7 @@ def model_identity(
     scope: Scope,
     capacity: Capacity,
     caches: Sequence[Cache],
-    disk: Disk,
+    disk: Disk | None,
     sample: bytes,
 ) -> bytes:
     """Digest a loaded model's files and flags, this rank's share, the hardware and the code."""
@@ -68,10 +68,12 @@ def model_identity(
     return hashlib.blake2b(json.dumps(facts, sort_keys=True, default=repr).encode()).digest()
 
 
-def _files(checkpoint: Checkpoint, disk: Disk) -> object:
+def _files(checkpoint: Checkpoint, disk: Disk | None) -> object:
     with checkpoint.unchanging():
-        files = checkpoint.weight_files
-        weights = [disk.digest(file.path, partial(full_digest, file)).hex() for file in files]
+        weights = [
+            (disk.digest(it.path, partial(full_digest, it)) if disk else full_digest(it)).hex()
+            for it in checkpoint.weight_files
+        ]
     return weights, checkpoint.config, checkpoint.image_processor_config()
 
 

@@ -20,7 +20,7 @@ from whimbrel.loader.estimate import draft_bytes
 from whimbrel.loader.footprint import check_fit
 from whimbrel.loader.rounding import Rounding
 from whimbrel.loader.sizing import allocate_caches, wanted_capacity, with_whole_prompts
-from whimbrel.loader.tiers import Tiers, open_disk, open_tiers
+from whimbrel.loader.tiers import Tiers, open_disk, open_peer, open_tiers
 from whimbrel.loader.vision import VisionLoader
 from whimbrel.models import read_config
 from whimbrel.models.pooling.base import PoolingModel
@@ -45,7 +45,7 @@ class Loaded(NamedTuple):
 
 def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: Ranks) -> Loaded:
     started = time.perf_counter()
-    config, disk = read_config(checkpoint.config), open_disk(settings)
+    config, disk, peer = read_config(checkpoint.config), open_disk(settings), open_peer(settings)
     wanted = wanted_capacity(settings, ops, config.context)
     if wanted.context > config.rope_switch:
         wanted = replace(wanted, rope_switch=config.rope_switch)
@@ -97,6 +97,6 @@ def load(checkpoint: Checkpoint, settings: EngineSettings, ops: Backend, ranks: 
     limits = replace(limits, generates=not config.pools, pools=PIPELINE in checkpoint.config)
     limits = replace(limits, adapters=scope.adapters.limits(ops), on_gpu=ops.name == "cuda")
     own_caches = speculation.caches if speculation else scope.caches
-    tiers = open_tiers(settings, scope, capacity, own_caches, disk, rounding.sample)
+    tiers = open_tiers(settings, scope, capacity, own_caches, disk, peer, rounding.sample)
     limits = replace(limits, image_refusal=images.refusal)
     return Loaded(runner, speculator, limits, scope, rounding, tiers)

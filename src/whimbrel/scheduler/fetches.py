@@ -4,11 +4,9 @@ from collections import deque
 from collections.abc import Container
 from typing import NamedTuple
 
+from whimbrel.core.cache import Key
 from whimbrel.scheduler.caches import Caches
 from whimbrel.scheduler.sequence import Sequence
-
-Key = tuple[int, bytes]
-"""A cache group's index, and the hash of a page in it."""
 
 _UNANSWERED = -1
 _SPEEDUP = 20  # about how many pages are fetched in the time that one is computed

@@ -61,3 +61,8 @@ class Sequence:
     def reusable(self) -> int:
         """The most tokens that may come from the prefix cache: none whose logits are needed."""
         return len(self.scores) if self.is_scoring else len(self.tokens) - 1
+
+    def note_start(self, cached_tokens: int, now: float) -> None:
+        """Work on its prompt has begun, here or on another server. Only the first time counts."""
+        if self.cached_tokens is None:
+            self.cached_tokens, self.admitted_time = cached_tokens, now

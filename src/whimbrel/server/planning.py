@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _FOR_ONE_MODEL = (
     *("revision", "tokenizer", "tokenizer_revision", "hf_overrides", "speculative", "tp"),
     *("lora_modules", "enable_lora", "allow_runtime_lora_updating"),
-    *("allow_weight_updates", "enable_sleep_mode"),
+    *("allow_weight_updates", "enable_sleep_mode", "role"),
 )
 _SHARE = 0.8  # of the memory; the rest is for requests and for other programs
 _PROCESS_BYTES = {False: 256 * MIB, True: 2048 * MIB}  # beside weights and caches, by `is_gpu`

@@ -2,10 +2,10 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from itertools import compress, takewhile
+from itertools import compress
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from whimbrel.core.progress import note_progress
 from whimbrel.distributed.ranks import Group
 from whimbrel.engine.transfers.link import Link
 from whimbrel.engine.transfers.saving import Saver
+from whimbrel.engine.transfers.sources import Found, Read, Source
 from whimbrel.ops.tensor import Array
 from whimbrel.scheduler.fetches import Fetch, Fetches, Lookup
 
@@ -27,15 +28,16 @@ _AHEAD_BYTES, _AHEAD_PAGES = 2**26, range(2, 257)  # that are being read at once
 class _Asked(NamedTuple):
     lookup: Lookup
     names: list[bytes]
-    found: Future[set[bytes]]
+    found: Future[Found]
     since: float
 
 
 @dataclass
 class _Filling:
     fetch: Fetch
+    unread: Iterator[Read]
     since: float  # when it began to wait for its next page
-    reads: deque[Future[Array | None]] = field(default_factory=deque)  # of the pages after these:
+    reads: deque[Read] = field(default_factory=deque)  # of the pages after these:
     filled: int = 0
     has_failed: bool = False
 
@@ -50,27 +52,31 @@ class Restorer:
     def __init__(
         self,
         link: Link,
+        source: Source,
         saver: Saver,
         fetches: Fetches,
         replica: Group,
         on_filled: Callable[[int, Sequence[int]], None],
     ) -> None:
-        self._link, self._saver, self._fetches = link, saver, fetches
+        self._link, self._source, self._saver, self._fetches = link, source, saver, fetches
         self._replica, self._on_filled = replica, on_filled
-        self._asked: deque[_Asked] = deque()
+        self._asked: list[_Asked] = []
         self._filling: _Filling | None = None
         self._overdue: Future[Any] | None = None  # while it runs, the disk counts as hung
 
     def ask(self) -> None:
-        """Pass the scheduler's new lookups on to the store."""
+        """Pass the scheduler's new lookups on to the source."""
         while self._fetches.lookups:
             lookup = self._fetches.lookups.popleft()
             names = [self._link.name(*key) for key in lookup.keys]
-            self._asked.append(_Asked(lookup, names, self._link.store.find(names), perf_counter()))
+            found = self._source.find(lookup, names)
+            self._asked.append(_Asked(lookup, names, found, perf_counter()))
 
     def advance(self, may_wait: bool) -> None:
-        """Take in what the store has delivered. Only with `may_wait` is it given a moment."""
+        """Take in what the source has delivered. Only with `may_wait` is it given a moment."""
         self.ask()
+        if self._asked or self._fetches.current:
+            note_progress()  # or a long wait for pages would look like a hung engine
         until = perf_counter() + _STEP_SECONDS
         if self._asked:
             wait([self._asked[-1].found], _STEP_SECONDS * may_wait)
@@ -79,7 +85,7 @@ class Restorer:
             self._filling = None
             return
         if not (self._filling and self._filling.fetch is fetch):
-            self._filling = _Filling(fetch, perf_counter())
+            self._filling = _Filling(fetch, self._source.read(fetch.keys), perf_counter())
         filling = self._filling
         while not filling.is_over and self._fill(filling, may_wait) and perf_counter() < until:
             pass
@@ -89,20 +95,22 @@ class Restorer:
             self._filling = None
 
     def forget(self) -> None:
-        """Drop what was asked of the store, for sequences that have all ended."""
+        """Drop what was asked of the source, for sequences that have all ended."""
         self._asked.clear()
         self._filling = self._overdue = None
 
     def _answer(self) -> None:
-        ready = takewhile(lambda it: it.found.done() or self._is_late(it.since), self._asked)
-        (count,) = self._least([len(list(ready))])
-        for _ in range(count):
-            lookup, names, future, _ = self._asked.popleft()
+        asked = self._asked
+        ready = self._least([it.found.done() or self._is_late(it.since) for it in asked])
+        self._asked = [it for it, is_ready in zip(asked, ready, strict=True) if not is_ready]
+        for lookup, names, future, since in compress(asked, ready):
             if not (is_done := future.done()):
                 self._give_up(future)
-            found = future.result() if is_done else set()
-            everywhere = self._least([name in found for name in names])
+            found = future.result() if is_done else Found(set())
+            everywhere = self._least([name in found.names for name in names])
             self._fetches.answer(lookup, set(compress(lookup.keys, everywhere)))
+            if found.cached_tokens is not None:
+                lookup.sequence.note_start(max(found.cached_tokens, lookup.sequence.planned), since)
 
     def _fill(self, filling: _Filling, may_wait: bool) -> bool:
         """Write the next pages of one group that have been read, and return whether any were."""
@@ -123,7 +131,6 @@ class Restorer:
         pages = filling.fetch.pages[filling.filled :][: len(data)]
         filling.filled += len(data)
         filling.since = perf_counter()
-        note_progress()  # or a long fetch would look like a hung engine
         if not filling.has_failed:
             self._read_ahead(filling)
         try:
@@ -135,11 +142,11 @@ class Restorer:
 
     def _read_ahead(self, filling: _Filling) -> None:
         link, reads, first = self._link, filling.reads, filling.filled + len(filling.reads)
-        for group, hash in filling.fetch.keys[first : filling.filled + _AHEAD_PAGES[-1]]:
+        for group, _ in filling.fetch.keys[first : filling.filled + _AHEAD_PAGES[-1]]:
             size = link.device.sizes[group]
             if len(reads) in _AHEAD_PAGES and len(reads) * size >= _AHEAD_BYTES:
                 break
-            reads.append(link.store.read(link.name(group, hash), size))
+            reads.append(next(filling.unread))
 
     def _write(self, group: int, pages: list[int], data: list[Array]) -> None:
         # A copy that is still queued may read these pages, or be what they are said to hold.
@@ -155,7 +162,8 @@ class Restorer:
         return self._overdue is not None and not self._overdue.done()
 
     def _is_late(self, since: float) -> bool:
-        return self._is_hung or perf_counter() - since > _PATIENCE_SECONDS
+        is_overdue = self._source.may_hang and perf_counter() - since > _PATIENCE_SECONDS
+        return is_overdue or self._is_hung
 
     def _give_up(self, work: Future[Any]) -> None:
         if not self._is_hung:

@@ -3,15 +3,20 @@
 import logging
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from time import perf_counter
 
+from whimbrel.core.cache import Key
 from whimbrel.core.settings import SAVE_SECONDS
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.engine.transfers.link import Link
+from whimbrel.engine.transfers.prefill_client import PrefillClient
 from whimbrel.engine.transfers.restoring import Restorer
 from whimbrel.engine.transfers.saving import Saver
+from whimbrel.engine.transfers.sources import StoreSource
 from whimbrel.loader.tiers import Tiers
+from whimbrel.ops.tensor import Array
 from whimbrel.runner import Runner
 from whimbrel.runner.speculation import Speculator
 from whimbrel.scheduler import Scheduler
@@ -20,6 +25,7 @@ from whimbrel.tiers.store import PageStore
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.01  # that an idle engine waits for the disk, before it looks for requests
+_EXPORT_BYTES = 2**28  # that are copied for a decode server between two steps
 
 
 class Transfers:
@@ -35,11 +41,19 @@ class Transfers:
     ) -> None:
         assert scheduler.fetches
         self._ranks, self._speculator, self._pid = ranks, speculator, os.getpid()
-        self._link = link = Link(scheduler.groups, runner.state_pages, *tiers)
-        self._opened = tiers.store  # which a forked child must neither use nor close
+        device, store, identity, peer = tiers
+        self._link = link = Link(scheduler.groups, runner.state_pages, device, store, identity)
+        self._opened = store  # which a forked child must neither use nor close
         self._saver = Saver(link)
-        self._restorer = Restorer(link, self._saver, scheduler.fetches, ranks.replica, self._filled)
+        source = PrefillClient(link, peer) if peer else StoreSource(link)
+        self._restorer = Restorer(
+            link, source, self._saver, scheduler.fetches, ranks.replica, self._filled
+        )
         self._has_launched = False
+
+    @property
+    def identity(self) -> bytes:
+        return self._link.identity
 
     def before_plan(self) -> None:
         """Move some pages. If the last step ran nothing, no stream minds a wait for the disk."""
@@ -63,6 +77,23 @@ class Transfers:
         if saver.has_released and store.flush(_IDLE_SECONDS):
             saver.save_released()
         return not self._ranks.least(not saver.has_released)
+
+    def cached(self, keys: Sequence[Key]) -> list[Key]:
+        """Those of `keys` whose pages are on the device. Any thread may ask."""
+        return [key for key in keys if key[1] in self._link.groups[key[0]].pool.cached]
+
+    def export(self, keys: Sequence[Key]) -> list[tuple[bytes, Callable[[], Array]]]:
+        """Start copying the first few of `keys` to the host, for as long as they are cached.
+
+        Each page is its name, and a function that waits for its uint8 `[size]`.
+        """
+        link, group = self._link, keys[0][0]
+        cached, most = link.groups[group].pool.cached, _EXPORT_BYTES // link.device.sizes[group] + 1
+        some = list(takewhile(lambda key: key[0] == group and key[1] in cached, keys[:most]))
+        self._saver.save_doomed()
+        link.make_copies()
+        waits = link.device.read(group, [cached[hash] for _, hash in some]) if some else []
+        return [(link.name(*key), wait) for key, wait in zip(some, waits, strict=True)]
 
     def forget(self, *, weights_change: bool) -> None:
         """Drop the idle device's pages, which are about to be freed or to be of other weights."""
