@@ -283,8 +283,7 @@ Result<float> attention(Cpu& cpu, const Floats3& q, const OwnedCache& owned, nb:
   const size_t streams = size_t{1} * requests * cache.kv_heads;
   args.tile = std::max(1, kItemRows / args.group);
   args.prefers_one_stream = cpu.isa.prefers_one_stream;
-  // Beside AMX, the vector unit multiplies BF16 no faster than floats.
-  args.in_bfloats = cpu.isa.multiplies_bfloats && cpu.isa.id != Isa::Id::amx;
+  args.in_bfloats = cpu.isa.multiplies_bfloats;
   args.few_heads = streams < 8u * cpu.pool.threads();
   const size_t blocks = divide_up(field<int>(batch, "max_keys"), kKeyBlock);
   args.max_partials = std::min<size_t>(kMaxPartials, blocks * tokens * cache.kv_heads);

@@ -105,7 +105,7 @@ struct AttentionArgs {
   int page_table_size;
   int tile;                 // tokens in an item
   bool prefers_one_stream;  // as in `Isa`
-  bool in_bfloats;          // whether the products round queries and weights to BF16
+  bool in_bfloats;          // whether the products may round queries and weights to BF16
   bool few_heads;           // too few to keep every thread busy without splitting keys
   int max_partials;
   AttentionPlan* plan;

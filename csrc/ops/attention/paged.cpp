@@ -9,7 +9,8 @@ namespace {
 constexpr int kTileRows = kRegisters == 32 ? kMaxTileRows : 5;
 constexpr int kBlockPages = kKeyBlock / kPageSize;
 
-// Whether this instruction set has the kernels for `AttentionArgs::in_bfloats`.
+// Whether this instruction set has the kernels for `AttentionArgs::in_bfloats`. Beside AMX, the
+// vector unit multiplies BF16 no faster than floats.
 #if defined(WHIMBREL_AVX512) && !defined(WHIMBREL_AMX)
 constexpr bool kCanPair = true;
 #else
