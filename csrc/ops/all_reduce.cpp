@@ -22,7 +22,6 @@ constexpr auto kNap = 50us;
 // the time that a rank has passed one round's barrier, all have read the slots of the round before.
 struct Mailbox {
   alignas(kLine) std::atomic<uint64_t> rounds;  // whose barriers this rank has reached
-  std::atomic<bool> aborted;
   alignas(kLine) float slots[2][kSlotFloats];
 };
 static_assert(std::atomic<uint64_t>::is_always_lock_free, "a lock would belong to one process");
@@ -39,24 +38,24 @@ struct SharedSum {
   Array<uint8_t, 1> memory;
   Mailbox* boxes;
   int rank, ranks;
+  std::atomic<bool> aborted = false;  // not in the memory, which a forked child shares
 };
 
 // One round, for as many rows as a slot holds.
 struct RoundArgs {
-  Mailbox* boxes;
-  int rank, ranks;
+  const SharedSum* shared;
   Rows<float> x;
   int width;
   Split rows;
 
-  Mailbox& own() const { return boxes[rank]; }
+  Mailbox& own() const { return shared->boxes[shared->rank]; }
   Rows<float> slot(int owner, uint64_t round) const {
-    return {boxes[owner].slots[round % 2], width};
+    return {shared->boxes[owner].slots[round % 2], width};
   }
 };
 
 void post(const RoundArgs& args, int task, std::byte*) {
-  const Rows<float> slot = args.slot(args.rank, args.own().rounds + 1);
+  const Rows<float> slot = args.slot(args.shared->rank, args.own().rounds + 1);
   for (int row = args.rows[task].begin; row < args.rows[task].end; ++row) {
     std::copy_n(args.x[row], args.width, slot[row]);
   }
@@ -65,9 +64,9 @@ void post(const RoundArgs& args, int task, std::byte*) {
 void barrier(const RoundArgs& args, int, std::byte*) {
   const uint64_t round = ++args.own().rounds;
   const auto deadline = std::chrono::steady_clock::now() + kPoll;
-  for (int other = 0; other < args.ranks; ++other) {
-    while (args.boxes[other].rounds < round) {
-      if (args.own().aborted) throw std::runtime_error("an all-reduce was aborted");
+  for (int other = 0; other < args.shared->ranks; ++other) {
+    while (args.shared->boxes[other].rounds < round) {
+      if (args.shared->aborted) throw std::runtime_error("an all-reduce was aborted");
       if (std::chrono::steady_clock::now() < deadline) {
         std::this_thread::yield();
       } else {
@@ -82,7 +81,7 @@ void add_up(const RoundArgs& args, int task, std::byte*) {
   for (int row = args.rows[task].begin; row < args.rows[task].end; ++row) {
     float* total = args.x[row];
     const float* so_far = args.slot(0, round)[row];
-    for (int other = 1; other < args.ranks; ++other, so_far = total) {
+    for (int other = 1; other < args.shared->ranks; ++other, so_far = total) {
       std::transform(so_far, so_far + args.width, args.slot(other, round)[row], total, std::plus{});
     }
   }
@@ -95,7 +94,7 @@ void all_reduce(Cpu& cpu, const Array<float, 2>& x, const SharedSum& shared) {
   for (int first = 0, most = kSlotFloats / width; first < rows; first += most) {
     const Split split = cpu.split(std::min(most, rows - first), width);
     const Rows<float> part{all[first], all.stride};
-    const RoundArgs args{shared.boxes, shared.rank, shared.ranks, part, width, split};
+    const RoundArgs args{&shared, part, width, split};
     cpu.submit(post, args, split.parts);
     cpu.submit(barrier, args, 1);
     cpu.submit(add_up, args, split.parts);
@@ -108,7 +107,7 @@ void bind_all_reduce(nb::module_& module, nb::class_<Cpu>& cpu) {
   module.attr("SHARED_SUM_BYTES") = sizeof(Mailbox);  // for each rank
   nb::class_<SharedSum>(module, "SharedSum")
       .def(nb::init<const Array<uint8_t, 1>&, int, int>(), "memory"_as_is, "rank"_a, "ranks"_a)
-      .def("abort", [](SharedSum& self) { self.boxes[self.rank].aborted = true; });
+      .def("abort", [](SharedSum& self) { self.aborted = true; });
   cpu.def("all_reduce", all_reduce, "x"_as_is, "shared"_a);
 }
 

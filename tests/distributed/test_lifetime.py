@@ -92,6 +92,20 @@ def test_python_gets_an_error_and_keeps_its_cores(folder):
     assert not is_alive(follower)
 
 
+def test_the_end_of_a_forked_child_leaves_the_ranks_alone(folder):
+    program = f"""
+import os, sys
+from whimbrel import LLM, SamplingParams
+llm, params = LLM({str(folder)!r}, device="cpu", tp=2), SamplingParams(seed=0)
+(before,) = llm.generate([[1]], params)
+if not os.fork():
+    sys.exit()
+os.wait()
+assert llm.generate([[1]], params)[0].outputs[0].text == before.outputs[0].text
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE)
+
+
 def test_a_request_that_cannot_be_sent_fails_only_its_own_thread(folder):
     params = SamplingParams(max_tokens=300, ignore_eos=True, seed=0)
     with LLM(folder, device="cpu", tp=2, max_total_tokens=4096) as llm:

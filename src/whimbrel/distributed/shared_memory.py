@@ -45,8 +45,7 @@ def group_on_host(ops: CpuBackend, comm: GlooCommunicator, hosts: GlooCommunicat
         if comm.rank == 0:
             try:
                 file = stack.enter_context(tempfile.NamedTemporaryFile(dir=_FOLDER))
-                file.write(bytes(size))  # a hole that found no room later would raise SIGBUS
-                file.flush()
+                os.posix_fallocate(file.fileno(), 0, size)  # or a full folder would raise SIGBUS
                 path = os.fsencode(file.name)
             except OSError as error:
                 logger.warning("ranks add up over sockets, which is slower: %s: %s", _FOLDER, error)
