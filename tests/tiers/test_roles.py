@@ -8,6 +8,7 @@ import socket
 import ssl
 import subprocess
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -181,6 +182,43 @@ def test_only_holders_of_the_key_are_heard(model, prefill, tmp_path, caplog):
     assert "Traceback" not in prefill.log
 
 
+def test_a_chain_is_refused(model, key, tmp_path):
+    """Its authority would let in other keys."""
+    chain = tmp_path / "chain.pem"
+    chain.write_text(Path(key).read_text() + Path(make_key(tmp_path)).read_text())
+    with pytest.raises(WhimbrelError, match="one certificate, not a chain"):
+        decoding(model, str(chain), 1)
+
+
+def test_after_a_fault_other_prompts_do_not_wait_in_turn(model, key, prefill, monkeypatch):
+    pulls, send = [], wire.send
+
+    def failing(stream, message):
+        if isinstance(message, wire.Pull):
+            pulls.append(message)
+            until(lambda: all(it.found.done() for it in engine.transfers._restorer._asked[:]))
+            raise TimeoutError
+        send(stream, message)
+
+    monkeypatch.setattr(wire, "send", failing)
+    prompts = [random_prompt(200, seed) for seed in (11, 12, 13)]
+    with decoding(model, key, prefill.port) as engine:
+        answers = run(engine, prompts, **PARAMS)
+    assert answers == [alone(model, prompt) for prompt in prompts] and len(pulls) == 1
+
+
+@pytest.mark.slow
+def test_health_tells_an_idle_prefill_engine_from_a_hung_one(model, key, tmp_path, monkeypatch):
+    impatient = "from whimbrel.server import limits\nlimits.HANG_SECONDS = 4"
+    (tmp_path / "sitecustomize.py").write_text(impatient)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with prefilling(model, key) as idle, prefilling(model, key) as hung:
+        os.kill(hung.engine_pid, signal.SIGSTOP)
+        until(lambda: "no progress" in hung.log)
+        os.kill(hung.engine_pid, signal.SIGKILL)
+        assert idle.call("/health").status == 200 and "no progress" not in idle.log
+
+
 @pytest.mark.parametrize("fault", ["cut", "damaged"])
 def test_a_broken_transfer_is_computed_again(model, key, prefill, monkeypatch, caplog, fault):
     read, names = prefill_client.read_record, []
@@ -257,6 +295,7 @@ def test_two_servers_and_the_death_of_the_decode_server(model, key, prefill):
         ({"transfer_key": "missing.pem"}, "missing.pem: No such file"),
         ({"transfer_key": __file__}, "private key, in PEM"),
         ({"tp": 2}, "one rank"),
+        ({"enable_sleep_mode": True}, "does not run with"),
         ({"prefix_cache": False}, "needs prefix_cache"),
         ({"cache_dir": "pages"}, "to the prefill server"),
     ],

@@ -374,6 +374,9 @@ class EngineSettings:
             "role needs prefix_cache, and runs on one rank": (
                 self.role and (self.tp > 1 or not self.prefix_cache)
             ),
+            "role does not run with allow_weight_updates or enable_sleep_mode": (
+                self.role and (self.allow_weight_updates or self.enable_sleep_mode)
+            ),
             "role applies only to models that generate from text": (
                 self.role and (has_encoder or pools)
             ),

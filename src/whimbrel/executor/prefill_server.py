@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from whimbrel.core.cache import Key
 from whimbrel.core.errors import SettingsError, describe
+from whimbrel.core.progress import note_progress
 from whimbrel.core.request import EngineOutput, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
@@ -72,6 +73,11 @@ class PrefillServer(socketserver.ThreadingTCPServer):
             if output.finish_reason and (prefill := self._prefills.pop(output.request_id, None)):
                 prefill.set_result(output)
 
+    def service_actions(self) -> None:
+        """Have an idle engine give signs of life, as `/health` cannot tell when it has work."""
+        if self._inbox.empty():
+            self._inbox.put(note_progress)
+
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._room.acquire(blocking=False)
 
@@ -95,7 +101,7 @@ class PrefillServer(socketserver.ThreadingTCPServer):
             self._room.release()
 
     def _prefill(self, asked: wire.Prefill, stream: BufferedIOBase) -> wire.Message:
-        id, params = next(self._ids), SamplingParams(max_tokens=1, temperature=0)
+        id, params = next(self._ids), SamplingParams(max_tokens=1, priority=asked.priority)
         request = Request(
             id, asked.prompt, params, asked.cache_salt, media=asked.media, borders=asked.borders
         )

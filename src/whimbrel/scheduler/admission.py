@@ -123,7 +123,9 @@ class Admission:
     def _start(self, sequence: Sequence, plan: StepPlan) -> None:
         sequence.status, sequence.req_index = "running", self._free_indices.pop()
         sequence.next_commit, sequence.fetchable = 0, None
-        sequence.note_start(sequence.planned, time.perf_counter())
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.planned, sequence.most_cached)
+            sequence.admitted_time = time.perf_counter()
         self._running.append(sequence)
         self._waiting.start(sequence)
         tokens, switch = sequence.tokens, self._capacity.rope_switch

@@ -1,5 +1,6 @@
 """The scheduler's record of one request."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,6 +39,7 @@ class Sequence:
     next_commit: int = 0  # the value of `computed` at which groups next have work to do
 
     cached_tokens: int | None = None  # of the prompt, when it was first admitted
+    most_cached: int = sys.maxsize  # the rest of its hit was computed for it, by another server
     admitted_time: float = 0.0  # from time.perf_counter(), for metrics only
     scores: list[TokenLogprobs] = field(default_factory=list)  # of prompt tokens, so far
 
@@ -61,8 +63,3 @@ class Sequence:
     def reusable(self) -> int:
         """The most tokens that may come from the prefix cache: none whose logits are needed."""
         return len(self.scores) if self.is_scoring else len(self.tokens) - 1
-
-    def note_start(self, cached_tokens: int, now: float) -> None:
-        """Work on its prompt has begun, here or on another server. Only the first time counts."""
-        if self.cached_tokens is None:
-            self.cached_tokens, self.admitted_time = cached_tokens, now

@@ -14,6 +14,7 @@ class Health:
     """Counts the seconds in which answers were open and the engine gave no sign of life.
 
     Only the engine resets the count, so clients that give up and come again cannot hide a hang.
+    A prefill server's work does not pass through here, so every silent second of it counts.
     """
 
     def __init__(self, engine: ProcessClient) -> None:
@@ -28,7 +29,7 @@ class Health:
         asyncio.get_running_loop().call_later(1, self.watch)
         if self._engine.bytes_received != self._heard:
             self._heard, self._silent_seconds = self._engine.bytes_received, 0
-        elif self._engine.open_requests:
+        elif self._engine.open_requests or self._engine.settings.role == "prefill":
             self._silent_seconds += 1
             if self._silent_seconds == limits.HANG_SECONDS:
                 self.on_hang(str(self.problem))

@@ -37,6 +37,7 @@ class Prefill(Message):
     cache_salt: str | None
     media: tuple[MediaSpan, ...]
     borders: tuple[int, ...]
+    priority: int
 
 
 class Prefilled(Message):
@@ -89,6 +90,7 @@ class Tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
         context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it need not be self-signed
         try:
             context.load_cert_chain(key_file, password=refuse_passphrase)
             context.load_verify_locations(key_file)
@@ -97,6 +99,8 @@ class Tls:
                 f"cannot read a certificate and its private key, in PEM, from transfer_key "
                 f"{key_file}: {error.strerror}"
             ) from error
+        if context.cert_store_stats()["x509"] > 1:  # an authority would vouch for other keys too
+            raise SettingsError(f"transfer_key {key_file} must hold one certificate, not a chain")
         self._context = context
 
     def wrap(self, connection: socket.socket) -> ssl.SSLSocket:

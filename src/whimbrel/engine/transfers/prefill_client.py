@@ -62,11 +62,12 @@ class PrefillClient:
             return question.found
         question = self._questions[tuple(names)] = _Question([asker])
         is_short = asker.reusable - asker.planned < _LEAST_TOKENS
-        if is_short or request.adapter_digest or monotonic() < self._failed_at + _RETRY_SECONDS:
+        if is_short or request.adapter_digest or self._has_just_failed:
             question.found.set_result(Found(set()))
         else:
             prompt = list(asker.tokens), request.cache_salt, request.media, request.borders
-            ask = partial(self._ask, wire.Prefill(lookup.keys, *prompt), question)
+            prefill = wire.Prefill(lookup.keys, *prompt, request.params.priority)
+            ask = partial(self._ask, prefill, question)
             threading.Thread(target=ask, name="whimbrel-prefill", daemon=True).start()
         return question.found
 
@@ -78,12 +79,18 @@ class PrefillClient:
         finally:
             self._reader.submit(pages.close)
 
+    @property
+    def _has_just_failed(self) -> bool:
+        return monotonic() < self._failed_at + _RETRY_SECONDS
+
     def _ask(self, prefill: wire.Prefill, question: _Question) -> None:
         """Wait for the prompt. If all of its askers leave, hanging up cancels it."""
         found = Found(set())
         with self._tolerating(), self._connected(prefill) as stream:
             while any(each.status == "waiting" for each in question.askers):
                 if reply := _reply(stream, wire.Prefilled):
+                    if not reply.keys:
+                        raise _Refusal("its cache has kept none of a prompt's pages")
                     names = {self._link.name(*key) for key in reply.keys}
                     found = Found(names, reply.cached_tokens)
                     self._note_fault("")
@@ -92,6 +99,8 @@ class PrefillClient:
 
     def _pull(self, keys: list[Key]) -> Generator[Array, None, None]:
         link, left = self._link, deque(keys)
+        if self._has_just_failed:
+            return
         with self._tolerating(), self._connected(wire.Pull(keys)) as stream:
             while left:
                 pages = _reply(stream, wire.Pages)

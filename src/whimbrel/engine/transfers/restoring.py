@@ -103,14 +103,14 @@ class Restorer:
         asked = self._asked
         ready = self._least([it.found.done() or self._is_late(it.since) for it in asked])
         self._asked = [it for it, is_ready in zip(asked, ready, strict=True) if not is_ready]
-        for lookup, names, future, since in compress(asked, ready):
+        for lookup, names, future, _ in compress(asked, ready):
             if not (is_done := future.done()):
                 self._give_up(future)
             found = future.result() if is_done else Found(set())
             everywhere = self._least([name in found.names for name in names])
             self._fetches.answer(lookup, set(compress(lookup.keys, everywhere)))
             if found.cached_tokens is not None:
-                lookup.sequence.note_start(max(found.cached_tokens, lookup.sequence.planned), since)
+                lookup.sequence.most_cached = max(found.cached_tokens, lookup.sequence.planned)
 
     def _fill(self, filling: _Filling, may_wait: bool) -> bool:
         """Write the next pages of one group that have been read, and return whether any were."""

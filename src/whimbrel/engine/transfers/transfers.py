@@ -4,7 +4,8 @@ import logging
 import os
 import secrets
 from collections.abc import Callable, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import itemgetter
 from time import perf_counter
 
 from whimbrel.core.cache import Key
@@ -87,13 +88,19 @@ class Transfers:
 
         Each page is its name, and a function that waits for its uint8 `[size]`.
         """
-        link, group = self._link, keys[0][0]
-        cached, most = link.groups[group].pool.cached, _EXPORT_BYTES // link.device.sizes[group] + 1
-        some = list(takewhile(lambda key: key[0] == group and key[1] in cached, keys[:most]))
+        exported: list[tuple[bytes, Callable[[], Array]]] = []
+        link, room = self._link, _EXPORT_BYTES
         self._saver.save_doomed()
         link.make_copies()
-        waits = link.device.read(group, [cached[hash] for _, hash in some]) if some else []
-        return [(link.name(*key), wait) for key, wait in zip(some, waits, strict=True)]
+        for group, run in groupby(keys, itemgetter(0)):
+            cached, size = link.groups[group].pool.cached, link.device.sizes[group]
+            wanted = [hash for _, hash in run]
+            hashes = list(takewhile(cached.__contains__, wanted[: -(-room // size)]))
+            waits = link.device.read(group, [cached[hash] for hash in hashes]) if hashes else []
+            exported += zip([link.name(group, hash) for hash in hashes], waits, strict=True)
+            if len(hashes) < len(wanted) or (room := room - size * len(hashes)) <= 0:
+                break
+        return exported
 
     def forget(self, *, weights_change: bool) -> None:
         """Drop the idle device's pages, which are about to be freed or to be of other weights."""
