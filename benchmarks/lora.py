@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     flags = {"device": "cpu", "quantization": options.quantization, "max_total_tokens": 2048}
+    flags["calibrate"] = False  # or the PyTorch back end would have other weights
     with tempfile.TemporaryDirectory() as root:
         requests = write_adapters(options.model, Path(root), deviation=0.5)
         with LLM(options.model, **flags) as base:
