@@ -73,15 +73,24 @@ except ChildProcessError:
 for uses_it in False, True:
     if not os.fork():
         assert not uses_it or text() == wanted
-        # These take over the stacks of the parent's threads, and free them.
-        own = [threading.Thread(target=time.sleep, args=[0.05]) for _ in range(12)]
-        for act in threading.Thread.start, threading.Thread.join:
-            for thread in own:
-                act(thread)
         llm.close()
         sys.exit()
     assert os.wait()[1] == 0
 assert text() == wanted
+""",
+    "drops a pool in a forked child that has had threads of its own": """
+from whimbrel.backends.cpu import CpuBackend
+cpu = CpuBackend("bfloat16", 3)
+if not os.fork():
+    # These take over the stacks of the parent's threads, and free them.
+    own = [threading.Thread(target=time.sleep, args=[0.05]) for _ in range(32)]
+    for act in threading.Thread.start, threading.Thread.join:
+        for thread in own:
+            act(thread)
+    time.sleep(0.1)
+    cpu.close()
+    os._exit(0)
+assert os.wait()[1] == 0
 """,
     "times out by a signal": """
 def time_out(*_):
