@@ -1,12 +1,17 @@
 """Models with recurrent layers keep every feature of the engine, with the same bits on a CPU."""
 
-import random
 from unittest.mock import patch
 
 import pytest
 
 from tests.support.drafts import RandomHead, unloadable
-from tests.support.engine import Answer, assert_same_answers, open_engine, random_prompt, run
+from tests.support.engine import (
+    assert_same_answers,
+    open_engine,
+    random_prompt,
+    run,
+    run_and_cancel_some,
+)
 from tests.support.tiny import HYBRID, save, tiny_model
 from whimbrel import WhimbrelError
 from whimbrel.core.errors import StepFailed
@@ -45,15 +50,7 @@ def test_amid_hits_preemption_and_cancellation(folder, alone, monkeypatch, draft
         monkeypatch.setattr(engine.ops, "recorded_size", lambda requests: max(requests, 4))
         monkeypatch.setattr(engine.ops, "recorded_tokens", lambda tokens: tokens + -tokens % 10)
         monkeypatch.setattr(engine.ops, "steps_ahead", 1)
-    rng, answers, cancelled = random.Random(0), [Answer() for _ in PROMPTS * 3], set()
-    for id, prompt in enumerate(PROMPTS * 3):
-        engine.add(Request(id, prompt, SamplingParams(**PARAMS)))
-    while engine.busy:
-        for output in engine.step():
-            answers[output.request_id].take(output)
-            if output.request_id % 5 == 4 and rng.random() < 0.05:
-                engine.cancel(output.request_id)
-                cancelled.add(output.request_id)
+    answers, cancelled = run_and_cancel_some(engine, PROMPTS * 3, **PARAMS)
     for id, (answer, expected) in enumerate(zip(answers, alone * 3, strict=True)):
         assert answer.logprobs == expected.logprobs[: len(answer.tokens) if id in cancelled else 99]
     load = engine.load()

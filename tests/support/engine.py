@@ -53,6 +53,20 @@ def run(engine, prompts, masks=(), **params):
     return list(answers.values())
 
 
+def run_and_cancel_some(engine, prompts, **params):
+    """Answer `prompts` together. Returns the answers, and the indices of those cut short."""
+    rng, answers, cancelled = random.Random(0), [Answer() for _ in prompts], set()
+    for id, prompt in enumerate(prompts):
+        engine.add(Request(id, prompt, SamplingParams(**params)))
+    while engine.busy:
+        for output in engine.step():
+            answers[output.request_id].take(output)
+            if output.request_id % 5 == 4 and rng.random() < 0.05:
+                engine.cancel(output.request_id)
+                cancelled.add(output.request_id)
+    return answers, cancelled
+
+
 def assert_same_answers(answers, expected, tolerance=1e-3):
     """The same tokens, with logprobs that differ only by rounding."""
 

@@ -1,13 +1,12 @@
 """Pages leave a small device and come back, amid everything else that the scheduler does."""
 
-import random
 import threading
 import time
 from unittest.mock import Mock
 
 import pytest
 
-from tests.support.engine import Answer, random_prompt, run
+from tests.support.engine import Answer, random_prompt, run, run_and_cancel_some
 from tests.support.tiers import HIT, PARAMS, PROMPT, ask, page_files, saving
 from tests.support.tiny import HYBRID
 from whimbrel.core import progress
@@ -30,17 +29,9 @@ def test_amid_preemption_and_cancellation(tiny, tmp_path, monkeypatch, kind, lik
         alone = [run(engine, [prompt], **LONG)[0] for prompt in PROMPTS]
     flags |= {"max_total_tokens": 320, "max_num_batched_tokens": 50, "max_state_snapshots": 1}
     flags |= {"host_cache_size": "200k"} if like_a_gpu else {}
-    rng, answers, cancelled = random.Random(0), [Answer() for _ in PROMPTS * 3], set()
     with saving(tiny(kind), tmp_path / "tight", **flags) as engine:
         monkeypatch.setattr(engine.ops, "steps_ahead", int(like_a_gpu))
-        for id, prompt in enumerate(PROMPTS * 3):
-            engine.add(Request(id, prompt, SamplingParams(**LONG)))
-        while engine.busy:
-            for output in engine.step():
-                answers[output.request_id].take(output)
-                if output.request_id % 5 == 4 and rng.random() < 0.05:
-                    engine.cancel(output.request_id)
-                    cancelled.add(output.request_id)
+        answers, cancelled = run_and_cancel_some(engine, PROMPTS * 3, **LONG)
         assert engine.load().preemptions
         assert not any(group.pool.in_use for group in engine._scheduler.groups)
         (again,) = run(engine, PROMPTS[:1], **LONG)
