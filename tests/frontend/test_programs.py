@@ -30,6 +30,10 @@ def keep_busy():
     while not llm._engine.busy:
         time.sleep(0.01)
 
+def interrupt_unnoticed():
+    time.sleep(0.2)  # the main thread waits by now, and this signal does not wake it
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
 wanted = text()
 """
 
@@ -170,7 +174,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """,
     "is interrupted while a model loads": """
 def load_for_ever(*_):
-    os.kill(os.getpid(), signal.SIGINT)
+    interrupt_unnoticed()
     while True:
         time.sleep(0.01)
 sys.modules["whimbrel.engine.engine"].load = load_for_ever
@@ -178,6 +182,19 @@ try:
     LLM(sys.argv[1], device="cpu")
 except KeyboardInterrupt:
     assert threading.active_count() == 2 and text() == wanted
+""",
+    "is interrupted while it waits for a busy engine": """
+def hold():
+    interrupt_unnoticed()
+    released.wait()
+for call in text, llm.sleep, llm.close:
+    released = threading.Event()
+    llm._frontend.client._inbox.put(hold)
+    try:
+        call()
+        sys.exit("it ran to its end")
+    except KeyboardInterrupt:
+        released.set()
 """,
 }
 

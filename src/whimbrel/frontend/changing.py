@@ -9,6 +9,7 @@ from whimbrel.checkpoint.in_memory import take_tensor
 from whimbrel.core.changes import TAGS, Abandon, Change, Sleep, Status, Update, WakeUp
 from whimbrel.core.errors import CheckpointError, RequestError
 from whimbrel.frontend.client import EngineClient
+from whimbrel.frontend.waiting import result_of
 
 WeightSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -40,7 +41,7 @@ class Changer:
 
     def make(self, change: Change) -> None:
         with self._lock:
-            check_outcome(change, self._client.change(change).result())
+            check_outcome(change, result_of(self._client.change(change)))
 
     def update(self, source: WeightSource) -> None:
         if isinstance(source, str | os.PathLike):

@@ -8,8 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Self
 
 from whimbrel.frontend.job import Delta, Job
-
-_SIGNAL_SECONDS = 0.25  # a signal that the system gives to another thread does not end a wait
+from whimbrel.frontend.waiting import ROUND_SECONDS
 
 
 class Handle:
@@ -129,7 +128,7 @@ class Handle:
 
     def _sleep(self) -> None:
         with suppress(Empty):
-            self._wakeups.get(timeout=_SIGNAL_SECONDS)
+            self._wakeups.get(timeout=ROUND_SECONDS)
 
     def _sleep_async(self) -> Awaitable[None]:
         self._async_reader = self._async_reader or _AsyncReader()

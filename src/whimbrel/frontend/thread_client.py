@@ -19,12 +19,11 @@ from whimbrel.executor.grammar_protocol import Vocabulary
 from whimbrel.executor.loop import EngineLoop
 from whimbrel.executor.messages import Add, Cancel, MakeChange, Ready, ShareAdapter
 from whimbrel.executor.starting import AnyEngine, start_engine
+from whimbrel.frontend import waiting
 from whimbrel.frontend.client import EngineClient
 from whimbrel.frontend.processor import InputProcessor
 
 logger = logging.getLogger("whimbrel.engine")
-
-_POLL_SECONDS = 0.1  # how often a wait for another thread checks that it can still end
 
 
 class ThreadClient(EngineClient):
@@ -46,7 +45,7 @@ class ThreadClient(EngineClient):
         loaded: SimpleQueue[BaseException | None] = SimpleQueue()
         try:
             self._spawn(partial(self._load_and_serve, checkpoint, _current_gpu(), loaded))
-            error = loaded.get()
+            error = waiting.next_in(loaded)
         except BaseException:
             if thread := self._other_thread():
                 _interrupt(thread)  # or Ctrl-C would have to wait for the rest of the weights
@@ -59,7 +58,7 @@ class ThreadClient(EngineClient):
         self.stop("this LLM has been closed")
         self._inbox.put(None)
         if thread := self._other_thread():
-            thread.join()
+            waiting.join(thread)
 
     @contextmanager
     def paused(self) -> Iterator[AnyEngine]:
@@ -73,7 +72,7 @@ class ThreadClient(EngineClient):
         try:
             if thread := self._other_thread():
                 self._inbox.put(pause)
-                while thread.is_alive() and not arrived.wait(_POLL_SECONDS):
+                while thread.is_alive() and not arrived.wait(waiting.ROUND_SECONDS):
                     pass
             engine = self._engine
             self.check()
