@@ -118,6 +118,9 @@ class EngineSettings:
         "auto", "The keys of sparse attention's indexer. Default: fp8, or exact with float32."
     )
     attention_backend: AttentionBackend = _model("auto", "The attention kernels of a GPU.")
+    deterministic: bool = _model(
+        False, "On a GPU, give a request the same bits whatever runs beside it, as a CPU does."
+    )
     max_model_len: int | None = _memory(
         None, "The context limit, in tokens. Default: the model's, if memory allows.", largest=2**30
     )
