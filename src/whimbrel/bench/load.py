@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import uvloop
+
 from whimbrel.bench.client import Client, Pieces, ServerError, joined
 
 # Each is one token in any common vocabulary.
 _WORDS = "time year day man world life hand part place work week case point home water room"
+_PREEMPTIONS = re.compile(rb"^vllm:num_preemptions_total(?:{.*})? +(\d[\d.e+]*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,16 @@ class Stream:
     @property
     def gaps(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """When a request was sent, and its first and last tokens came, by `time.perf_counter()`."""
+
+    sent: float
+    first: float
+    last: float
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,40 @@ class LoadReport:
     output_tokens_per_second: float
     time_to_first_token_ms: Spread | None
     gap_between_tokens_ms: Spread | None
+
+
+@dataclass
+class ServerTarget:
+    """A server as the `Target` of a sweep."""
+
+    client: Client
+    model: str
+    prompt_tokens: int
+    max_tokens: int
+
+    def refusal(self, streams: int) -> None:
+        """The API does not tell a server's limits."""
+
+    def wave(self, streams: int) -> list[Timing]:
+        prompts = [fresh_prompt(self.prompt_tokens) for _ in range(streams)]
+
+        async def send_all() -> list[tuple[float, Pieces]]:
+            sends = (_send(self.client, self.model, each, self.max_tokens) for each in prompts)
+            return await asyncio.gather(*sends)
+
+        answers = [_read(*reply) for reply in uvloop.run(send_all())]
+        return [
+            Timing(each.sent, each.arrivals[0], each.arrivals[-1], each.usage["completion_tokens"])
+            for each in answers
+        ]
+
+    def preemptions(self) -> int | None:
+        """The count in `/metrics`, under the name that both vLLM and Whimbrel give it."""
+        try:
+            counts = _PREEMPTIONS.findall(joined(uvloop.run(self.client.send("/metrics"))))
+        except ServerError:
+            return None
+        return round(sum(map(float, counts))) if counts else None
 
 
 def fresh_prompt(words: int) -> str:
@@ -84,8 +132,8 @@ async def run_load(
         prompt_tokens=sum(stream.usage["prompt_tokens"] for stream in streams),
         output_tokens=output_tokens,
         output_tokens_per_second=output_tokens / seconds,
-        time_to_first_token_ms=_spread([stream.arrivals[0] - stream.sent for stream in streams]),
-        gap_between_tokens_ms=_spread([gap for stream in streams for gap in stream.gaps]),
+        time_to_first_token_ms=spread([stream.arrivals[0] - stream.sent for stream in streams]),
+        gap_between_tokens_ms=spread([gap for stream in streams for gap in stream.gaps]),
     )
 
 
@@ -131,7 +179,7 @@ def _chunks(pieces: Pieces) -> Iterator[tuple[float, dict[str, Any]]]:
                     raise ServerError(f"a chunk is not JSON: {line!r:.100}") from error
 
 
-def _spread(seconds: list[float]) -> Spread | None:
+def spread(seconds: list[float]) -> Spread | None:
     if not seconds:
         return None
     ranked = sorted(1000 * each for each in seconds)
