@@ -4,19 +4,23 @@ import platform
 import shutil
 import subprocess
 from argparse import ArgumentParser, Namespace
+from contextlib import closing
 
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.host import free_memory, usable_cores
+from whimbrel.core.settings import EngineSettings
 
-_PACKAGES = ("whimbrel", "numpy", "tokenizers", "llguidance", "torch", "triton")
+_LABEL_WIDTH = 17
+_PACKAGES = ("whimbrel", "numpy", "tokenizers", "llguidance", "torch", "triton", "torch_npu")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """This command takes none."""
+    meaning = "The device whose back end to describe, such as npu. Default: auto."
+    parser.add_argument("--device", default="auto", metavar="NAME", help=meaning)
 
 
 def run(args: Namespace) -> None:
-    """Show the instruction set, threads, memory, GPUs, fallbacks and versions."""
+    """Show the instruction set, threads, memory, GPUs, back end, fallbacks and versions."""
     from whimbrel.backends.cpu import instruction_set, instruction_sets
 
     rows = {
@@ -24,12 +28,12 @@ def run(args: Namespace) -> None:
         "threads": str(usable_cores()),
         "free memory": f"{free_memory() / 2**30:.1f} GiB",
         "GPUs": "; ".join(_gpus()) or "none",
-        "fallbacks": _fallbacks(),
+        **_backend(args.device),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
     }
     for name, value in (rows | {name: _version(name) for name in _PACKAGES}).items():
-        print(f"{name + ':':<17}{value}")
+        print(f"{name + ':':<{_LABEL_WIDTH}}{value}")
 
 
 def _gpus() -> list[str]:
@@ -44,15 +48,30 @@ def _gpus() -> list[str]:
     return listed.stdout.splitlines()
 
 
-def _fallbacks() -> str:
-    """The op families that the GPU's back end runs in plain PyTorch. The CPU's has none."""
-    from whimbrel.loader.device import count_gpus, gpu_fallbacks
+def _backend(device: str) -> dict[str, str]:
+    """The back end that `device` gets, and the ops that it leaves to plain PyTorch."""
+    from whimbrel.backends.cpu import CpuBackend
+    from whimbrel.loader.device import count_gpus, open_device
 
+    # `auto` would pass over a GPU that cannot be used, and here the reason is wanted.
+    settings = EngineSettings(device="cuda" if device == "auto" and count_gpus() else device)
     try:
-        names = gpu_fallbacks() if count_gpus() else []
+        ops = open_device(settings)
     except (SettingsError, RuntimeError) as error:  # such as a GPU whose memory is all taken
-        return f"unknown, since the GPU cannot be used: {str(error).splitlines()[0]}"
-    return f"plain PyTorch runs {', '.join(names)} on the GPU" if names else "none"
+        if device != "auto":
+            raise
+        reason = f"unknown, since the GPU cannot be used: {str(error).splitlines()[0]}"
+        return {"back end": CpuBackend.name, "fallbacks": reason}
+    with closing(ops):
+        where = "GPU" if ops.name == "cuda" else ops.name.upper()
+        names = ", ".join(ops.fallbacks)
+        rows = {
+            "back end": f"{ops.name} ({ops.description})",
+            "fallbacks": f"plain PyTorch runs {names} on the {where}" if names else "none",
+        }
+        if cases := getattr(ops, "partial_fallbacks", None):  # which depend on the model
+            rows["and also for"] = f"\n{'':<{_LABEL_WIDTH}}".join(cases)
+        return rows
 
 
 def _version(package: str) -> str:

@@ -22,7 +22,8 @@ IndexerDType = Literal["auto", "fp8", "mxfp4"]
 AttentionBackend = Literal["auto", "triton", "flashinfer"]
 LoadFormat = Literal["auto", "dummy"]
 
-_DEVICES = "auto", "cpu", "cuda", "reference", "torch:DEVICE"
+_ACCELERATORS = "npu", "xpu", "mps"  # PyTorch's names for them, which may take an index
+_DEVICES = "auto", "cpu", "cuda", *_ACCELERATORS, "reference", "torch:DEVICE"
 CACHE_SIZE = 16 * 2**30  # bytes
 WEIGHT_CACHE_SIZE = 32 * 2**30
 SAVE_SECONDS = 60  # the most that an engine which is closing takes to save its prefix cache
@@ -99,7 +100,7 @@ class EngineSettings:
     """
 
     device: str = _model(
-        "auto", "auto, cpu, cuda, torch:DEVICE (plain PyTorch) or reference (NumPy)."
+        "auto", "auto, cpu, cuda, npu, xpu, mps, torch:DEVICE (plain PyTorch) or reference (NumPy)."
     )
     dtype: DType = _model("auto", "float32 is the exact, slower mode.")
     quantization: Quantization | None = _model(
@@ -339,9 +340,11 @@ class EngineSettings:
 
     @property
     def torch_device(self) -> str:
-        """The DEVICE of `torch:DEVICE`. Empty for any other `device`."""
-        kind, _, name = str(self.device).partition(":")
-        return name if kind == "torch" and isinstance(self.device, str) else ""
+        """PyTorch's name for the device, if the PyTorch back end runs it, and otherwise empty."""
+        if not isinstance(self.device, str):
+            return ""
+        kind, _, name = self.device.partition(":")
+        return self.device if kind in _ACCELERATORS else name if kind == "torch" else ""
 
     def check_combinations(
         self,
@@ -423,6 +426,9 @@ class EngineSettings:
             ),
             f"tp runs its ranks on device cpu or cuda, not {self.device}": (
                 self.tp > 1 and self.torch_device
+            ),
+            f"deterministic runs on device cpu or cuda, not {self.device}": (
+                self.deterministic and self.torch_device
             ),
             f"gpu_memory_utilization is for device cuda: on {self.device}, give "
             "kv_cache_memory_bytes": (

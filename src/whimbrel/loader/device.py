@@ -2,6 +2,8 @@
 
 import ctypes
 import logging
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -14,6 +16,7 @@ from whimbrel.ops.backend import Backend
 
 if TYPE_CHECKING:
     from whimbrel.backends.cuda import CudaBackend
+    from whimbrel.backends.pytorch import TorchBackend
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +34,8 @@ def open_backend(settings: EngineSettings, checkpoint: Checkpoint, local_rank: i
 
     `local_rank` counts the ranks of this host, which take the GPUs in turn.
     """
-    ops = _open(settings, checkpoint, local_rank)
+    activations = partial(_activation_dtype, settings, checkpoint)
+    ops = _open(settings, weight_dtype(settings, checkpoint), activations, local_rank)
     settings.check_dtype(ops.dtype.name)
     if ops.fallbacks:
         names = ", ".join(ops.fallbacks)
@@ -65,19 +69,20 @@ def memory_at_most(settings: EngineSettings) -> Memory | None:
     return None if needs_gpu else Memory(host.free_memory(), "is free (CPU)", is_gpu=False)
 
 
-def gpu_fallbacks() -> list[str]:
-    """The op families for which the CUDA back end runs plain PyTorch on this machine's GPU."""
-    return _open_gpu(EngineSettings(device="cuda"), "bfloat16", 0).fallbacks
+def open_device(settings: EngineSettings) -> Backend:
+    """Open the back end that `settings` ask for with no model, to describe it."""
+    return _open(settings, "bfloat16", lambda: "bfloat16", 0)
 
 
-def _open(settings: EngineSettings, checkpoint: Checkpoint, local_rank: int) -> Backend:
-    dtype = weight_dtype(settings, checkpoint)
+def _open(
+    settings: EngineSettings, dtype: str, activation_dtype: Callable[[], str], local_rank: int
+) -> Backend:
     if settings.torch_device:
-        return _open_torch(settings, _activation_dtype(settings, checkpoint))
+        return _open_torch(settings, activation_dtype())
     if settings.device == "cuda" or settings.cpu_experts or settings.attention_backend != "auto":
-        return _open_gpu(settings, _activation_dtype(settings, checkpoint), local_rank)
+        return _open_gpu(settings, activation_dtype(), local_rank)
     if settings.device == "auto" and count_gpus():
-        gpu_dtype = _activation_dtype(settings, checkpoint)
+        gpu_dtype = activation_dtype()
         try:
             return _open_gpu(settings, gpu_dtype, local_rank)
         except SettingsError as error:
@@ -113,7 +118,28 @@ def _open_torch(settings: EngineSettings, dtype: str) -> Backend:
         raise SettingsError(
             f"device {settings.device} needs the package {error.name}: pip install torch"
         ) from error
-    return TorchBackend(dtype, settings.torch_device, settings.threads)
+    except RuntimeError as error:  # PyTorch imports its installed extensions, such as torch_npu
+        cause = _first_line(error.__cause__ or error)
+        raise SettingsError(f"PyTorch cannot load its extension for a device: {cause}") from error
+    kind = _npu_backend() if settings.device.startswith("npu") else TorchBackend
+    return kind(dtype, settings.torch_device, settings.threads)
+
+
+def _npu_backend() -> "type[TorchBackend]":
+    if not find_spec("torch_npu"):
+        raise SettingsError("device npu needs the package torch_npu: pip install torch-npu")
+    try:
+        from whimbrel.backends.npu import NpuBackend
+    except (ImportError, OSError, RuntimeError) as error:
+        raise SettingsError(
+            f"torch_npu cannot be loaded: {_first_line(error)}. It needs Ascend's CANN toolkit, "
+            "and the CPU build of PyTorch in its own version"
+        ) from error
+    return NpuBackend
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:

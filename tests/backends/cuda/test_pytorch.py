@@ -1,5 +1,6 @@
 """Plain PyTorch on a GPU: as a back end, and as families that the CUDA back end falls back on."""
 
+from argparse import Namespace
 from functools import partial
 
 import pytest
@@ -64,5 +65,5 @@ def test_speculation_with_fallbacks(with_fallbacks, tmp_path):
 
 def test_info_lists_fallbacks(with_fallbacks, monkeypatch, capsys):
     monkeypatch.setattr("whimbrel.loader.device.count_gpus", lambda: 1)
-    info.run(None)
+    info.run(Namespace(device="auto"))
     assert f"plain PyTorch runs {', '.join(FALLBACKS)} on the GPU" in capsys.readouterr().out

@@ -28,6 +28,9 @@ def test_a_device_that_cannot_be_used_gets_one_line(folder, name):
     ("flags", "message"),
     [
         *(({"device": each}, "must be one of .*torch:DEVICE") for each in ("torch", "torch:", 0)),
+        ({"device": "npu", "tp": 2}, "tp .* cpu or cuda, not npu"),
+        ({"device": "xpu:1", "deterministic": True}, "deterministic .* not xpu:1"),
+        ({"device": "mps", "gpu_memory_utilization": 0.5}, "on mps, give kv_cache_memory_bytes"),
         ({"device": "torch:cpu", "tp": 2}, "tp .* cpu or cuda, not torch:cpu"),
         ({"device": "torch:cuda", "cpu_experts": True}, "cpu_experts .* not torch:cuda"),
         ({"device": "torch:cuda", "attention_backend": "triton"}, "attention_backend .* not torch"),

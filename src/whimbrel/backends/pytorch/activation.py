@@ -13,6 +13,11 @@ class TorchActivation(TorchOps, ActivationOps):
         g, u = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
         return (g * torch.sigmoid(g * (slope + cubic * g * g)) * (u + shift)).to(gate.dtype)
 
+    def gate_halves(self, x: Tensor, activation: Activation) -> Tensor:
+        """Apply `gate` to the two halves of the last axis."""
+        gate, up = x.chunk(2, dim=-1)
+        return self.gate(gate, up, activation)
+
     def multiply(self, gate: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
         return ((gate.float().sigmoid() if sigmoid else gate.float()) * x).to(x.dtype)
 

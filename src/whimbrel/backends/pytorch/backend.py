@@ -44,16 +44,17 @@ class TorchBackend(Backend):
     free_rows = 32  # launching the ops takes most of a small step
 
     def __init__(self, dtype: DTypeLike, device: str, threads: int | None = None) -> None:
-        self.dtype, self.device = np.dtype(dtype), _usable_device(device)
+        self.dtype, self.device = np.dtype(dtype), usable_device(device)
         self.description = self.hardware = f"PyTorch {torch.__version__} on {self.device}"
         if threads:
             torch.set_num_threads(threads)
-        context = TorchContext(self.device, torch_type(dtype), self.page_size)
-        linear = TorchLinear(context)
+        context = self.context = TorchContext(self.device, torch_type(dtype), self.page_size)
+        activation = self._activation(context)
+        linear = TorchLinear(context, activation)
         super().__init__(
             tensor=TorchTensor(context),
             norm=TorchNorm(context),
-            activation=TorchActivation(context),
+            activation=activation,
             linear=linear,
             lora=TorchLora(context),
             attention=TorchAttention(context),
@@ -65,6 +66,10 @@ class TorchBackend(Backend):
             sampling=TorchSampling(context),
             speculation=TorchSpeculation(context),
         )
+
+    def _activation(self, context: TorchContext) -> TorchActivation:
+        """Make the family that products apply their gates with."""
+        return TorchActivation(context)
 
     @property
     def fallbacks(self) -> list[str]:
@@ -129,7 +134,7 @@ class TorchBackend(Backend):
         return requests
 
 
-def _usable_device(name: str) -> torch.device:
+def usable_device(name: str) -> torch.device:
     """Look up a device by name, and check that it can compute and report its free memory."""
     try:
         probe = torch.ones(1, device=name)

@@ -1,6 +1,7 @@
 """GEMMs and embeddings in PyTorch. Quantised rows are dequantised anew for each GEMM."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,7 +15,10 @@ from whimbrel.ops.linear import LinearOps
 from whimbrel.ops.weights import Weight
 
 
+@dataclass
 class TorchLinear(TorchOps, LinearOps):
+    activation: TorchActivation
+
     def pack(
         self,
         parts: Sequence[Weight],
@@ -49,8 +53,7 @@ class TorchLinear(TorchOps, LinearOps):
         return out
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
-        gate, up = self.linear(x, weight).chunk(2, dim=1)
-        return TorchActivation(self.context).gate(gate, up, activation)
+        return self.activation.gate_halves(self.linear(x, weight), activation)
 
     def logits(
         self, x: Tensor, weight: Matrix, scale: float = 1.0, soft_cap: float | None = None

@@ -56,7 +56,10 @@ class TorchMoe(TorchOps, MoeOps):
         activation: MlpActivation,
         shared: Tensor | None = None,
     ) -> Tensor:
-        linear, out = TorchLinear(self.context), x.new_empty(len(x), down[0].rows)
+        linear, out = (
+            TorchLinear(self.context, TorchActivation(self.context)),
+            x.new_empty(len(x), down[0].rows),
+        )
 
         def work(x: Tensor, shared: Tensor | None, out: Tensor) -> None:
             terms = weights.new_zeros(*ids.shape, out.shape[1])
