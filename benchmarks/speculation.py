@@ -2,12 +2,13 @@
 
     python benchmarks/speculation.py [CASE ...] [--head FOLDER]
 
-The eagle case needs a head for SmolLM2-135M from examples/train_eagle3.py.
+The head case needs a head for SmolLM2-135M, from examples/train_eagle3.py or train_dflash.py.
 """
 
 import argparse
 import random
 from collections.abc import Callable
+from pathlib import Path
 
 from cpu import MODELS
 
@@ -97,10 +98,11 @@ def load(model: str, form: str = "int4", **flags: object) -> LLM:
     return LLM(MODELS[model], device="cpu", quantization=form, max_total_tokens=8192, **flags)
 
 
-def eagle(head: str, form: str) -> None:
+def trained_head(head: str, form: str) -> None:
     chain = {"speculative_steps": 4, "speculative_adaptive": False}
     tree = chain | {"speculative_topk": 4, "speculative_tokens": 16}
-    title = f"135M {form}, EAGLE-3"
+    is_dflash = "dflash" in Path(head, "config.json").read_text()
+    title = f"135M {form}, {'DFlash' if is_dflash else 'EAGLE-3'}"
     with load("135m", form) as plain:
         for name, flags in ("chain of 4", chain), ("tree of 16", tree), ("adaptive", {}):
             with load("135m", form, speculative=head, **flags) as fast:
@@ -112,13 +114,15 @@ def eagle(head: str, form: str) -> None:
 
 
 def main() -> None:
-    cases = ["draft", "ngram", "useless", "crowd", "eagle"]
+    cases = ["draft", "ngram", "useless", "crowd", "head"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--head")
     options = parser.parse_args()
+    if "head" in options.cases and not options.head:
+        parser.error("the head case needs --head")
     wanted = options.cases or cases[: None if options.head else -1]
     for drafter, own, works in (
         (MODELS["135m"], "draft", chats(CHATS, 64)),
@@ -129,8 +133,8 @@ def main() -> None:
             with load("1.7b") as plain, load("1.7b", speculative=drafter) as fast:
                 for case in chosen:
                     compare(f"1.7B, {drafter.rpartition('/')[2]}: {case}", plain, fast, every[case])
-    for form in ("int8", "int4") if "eagle" in wanted else ():  # the head learns from the first
-        eagle(options.head, form)
+    for form in ("int8", "int4") if "head" in wanted else ():  # the head learns from the first
+        trained_head(options.head, form)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.support.drafts import RandomHead
+from tests.support.drafts import RandomHead, random_head
 from tests.support.engine import assert_same_answers, open_engine, random_prompt, run
 from tests.support.quantized import SCHEMES, WITH_HEAD_AND_ROUTER, quantized_checkpoint
 from tests.support.ranks import OVERLAP, check_layout
@@ -80,6 +80,8 @@ def test_experts_that_get_nothing(tmp_path):
         ("mtp", LAYOUTS[4]),
         ("eagle3", LAYOUTS[0]),
         pytest.param("eagle3", LAYOUTS[3], marks=slow),
+        pytest.param("dflash", LAYOUTS[0], marks=slow),
+        pytest.param("dflash", LAYOUTS[4], marks=slow),
         pytest.param("mtp", LAYOUTS[1], marks=slow),
         pytest.param("mtp", LAYOUTS[3], marks=slow),
         pytest.param("itself", LAYOUTS[5], marks=slow),
@@ -94,7 +96,7 @@ def test_speculation(tmp_path, drafter, layout):
         RandomHead(target, "mtp").save_into(tmp_path)
     elif drafter != "ngram":
         own = drafter == "itself"
-        drafter = str(tmp_path) if own else RandomHead(target, drafter).save(tmp_path / "head")
+        drafter = str(tmp_path) if own else random_head(target, drafter).save(tmp_path / "head")
     flags = FLAGS | {"speculative": drafter, "speculative_adaptive": False}
     if drafter != "ngram":
         flags |= {"speculative_steps": 3, "speculative_topk": 2, "speculative_tokens": 7}

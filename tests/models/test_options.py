@@ -11,7 +11,7 @@ from tests.support.engine import random_prompt
 from tests.support.tiny import FAMILIES, SIZES, oracle_logprobs, tiny_model
 from whimbrel.core.errors import CheckpointError
 from whimbrel.models import read_config
-from whimbrel.models.drafts.eagle import HeadConfig
+from whimbrel.models.drafts.eagle import EagleConfig
 
 COMMON = {field.name for field in fields(transformers.PreTrainedConfig)}
 
@@ -77,7 +77,9 @@ def test_a_key_of_the_makers_or_of_another_family(family, key, neutral, other):
 
 
 def test_an_eagle_head_may_carry_its_targets_keys():
-    assert HeadConfig.of(config_of("llama", swiglu_limit=7.0)) == HeadConfig.of(config_of("llama"))
+    assert EagleConfig.of(config_of("llama", swiglu_limit=7.0)) == EagleConfig.of(
+        config_of("llama")
+    )
 
 
 def test_the_indexer_pairs_values_as_the_config_says():

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support import quantized
-from tests.support.drafts import RandomHead
+from tests.support.drafts import RandomBlockHead, RandomHead
 from tests.support.rollouts import PROMPT, answer, check_updates, fresh, open_llm
 from tests.support.tiny import FAMILIES, edit_config, rounded, save
 from tests.support.vision import SCORED, VISION_FAMILIES, asking, picture
@@ -230,6 +230,13 @@ def test_mtp_layers_outlast_a_sleep_and_a_trainer_that_has_none(trained, tmp_pat
     pair = trained("deepseek_v3")
     RandomHead(pair.old, "mtp").save_into(save(pair.old, tmp_path))
     check_updates(pair._replace(old_folder=tmp_path), speculative="mtp")
+
+
+@pytest.mark.slow
+def test_a_block_drafter_outlasts_a_sleep_and_an_update(trained, tmp_path):
+    pair = trained(num_hidden_layers=3)
+    head = RandomBlockHead(pair.old).save(tmp_path / "head")
+    check_updates(pair, speculative=head)
 
 
 def test_what_does_not_fit_changes_nothing(trained, tmp_path):

@@ -1,6 +1,6 @@
 """A wrongly wired draft changes no answer, so its draft tokens are compared with an oracle's."""
 
-import importlib.util
+import importlib
 import pickle
 import zipfile
 
@@ -74,11 +74,10 @@ def test_an_mtp_layer_that_cannot_be_read(tmp_path, changes, message):
 
 
 @pytest.mark.slow
-def test_a_distilled_head_is_accepted(tmp_path, request):
-    spec = importlib.util.spec_from_file_location(
-        "example", request.config.rootpath / "examples/train_eagle3.py"
-    )
-    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_a_distilled_head_is_accepted(tmp_path, request, monkeypatch, kind):
+    monkeypatch.syspath_prepend(request.config.rootpath / "examples")
+    example = importlib.import_module(f"train_{kind}")
     save(target := tiny_model("llama", num_hidden_layers=4), tmp_path)
     prompts, params = (
         [random_prompt(4, seed) for seed in range(310)],

@@ -6,6 +6,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from tests.support.tiny import edit_config, randomized, save
 
@@ -138,6 +139,73 @@ class RandomHead(nn.Module):
             torch.save(tensors, folder / "pytorch_model.bin")
         (folder / "config.json").write_text(json.dumps(config))
         return str(folder)
+
+
+class RandomBlockHead(nn.Module):
+    """A DFlash drafter of two layers. `rules` give each its window, and whether it is causal."""
+
+    MASK, TAPS = 201, (2, 1)  # the latter as layers' inputs
+
+    def __init__(self, target, rules=((None, False),) * 2, ids=None, from_anchor=False, **sizes):
+        super().__init__()
+        self.targets, self.rules, self.ids, self.from_anchor = [target], rules, ids, from_anchor
+        width = target.config.hidden_size
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+        sizes |= {"vocab_size": target.config.vocab_size, "hidden_size": width}
+        self.config = config = qwen3.Qwen3Config(intermediate_size=64, num_hidden_layers=2, **sizes)
+        config._attn_implementation = "sdpa"
+        self.layers = nn.ModuleList(qwen3.Qwen3DecoderLayer(config, index) for index in range(2))
+        self.fc = nn.Linear(len(self.TAPS) * width, width, bias=False)
+        self.hidden_norm, self.norm = (qwen3.Qwen3RMSNorm(width) for _ in range(2))
+        if ids is not None:
+            self.embed_tokens = nn.Embedding(config.vocab_size, width)
+            self.lm_head = nn.Linear(width, len(ids), bias=False)
+        randomized(self)
+
+    @torch.no_grad()
+    def logits(self, tokens, count):
+        """Of the `count` tokens after `tokens`."""
+        (target,), known = self.targets, len(tokens) - 1
+        states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+        context = self.hidden_norm(self.fc(torch.cat([states[tap] for tap in self.TAPS], -1)))
+        embed = getattr(self, "embed_tokens", target.model.embed_tokens)
+        x = embed(torch.tensor([tokens[-1:] + [self.MASK] * (count - self.from_anchor)]))
+        places = torch.arange(known + x.shape[1])
+        angles = qwen3.Qwen3RotaryEmbedding(self.config)(x, places[None])
+        back = places[:, None] - places
+        for layer, (window, causal) in zip(self.layers, self.rules, strict=True):
+            sees = (back.abs() < (window or len(places))) & ((back >= 0) | (not causal))
+            both = torch.cat([context, layer.input_layernorm(x)], 1)
+            x = x + layer.self_attn(both, angles, sees[None, None])[0][:, known:]
+            x = x + layer.mlp(layer.post_attention_layernorm(x))
+        return getattr(self, "lm_head", target.lm_head)(self.norm(x[0, -count:]))
+
+    def draft_tokens(self, tokens, count):
+        best = self.logits(tokens, count).argmax(-1)
+        return (best if self.ids is None else self.ids[best]).tolist()
+
+    def save(self, folder, **keys):
+        """With `ids`, in the layout of `speculators`. `keys` go where that or the other nests."""
+        folder.mkdir()
+        tensors, layer = self.state_dict(), self.config.to_dict()
+        config = {"architectures": ["DFlashDraftModel"], "block_size": 6}
+        if self.ids is None:
+            own = {"mask_token_id": self.MASK, "target_layer_ids": [tap - 1 for tap in self.TAPS]}
+            layers = self.targets[0].config.num_hidden_layers
+            config = layer | config | {"dflash_config": own | keys, "num_target_layers": layers}
+        else:
+            config |= {"speculators_model_type": "dflash", "transformer_layer_config": layer | keys}
+            config |= {"mask_token_id": self.MASK, "aux_hidden_state_layer_ids": self.TAPS}
+            config |= {"draft_vocab_size": len(self.ids), "sample_from_anchor": self.from_anchor}
+            tensors["d2t"] = self.ids - torch.arange(len(self.ids))
+            tensors["t2d"] = torch.isin(torch.arange(self.config.vocab_size), self.ids)
+        save_file(tensors, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+        return str(folder)
+
+
+def random_head(target, kind):
+    return RandomBlockHead(target) if kind == "dflash" else RandomHead(target, kind)
 
 
 def unloadable(model, folder):

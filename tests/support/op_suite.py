@@ -389,7 +389,7 @@ def drafted_tree(ops, shape):
     tree, frontiers, k = new_tree(ops, 3, shape), [], shape.topk
     vocabulary = ints(ops, 3 * np.arange(99))
     for level in range(shape.steps):
-        rows = 3 * (k if level else 1)
+        rows = 3 * (k if level % 2 else 1)  # at level 2, all nodes get the same children
         ids = np.random.default_rng(level).random((rows, 99)).argsort()[:, :k]
         logprobs = (2 * numbers(level, rows, k) - 1).round() / 2 + 0  # with ties, and some above 0
         logprobs[0, -1] = np.nan

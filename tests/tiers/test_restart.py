@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from tests.support import toy
 from tests.support.adapters import adapted, answer, logprobs
-from tests.support.drafts import RandomHead
+from tests.support.drafts import random_head
 from tests.support.engine import random_prompt, run
 from tests.support.gpu import HALF, open_gpu
 from tests.support.serving import PATIENCE, children, serving, serving_several, until
@@ -52,12 +52,14 @@ def test_ranks_use_only_the_pages_that_all_have(tiny, tmp_path, layout):
     assert again == cold and again.cached_tokens < HIT
 
 
-@pytest.mark.parametrize(("kind", "draft"), [("llama", "llama"), (HYBRID, HYBRID), ("llama", None)])
+@pytest.mark.parametrize(
+    ("kind", "draft"),
+    [("llama", "llama"), (HYBRID, HYBRID), ("llama", "eagle"), (HYBRID, "dflash")],
+)
 def test_a_draft_catches_up_on_restored_pages(tiny, tmp_path, kind, draft):
     """The model drafts for itself, or a head reads its features. Either drafts as it did cold."""
-    if draft is None:
-        RandomHead(tiny_model(kind), "eagle").save(tmp_path / "head")
-    flags = {"speculative": tiny(draft) if draft else tmp_path / "head", "max_total_tokens": 192}
+    head = draft != kind and random_head(tiny_model(kind), draft).save(tmp_path / "head")
+    flags = {"speculative": head or tiny(draft), "max_total_tokens": 192}
     flags |= {"speculative_adaptive": False, "max_state_snapshots": 1}
     with saving(tiny(kind), tmp_path, **flags) as engine:
         answers, accepted = [], []

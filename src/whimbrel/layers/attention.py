@@ -118,7 +118,7 @@ class Attention:
         parts = [_projection(scope, name, own[name], inputs, shape) for name in names]
         if shape.output_gate:
             parts.append(_projection(scope, "gate", queries, inputs, shape))
-        self._qkv = Projections(scope, parts)
+        self._qkv = self._pack(scope, parts)
         self._group, value_dim = scope.ranks.replica, shape.value_dim or shape.head_dim
         sizes = shape.hidden, shape.heads * value_dim, widen(queries, value_dim)
         output = scope.find("o_proj", "out_proj")
@@ -156,6 +156,10 @@ class Attention:
         """Attend from another layer's queries `[tokens, heads, head_dim]` → the same."""
         return self._mix(q, self._cache.view(batch))
 
+    def _pack(self, scope: Scope, parts: list[Weight]) -> Projections:
+        """Pack the projections that `__call__` applies."""
+        return Projections(scope, parts)
+
     def _mix(self, q: Tensor, batch: Batch) -> Tensor:
         """Attend to the cache: `[tokens, heads, head_dim]` → the same."""
         ops, storage, scale = self._ops, self._cache.storage, self._shape.scale
@@ -183,10 +187,8 @@ class Attention:
             parts[:2] = map(ops.norm.rms_norm, parts, self._norms)
         elif self._shape.norm_spans_heads:
             parts[:2] = map(self._norm_over_ranks, parts, self._norms)
-        q, k, v = (
-            ops.view(part, (part.shape[0], heads, self._shape.head_dim))
-            for part, heads in zip(parts, self._heads, strict=True)
-        )
+        dim = self._shape.head_dim
+        q, k, v = (ops.view(part, (part.shape[0], part.shape[1] // dim, dim)) for part in parts)
         storage, scales = self._cache.storage, self._variant.scales
         return ops.attention.rope_store(q, k, v, self._rotary, storage, batch, scales)
 

@@ -46,6 +46,8 @@ class HostSpeculation(SpeculationOps):
     ) -> None:
         k, first = tree.shape.topk, tree.shape.first_draft_token(level)
         new, sources = slice(first, tree.shape.first_draft_token(level + 1)), k if level else 1
+        if len(ids) < len(tree.rows) * sources:
+            ids, logprobs = ids.repeat(sources, axis=0), logprobs.repeat(sources, axis=0)
         tokens = ids if vocabulary is None else vocabulary[ids]
         tree.tokens[:, new] = tokens.reshape(-1, sources * k)
         for r, choices in enumerate(logprobs.reshape(-1, sources, k).tolist()):

@@ -70,8 +70,9 @@ class SpeculationOps(ABC):
     ) -> None:
         """Add a level of draft tokens `[rows, topk]`, and make the best ones the new frontier.
 
-        They are children of the root at level 0, and of the frontier after that. `vocabulary` maps
-        the draft's ids to the model's. The earlier draft token wins a tie.
+        They are children of the root at level 0, and of the frontier after that: each node's in a
+        row of its own, or the same for all in one row a request. `vocabulary` maps the draft's ids
+        to the model's. The earlier draft token wins a tie.
         """
 
     @abstractmethod

@@ -234,6 +234,7 @@ def speculation(ops):
         paged_batch(ops, [(9, 8)] * 2),
     )
     trees.grow(tree, 1, tree.frontier, tree.scores, tree.rows)
+    trees.grow(tree, 1, batch.tokens.view(8, 2), tree.scores, None)
     trees.place_frontier(tree, batch)
     trees.place_nodes(tree, batch, tree.req_indices)
     trees.walk(tree, 0, batch, tree.rows, 2)

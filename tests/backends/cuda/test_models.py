@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.drafts import RandomHead, first_draft_tokens
+from tests.support.drafts import first_draft_tokens, random_head
 from tests.support.engine import (
     assert_engine_matches,
     assert_same_answers,
@@ -224,18 +224,22 @@ def test_a_hybrid_speculates_over_a_page_border_and_resumes_there(tmp_path, cons
     assert 1 < engine.load().accept_length < 3
 
 
-@needs_gpu
-def test_an_eagle_head(tmp_path):
-    head = RandomHead(target := tiny_model("llama", num_hidden_layers=3), "eagle3")
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [on_gpu("eagle3"), "dflash"])
+def test_a_head(tmp_path, kind):
+    sizes = {} if HAS_GPU else {"intermediate_size": 32, "num_key_value_heads": 1}
+    head = random_head(target := tiny_model("llama", num_hidden_layers=3, **sizes), kind)
     flags = {
         "speculative": head.save(tmp_path / "head"),
         "speculative_topk": 1,
         "speculative_steps": 3,
+        "dtype": "float32",
     }
     engine = open_engine(
         save(target, tmp_path), device="cuda", speculative_adaptive=False, **flags, **SMALL
     )
-    (answer,) = run(engine, [prompt := random_prompt(70)], max_tokens=9, temperature=0)
+    prompt, count = (random_prompt(70), 9) if HAS_GPU else (random_prompt(6), 4)
+    (answer,) = run(engine, [prompt], max_tokens=count, temperature=0)
     assert first_draft_tokens(engine) == head.draft_tokens(prompt + answer.tokens[:-1], 3)
 
 

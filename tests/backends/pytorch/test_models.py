@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.support import trained
-from tests.support.drafts import RandomHead, first_draft_tokens
+from tests.support.drafts import first_draft_tokens, random_head
 from tests.support.engine import (
     assert_engine_matches,
     assert_matches,
@@ -100,8 +100,9 @@ def test_speculation_changes_no_answer(start, tmp_path, family, topk, params):
     assert engine.load().accept_length > 1.1
 
 
-def test_an_eagle_head(start, tmp_path):
-    head = RandomHead(target := tiny_model("llama", num_hidden_layers=3), "eagle3")
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_a_head(start, tmp_path, kind):
+    head = random_head(target := tiny_model("llama", num_hidden_layers=3), kind)
     flags = {"speculative_topk": 1, "speculative_steps": 3, "speculative_adaptive": False}
     engine = start(save(target, tmp_path), speculative=head.save(tmp_path / "head"), **flags)
     (answer,) = run(engine, [prompt := random_prompt(70)], max_tokens=9, temperature=0)

@@ -32,7 +32,8 @@ class CudaSpeculation(SpeculationOps):
             tree.tokens, tree.scores, tree.parents,
             tree.frontier, tree.frontier_masks, tree.frontier_rows,
             ids.stride(0), shape.first_draft_token(level), shape.draft_tokens,
-            k, k if level else 0, level + 1 < shape.steps, max(power_of_two(k * k), 2), num_warps=1,
+            k, k if level else 0, len(ids) == len(tree.rows), level + 1 < shape.steps,
+            max(power_of_two(k * k), 2), num_warps=1,
         )  # fmt: skip
 
     def place_frontier(self, tree: Tree, batch: Batch) -> None:
@@ -98,17 +99,18 @@ def _hide(positions, mask, inside):
 def grow(
     ids, logprobs, vocabulary, tokens, scores, parents, frontier, frontier_masks, frontier_rows,
     stride, first, draft_tokens,
-    K: tl.constexpr, SOURCES: tl.constexpr, MOVES: tl.constexpr, BLOCK: tl.constexpr,
-    SM: tl.constexpr,
+    K: tl.constexpr, SOURCES: tl.constexpr, ONE_ROW: tl.constexpr, MOVES: tl.constexpr,
+    BLOCK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Add one level to the tree. `SOURCES` is 0 for the level below the root, and else `K`."""
     pdl.wait(SM)
     r, i = tl.program_id(0), tl.arange(0, BLOCK)
     rows, inside = r * max(SOURCES, 1) + i // K, i < max(SOURCES, 1) * K
-    token = tl.load(ids + rows * stride + i % K, inside, 0)
+    given = (r if ONE_ROW else rows) * stride + i % K
+    token = tl.load(ids + given, inside, 0)
     if vocabulary is not None:
         token = tl.load(vocabulary + token)
-    score = tl.load(logprobs + rows * stride + i % K, inside, 0.0)
+    score = tl.load(logprobs + given, inside, 0.0)
     score = tl.where(score == score, tl.minimum(score, 0.0), -float("inf"))
     parent, mask, back = i * 0 - 1, i * 0, i * 0 + 1
     if SOURCES:

@@ -17,6 +17,8 @@ class TorchSpeculation(TorchOps, SpeculationOps):
         shape, k, requests = tree.shape, tree.shape.topk, len(tree.rows)
         new = slice(shape.first_draft_token(level), shape.first_draft_token(level + 1))
         sources = k if level else 1  # the frontier, or the root
+        if len(ids) < requests * sources:
+            ids, logprobs = (each.repeat_interleave(sources, dim=0) for each in (ids, logprobs))
         tokens = ids if vocabulary is None else vocabulary[ids]
         # No child may outrank its parent, whatever a broken draft computes.
         scores = logprobs.clamp(max=0).masked_fill(logprobs.isnan(), -torch.inf)

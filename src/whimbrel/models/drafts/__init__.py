@@ -1,4 +1,4 @@
-"""Draft models for speculative decoding: MTP layers, EAGLE heads and smaller models."""
+"""Draft models for speculative decoding: MTP layers, heads of two kinds, and smaller models."""
 
 import json
 from collections.abc import Callable
@@ -15,8 +15,9 @@ from whimbrel.layers.scope import Scope
 from whimbrel.models import find_model, read_config
 from whimbrel.models.base import ModelConfig
 from whimbrel.models.decoder import DecoderConfig
-from whimbrel.models.drafts import eagle
+from whimbrel.models.drafts import dflash, eagle
 from whimbrel.models.drafts.base import Draft, SmallerModel
+from whimbrel.models.drafts.head import HeadConfig
 from whimbrel.models.drafts.mtp import load_mtp
 
 __all__ = ["Draft", "check_draft", "load_draft"]
@@ -34,12 +35,14 @@ def check_draft(name: str, source: Source) -> tuple[Checkpoint, Callable[[Scope]
     except CheckpointError as error:
         raise CheckpointError(f"the draft {name}: {error}") from error
     checkpoint.rename(config.tensor_name)
-    return checkpoint, config.build_least if isinstance(config, eagle.HeadConfig) else config.build
+    return checkpoint, config.build_least if isinstance(config, HeadConfig) else config.build
 
 
 def _read_config(checkpoint: Checkpoint) -> ModelConfig:
+    if dflash.recognize(checkpoint):
+        return dflash.DFlashConfig.of(checkpoint.config)
     if isinstance(checkpoint, FolderCheckpoint) and eagle.may_be_head(checkpoint.config):
-        return eagle.HeadConfig.of(checkpoint.config)
+        return eagle.EagleConfig.of(checkpoint.config)
     if find_model(checkpoint.config).has_encoder:
         raise CheckpointError("a model with an encoder cannot draft")
     return read_config(checkpoint.config)
@@ -56,9 +59,9 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
         own = replace(scope, checkpoint=checkpoint, kv_cache_dtype="auto", ranks=Ranks())
         own = replace(own, journal=Journal())  # since its modules have the names of the model's
         with checked_loading(checkpoint, scope.ranks.world):
-            if head := eagle.recognize(checkpoint):
+            if head := dflash.recognize(checkpoint) or eagle.recognize(checkpoint):
                 if not isinstance(config, DecoderConfig):
-                    raise CheckpointError("this model's residual streams fit no EAGLE head")
+                    raise CheckpointError("this model's residual streams fit no such head")
                 return head(config, own)
             return _load_smaller(config, scope.checkpoint, own)
     except CheckpointError as error:

@@ -10,6 +10,8 @@ from whimbrel.layers.scope import Cache, Scope
 from whimbrel.models import Model
 from whimbrel.models.base import ModelConfig
 from whimbrel.models.drafts import Draft, load_draft
+from whimbrel.models.drafts.dflash import DFlash
+from whimbrel.ops.attention import MASK_BITS
 from whimbrel.ops.speculation import TreeShape
 from whimbrel.runner.speculation.neural import FeatureKeeper
 
@@ -76,6 +78,9 @@ def _checked_shape(settings: EngineSettings, draft: Draft | None, scope: Scope) 
 def _usual_shape(settings: EngineSettings, draft: Draft | None, scope: Scope) -> TreeShape:
     if draft is None:
         return _NGRAM
+    if isinstance(draft, DFlash):  # a whole block is too deep for a tree
+        deepest = _TREE.steps if (settings.speculative_topk or 1) > 1 else MASK_BITS
+        return _CHAIN._replace(steps=min(draft.steps, deepest))
     rows_are_cheap = draft.width and scope.ops.free_rows >= 4 * _TREE.nodes
     topk = settings.speculative_topk or (
         _TREE.topk if rows_are_cheap and not _has_state(scope) else 1

@@ -4,7 +4,7 @@ The draft's cache shares the model's page tables, and is filled only in steps th
 Plain steps therefore cost nothing more, apart from keeping the features that a head reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -77,7 +77,7 @@ class NeuralDrafter(Drafter):
         self._filled = np.zeros(capacity.groups[0].pages, np.int16)
         rows = capacity.max_num_seqs * shape.topk, draft.width
         self._carried = ops.zeros(rows, ops.activation_dtype)  # between levels
-        self._zeros = ops.zeros(rows[:1], "int32")
+        self._zeros = ops.zeros((capacity.max_num_seqs * shape.tail,), "int32")
         # Now, so that a draft that the back end cannot run is refused at the start.
         self._graphs.run(self._graphs.pad(Chunks(), 1), self._extend)
 
@@ -108,26 +108,30 @@ class NeuralDrafter(Drafter):
         return True
 
     def draft(self, chunks: Chunks, tree: Tree) -> None:
+        self._run_latest(chunks, len(tree.rows), partial(self._level, tree, 0), (0, tree.shape))
+        ends, topk = self._ends(chunks), tree.shape.topk
+        for level in range(1, tree.shape.steps):
+            offset = (level - 1) * topk
+            starts, tokens = [end + offset for end in ends], [0] * (topk * len(ends))
+            rows = Chunks.uniform(chunks.req_indices, starts, tokens)
+            padded = self._graphs.pad(rows, len(tree.rows), offset)
+            self._graphs.replay(padded, partial(self._level, tree, level), (level, tree.shape))
+
+    def _run_latest(
+        self, chunks: Chunks, size: int, work: Callable[[Inputs], object], key: Hashable
+    ) -> None:
+        """Replay `work` on the rows that `prepare` has left, as many for each request."""
         req_indices, ends, width = chunks.req_indices, self._ends(chunks), self._widest
         requests = list(zip(req_indices, ends, strict=True))
         if len(chunks) * width > self._ops.free_rows:  # else one recording serves all widths
             width = max(end - self._done[req_index] for req_index, end in requests)
-
-        def run_level(level: int, starts: list[int], tokens: list[int], offset: int = 0) -> None:
-            rows = Chunks.uniform(req_indices, starts, tokens)
-            padded = self._graphs.pad(rows, len(tree.rows), offset)
-            self._graphs.replay(padded, partial(self._level, tree, level), (level, tree.shape))
-
         tokens = []
         for req_index, end in requests:
             tokens += self._tokens(req_index, end - width, end)
-        run_level(0, [end - width for end in ends], tokens)
+        rows = Chunks.uniform(req_indices, [end - width for end in ends], tokens)
+        self._graphs.replay(self._graphs.pad(rows, size), work, key)
         for req_index, end in requests:
             self._advance(req_index, end)
-        topk = tree.shape.topk
-        for level in range(1, tree.shape.steps):
-            offset = (level - 1) * topk
-            run_level(level, [end + offset for end in ends], [0] * (topk * len(ends)), offset)
 
     def _ends(self, chunks: Chunks) -> list[int]:
         """The rows that each request's draft cache must hold before it can draft."""
@@ -161,10 +165,11 @@ class NeuralDrafter(Drafter):
             self._filled[pages[whole]] = max(self._filled[pages[whole]], rest)
 
     def _extend(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        batch, kept = inputs.batch, self._features
-        return self._draft(
-            batch, kept and self._ops.tensor.take_rows(_as_rows(self._ops, kept), batch.slots)
-        )
+        return self._draft(inputs.batch, self._features_of(inputs.batch))
+
+    def _features_of(self, batch: Batch) -> Tensor | None:
+        kept = self._features
+        return kept and self._ops.tensor.take_rows(_as_rows(self._ops, kept), batch.slots)
 
     def _level(self, tree: Tree, level: int, inputs: Inputs) -> None:
         ops, shape = self._ops, tree.shape
@@ -183,10 +188,14 @@ class NeuralDrafter(Drafter):
         self._grow(tree, level, hidden)
 
     def _grow(self, tree: Tree, level: int, hidden: Tensor) -> None:
-        ops, logits = self._ops, self._draft.logits(hidden)
+        ids, logprobs = self._likeliest(hidden, tree.shape.topk)
+        self._ops.speculation.grow(tree, level, ids, logprobs, self._draft.vocabulary)
+
+    def _likeliest(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The draft's ids and logprobs `[rows, count]`."""
         zeros = self._zeros[: hidden.shape[0]]  # the op scores one given token too
-        ids, logprobs, _ = ops.sampling.logprobs(logits, zeros, tree.shape.topk)
-        ops.speculation.grow(tree, level, ids[:, 1:], logprobs[:, 1:], self._draft.vocabulary)
+        ids, logprobs, _ = self._ops.sampling.logprobs(self._draft.logits(hidden), zeros, count)
+        return ids[:, 1:], logprobs[:, 1:]
 
 
 def _as_rows(ops: Backend, cache: Cache) -> Tensor:

@@ -14,6 +14,7 @@ _LARGEST_DEBT = 60  # plain steps; a stall that costs more puts off the next tri
 _REFRESH = 64  # cycles, after which a plain step is timed again
 _STALE = 512  # steps, after which a depth that has not run since is worth timing again
 _DRAFT_COST = 0.1  # of a step of the model: what a level is assumed to cost until it is timed
+_BLOCK_COST = 0.2  # the same for a whole block
 # A cycle costs at least this much more than a plain step. If it seems not to, the machine was
 # busier when the plain steps were timed.
 _LEAST_COST = 0.08
@@ -22,8 +23,10 @@ _LEAST_COST = 0.08
 class Policy:
     """Estimates the tokens a second that each depth would give, and takes the best."""
 
-    def __init__(self, shapes: Sequence[TreeShape], free_rows: int) -> None:
-        """`shapes` has one tree for each depth from 1."""
+    def __init__(self, shapes: Sequence[TreeShape], free_rows: int, one_pass: bool = False) -> None:
+        """`shapes` has one tree for each depth from 1. With `one_pass`, a pass drafts any depth."""
+        depths = range(1, len(shapes) + 1)
+        self._draft_costs = [0, *(_BLOCK_COST if one_pass else _DRAFT_COST * n for n in depths)]
         self._nodes, self._free_rows = [1, *(shape.nodes for shape in shapes)], free_rows
         self._trials, self._hits = [0.0] * len(shapes), [0.0] * len(shapes)
         self._times: dict[int, dict[int, deque[float]]] = defaultdict(dict)  # by size and depth
@@ -87,7 +90,7 @@ class Policy:
         if 0 not in timed:
             return []
         work = [self._free_rows + requests * nodes for nodes in self._nodes]
-        drafted = [rows / work[0] - 1 + _DRAFT_COST * depth for depth, rows in enumerate(work)]
+        drafted = [rows / work[0] - 1 + self._draft_costs[n] for n, rows in enumerate(work)]
         costs, correction = [1.0], 1.0
         for depth in range(1, len(work)):
             if depth in timed:

@@ -14,6 +14,7 @@ import numpy as np
 
 from whimbrel.core.cache import CacheKind
 from whimbrel.core.step import Chunks, StepPlan, StepResult
+from whimbrel.models.drafts.dflash import DFlash
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.speculation import Tree, TreeShape
 from whimbrel.ops.tensor import Array, Tensor
@@ -21,6 +22,7 @@ from whimbrel.ops.tree import new_tree
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.runner import Runner
 from whimbrel.runner.scores import assign_logprobs, score
+from whimbrel.runner.speculation.block import BlockDrafter
 from whimbrel.runner.speculation.drafter import Drafter, NgramDrafter
 from whimbrel.runner.speculation.hybrid import HybridDrafter
 from whimbrel.runner.speculation.loading import Speculation
@@ -49,20 +51,15 @@ class Speculator:
         self._runner, self._graphs, self._ops = runner, runner.graphs, runner.graphs.ops
         self._caches, full = speculation.caches, speculation.shape
         self._shapes = [_shallower(full, depth) for depth in range(1, full.steps + 1)]
-        self._policy = Policy(self._shapes, self._ops.free_rows) if adaptive else None
+        one_pass = isinstance(speculation.draft, DFlash)
+        self._policy = Policy(self._shapes, self._ops.free_rows, one_pass) if adaptive else None
         self._misses = self._pause = 0
         self._trees: dict[tuple[int, TreeShape], Tree] = {}
         requests = self._graphs.capacity.max_num_seqs
         self._zeros = self._ops.zeros((requests,), np.int32)
         self._has_state = "state" in runner.page_tables
         self._cut_parents = self._ops.zeros((requests * full.nodes,), np.int32)
-        self._drafter: Drafter = NgramDrafter(self._ops)
-        if speculation.draft and speculation.draft_has_state:
-            self._drafter = HybridDrafter(speculation.draft, self._graphs, runner.state_pages, full)
-        elif speculation.draft:
-            self._drafter = NeuralDrafter(
-                speculation.draft, speculation.features, self._graphs, full
-            )
+        self._drafter = _new_drafter(speculation, runner)
 
     def choose(self, requests: int) -> TreeShape | None:
         """The best tree for the next step of so many requests, or `None` for a plain step."""
@@ -214,6 +211,17 @@ class Speculator:
             rows = ops.tensor.take_rows(logits, ops.upload(index[visited]))
             assign_logprobs(score(ops, rows, ops.upload(tokens[visited]), top)(), plan, result)
         return result
+
+
+def _new_drafter(speculation: Speculation, runner: Runner) -> Drafter:
+    draft, graphs, shape = speculation.draft, runner.graphs, speculation.shape
+    if draft is None:
+        return NgramDrafter(graphs.ops)
+    if isinstance(draft, DFlash):
+        return BlockDrafter(draft, speculation.features, graphs, shape)
+    if speculation.draft_has_state:
+        return HybridDrafter(draft, graphs, runner.state_pages, shape)
+    return NeuralDrafter(draft, speculation.features, graphs, shape)
 
 
 def _shallower(full: TreeShape, depth: int) -> TreeShape:
