@@ -18,7 +18,7 @@ Keywords = dict[str, Any]
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmMgG]?)")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _STORED_FORMATS = ("awq", "gptq", "modelopt", "compressed-tensors", "mxfp4", "auto-round", "gguf")
-_DRAFT_METHODS = (None, "draft_model", "eagle", "eagle3")
+_DRAFT_METHODS = (None, "draft_model", "eagle", "eagle3", "dflash")
 _FILES_DECIDE = "the checkpoint's files decide"
 
 
