@@ -11,6 +11,7 @@ from whimbrel.backends.pytorch.arrays import torch_type
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.tensor import ReferenceTensor
 from whimbrel.core.settings import EngineSettings
+from whimbrel.distributed.communicator import NcclCommunicator
 from whimbrel.distributed.ranks import Place, Rows
 from whimbrel.distributed.rendezvous import Rendezvous
 from whimbrel.distributed.wiring import connect_ranks
@@ -61,6 +62,25 @@ def test_each_row_gets_the_sum_of_its_experts(counts, groups, top_k):
         own = x[:, ranks.replica.place.span(64, 24)]
         assert torch.equal(ranks.replica.join(own, 64, 24), x)
         ranks.least(0)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(rank, range(4)))
+
+
+@pytest.mark.parametrize("kind", ["gloo", "deterministic nccl"])
+def test_a_sum_has_the_same_bits_in_a_tensor_of_any_size(kind):
+    """Gloo's own collectives stand in for NCCL's."""
+    store, terms = dist.HashStore(), torch.randn(4, 600, 33, generator=torch.manual_seed(0))
+    expected = terms[0] + terms[1] + terms[2] + terms[3]
+
+    def rank(at):
+        comm = Rendezvous(store, Place(at, 4), Place(at, 4)).gloo("world", Place(at, 4))
+        summing = comm if kind == "gloo" else NcclCommunicator(comm._backend, deterministic=True)
+        for rows in 1, 7, 599:
+            summing.all_reduce(total := terms[at, :rows].clone())
+            assert torch.equal(total, expected[:rows])
+        assert torch.equal(summing.reduce_scatter(terms[at]), expected.chunk(4)[at])
+        comm.all_gather(total)  # so that none leaves early
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(rank, range(4)))

@@ -1,5 +1,6 @@
 """The GPU back end on whatever there is: a GPU, or else Triton's interpreter."""
 
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -68,11 +69,12 @@ def _mend_interpreter():
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
 
 
-def open_gpu(dtype, attention_backend="auto", host=None):
+def open_gpu(dtype, attention_backend="auto", host=None, deterministic=False):
     if HAS_GPU:
-        return CudaBackend(dtype, attention_backend, host=host)
+        gpu = replace(Gpu.current(), deterministic=deterministic)
+        return CudaBackend(dtype, attention_backend, gpu, host)
     _mend_interpreter()
-    gpu = Gpu("Triton's interpreter", torch.device("cpu"), 0, 4, 2**30, 2**16)
+    gpu = Gpu("Triton's interpreter", torch.device("cpu"), 0, 4, 2**30, 2**16, deterministic)
     return HostOnlyBackend(dtype, attention_backend, gpu, host)
 
 

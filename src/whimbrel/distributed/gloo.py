@@ -12,9 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whimbrel.distributed.communicator import Communicator
-
-_SMALL = 2**16  # bytes whose sending takes less time than a round exchange
+from whimbrel.distributed.communicator import SMALL_BYTES, Communicator
 
 Wait = Callable[[], object]
 
@@ -32,11 +30,11 @@ class _Peer:
         self._inbox = self._post()
 
     def send(self, x: Tensor) -> Wait:
-        tag = next(self._sent[x.nbytes <= _SMALL]) % 2**30
+        tag = next(self._sent[x.nbytes <= SMALL_BYTES]) % 2**30
         return partial(self._backend.send([x], self._rank, tag).wait, self._timeout)
 
     def receive(self, x: Tensor) -> Wait:
-        if x.nbytes > _SMALL:
+        if x.nbytes > SMALL_BYTES:
             return self._receive(x, small=False)
         (memory, wait), self._inbox = self._inbox, self._post()
 
@@ -48,7 +46,7 @@ class _Peer:
         return take
 
     def _post(self) -> tuple[Tensor, Wait]:
-        memory = self._spares.pop() if self._spares else torch.empty(_SMALL, dtype=torch.uint8)
+        memory = self._spares.pop() if self._spares else torch.empty(SMALL_BYTES, dtype=torch.uint8)
         return memory, self._receive(memory, small=True)
 
     def _receive(self, x: Tensor, *, small: bool) -> Wait:
@@ -70,11 +68,8 @@ class GlooCommunicator(Communicator):
             own, theirs = x.cpu().contiguous(), self._spare(x)
             self._swap([own] * 2, [theirs] * 2)()
             x += theirs.to(x.device)
-        elif x.nbytes <= _SMALL:
-            x.copy_(self.all_gather(x[None]).sum(0, dtype=x.dtype))
         else:
-            flat = torch.nn.functional.pad(x.flatten(), (0, -x.numel() % self.size))
-            x.copy_(self.all_gather(self.reduce_scatter(flat))[: x.numel()].view_as(x))
+            super().all_reduce(x)
 
     def broadcast(self, x: Tensor) -> None:
         staged, none = x.cpu(), [torch.empty(0)] * self.size
@@ -89,11 +84,6 @@ class GlooCommunicator(Communicator):
         blocks = out.unbind()
         self._swap([blocks[self.rank].copy_(x)] * self.size, blocks)()
         return out.flatten(0, 1).to(x.device)
-
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        each = [len(x) // self.size] * self.size
-        terms = self.all_to_all(x, each, each)()
-        return terms.view(self.size, each[0], *x.shape[1:]).sum(0, dtype=x.dtype)
 
     def all_to_all(
         self, x: Tensor, sent: Sequence[int], received: Sequence[int]

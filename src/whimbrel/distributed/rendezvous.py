@@ -108,13 +108,14 @@ class Rendezvous:
             gloo(dist.PrefixStore(name, self.store), *place, options), timeout or _FOREVER
         )
 
-    def nccl(self, name: str, place: Place) -> NcclCommunicator:
+    def nccl(self, name: str, place: Place, *, deterministic: bool) -> NcclCommunicator:
         if not self.spans_hosts:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = _START_TIMEOUT
-        comm = NcclCommunicator(nccl(dist.PrefixStore(name, self.store), *place, options))
+        backend = nccl(dist.PrefixStore(name, self.store), *place, options)
+        comm = NcclCommunicator(backend, deterministic=deterministic)
         # NCCL connects on first use, which must not be in a graph.
         words = torch.zeros(place.size, device="cuda")
         comm.all_reduce(words)

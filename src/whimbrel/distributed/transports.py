@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from whimbrel.core.cache import RESERVED_PAGE
-from whimbrel.distributed.communicator import Communicator
+from whimbrel.distributed.communicator import Communicator, sum_in_order
 from whimbrel.distributed.group import ProcessGroup, as_torch
 from whimbrel.distributed.ranks import Compute, Place, Rows, Shared, Transport
 from whimbrel.ops.batch import Batch
@@ -181,7 +181,7 @@ class _Exchange:
         terms = self._waits.pop()()
         total: torch.Tensor
         if self._order is None:
-            total = terms.unflatten(0, (self._comm.size, self._rows)).sum(0, dtype=torch.float32)
+            total = sum_in_order(terms.unflatten(0, (self._comm.size, self._rows)))
         else:
             total = terms.new_zeros(self._rows, terms.shape[1], dtype=torch.float32)
             blocks = self._order.split(self._sent), terms.float().split(self._sent)

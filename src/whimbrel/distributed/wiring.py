@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -29,7 +30,8 @@ def connect_ranks(
     crowded = hosts.all_gather(torch.tensor([neighbours])).max() > 1
     if on_gpu and crowded:
         logger.warning("ranks share a GPU, so their tensors go through the host, which is slow")
-    connect = rendezvous.nccl if on_gpu and not crowded else rendezvous.gloo
+    nccl = partial(rendezvous.nccl, deterministic=settings.deterministic)
+    connect = nccl if on_gpu and not crowded else rendezvous.gloo
 
     def join(name: str, place: Place, hosts: GlooCommunicator) -> ProcessGroup:
         if isinstance(ops, CpuBackend) and not rendezvous.spans_hosts:

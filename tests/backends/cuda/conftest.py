@@ -21,7 +21,8 @@ def half():
 @pytest.fixture
 def interpreter_as_gpu(monkeypatch):
     def open_interpreter(settings, dtype, _):
-        return open_gpu(dtype, host=CpuBackend(dtype) if settings.cpu_experts else None)
+        host = CpuBackend(dtype) if settings.cpu_experts else None
+        return open_gpu(dtype, settings.attention_backend, host, settings.deterministic)
 
     if not HAS_GPU:
         monkeypatch.setattr("whimbrel.loader.device._open_gpu", open_interpreter)

@@ -50,7 +50,7 @@ from whimbrel.runner.sampling_states import SamplingStates
 SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 
 
-def open_compiler(name, dtype="bfloat16"):
+def open_compiler(name, dtype="bfloat16", deterministic=False):
     """A back end, and the list that gets each kernel that it compiles."""
     sm = int(name[3:]) if name.startswith("sm_") else 0
     target = GPUTarget("cuda", sm, 32) if sm else GPUTarget("hip", name, 64)
@@ -71,7 +71,7 @@ def open_compiler(name, dtype="bfloat16"):
             assert needed <= self.shared_memory, f"{binary.name} needs {needed} bytes: {options}"
 
     gpu = CompilingGpu(name, torch.device("cpu"), sm, 132, 2**36, SHARED_KIB[name] * 1024)
-    return HostOnlyBackend(dtype, gpu=gpu), compiled
+    return HostOnlyBackend(dtype, gpu=replace(gpu, deterministic=deterministic)), compiled
 
 
 def products(ops, formats, token_counts, columns=2048):
@@ -272,6 +272,22 @@ def _no_wait(sums, SM: tl.constexpr):
     return sums
 
 
+def assert_no_hazards(compiled):
+    binaries = {binary.hash: binary for binary in compiled}.values()
+    hazards = [found[0] for found in map(find_hazards, binaries) if found]
+    assert not hazards, "\n".join(hazards)
+
+
+def the_deterministic_tiles():
+    """Those of Hopper. Other GPUs take tiles that they have without the flag too."""
+    ops, compiled = open_compiler("sm_90", deterministic=True)
+    products(ops, ["dense", "fp8-block"], [1, 64])
+    ops.linear.logits(normal(ops, 128, 64)[0], ops.linear.pack([random_weight("dense", 2**15, 64)]))
+    experts(ops, ["dense", "int4"])
+    attention(ops, [128, 256])
+    assert_no_hazards(compiled)
+
+
 def main(name):
     ops, compiled = open_compiler(name)
     products(ops, BASIC, [1, 16, 32, 256])
@@ -294,9 +310,8 @@ def main(name):
     speculation(ops)
     if name == "sm_90":
         every_tile(ops, [*BASIC, "fp8-channel"])
-        binaries = {binary.hash: binary for binary in compiled}.values()
-        hazards = [found[0] for found in map(find_hazards, binaries) if found]
-        assert not hazards, "\n".join(hazards)
+        assert_no_hazards(compiled)
+        the_deterministic_tiles()
         if triton.__version__.startswith("3.6."):  # the version that is known to make that race
             the_search_finds_a_race(ops, compiled)
     missed = (launchable() | HOPPER_ONLY) - {binary.name for binary in compiled}

@@ -29,15 +29,19 @@ class Trial(NamedTuple):
     slack: float = 1.0  # a factor on the tolerance
 
 
-def border_sizes(case, most, gpu=H100, dtype="bfloat16"):
-    """1, `most`, and each pair of neighbouring sizes that launch differently."""
+def border_sizes(case, most, gpu=H100, dtype="bfloat16", describe=lambda *launch: launch):
+    """1, `most`, and each pair of neighbouring sizes that launch differently.
+
+    `describe` picks what counts from a kernel's name, its constants, and whether it is split.
+    """
     launches = []
 
     class NotingGpu(Gpu):
         def _run(self, kernel, grid, *arguments, **options):
             named = dict(zip(kernel.arg_names, arguments, strict=False))
             constants = [value for name, value in named.items() if name.isupper()]
-            launches.append((kernel.fn.__name__, constants, options, named.get("splits", 1) > 1))
+            is_split = named.get("splits", 1) > 1
+            launches.append(describe(kernel.fn.__name__, (constants, options), is_split))
 
     facts = {field.name: getattr(gpu, field.name) for field in fields(gpu)}
     trial = case(HostOnlyBackend(dtype, gpu=NotingGpu(**facts | {"device": H100.device})))

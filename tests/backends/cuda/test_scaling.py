@@ -64,7 +64,7 @@ def test_nccl_in_graphs_at_world_size_one(tmp_path, form):
     checkpoint, settings = open_checkpoint(str(tmp_path)), EngineSettings(**FLAGS)
     ops, rendezvous = open_backend(settings, checkpoint), Rendezvous.open(1)
     interleaver = Interleaver()
-    comm = rendezvous.nccl("world", rendezvous.world)
+    comm = rendezvous.nccl("world", rendezvous.world, deterministic=False)
     world = ProcessGroup(ops, comm, rendezvous.gloo("hosts", rendezvous.world))
     mlp = Transport(world) if form == "all-reduce" else Gather(world, comm)
     experts = AllToAll(world, comm, 1, interleaver.pause) if form == "all-to-all" else mlp

@@ -83,7 +83,8 @@ def test_the_sweeps_reach_every_rule(monkeypatch):
     swept += [cases.attention(cases.prompts, *HEADS[name]) for name in ("SmolLM2-135M", "gpt-oss")]
     swept += [cases.latent_attention(16), cases.index_logits(32, paged=True)]
     swept += [cases.recurrence(cases.prompts, *MIXERS["Qwen3.5-27B"])]
-    for gpu, case in itertools.product([H100, replace(H100, sm=80)], swept):
+    gpus = [replace(H100, sm=sm, deterministic=same) for sm in (80, 90) for same in (False, True)]
+    for gpu, case in itertools.product(gpus, swept):
         trial = case(HostOnlyBackend("bfloat16", gpu=gpu))
         for size in sizes:
             trial(size).run()

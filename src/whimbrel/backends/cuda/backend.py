@@ -65,7 +65,7 @@ class CudaBackend(Backend):
         """If there is a `host`, it holds and runs the routed experts."""
         gpu = gpu or Gpu.current()
         self.dtype, self.gpu, self._host = np.dtype(dtype), gpu, host
-        self.description = self.hardware = gpu.name
+        self.description = self.hardware = gpu.name + ", deterministic" * gpu.deterministic
         self._last_graph: torch.cuda.CUDAGraph | None = None
         self._pieces: list[Callable[[], object]] | None = None  # of the recording being made
         self._graph_bytes = min(_SPARE_BYTES, gpu.memory // 32)

@@ -48,14 +48,21 @@ _HOPPER = {"int4", "int8", "fp8", "mxfp4"}  # the formats that Hopper's GEMM rea
 _QUANTISED = _HOPPER | {"int4-16", "table4", "nvfp4"}
 _ALL = _QUANTISED | {"dense"}
 _TMA: Set[Trait] = {"wgmma", "aligned", "aligned_scales"}
+_SAME: Set[Trait] = {"deterministic"}
 _FP8_GEMV: Set[Trait] = {"wgmma", "aligned", "group_64"}
 _INT4_GEMV: Set[Trait] = {"wgmma", "paired"}
 
-# The first rule that applies is taken. Each op's comment says what its rows are.
+# The first rule that applies is taken. Each op's comment says what its rows are. The rules for the
+# same bits in any batch come first, and take any number of rows.
 # fmt: off
 TABLE: dict[Op, tuple[Rule, ...]] = {
     # Tokens. For many, cuBLAS is faster even if the weights must first be expanded for it.
     "linear": (
+        Rule({"fp8"}, {*_SAME, *_TMA, "group_128"}, _rows(), "hopper_gemm",
+             partial(tuning.unsplit_hopper_tile, fp8_inputs=True)),
+        Rule(_HOPPER | {"dense"}, {*_SAME, *_TMA}, _rows(), "hopper_gemm",
+             tuning.unsplit_hopper_tile),
+        Rule(_ALL, _SAME, _rows(), "gemm", tuning.fixed_gemm_tile),
         Rule({"dense"}, _NONE, _rows(1, 1), "gemv", tuning.gemv_tile),
         Rule({"fp8"}, _FP8_GEMV, _rows(1, 1), "hopper_gemv", tuning.hopper_gemv_tile),
         Rule({"int4"}, _INT4_GEMV, _rows(1, 1), "hopper_gemv", tuning.hopper_gemv_tile),
@@ -69,17 +76,24 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
     ),
     # Tokens for each expert, on average.
     "experts": (
+        Rule({"fp8"}, {*_SAME, *_TMA, "in_order", "group_128"}, _rows(), "hopper_gemm",
+             partial(tuning.hopper_expert_tile, fp8_inputs=True)),
+        Rule(_HOPPER, {*_SAME, *_TMA, "in_order"}, _rows(), "hopper_gemm",
+             tuning.hopper_expert_tile),
+        Rule({"dense"}, {*_SAME, *_TMA}, _rows(), "hopper_gemm", tuning.hopper_expert_tile),
+        Rule(_ALL, _SAME, _rows(), "gemm", tuning.fixed_gemm_tile),
         Rule({"dense"}, _NONE, _rows(1, 1), "gemv", tuning.gemv_tile),
         Rule({"fp8"}, _FP8_GEMV, _rows(1, 1), "hopper_gemv", tuning.hopper_gemv_tile),
         Rule({"int4"}, {*_INT4_GEMV, "in_order"}, _rows(1, 1), "hopper_gemv",
              tuning.hopper_gemv_tile),
         Rule({"fp8"}, {*_TMA, "in_order", "group_128"}, _rows(5), "hopper_gemm",
-             tuning.hopper_fp8_expert_tile),
+             partial(tuning.hopper_expert_tile, fp8_inputs=True)),
         Rule(_HOPPER, {*_TMA, "in_order"}, _rows(65), "hopper_gemm", tuning.hopper_expert_tile),
         Rule(_ALL, _NONE, _rows(), "gemm", tuning.expert_tile),
     ),
     # The most new tokens of a request. A few fill Triton's tiles better, which span several heads.
     "attention": (
+        Rule(_NONE, _SAME, _rows(), "prefill", tuning.fixed_attention_tile),
         Rule(_NONE, _NONE, _rows(0, FEW_QUERIES), "decode"),
         Rule(_NONE, {"flashinfer"}, _rows(), "flashinfer"),
         Rule(_NONE, {"wgmma", "specialised"}, _rows(64), "hopper_prefill"),
@@ -92,6 +106,7 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
     ),
     # One request's new tokens. For many, expanding its keys takes fewer operations.
     "mla_prompt": (
+        Rule(_NONE, _SAME, _rows(), "absorbed"),
         Rule(_NONE, _NONE, _rows(256), "expanded"),
         Rule(_NONE, _NONE, _rows(), "absorbed"),
     ),
@@ -103,6 +118,7 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
     ),
     # The most new tokens of a request. The chunked form rounds its operands to 16 bits.
     "recurrence": (
+        Rule(_NONE, _SAME, _rows(), "stepwise_scan"),
         Rule(_NONE, {"half", "wgmma", "specialised"}, _rows(FEW_QUERIES + 1), "hopper_scan",
              tuning.chunked_tile),
         Rule(_NONE, {"half"}, _rows(FEW_QUERIES + 1), "chunked_scan", tuning.chunked_tile),

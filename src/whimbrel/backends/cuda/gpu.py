@@ -12,6 +12,7 @@ Feature = Literal[
     "pdl",  # programmatic dependent launch: a kernel may start before the last one ends
     "wgmma",  # Hopper's asynchronous matrix instructions, and the TMA copies that feed them
     "large_shared_memory",  # about 227 KiB for a block, twice that of a desktop's GPU
+    "deterministic",
 ]
 
 _OLDEST = 80  # Ampere
@@ -28,6 +29,7 @@ class Gpu:
     processors: int
     memory: int  # bytes
     shared_memory: int  # the bytes that one block may use
+    deterministic: bool = False  # whether a row's bits must not depend on the other rows
 
     @classmethod
     def current(cls, index: int | None = None) -> Self:
@@ -55,6 +57,7 @@ class Gpu:
             "pdl": self.sm >= 90,
             "wgmma": self.sm == 90,
             "large_shared_memory": self.shared_memory > 200 * 1024,
+            "deterministic": self.deterministic,
         }
         return frozenset(feature for feature in has if has[feature])
 
@@ -71,7 +74,8 @@ class Gpu:
         if 0 not in grid:
             if "pdl" in self.features:
                 options["launch_pdl"] = True
-            options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns if nothing is said
+            # The compiler may fuse a multiplication and an addition in one tile but not in another.
+            options.setdefault("enable_fp_fusion", not self.deterministic)
             self._run(kernel, grid, *arguments, SM=self.sm, **options)
 
     def _run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:

@@ -19,6 +19,7 @@ from whimbrel.ops.activation import Activation
 from whimbrel.ops.lora import LoraOps, LoraStack
 
 _TILE_TOKENS = 32  # and the most that go one by one; at 64, Triton would use wgmma
+_SPLIT_TOKENS = 1024  # the most for which `shrink` splits its columns
 _TILE_RANK_BYTES = 1024  # with more for a token, a tile outgrows a desktop GPU's shared memory
 
 
@@ -59,11 +60,18 @@ class CudaLora(LoraOps):
             stack.up.shape[2], columns, out.stride(0), float(scale), tile,
         )  # fmt: skip
 
+    def _size(self, x: Tensor) -> int:
+        """The number of tokens that tiles and splits are chosen for."""
+        return _SPLIT_TOKENS if self.gpu.deterministic else len(x)
+
     def _shrink(self, x: Tensor, stack: LoraStack, slots: Tensor, scale: float) -> Tensor:
         """The inner values, as float32 partial sums `[splits, tokens, parts, ranks]`."""
-        (tokens, columns), tile = x.shape, _tile(stack, len(x))
+        (tokens, columns), size = x.shape, self._size(x)
+        tile = _tile(stack, size)
         # More splits fill the GPU sooner, but every block of `expand` has to add them up.
-        most = max((512 if tile.tokens == 1 else 128 if tokens <= 1024 else 0) // tile.ranks, 1)
+        most = max(
+            (512 if tile.tokens == 1 else 128 if size <= _SPLIT_TOKENS else 0) // tile.ranks, 1
+        )
         steps = blocks(blocks(columns, tile.width), most)
         splits = blocks(columns, steps * tile.width)
         inner = self.gpu.empty(splits, tokens, tile.parts, tile.ranks)
@@ -83,7 +91,7 @@ class CudaLora(LoraOps):
         out: Tensor,
         activation: Activation | None,
     ) -> None:
-        tokens, tile, widths = len(base), _tile(stack, len(base)), stack.widths
+        tokens, tile, widths = len(base), _tile(stack, self._size(base)), stack.widths
         if tile.tokens > 1:
             tile = tile._replace(width=max(tile.width // 2, 16))
         grid = _groups(tokens, tile), blocks(max(widths), tile.width)

@@ -98,6 +98,11 @@ def gemm_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
     return tile._replace(splits=splits)
 
 
+def fixed_gemm_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    """One tile for any number of tokens, since Triton chooses a sum's order by the tile."""
+    return expert_tile(gpu, weight, 64, size)
+
+
 def _few_int4_tokens(gpu: Gpu, weight: Matrix, height: int) -> Tile:
     """The int4 tile for up to 32 tokens. Dequantising takes the time, and wide steps hide it."""
     if height == 32 and weight.rows > 128 * gpu.processors:
@@ -122,22 +127,29 @@ def hopper_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int, fp8_inputs: bo
     return tile._replace(splits=max(min(resident // left, best, 8), 1) if left else 1)
 
 
-def hopper_expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
-    return _hopper_tile(gpu, weight, 128)
+def unsplit_hopper_tile(
+    gpu: Gpu, weight: Matrix, tokens: int, size: int, fp8_inputs: bool = False
+) -> Tile:
+    """A tile that takes all columns. Each such tile adds them in the same order."""
+    fills = 3 * blocks(weight.rows, 256) * blocks(tokens, 128) > 2 * gpu.processors
+    height = min(max(power_of_two(tokens), 16), 128 if fills else 64)
+    return _hopper_tile(gpu, weight, height, fp8_inputs)
 
 
-def hopper_fp8_expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
-    height = 32 if tokens <= 16 else 64 if tokens <= 128 else 128
-    return _hopper_tile(gpu, weight, height, fp8_inputs=True)
+def hopper_expert_tile(
+    gpu: Gpu, weight: Matrix, tokens: int, size: int, fp8_inputs: bool = False
+) -> Tile:
+    height = 32 if tokens <= 16 else 64 if tokens <= (128 if fp8_inputs else 64) else 128
+    return _hopper_tile(gpu, weight, height, fp8_inputs)
 
 
 def _hopper_tile(gpu: Gpu, weight: Matrix, height: int, fp8_inputs: bool = False) -> Tile:
     """A tile of `height` tokens. Two consumers share an SM, with all the stages that fit."""
-    consumers = 2 if height == 128 else 1
-    row_bytes = weight.nbytes // (weight.experts * weight.rows * weight.width // PANEL)
-    stage = 128 * consumers * row_bytes + height * PANEL * (1 if fp8_inputs else 2)
+    consumers, step = 2 if height == 128 else 1, 64 if weight.format == "dense" else PANEL
+    row_bytes = weight.nbytes * step // (weight.experts * weight.rows * weight.width)
+    stage = 128 * consumers * row_bytes + height * step * (1 if fp8_inputs else 2)
     room = consumers * (gpu.shared_memory // 2 - 10 * 1024)  # the rest is for transposing sums
-    return Tile(height, 128 * consumers, PANEL, 4 * consumers, min(room // stage, 8), 1, fp8_inputs)
+    return Tile(height, 128 * consumers, step, 4 * consumers, min(room // stage, 8), 1, fp8_inputs)
 
 
 def prefill_tile(gpu: Gpu, head_dim: int, size: int) -> AttentionTile:
@@ -147,6 +159,13 @@ def prefill_tile(gpu: Gpu, head_dim: int, size: int) -> AttentionTile:
     if "large_shared_memory" in gpu.features and (size == 2 or not is_wide):
         return AttentionTile(128, 64, 8, 2 if is_wide else 3)
     return AttentionTile(32, 16, 4, 2) if is_wide else AttentionTile(64, 32, 4, 3)
+
+
+def fixed_attention_tile(gpu: Gpu, head_dim: int, size: int) -> AttentionTile:
+    """One tile for prompts and decodes, with the fewest rows that `wgmma` takes."""
+    if "large_shared_memory" in gpu.features and size == 2 and head_dim <= 256:
+        return AttentionTile(64, 64 if head_dim <= 128 else 32, 4, 2)
+    return prefill_tile(gpu, head_dim, size)
 
 
 def decode_tile(rows: int, head_dim: int, size: int, cached_size: int) -> AttentionTile:
@@ -182,7 +201,7 @@ def index_tile(gpu: Gpu, heads: int, tokens: int, run: int, exact: bool) -> Tile
     heads = max(power_of_two(heads), 16)
     if exact:
         return Tile(1, 32, heads, stages=2, splits=blocks(4 * gpu.processors, tokens))
-    height = max(min(power_of_two(run), 128 // heads), 1)
+    height = 1 if gpu.deterministic else max(min(power_of_two(run), 128 // heads), 1)
     splits = blocks(12 * gpu.processors, blocks(tokens, height))
     return Tile(height, 64, height * heads, 4, 3, splits)
 
@@ -221,7 +240,8 @@ def expanded_tile(gpu: Gpu, size: int) -> AttentionTile:
 
 def stepwise_tile(gpu: Gpu, key_dim: int, rows: int) -> Tile:
     """The tile of recurrent state for one warp, out of so many `rows` in all."""
-    return Tile(1, 8 if rows > 64 * gpu.processors else 4, max(power_of_two(key_dim), 16), 1)
+    is_full = gpu.deterministic or rows > 64 * gpu.processors
+    return Tile(1, 8 if is_full else 4, max(power_of_two(key_dim), 16), 1)
 
 
 def chunked_tile(gpu: Gpu, key_dim: int) -> Tile:

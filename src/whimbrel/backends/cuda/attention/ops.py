@@ -1,5 +1,7 @@
 """The KV cache's layout, and the choice of a kernel for each request."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -60,6 +62,8 @@ class CudaAttention(AttentionOps):
     def attention(
         self, q: Tensor, cache: Tensor, batch: Batch, scale: float, variant: Variant = PLAIN
     ) -> Tensor:
+        if self.gpu.deterministic:  # a decode is then a prompt of one token
+            batch = replace(batch, decodes=0)
         out = self.gpu.empty(*q.shape, dtype=q.dtype)
         work = paged.Attention(q, cache, batch, float(scale * variant.scales.key), variant, out)
         if self._flash:
@@ -71,7 +75,7 @@ class CudaAttention(AttentionOps):
         return out
 
     def _prefill(self, work: paged.Attention, requests: range) -> None:
-        """Attend for the requests that have more than one query."""
+        """Attend for the requests that are not decodes."""
         gpu, q, queries = self.gpu, work.q, work.batch.max_queries
         is_aligned = q.itemsize == 2 and q.data_ptr() % 16 == q.stride(0) % 8 == 0
         fits = is_aligned and q.shape[2] in (64, 128) and not work.features

@@ -1,4 +1,4 @@
-"""Launches Hopper's GEMM for quantised weights, and lays out its inputs."""
+"""Launches Hopper's GEMM, and lays out its inputs."""
 
 import torch
 from torch import Tensor
@@ -68,7 +68,6 @@ def _multiply(
     table: Tensor | None = None,
     order: Tensor | None = None,
 ) -> None:
-    assert weight.scales is not None
     consumers, steps = tile.warps // 4, blocks(weight.width, tile.columns)
     row_blocks, resident = blocks(weight.rows, tile.rows), gpu.processors * 2 // consumers
     tiles = row_blocks * (blocks(len(out), tile.tokens) if table is None else len(table))
@@ -81,16 +80,19 @@ def _multiply(
     values, by_rows = weight.values.flatten(0, 1), tile.fp8_inputs and weight.has_row_scales
     if tile.fp8_inputs:
         x, values = x.view(torch.float8_e4m3fn), values.view(torch.float8_e4m3fn)
-    width, groups = tile.columns * values.shape[1] // weight.width, tile.columns // weight.group
+    width = tile.columns * values.shape[1] // weight.width
     factors = (
-        None if part is None or by_rows else describe(part.flatten(0, 1), groups, HALF.value)
+        describe(part.flatten(0, 1), tile.columns // weight.group, HALF.value)
+        if part is not None and not by_rows
+        else None
         for part in (weight.scales, weight.offsets)
     )
+    scale_stride = 0 if weight.scales is None else weight.scales.stride(0)
     gpu.launch(
         hopper_gemm, (grid,), describe(x, tile.tokens, tile.columns, swizzled=True),
         describe(values, HALF.value, width, swizzled=width * values.itemsize > 64), *factors,
         x_scales, weight.scales if by_rows else None, weight.bias, out, partials, gpu.counters,
         table, order, jobs, split_tiles, tile.splits, steps, row_blocks, len(out), weight.rows,
-        weight.scales.stride(0), Gemm(weight.format, tile.tokens, consumers, tile.stages, epilogue),
+        scale_stride, Gemm(weight.format, tile.tokens, consumers, tile.stages, epilogue),
         num_warps=4, maxnreg=168 if consumers == 2 else 128,
     )  # fmt: skip

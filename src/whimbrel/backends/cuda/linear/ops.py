@@ -12,6 +12,7 @@ from whimbrel.backends.cuda.gpu import Gpu, blocks
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
 from whimbrel.backends.cuda.linear.kernels import products, weights
+from whimbrel.backends.cuda.moe.grouping import group_by_expert
 from whimbrel.backends.cuda.packing import PANEL, Matrix, pack
 from whimbrel.backends.cuda.tensor import PIECE, pieces
 from whimbrel.core.settings import Quantization
@@ -67,7 +68,13 @@ class CudaLinear(LinearOps):
             groups = range(weight.experts)
             return torch.stack([_linear(self.gpu, x[:, g], weight.one(g)) for g in groups], 1)
         out = self.gpu.empty(*x.shape[:2], weight.rows, dtype=x.dtype)
-        torch.bmm(x.transpose(0, 1), weight.values.mT, out=out.transpose(0, 1))
+        if self.gpu.deterministic:  # cuBLAS chooses its order of summing by the sizes
+            ids = torch.arange(weight.experts, dtype=torch.int32, device=x.device).repeat(len(x))
+            tile = tuning.fixed_gemm_tile(self.gpu, weight, len(x), x.itemsize)
+            tiles = group_by_expert(self.gpu, ids, weight.experts, tile.tokens)
+            gemm(self.gpu, x.contiguous().flatten(0, 1), weight, out, tile, Epilogue(), tiles)
+        else:
+            torch.bmm(x.transpose(0, 1), weight.values.mT, out=out.transpose(0, 1))
         return out
 
 

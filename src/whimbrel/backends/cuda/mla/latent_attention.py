@@ -42,7 +42,7 @@ def absorbed(
         each.ranges.limit if each.chosen is None else each.chosen.shape[1] for each in keys
     )
     wanted = gpu.processors * (1 if on_hopper else 2) // max(tiles, 1)
-    splits = max(min(wanted, blocks(longest, 128), _MOST_SPLITS), 1)
+    splits = 1 if gpu.deterministic else max(min(wanted, blocks(longest, 128), _MOST_SPLITS), 1)
     parts = gpu.empty(tokens, heads, splits, row.mixed, dtype=plain.dtype)
     lse = gpu.empty(tokens, heads, splits) if splits > 1 else None
     pagings = [paging(each.ranges, each.cache.shape[1]) for each in keys]

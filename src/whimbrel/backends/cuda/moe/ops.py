@@ -10,6 +10,7 @@ from whimbrel.backends.cuda import dispatch
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.linear.ops import choose_kernel, gemm, multiply, reorder
+from whimbrel.backends.cuda.moe.grouping import group_by_expert
 from whimbrel.backends.cuda.moe.kernels import routing as kernels
 from whimbrel.backends.cuda.packing import Matrix, pack
 from whimbrel.backends.cuda.tuning import MOST_GEMV_WARPS, Tile
@@ -109,7 +110,7 @@ def _expert_terms(
         from whimbrel.backends.cuda.linear import hopper_gemm
 
         tile = min(first, second, key=lambda tile: tile.stages)
-        groups = _group_by_expert(gpu, ids, count, tile.tokens)
+        groups = group_by_expert(gpu, ids, count, tile.tokens)
         hopper_gemm.experts(gpu, x, gate_up, down, terms, tile, epilogue, groups)
         return terms
 
@@ -118,21 +119,9 @@ def _expert_terms(
         multiply(gpu, rule, x, gate_up, inner, epilogue, experts=ids, share=top_k)
         multiply(gpu, rule, inner, down, terms, Epilogue(), experts=ids)
         return terms
-    groups = _group_by_expert(gpu, ids, count, first.tokens)
+    groups = group_by_expert(gpu, ids, count, first.tokens)
     x = reorder(gpu, x, gate_up.input_order, ids, top_k)
     gemm(gpu, x, gate_up, inner, first, epilogue, groups, share=pairs // len(x))
     inner = reorder(gpu, inner, down.input_order, ids)
     gemm(gpu, inner, down, terms, second, Epilogue(), groups)
     return terms
-
-
-def _group_by_expert(gpu: Gpu, ids: Tensor, experts: int, tokens: int) -> tuple[Tensor, Tensor]:
-    """A table `[tiles, 3]` of tiles of so many `tokens`, and the pairs in their sorted order."""
-    pairs = ids.numel()
-    table = gpu.empty(pairs // tokens + experts, 3, dtype=torch.int32)
-    order = gpu.empty(pairs, dtype=torch.int32)
-    gpu.launch(
-        kernels.group_by_expert, (experts,), ids, order, table, pairs, len(table), tokens,
-        256 if pairs <= 1024 else 4096, num_warps=8,
-    )  # fmt: skip
-    return table, order

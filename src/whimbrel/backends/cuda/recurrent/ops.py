@@ -79,7 +79,8 @@ class CudaRecurrent(RecurrentOps):
         mixer = Mixer(heads, heads // key_heads, key_dim, value_dim, skip is None, least, most)
         weights = (decay.rate, decay.bias) + (() if skip is None else (skip,))
         operands = inputs, tuple(x.stride(0) for x in inputs), weights
-        decodes, rest = range(batch.decodes), range(batch.decodes, len(batch.key_lengths))
+        decodes = range(0 if gpu.deterministic else batch.decodes)
+        rest = range(decodes.stop, len(batch.key_lengths))
         is_aligned = all(x.data_ptr() % 16 == x.stride(0) % 8 == 0 for x in inputs[:3])
         fits = is_aligned and key_dim in (64, 128) and value_dim % 64 == 0
         rule = dispatch.choose(

@@ -1,4 +1,4 @@
-"""The GEMM for quantised weights on Hopper, in Gluon, for linear layers and for experts.
+"""Hopper's GEMM, in Gluon, for linear layers and for experts.
 
 It is a persistent kernel with specialised warps. One warp copies weights to shared memory, and one
 copies inputs. Each consumer, a warpgroup, multiplies two halves of 64 rows by the tile's tokens; in
@@ -184,16 +184,16 @@ def _add_scaled(low, high, buffers, slot, inputs):
 @gluon.jit
 def _step(low, high, buffers, slot, inputs, GEMM: gl.constexpr):
     """Adds one stage's products to the sums `[64, tokens]` of both halves."""
-    if inputs.dtype != gl.float8e4nv:
+    if buffers[1] is None:
+        first = warpgroup_mma(buffers[0].index(slot), inputs, low, is_async=True)
+        second = warpgroup_mma(buffers[0].index(slot + 1), inputs, high, is_async=True)
+        low, high = warpgroup_mma_wait(0, [first, second])
+    elif inputs.dtype != gl.float8e4nv:
         a = _widened(buffers, slot, low, inputs.dtype, GEMM)
         first = warpgroup_mma(a, inputs, low, is_async=True)
         b = _widened(buffers, slot + 1, high, inputs.dtype, GEMM)
         second = warpgroup_mma(b, inputs, high, is_async=True)
         low, high, a, b = warpgroup_mma_wait(0, [first, second, a, b])
-    elif buffers[1] is None:
-        first = warpgroup_mma(buffers[0].index(slot), inputs, low, is_async=True)
-        second = warpgroup_mma(buffers[0].index(slot + 1), inputs, high, is_async=True)
-        low, high = warpgroup_mma_wait(0, [first, second])
     else:
         low, high = _add_scaled(low, high, buffers, slot, inputs)
     return low, high
@@ -318,10 +318,10 @@ def hopper_gemm(
 ):  # fmt: skip
     """`out = x · Wᵀ`. The first four arguments are TMA descriptors.
 
-    Their blocks are one step of a tile's tokens, or of one half. FP8 inputs come with `x_scales`
-    `[tokens]`, and may come with `row_scales` `[experts, rows]` in place of `scales`. With a
-    `table` from `group_by_expert`, `x` has the rows of its tiles one after another, and so has
-    `out`, unless an `order` says where they go.
+    Their blocks are one step of a tile's tokens, or of one half. Dense weights have no `scales`.
+    FP8 inputs come with `x_scales` `[tokens]`, and may come with `row_scales` `[experts, rows]` in
+    place of `scales`. With a `table` from `group_by_expert`, `x` has the rows of its tiles one
+    after another, and so has `out`, unless an `order` says where they go.
     """
     pdl.release(SM)
     STAGES: gl.constexpr = GEMM.stages

@@ -1,0 +1,19 @@
+"""Sorts rows by the matrix of a stack that they are multiplied by."""
+
+import torch
+from torch import Tensor
+
+from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.backends.cuda.moe.kernels import routing
+
+
+def group_by_expert(gpu: Gpu, ids: Tensor, experts: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """A table `[tiles, 3]` of tiles of so many `tokens`, and the pairs in their sorted order."""
+    pairs = ids.numel()
+    table = gpu.empty(pairs // tokens + experts, 3, dtype=torch.int32)
+    order = gpu.empty(pairs, dtype=torch.int32)
+    gpu.launch(
+        routing.group_by_expert, (experts,), ids, order, table, pairs, len(table), tokens,
+        256 if pairs <= 1024 else 4096, num_warps=8,
+    )  # fmt: skip
+    return table, order
