@@ -23,6 +23,7 @@ from whimbrel.loader.loading import load
 from whimbrel.ops.backend import Backend
 from whimbrel.ops.speculation import TreeShape
 from whimbrel.ops.tensor import Array
+from whimbrel.runner.warm_up import warm_up
 from whimbrel.scheduler import Scheduler
 
 
@@ -74,6 +75,11 @@ class Engine:
     def change(self, change: Change) -> Status:
         """Update the weights, sleep or wake up. The engine must not be busy."""
         return self.changes.run(change)
+
+    def warm_up(self) -> None:
+        """Have all kernels compiled, on a back end that compiles. No request may have run yet."""
+        if self.ops.compiles_kernels:
+            warm_up(self._runner)
 
     def load(self) -> SchedulerStats:
         return self._scheduler.load()

@@ -92,6 +92,10 @@ class Leader:
             self.status = self._rank.change(change)
         return self.status
 
+    def warm_up(self) -> None:
+        with self._processes.ending_all_on_error():
+            self._rank.warm_up()
+
     def save(self, closing: bool = False) -> bool:
         if not self._saves:
             return False

@@ -40,6 +40,7 @@ class RankInput(msgspec.Struct, array_like=True):
     prefill_limit: tuple[int, bool] | None = None  # for `Engine.limit_prefill`, if it has changed
     change: Change | None = None  # which comes alone; each tensor is its type and its shape
     save: tuple[bool] | None = None  # for `Engine.save`, in place of a step
+    warm_up: bool = False  # in place of a step too
 
     def __bool__(self) -> bool:
         return any(msgspec.structs.astuple(self))
@@ -114,6 +115,9 @@ class Rank:
                 if rank_input.save:
                     self.engine.save(*rank_input.save)
                     return []
+                if rank_input.warm_up:
+                    self.engine.warm_up()
+                    return []
                 self._handle(rank_input.changed(pixels_shared))
             engine = self.engine
             result = RankOutput(engine.step(), engine.load(), engine.busy, engine.prefill_tokens)
@@ -144,6 +148,12 @@ class Rank:
         with self._placement.held():
             self._hosts.broadcast_bytes(msgspec.msgpack.encode(RankInput(save=(closing,))))
             return self.engine.save(closing)
+
+    def warm_up(self) -> None:
+        """On rank 0, warm up all ranks."""
+        with self._placement.held():
+            self._hosts.broadcast_bytes(msgspec.msgpack.encode(RankInput(warm_up=True)))
+            self.engine.warm_up()
 
     def _follow(self, change: Change) -> None:
         if isinstance(change, Update):

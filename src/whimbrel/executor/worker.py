@@ -76,6 +76,7 @@ class Worker:
         with self._reporting_work():
             checkpoint = open_checkpoint(start.model, start.settings.load_format, source=source)
             engine = start_engine(start.model, checkpoint, start.settings, self._on_rank_lost)
+            engine.warm_up()
         if not isinstance(engine, Engine):
             self._exit_hook = engine.shutdown
         ends: EndTokens = self._inbox.get()

@@ -26,7 +26,7 @@ class AdapterSlots:
         self._weights: dict[bytes, AdapterWeights] = {}
         self._slots: dict[bytes, int] = {}  # by digest, the least recently used first
         self._by_request = [NO_ADAPTER] * (capacity.max_num_seqs + 1)  # the last is padding
-        self._used_sites = 0
+        self._used_sites, self._is_forced = 0, False
         size = capacity.step_tokens + capacity.max_num_seqs if adapters.slots else 0
         self._buffers = [ops.zeros((size,), np.int32) for _ in range(2)]
         self._written: list[list[int]] = [[], []]
@@ -58,10 +58,10 @@ class AdapterSlots:
     def fill(self, chunks: Chunks) -> int:
         """Send the slots of a pass's rows. Passes with the same result launch the same ops."""
         self._tokens = self._outputs = None
-        if not self._slots:
+        if not (self._slots or self._is_forced):
             return 0
         own = [self._by_request[req_index] for req_index in chunks.req_indices]
-        if max(own, default=NO_ADAPTER) == NO_ADAPTER:
+        if max(own, default=NO_ADAPTER) == NO_ADAPTER and not self._is_forced:
             return 0
         tokens = [slot for slot, n in zip(own, chunks.lengths, strict=True) for _ in range(n)]
         outputs = list(compress(own, chunks.samples))
@@ -80,6 +80,18 @@ class AdapterSlots:
             yield
         finally:
             adapters.rows = adapters.output_rows = None
+
+    @contextmanager
+    def at_every_site(self) -> Iterator[bool]:
+        """Launch all adapters' ops within the block, before any is loaded. Yields if there are any."""
+        sites = self._adapters.sites
+        for site in sites:
+            site.is_used = True
+        self._used_sites, self._is_forced = len(sites), True
+        yield bool(sites)
+        for site in sites:
+            site.is_used = False
+        self._used_sites, self._is_forced = 0, False
 
     def _load(self, adapter: AdapterWeights) -> None:
         slots, sites = self._slots, self._adapters.sites

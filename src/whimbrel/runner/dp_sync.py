@@ -37,6 +37,7 @@ class DpSync:
     def __init__(self, ranks: Ranks, least_split: int) -> None:
         """With two-batch overlap, a pass is split once a replica has `least_split` tokens."""
         self._ranks, self._least_split = ranks, least_split
+        self.replica = ranks.world.place.at // ranks.replica.place.size  # this rank's
         self._idlers: list[Callable[[DpDecision], object]] = []
 
     def add_stage(self, idle: Callable[[DpDecision], object]) -> int:

@@ -32,12 +32,12 @@ class ImageRunner:
     """Holds the features of recent images, and the one encoding that is under way."""
 
     def __init__(self, vision: Vision, page_tables: PageTables) -> None:
-        self._vision, self._ops, self._page_tables = vision, vision.tower.ops, page_tables
+        self.vision, self._ops, self._page_tables = vision, vision.tower.ops, page_tables
         self._features: dict[bytes, Tensor] = {}
         self._pieces: Iterator[float] = iter(())
 
     def encode(self, encodings: Sequence[Encoding]) -> None:
-        vision = self._vision
+        vision = self.vision
         for _, span, key, share, kept in encodings:
             if kept is not None:
                 self._features = {key: self._features[key] for key in kept}
@@ -51,7 +51,7 @@ class ImageRunner:
     def attach(self, plan: StepPlan, inputs: Inputs) -> Inputs:
         """Return `inputs` with the features of its image tokens, and give those their positions."""
         ops, chunks, batch, images = self._ops, plan.chunks, inputs.batch, []
-        stand_in = self._vision.tower.config.stand_in_token
+        stand_in = self.vision.tower.config.stand_in_token
         for index, first_row in enumerate(accumulate(chunks.lengths[:-1], initial=0)):
             request, start = plan.requests[index], chunks.starts[index]
             for span in request.media:
@@ -65,7 +65,7 @@ class ImageRunner:
                 images.append(ImageRows(rows, features[cells], index, *bounds))
                 if stand_in is not None:
                     ops.write(batch.tokens[rows], np.full(end - first, stand_in, np.int32))
-                if self._vision.mrope:
+                if self.vision.mrope:
                     owner, place = np.array([[chunks.req_indices[index]], [span.start]])
                     (corner,) = self._page_tables.positions(owner, place)
                     row, column = np.divmod(np.arange(cells.start, cells.stop), span.columns)
@@ -74,7 +74,7 @@ class ImageRunner:
 
     def _place(self, batch: Batch, rows: slice, positions: Array) -> None:
         """Give `rows` three `positions` each, by pointing them at spare rows of RoPE's table."""
-        vision = self._vision
+        vision = self.vision
         assert vision.mrope and vision.cos_sin is not None
         first, end = vision.first_spare + rows.start, vision.first_spare + rows.stop
         self._ops.write(vision.cos_sin[first:end], vision.mrope.table(positions))

@@ -50,8 +50,8 @@ from whimbrel.runner.sampling_states import SamplingStates
 SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 
 
-def open_compiler(name, dtype="bfloat16", deterministic=False):
-    """A back end, and the list that gets each kernel that it compiles."""
+def pretend_driver(name):
+    """Have Triton compile for the GPU `name`, and return that one's compute capability."""
     sm = int(name[3:]) if name.startswith("sm_") else 0
     target = GPUTarget("cuda", sm, 32) if sm else GPUTarget("hip", name, 64)
     triton.runtime.driver.set_active(
@@ -61,7 +61,12 @@ def open_compiler(name, dtype="bfloat16", deterministic=False):
             get_current_stream=lambda _: 0,
         )
     )
-    compiled = []
+    return sm
+
+
+def open_compiler(name, dtype="bfloat16", deterministic=False):
+    """A back end, and the list that gets each kernel that it compiles."""
+    sm, compiled = pretend_driver(name), []
 
     class CompilingGpu(Gpu):
         def _run(self, kernel, grid, *arguments, **options):

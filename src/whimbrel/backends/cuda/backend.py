@@ -54,6 +54,7 @@ class CudaBackend(Backend):
     max_num_seqs = 256
     free_rows = 128
     steps_ahead = 1
+    compiles_kernels = True
 
     def __init__(
         self,

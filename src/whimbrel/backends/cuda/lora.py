@@ -137,7 +137,7 @@ def _leave(SM: tl.constexpr):
         pdl.wait(SM)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
 def lora_shrink(
     x, down, ranks, slots, inner, tokens, columns, x_stride, scale,
     STEPS: tl.constexpr, TILE: tl.constexpr, SM: tl.constexpr,
@@ -198,7 +198,7 @@ def _product(inner, weights, part, m, live, tokens, SPLITS: tl.constexpr, TILE: 
     return y
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
 def lora_expand(
     inner, up, ranks, borders, slots, base, out, tokens, rows, base_stride, out_stride,
     SPLITS: tl.constexpr, ALIGNMENT: tl.constexpr, EPILOGUE: tl.constexpr, TILE: tl.constexpr,

@@ -1,8 +1,9 @@
 """Launches the kernels of multi-head latent attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
@@ -98,7 +99,7 @@ class CudaMla(MlaOps):
         for is_long, spans in groupby(batch.spans, lambda span: expands(span[1])):
             for cached, new in spans if is_long else [(0, sum(new for _, new in spans))]:
                 rows, end = slice(end, end + new), end + new
-                own = keys._replace(ranges=some_tokens(keys.ranges, rows))
+                own = keys._replace(ranges=_aligned(some_tokens(keys.ranges, rows)))
                 work = plain[rows], rotary[rows], up, own, format, scale
                 if is_long:
                     out[rows] = latent_attention.expanded(self.gpu, *work, cached)
@@ -128,3 +129,10 @@ class CudaMla(MlaOps):
             as_argument(ranges), out, size, ratio, groups, paging(ranges, state.shape[1]), step,
         )  # fmt: skip
         return out
+
+
+def _aligned(ranges: KeyRanges) -> KeyRanges:
+    """Copy the tensors that start off a border of 16 bytes, for which Triton would compile anew."""
+    tensors = {name: each for name, each in vars(ranges).items() if isinstance(each, Tensor)}
+    copies: dict[str, Any] = {name: x.clone() for name, x in tensors.items() if x.data_ptr() % 16}
+    return replace(ranges, **copies)

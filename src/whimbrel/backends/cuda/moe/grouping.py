@@ -12,8 +12,10 @@ def group_by_expert(gpu: Gpu, ids: Tensor, experts: int, tokens: int) -> tuple[T
     pairs = ids.numel()
     table = gpu.empty(pairs // tokens + experts, 3, dtype=torch.int32)
     order = gpu.empty(pairs, dtype=torch.int32)
+    # The block changes at a power of two of pairs for each expert, as tiles do.
+    is_few = pairs <= experts << max((1024 // experts).bit_length() - 1, 0)
     gpu.launch(
         routing.group_by_expert, (experts,), ids, order, table, pairs, len(table), tokens,
-        256 if pairs <= 1024 else 4096, num_warps=8,
+        256 if is_few else 4096, num_warps=8,
     )  # fmt: skip
     return table, order

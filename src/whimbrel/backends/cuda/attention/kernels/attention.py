@@ -195,7 +195,7 @@ def find_request(query_starts, tile, first, requests, GROUP: tl.constexpr, BLOCK
     return low, tile - ((tl.load(query_starts + low) - base) * GROUP // BLOCK_M + low - first)
 
 
-@triton.jit(do_not_specialize=["first", "requests"])
+@triton.jit(do_not_specialize=["first", "requests"], do_not_specialize_on_alignment=["page_starts"])
 def prefill(
     q, cache, out, query_starts, key_lengths, page_starts, pages, masks, sinks,
     first, requests, q_stride, scale, value_scale,
@@ -255,7 +255,10 @@ def _runs(batch, request, splits, shortest, LAYER: tl.constexpr, QUERIES: tl.con
     return begin, count, length, start, run, tl.maximum(tl.cdiv(length - start, run), 1)
 
 
-@triton.jit(do_not_specialize=["first", "splits", "shortest"])
+@triton.jit(
+    do_not_specialize=["first", "splits", "shortest"],
+    do_not_specialize_on_alignment=["page_starts"],
+)
 def decode(
     q, cache, out, parts, part_lse, query_starts, key_lengths, page_starts, pages, masks, sinks,
     first, splits, shortest, q_stride, scale, value_scale,

@@ -1,0 +1,45 @@
+"""A server compiles its kernels before it says that it is ready."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.backends.cuda import late_kernels
+from tests.support.engine import open_engine, random_prompt, run
+from tests.support.gpu import HALF, on_gpu
+from tests.support.tiny import HYBRID, save, tiny_model
+
+
+@pytest.mark.slow
+def test_no_kernel_compiles_afterwards(request):
+    command = [sys.executable, "-m", late_kernels.__name__, *late_kernels.CASES]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(
+        command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "flags"),
+    [
+        (HYBRID, "cpu", {"max_num_seqs": 3, "enable_lora": True}),
+        ("gemma2", "cpu", {"max_num_seqs": 1, "max_num_batched_tokens": 1}),
+        ("deepseek_v4", "cpu", {"max_num_batched_tokens": 70, "max_model_len": 50}),
+        *(on_gpu(name, "cuda", {}) for name in ("qwen3_moe", HYBRID, "deepseek_v32", "gpt_oss")),
+        on_gpu("llama", "cuda", {"quantization": "int4", "enable_lora": True}),
+    ],
+    ids=str,
+)
+def test_it_leaves_no_trace(tmp_path, monkeypatch, family, device, flags):
+    save(tiny_model(family), tmp_path)
+    flags = {"device": device, "dtype": HALF, "max_total_tokens": 8192, **flags}
+    warm, cold = open_engine(tmp_path, **flags), open_engine(tmp_path, **flags)
+    monkeypatch.setattr(warm.ops, "compiles_kernels", True)
+    warm.warm_up()
+    assert warm.load() == cold.load()
+    prompts = [[0] * 40, random_prompt(9)]
+    params = {"max_tokens": 5, "seed": 1, "logprobs": 1, "repetition_penalty": 1.3}
+    assert run(warm, prompts, **params) == run(cold, prompts, **params)
