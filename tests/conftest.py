@@ -8,7 +8,7 @@ from functools import cache
 
 import pytest
 
-from whimbrel.loader.device import count_gpus
+from whimbrel.loader.gpus import count_gpus
 
 # A background job inherits Ctrl-C as ignored, and the tests that send it would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)

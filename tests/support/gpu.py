@@ -14,11 +14,11 @@ from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.pytorch.arrays import as_array
-from whimbrel.loader.device import count_gpus
+from whimbrel.loader.gpus import count_gpus
 from whimbrel.ops.batch import Batch
 
 HAS_GPU = count_gpus() > 0
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 # The interpreter has no bfloat16 arithmetic.
 DTYPES = ["bfloat16", "float16", "float32"] if HAS_GPU else ["float16", "float32"]

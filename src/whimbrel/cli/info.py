@@ -9,6 +9,7 @@ from contextlib import closing
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.host import free_memory, usable_cores
 from whimbrel.core.settings import EngineSettings
+from whimbrel.loader.gpus import count_gpus, has_rocm
 
 _LABEL_WIDTH = 17
 _PACKAGES = ("whimbrel", "numpy", "tokenizers", "llguidance", "torch", "triton", "torch_npu")
@@ -37,7 +38,12 @@ def run(args: Namespace) -> None:
 
 
 def _gpus() -> list[str]:
-    """List the GPUs by asking the driver, which answers whether or not PyTorch is installed."""
+    """List the GPUs with their memory. NVIDIA's driver answers whether or not PyTorch is there."""
+    if has_rocm():
+        import torch
+
+        gpus = map(torch.cuda.get_device_properties, range(count_gpus()))
+        return [f"{gpu.name}, {gpu.total_memory >> 20} MiB" for gpu in gpus]
     if (tool := shutil.which("nvidia-smi")) is None:
         return []
     query = [tool, "--query-gpu=name,memory.total", "--format=csv,noheader"]
@@ -51,7 +57,7 @@ def _gpus() -> list[str]:
 def _backend(device: str) -> dict[str, str]:
     """The back end that `device` gets, and the ops that it leaves to plain PyTorch."""
     from whimbrel.backends.cpu import CpuBackend
-    from whimbrel.loader.device import count_gpus, open_device
+    from whimbrel.loader.device import open_device
 
     # `auto` would pass over a GPU that cannot be used, and here the reason is wanted.
     settings = EngineSettings(device="cuda" if device == "auto" and count_gpus() else device)

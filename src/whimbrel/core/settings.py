@@ -428,8 +428,13 @@ class EngineSettings:
                 self.tp > 1 and self.torch_device
             ),
             f"deterministic runs on device cpu or cuda, not {self.device}": (
-                self.deterministic and self.torch_device
+                self.deterministic and (self.torch_device or self.device == "reference")
             ),
+            "deterministic does not run with attention_backend flashinfer": (
+                self.deterministic and self.attention_backend == "flashinfer"
+            ),
+            "deterministic verifies no trees, whose keys lie elsewhere: speculative_topk must be "
+            "1": self.deterministic and topk > 1,
             f"gpu_memory_utilization is for device cuda: on {self.device}, give "
             "kv_cache_memory_bytes": (
                 self.gpu_memory_utilization and self.torch_device not in ("", "cpu")

@@ -1,8 +1,8 @@
 """Chooses the back end and the data type."""
 
-import ctypes
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -11,6 +11,7 @@ from whimbrel.checkpoint import Checkpoint
 from whimbrel.core import host
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import EngineSettings
+from whimbrel.loader.gpus import count_gpus, gpu_memory
 from whimbrel.models import find_model
 from whimbrel.ops.backend import Backend
 
@@ -62,10 +63,8 @@ def memory_at_most(settings: EngineSettings) -> Memory | None:
         return None
     needs_gpu = settings.device == "cuda" or settings.cpu_experts
     if (needs_gpu or (settings.device == "auto" and find_spec("triton"))) and count_gpus():
-        total = ctypes.c_size_t(0)
-        if ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(total), 0):
-            return None
-        return Memory(total.value, "is all that the GPU has", is_gpu=True)
+        total = gpu_memory()
+        return Memory(total, "is all that the GPU has", is_gpu=True) if total else None
     return None if needs_gpu else Memory(host.free_memory(), "is free (CPU)", is_gpu=False)
 
 
@@ -92,17 +91,6 @@ def _open(
 
         return ReferenceBackend(dtype)
     return _open_cpu(settings, dtype)
-
-
-def count_gpus() -> int:
-    """Count NVIDIA GPUs through their driver, since importing PyTorch would take seconds."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int(0)
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
 
 
 def _open_cpu(settings: EngineSettings, dtype: str) -> Backend:
@@ -146,7 +134,10 @@ def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
     if not count_gpus():
         flag = "cpu_experts" if settings.cpu_experts else "attention_backend"
         asker = "device is cuda" if settings.device == "cuda" else f"{flag} needs a GPU"
-        raise SettingsError(f"{asker}, but no NVIDIA GPU with a working driver is visible")
+        raise SettingsError(
+            f"{asker}, but no NVIDIA GPU with a working driver is visible, nor an AMD one with a "
+            "ROCm build of PyTorch"
+        )
     try:
         from whimbrel.backends.cuda import CudaBackend
         from whimbrel.backends.cuda.gpu import Gpu
@@ -155,6 +146,7 @@ def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
             f'the GPU needs the package {error.name}: pip install "whimbrel[cuda]"'
         ) from error
     gpu = Gpu.current(local_rank % count_gpus() if settings.tp > 1 else None)
+    gpu = replace(gpu, deterministic=settings.deterministic)
     cpu = _open_cpu(settings, dtype) if settings.cpu_experts else None
     return CudaBackend(dtype, settings.attention_backend, gpu, cpu)
 

@@ -46,7 +46,7 @@ def model_identity(
     """Digest a loaded model's files and flags, this rank's share, the hardware and the code."""
     ops, checkpoint = scope.ops, scope.checkpoint
     flags = (it.name for it in fields(settings) if it.metadata["heading"] != SERVING)
-    libraries = ["whimbrel", "numpy", "ml_dtypes", "gguf", *_LIBRARIES.get(ops.name, ())]
+    libraries = ["whimbrel", "numpy", "ml_dtypes", "gguf"]
     libraries += ["flashinfer-python"] * (settings.attention_backend == "flashinfer")
     facts = {
         "model": _files(checkpoint, disk),
@@ -59,6 +59,8 @@ def model_identity(
         # The host makes RoPE's table, rounds weights, and may run experts.
         "host": [platform.machine(), platform.libc_ver(), instruction_set(), _numpy_kernels()],
         "versions": list(map(version, libraries)),
+        # By their modules, since ROCm's Triton is installed under another name.
+        "compilers": [import_module(name).__version__ for name in _LIBRARIES.get(ops.name, ())],
         "code": _code_digest(),
     }
     if settings.speculative not in (None, "ngram", "mtp"):  # a head's features are cached too

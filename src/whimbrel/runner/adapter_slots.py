@@ -83,7 +83,7 @@ class AdapterSlots:
 
     @contextmanager
     def at_every_site(self) -> Iterator[bool]:
-        """Launch all adapters' ops within the block, before any is loaded. Yields if there are any."""
+        """Launch every site's ops within the block, with no adapter. Yields if there are sites."""
         sites = self._adapters.sites
         for site in sites:
             site.is_used = True

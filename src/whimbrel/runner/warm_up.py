@@ -1,7 +1,8 @@
 """Steps that launch every kernel which a request could need, so that none compiles later.
 
 A kernel is chosen and specialised by ranges of sizes, each of which holds a power of two, the
-size below one, or the largest size. So those sizes are run. All tokens go to the reserved page, and nothing is kept.
+size below one, or the largest size. So those sizes are run. All tokens go to the reserved page,
+and nothing is kept.
 """
 
 import logging

@@ -5,7 +5,9 @@ Triton cannot both interpret and compile. For Hopper, it also searches the machi
 """
 
 import importlib
+import os
 import pkgutil
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -35,6 +37,7 @@ from whimbrel.backends.cuda.linear.kernels import products as product_kernels
 from whimbrel.backends.cuda.linear.ops import gemm
 from whimbrel.backends.cuda.mla import latent_attention
 from whimbrel.backends.cuda.moe.host import HostMoe
+from whimbrel.backends.cuda.targets import TARGETS, force_target
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import GELU_TANH, RELU2, SILU
 from whimbrel.ops.attention import Rotary, Variant
@@ -47,12 +50,10 @@ from whimbrel.ops.speculation import TreeShape
 from whimbrel.ops.tree import new_tree
 from whimbrel.runner.sampling_states import SamplingStates
 
-SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
-
 
 def pretend_driver(name):
-    """Have Triton compile for the GPU `name`, and return that one's compute capability."""
-    sm = int(name[3:]) if name.startswith("sm_") else 0
+    """Have Triton compile for the GPU `name`."""
+    sm = TARGETS[name].sm
     target = GPUTarget("cuda", sm, 32) if sm else GPUTarget("hip", name, 64)
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -61,12 +62,12 @@ def pretend_driver(name):
             get_current_stream=lambda _: 0,
         )
     )
-    return sm
 
 
-def open_compiler(name, dtype="bfloat16", deterministic=False):
+def open_compiler(name, dtype="bfloat16", deterministic=False, choices=None):
     """A back end, and the list that gets each kernel that it compiles."""
-    sm, compiled = pretend_driver(name), []
+    (sm, shared), compiled = choices or TARGETS[name], []
+    pretend_driver(name)
 
     class CompilingGpu(Gpu):
         def _run(self, kernel, grid, *arguments, **options):
@@ -74,8 +75,9 @@ def open_compiler(name, dtype="bfloat16", deterministic=False):
             compiled.append(binary)
             needed = binary.metadata.shared
             assert needed <= self.shared_memory, f"{binary.name} needs {needed} bytes: {options}"
+            assert binary.metadata.num_warps * binary.metadata.target.warp_size <= 1024
 
-    gpu = CompilingGpu(name, torch.device("cpu"), sm, 132, 2**36, SHARED_KIB[name] * 1024)
+    gpu = CompilingGpu(name, torch.device("cpu"), sm, 132, 2**36, shared)
     return HostOnlyBackend(dtype, gpu=replace(gpu, deterministic=deterministic)), compiled
 
 
@@ -179,12 +181,16 @@ def the_rest(ops):
     ops.sampling.logprobs(logits, ops.sampling.sample(logits, ids, ids, state), 2)
 
 
-def deepseek(ops):
+def latent_inputs(ops):
     batch = paged_batch(ops, [(500, 1), (0, 256)])
     table, norm = ops.zeros((9, 64), np.float32), Norm(ops.zeros((512,), np.float32), 0.1)
-    q, x, rope = normal(ops, 257, 64, 576)[0], normal(ops, 257, 1024)[0], PartialRope(table)
-    ops.mla.rotate(q, batch.positions, rope)
-    ranges, chosen = ops.mla.key_ranges(batch), None
+    q, x = normal(ops, 257, 64, 576)[0], normal(ops, 257, 1024)[0]
+    return batch, ops.mla.key_ranges(batch), norm, PartialRope(table), q, x
+
+
+def indexer(ops):
+    """Returns the chosen keys."""
+    batch, ranges, norm, rope, q, x = latent_inputs(ops)
     for encoding in ("fp8", "mxfp4"):
         format = IndexFormat(128, encoding, hadamard=True)
         keys = IndexVectors(*(ops.attention.allocate_cache(spec, 16) for spec in format.specs()))
@@ -197,6 +203,13 @@ def deepseek(ops):
         operands = IndexOperands(*queries, keys, format, ranges)
         chosen = ops.indexer.select(operands, 128)
         ops.indexer.select(operands._replace(ranges=replace(ranges, masks=batch.tokens)), 128)
+    return chosen
+
+
+def deepseek(ops):
+    batch, ranges, norm, rope, q, x = latent_inputs(ops)
+    table, chosen = rope.cos_sin, indexer(ops)
+    ops.mla.rotate(q, batch.positions, rope)
     for dtype, own in ("bfloat16", None), ("float8_e4m3fn", chosen):
         format = LatentFormat(512, 64, dtype)
         keys = Latents(ops.attention.allocate_cache(format.spec(), 16), ranges, own)
@@ -293,6 +306,32 @@ def the_deterministic_tiles():
     assert_no_hazards(compiled)
 
 
+def index_logits_are_block_scaled(compiled):
+    codes = [binary.asm["ptx"] for binary in compiled if binary.name == "index_logits"]
+    products = {name for code in codes for name in re.findall(r"mma\.sync\S+", code)}
+    assert all(".block_scale." in name for name in products), products
+    assert {name.split(".")[-3] for name in products} == {"e4m3", "e2m1"}, products
+
+
+def nothing_is_nvidias_or_fnuz(compiled):
+    """FP8 is converted by way of subnormal floats, and never by AMD's own instructions."""
+    for binary in compiled:
+        assert "inline_asm" not in binary.asm["ttir"], binary.name
+        assert not re.search(r"^\s+v_\w*(fp8|f8f6f4)", binary.asm["amdgcn"], re.M), binary.name
+        assert ".amdhsa_float_denorm_mode_32 3" in binary.asm["amdgcn"], binary.name
+
+
+def other_targets_on_hopper():
+    """As `WHIMBREL_GPU_TARGET` runs them: with no `wgmma`, whose race they do not guard against."""
+    for name in "gfx942", "sm_120":
+        ops, compiled = open_compiler("sm_90", choices=force_target(name, TARGETS["sm_90"]))
+        products(ops, ["int4"], [64])
+        if name == "sm_120":
+            indexer(ops)
+        assert not any("wgmma" in binary.asm["ptx"] for binary in compiled)
+    del os.environ["DISABLE_MMA_V3"]
+
+
 def main(name):
     ops, compiled = open_compiler(name)
     products(ops, BASIC, [1, 16, 32, 256])
@@ -317,10 +356,16 @@ def main(name):
         every_tile(ops, [*BASIC, "fp8-channel"])
         assert_no_hazards(compiled)
         the_deterministic_tiles()
+        other_targets_on_hopper()
         if triton.__version__.startswith("3.6."):  # the version that is known to make that race
             the_search_finds_a_race(ops, compiled)
+    elif name == "sm_120":
+        index_logits_are_block_scaled(compiled)
+    elif name.startswith("gfx"):
+        nothing_is_nvidias_or_fnuz(compiled)
     missed = (launchable() | HOPPER_ONLY) - {binary.name for binary in compiled}
-    assert missed == (set() if name == "sm_90" else HOPPER_ONLY), f"never compiled: {missed}"
+    unused = {"sm_90": set(), "sm_120": HOPPER_ONLY | {"widen_mxfp4"}}.get(name, HOPPER_ONLY)
+    assert missed == unused, f"never compiled: {missed}"
 
     exact, _ = open_compiler(name, "float32")
     products(exact, ["dense", "int4"], [16])

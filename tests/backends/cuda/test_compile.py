@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from tests.backends.cuda import cross_compile
+from whimbrel.backends.cuda.targets import TARGETS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", cross_compile.SHARED_KIB)
+@pytest.mark.parametrize("gpu", TARGETS)
 def test_kernels_compile_and_fit(gpu, request):
     command = [sys.executable, "-m", cross_compile.__name__, gpu]
     environment = os.environ | {"TRITON_INTERPRET": "0"}

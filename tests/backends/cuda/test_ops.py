@@ -10,9 +10,9 @@ from whimbrel.backends.cuda.mla import latent_attention
 
 @pytest.fixture(params=["bfloat16", "float32"] if HAS_GPU else ["float32"])
 def ops(request, monkeypatch):
-    expanded, absorbed = dispatch.TABLE["mla_prompt"]
+    *same_bits, expanded, absorbed = dispatch.TABLE["mla_prompt"]
     sooner = expanded._replace(rows=range(20, expanded.rows.stop))
-    monkeypatch.setitem(dispatch.TABLE, "mla_prompt", (sooner, absorbed))
+    monkeypatch.setitem(dispatch.TABLE, "mla_prompt", (*same_bits, sooner, absorbed))
     monkeypatch.setattr(latent_attention, "_CHUNK", 100)
     return open_gpu(request.param)
 

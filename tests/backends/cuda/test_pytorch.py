@@ -64,6 +64,6 @@ def test_speculation_with_fallbacks(with_fallbacks, tmp_path):
 
 
 def test_info_lists_fallbacks(with_fallbacks, monkeypatch, capsys):
-    monkeypatch.setattr("whimbrel.loader.device.count_gpus", lambda: 1)
+    monkeypatch.setattr(info, "count_gpus", lambda: 1)
     info.run(Namespace(device="auto"))
     assert f"plain PyTorch runs {', '.join(FALLBACKS)} on the GPU" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""The ops on NVIDIA GPUs: Triton kernels, with PyTorch for memory, cuBLAS and graphs."""
+"""The ops on NVIDIA and AMD GPUs: Triton kernels, with PyTorch for memory, BLAS and graphs."""
 
 from whimbrel.backends.cuda.backend import CudaBackend
 

@@ -46,7 +46,7 @@ _TOKEN_STEP, _MOST_TOKENS = 128, 2048  # the same for steps with prompts
 
 
 class CudaBackend(Backend):
-    """Runs the ops on one NVIDIA GPU, and records steps as CUDA graphs."""
+    """Runs the ops on one GPU, and records steps as CUDA graphs."""
 
     name = "cuda"
     page_size = 64

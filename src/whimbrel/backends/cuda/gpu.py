@@ -1,21 +1,23 @@
 """One GPU: what kernels need to know of it, and the one way to launch them."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
 
 import torch
 
+from whimbrel.backends.cuda.targets import Target, force_target, own_target
 from whimbrel.core.errors import SettingsError
 
 Feature = Literal[
     "pdl",  # programmatic dependent launch: a kernel may start before the last one ends
     "wgmma",  # Hopper's asynchronous matrix instructions, and the TMA copies that feed them
     "large_shared_memory",  # about 227 KiB for a block, twice that of a desktop's GPU
+    "block_scaled",  # the matrix instructions of desktop Blackwell, which take MX scales
     "deterministic",
 ]
 
-_OLDEST = 80  # Ampere
 _COUNTERS = 4096
 
 
@@ -25,7 +27,7 @@ class Gpu:
 
     name: str
     device: torch.device
-    sm: int  # the compute capability, as in sm_90; 0 rules out PTX
+    sm: int  # the compute capability, as in sm_90; 0 rules out PTX, as on AMD's GPUs
     processors: int
     memory: int  # bytes
     shared_memory: int  # the bytes that one block may use
@@ -34,22 +36,19 @@ class Gpu:
     @classmethod
     def current(cls, index: int | None = None) -> Self:
         """Describe PyTorch's current GPU, or first make GPU `index` the current one."""
-        if not torch.cuda.is_available() or torch.version.hip:
+        if not torch.cuda.is_available():
             raise SettingsError(
-                f"PyTorch {torch.__version__} finds no NVIDIA GPU: "
+                f"PyTorch {torch.__version__} finds no GPU: "
                 'check the driver, and install "whimbrel[cuda]"'
             )
         if index is not None:
             torch.cuda.set_device(index)
         device = torch.device("cuda", torch.cuda.current_device())
         facts: Any = torch.cuda.get_device_properties(device)
-        sm = 10 * facts.major + facts.minor
-        if sm < _OLDEST:
-            raise SettingsError(
-                f"{facts.name} is sm_{sm}, but Whimbrel needs sm_{_OLDEST} or newer"
-            )
-        shared = facts.shared_memory_per_block_optin
-        return cls(facts.name, device, sm, facts.multi_processor_count, facts.total_memory, shared)
+        name, (sm, shared) = facts.name, own_target(facts)
+        if forced := os.environ.get("WHIMBREL_GPU_TARGET"):
+            name, (sm, shared) = f"{name} as {forced}", force_target(forced, Target(sm, shared))
+        return cls(name, device, sm, facts.multi_processor_count, facts.total_memory, shared)
 
     @cached_property
     def features(self) -> frozenset[str]:
@@ -57,6 +56,7 @@ class Gpu:
             "pdl": self.sm >= 90,
             "wgmma": self.sm == 90,
             "large_shared_memory": self.shared_memory > 200 * 1024,
+            "block_scaled": self.sm // 10 == 12,
             "deterministic": self.deterministic,
         }
         return frozenset(feature for feature in has if has[feature])

@@ -68,14 +68,14 @@ class CudaIndexer(IndexerOps):
         out = self.gpu.empty(len(operands.weights), columns.count)
         if columns.clean:
             out.fill_(-torch.inf)
-        _fill(self.gpu, _as_fp8(self.gpu, operands, columns), columns, out)
+        _fill(self.gpu, _prepared(self.gpu, operands, columns), columns, out)
         return out
 
     def select(self, operands: IndexOperands, count: int) -> Tensor:
         """Select the top keys a few rows at a time, which bounds the memory for logits."""
         gpu, tokens, ranges = self.gpu, len(operands.weights), operands.ranges
         columns = Columns(blocks(max(ranges.limit, 1), _ALIGNMENT) * _ALIGNMENT)
-        q, weights, keys, format, _ = _as_fp8(gpu, operands, columns)
+        q, weights, keys, format, _ = _prepared(gpu, operands, columns)
         listed = min(max(2 * power_of_two(count), 1024), _MOST_LISTED)
         most = max(_SCRATCH_BYTES // (4 * (columns.count + listed)) // _ALIGNMENT, 1) * _ALIGNMENT
         scratch = gpu.empty(min(tokens, most), columns.count)
@@ -86,7 +86,8 @@ class CudaIndexer(IndexerOps):
             rows = slice(first, min(first + most, tokens))
             part = some_tokens(ranges, rows)
             if ranges.limit > count:
-                queries = IndexVectors(q.values[rows], None), weights[rows]
+                exponents = None if q.scales is None else q.scales[rows]
+                queries = IndexVectors(q.values[rows], exponents), weights[rows]
                 _fill(gpu, IndexOperands(*queries, keys, format, part), columns, scratch)
             gpu.launch(
                 selection.select, (rows.stop - first,), scratch, as_argument(part), marks, lists,
@@ -95,8 +96,13 @@ class CudaIndexer(IndexerOps):
         return out
 
 
-def _as_fp8(gpu: Gpu, operands: IndexOperands, columns: Columns) -> IndexOperands:
-    """Convert MXFP4 queries to FP8, and keys too if many queries will read them.
+def _is_block_scaled(gpu: Gpu, format: IndexFormat) -> bool:
+    """Whether block-scaled instructions multiply this format. They take 64 values at a time."""
+    return "block_scaled" in gpu.features and format.encoding != "float32" and format.width >= 64
+
+
+def _prepared(gpu: Gpu, operands: IndexOperands, columns: Columns) -> IndexOperands:
+    """Unless the GPU multiplies MXFP4, convert such queries to FP8, and keys that many will read.
 
     The result's `format` is that of its keys.
     """
@@ -105,6 +111,10 @@ def _as_fp8(gpu: Gpu, operands: IndexOperands, columns: Columns) -> IndexOperand
     if format.encoding != "mxfp4":
         return IndexOperands(IndexVectors(queries, None), weights, keys, format, ranges)
     assert q.scales is not None and keys.scales is not None
+    if _is_block_scaled(gpu, format):
+        return IndexOperands(
+            IndexVectors(queries, q.scales.contiguous()), weights, keys, format, ranges
+        )
     codes, folded = _widen(gpu, queries.flatten(0, 1), q.scales.flatten(0, 1), weights)
     if ranges.tables is None and columns.blocks is None:
         values, scales = _widen(gpu, keys.values[0], keys.scales[0], None)
@@ -127,8 +137,8 @@ def _widen(
 
 
 def _fill(gpu: Gpu, operands: IndexOperands, columns: Columns, out: Tensor) -> None:
-    """Write the logits of `operands`, which come from `_as_fp8`, to `out`."""
-    (queries, _), weights, keys, format, ranges = operands
+    """Write the logits of `operands`, which come from `_prepared`, to `out`."""
+    (queries, exponents), weights, keys, format, ranges = operands
     assert keys.scales is not None
     (tokens, heads), values, scales = weights.shape, keys.values, keys.scales.view(torch.int32)
     if not (tokens and ranges.limit and columns.count):
@@ -154,11 +164,13 @@ def _fill(gpu: Gpu, operands: IndexOperands, columns: Columns, out: Tensor) -> N
         hopper.index_logits(gpu, queries, weights, values, scales, ranges, columns, out, tile)
         return
     tiles, splits = blocks(tokens, tile.tokens), tile.splits
+    words = None if exponents is None else exponents.view(torch.int32)
     stored = values, scales, (*values.stride()[:2], *scales.stride()[:2])
     gpu.launch(
-        indexer.index_logits, (tiles, splits), queries, weights, stored, as_argument(ranges),
+        indexer.index_logits, (tiles, splits), queries, words, weights, stored, as_argument(ranges),
         columns.blocks, out, tokens, heads, columns.count, out.stride(0), splits,
-        format.encoding, format.width, paging(ranges, values.shape[1]), columns.relative,
-        columns.block_size, tile.tokens, tile.columns // tile.tokens, tile.rows,
+        format.encoding, format.width, _is_block_scaled(gpu, format),
+        paging(ranges, values.shape[1]), columns.relative, columns.block_size,
+        tile.tokens, tile.columns // tile.tokens, tile.rows,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -2,6 +2,7 @@
 
 No GPU before Blackwell multiplies MXFP4. Its values are FP8 ones too, once a vector's blocks are
 brought to the scale of the largest; only a block 2¹² times smaller than that loses bits.
+Desktop Blackwell takes both formats through its block-scaled instructions, FP8 with scales of 1.
 """
 
 import triton
@@ -10,6 +11,8 @@ import triton.language as tl
 from whimbrel.backends.cuda.kernels import float8, pdl
 from whimbrel.backends.cuda.kernels.entries import power_of_two
 from whimbrel.backends.cuda.kernels.key_ranges import locate, span
+
+_ONE = tl.constexpr(127)  # as an MX scale
 
 # Eight nibbles become FP8 codes of 64 times their value, less a `drop` of each exponent.
 _NIBBLES_PTX = tl.constexpr("""{
@@ -83,13 +86,45 @@ def widen_mxfp4(
 
 
 @triton.jit
-def _products(keys, page, row, q, ENCODING: tl.constexpr, SM: tl.constexpr):
+def _scale_bytes(words, COUNT: tl.constexpr):
+    """Int32 `[n]` → the first `COUNT` bytes of each, `[n, COUNT]`."""
+    return (words[:, None] >> 8 * tl.arange(0, COUNT)[None, :]).to(tl.uint8)
+
+
+@triton.jit
+def _load_queries(
+    q, exponents, place,
+    ENCODING: tl.constexpr, WIDTH: tl.constexpr, SCALED: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    """The operand `[width, columns]`, with its scales if `SCALED`, or in two parts for MXFP4."""
+    PART: tl.constexpr = WIDTH // 2 if ENCODING == "mxfp4" else WIDTH
+    q += place[None, :] * (PART if SCALED else WIDTH) + tl.arange(0, PART)[:, None]
+    if SCALED and ENCODING == "mxfp4":
+        queries = tl.load(q), _scale_bytes(tl.load(exponents + place), WIDTH // 32)
+    elif SCALED:
+        queries = tl.load(q), tl.full((place.shape[0], WIDTH // 32), _ONE, tl.uint8)
+    elif ENCODING == "mxfp4":
+        queries = float8.operand(tl.load(q), SM), float8.operand(tl.load(q + PART), SM)
+    else:
+        queries = (tl.load(q) if ENCODING == "float32" else float8.operand(tl.load(q), SM),)
+    return queries
+
+
+@triton.jit
+def _products(keys, page, row, q, ENCODING: tl.constexpr, SCALED: tl.constexpr, SM: tl.constexpr):
     """The products `[keys, columns]` of keys and queries, and the scale of each key."""
     values, scales, strides = keys
     rows = (values + page * strides[0] + row.to(tl.int64) * strides[1])[:, None]
     scale = tl.load(scales + page * strides[2] + row * strides[3])
     tile = tl.load(rows + tl.arange(0, q[0].shape[0])[None, :])
-    if ENCODING == "mxfp4":
+    if SCALED and ENCODING == "mxfp4":
+        products = tl.dot_scaled(tile, _scale_bytes(scale, q[1].shape[1]), "e2m1", *q, "e2m1")
+        scale = tl.full(scale.shape, 1.0, tl.float32)
+    elif SCALED:
+        ones = tl.full((tile.shape[0], q[1].shape[1]), _ONE, tl.uint8)
+        products = tl.dot_scaled(tile, ones, "e4m3", *q, "e4m3")
+        scale = scale.to(tl.float32, bitcast=True)
+    elif ENCODING == "mxfp4":
         even, odd, scale = from_mxfp4(tile, scale, tl.arange(0, q[0].shape[0]), SM)
         products = tl.dot(float8.operand(odd, SM), q[1], tl.dot(float8.operand(even, SM), q[0]))
     else:
@@ -118,15 +153,17 @@ def next_request(ranges, token, starts, ends, lead, end):
 
 @triton.jit(do_not_specialize=["tokens", "columns", "splits"])
 def index_logits(
-    q, weights, keys, ranges, candidates, out, tokens, heads, columns, out_stride, splits,
-    ENCODING: tl.constexpr, WIDTH: tl.constexpr, PAGING: tl.constexpr, RELATIVE: tl.constexpr,
-    CANDIDATE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
-    SM: tl.constexpr,
+    q, exponents, weights, keys, ranges, candidates, out,
+    tokens, heads, columns, out_stride, splits,
+    ENCODING: tl.constexpr, WIDTH: tl.constexpr, SCALED: tl.constexpr, PAGING: tl.constexpr,
+    RELATIVE: tl.constexpr, CANDIDATE: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """The indexer's logits for `BLOCK_T` tokens, over one of `splits` runs of their keys.
 
-    Queries are FP8 for MXFP4 keys too, as `widen_mxfp4` writes them. Nothing outside a token's
-    range is read or written. With `candidates` or masks, `BLOCK_T` is 1.
+    For MXFP4 keys, queries are FP8 as `widen_mxfp4` writes them, or if `SCALED`, MXFP4 with
+    `exponents`. Nothing outside a token's range is read or written. With `candidates` or masks,
+    `BLOCK_T` is 1.
     """
     pdl.follow(SM)
     first = (tl.cdiv(tokens, BLOCK_T) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK_T
@@ -138,12 +175,7 @@ def index_logits(
         column % BLOCK_H, heads - 1
     )
     weight = tl.load(weights + place, column % BLOCK_H < heads, 0.0)[None, :]
-    PART: tl.constexpr = WIDTH // 2 if ENCODING == "mxfp4" else WIDTH
-    q += place[None, :] * WIDTH + tl.arange(0, PART)[:, None]
-    if ENCODING == "mxfp4":
-        queries = float8.operand(tl.load(q), SM), float8.operand(tl.load(q + PART), SM)
-    else:
-        queries = (tl.load(q) if ENCODING == "float32" else float8.operand(tl.load(q), SM),)
+    queries = _load_queries(q, exponents, place, ENCODING, WIDTH, SCALED, SM)
     starts, ends = span(ranges, token)
     out += token[None, :] * out_stride - (starts[None, :] if RELATIVE else 0)
 
@@ -165,7 +197,7 @@ def index_logits(
                 )
                 j = block * CANDIDATE + (tl.max(starts) & CANDIDATE - 1) + c % CANDIDATE
             page, row = locate(ranges, lead, tl.minimum(tl.maximum(j, low), high - 1), PAGING)
-            products, scale = _products(keys, page, row, queries, ENCODING, SM)
+            products, scale = _products(keys, page, row, queries, ENCODING, SCALED, SM)
             terms = (tl.maximum(products, 0.0) * weight).reshape(BLOCK_N, BLOCK_T, BLOCK_H)
             seen = (j[:, None] >= lows[None, :]) & (j[:, None] < highs[None, :])
             tl.store(out + c[:, None], tl.sum(terms, 2) * scale[:, None], seen)
