@@ -383,6 +383,9 @@ class EngineSettings:
             "role does not run with allow_weight_updates or enable_sleep_mode": (
                 self.role and (self.allow_weight_updates or self.enable_sleep_mode)
             ),
+            "enable_sleep_mode does not run on device mps, whose tensors PyTorch cannot empty": (
+                self.enable_sleep_mode and self.torch_device.startswith("mps")
+            ),
             "role applies only to models that generate from text": (
                 self.role and (has_encoder or pools)
             ),

@@ -8,6 +8,7 @@ from tests.backends.npu import stand_in
 from tests.backends.pytorch.conftest import one_thread  # noqa: F401
 
 HAS_NPU = find_spec("torch_npu") is not None
+needs_stand_in = pytest.mark.skipif(HAS_NPU, reason="it looks into the stand-in for torch_npu")
 
 
 @pytest.fixture

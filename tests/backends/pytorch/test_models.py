@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from tests.backends.pytorch.watching import Graph
 from tests.support import trained
 from tests.support.drafts import first_draft_tokens, random_head
 from tests.support.engine import (
@@ -119,7 +120,11 @@ def test_nan_fails_only_its_own_request(start, tmp_path):
     assert run(engine, [[40, 41, 8]], **params)[0].tokens == good.tokens
 
 
-def test_whisper(start, tmp_path):
+@pytest.mark.parametrize("replayed", [False, True])
+def test_whisper(start, tmp_path, monkeypatch, device, replayed):
+    """Replayed, three requests are padded with one that has no keys to cross-attend to."""
+    if replayed and device == "cpu":
+        Graph.install(monkeypatch)
     sizes = {
         f"{part}_{name}": size
         for part in ("encoder", "decoder")

@@ -6,15 +6,17 @@ import torch_npu
 from numpy.typing import DTypeLike
 
 from whimbrel.backends.npu.activation import NpuActivation
+from whimbrel.backends.npu.attention import NpuAttention
 from whimbrel.backends.npu.limits import Limit, Limits
 from whimbrel.backends.npu.norm import NpuNorm
 from whimbrel.backends.pytorch import TorchBackend
 from whimbrel.backends.pytorch.context import TorchContext
 from whimbrel.core.errors import SettingsError
 
-_PLAIN_FAMILIES = (
-    *("tensor", "linear", "lora", "attention", "mla", "indexer", "recurrent", "hyper_connection"),
-    *("moe", "sampling", "speculation"),
+_PLAIN_OPS = (
+    *("tensor", "linear", "lora", "mla", "indexer", "recurrent", "hyper_connection", "moe"),
+    *("sampling", "speculation"),
+    *(f"activation.{op}" for op in ("multiply", "relu2", "gelu", "clamp")),
 )
 
 
@@ -35,19 +37,21 @@ class NpuBackend(TorchBackend):
             )
         # Otherwise each new shape is compiled, and RoPE takes only heads of 128.
         torch_npu.npu.set_compile_mode(jit_compile=False)
-        self.hardware += f" ({chip}, torch_npu {torch_npu.__version__})"
+        self.hardware += f", with torch_npu {torch_npu.__version__}"
         self.description = self.hardware
         self.norm = NpuNorm(self.context, self.limits)
+        self.attention = NpuAttention(self.context, self.limits)
 
     def _activation(self, context: TorchContext) -> NpuActivation:
         return NpuActivation(context, self.limits)
 
     @property
     def fallbacks(self) -> list[str]:
-        return list(_PLAIN_FAMILIES)
+        return list(_PLAIN_OPS)
 
     @property
     def partial_fallbacks(self) -> list[str]:
+        """The cases in which plain PyTorch runs an op that is otherwise fused."""
         return [str(limit) for limit in Limit]
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:

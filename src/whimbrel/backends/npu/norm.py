@@ -6,7 +6,7 @@ import torch_npu
 from torch import Tensor
 
 from whimbrel.backends.npu.limits import Limit, Limits
-from whimbrel.backends.pytorch.norm import TorchNorm
+from whimbrel.backends.pytorch.norm import TorchNorm, is_plain
 from whimbrel.ops.norm import Norm
 
 
@@ -32,9 +32,5 @@ class NpuNorm(TorchNorm):
         return normed
 
     def _fuses(self, x: Tensor, norm: Norm) -> bool:
-        is_plain = norm.weight.ndim == 1 and norm.bias is None
-        cases = {
-            Limit.LAYER_NORM: norm.centered,
-            Limit.NORM_GROUPS: not (norm.centered or is_plain),
-        }
-        return self.limits.allow(cases) and len(x) > 0
+        limit = Limit.LAYER_NORM if norm.centered else Limit.NORM_GROUPS
+        return self.limits.allow({limit: not is_plain(norm)}) and len(x) > 0

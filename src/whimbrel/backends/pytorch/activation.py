@@ -2,13 +2,18 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
 from whimbrel.backends.pytorch.context import TorchOps
-from whimbrel.ops.activation import Activation, ActivationOps
+from whimbrel.ops.activation import GELU_TANH, SILU, Activation, ActivationOps
 
 
 class TorchActivation(TorchOps, ActivationOps):
     def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        if activation == SILU:
+            return silu(gate) * up
+        if activation == GELU_TANH:
+            return gelu(gate, approximate="tanh") * up
         slope, cubic, limit, shift = activation
         g, u = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
         return (g * torch.sigmoid(g * (slope + cubic * g * g)) * (u + shift)).to(gate.dtype)
@@ -25,8 +30,11 @@ class TorchActivation(TorchOps, ActivationOps):
         return x.float().relu().square().to(x.dtype)
 
     def gelu(self, x: Tensor, tanh: bool = False) -> Tensor:
-        form = "tanh" if tanh else "none"
-        return torch.nn.functional.gelu(x.float(), approximate=form).to(x.dtype)
+        wide = x.float()
+        if tanh:
+            return gelu(wide, approximate="tanh").to(x.dtype)
+        # On an NPU, PyTorch's `gelu` is always the approximation.
+        return (wide / 2 * (1 + torch.erf(wide * 0.5**0.5))).to(x.dtype)
 
     def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
         return x.clamp(low, high)

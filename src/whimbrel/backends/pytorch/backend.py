@@ -1,6 +1,8 @@
-"""The PyTorch back end. It runs eagerly, and activations have the model's type."""
+"""The PyTorch back end. Activations have the model's type."""
 
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from whimbrel.backends.pytorch.activation import TorchActivation
 from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
 from whimbrel.backends.pytorch.attention import TorchAttention
 from whimbrel.backends.pytorch.context import TorchContext
+from whimbrel.backends.pytorch.graphs import Graphs
 from whimbrel.backends.pytorch.hyper_connection import TorchHyperConnection
 from whimbrel.backends.pytorch.indexer import TorchIndexer
 from whimbrel.backends.pytorch.linear import TorchLinear
@@ -22,15 +25,18 @@ from whimbrel.backends.pytorch.norm import TorchNorm
 from whimbrel.backends.pytorch.recurrent import TorchRecurrent
 from whimbrel.backends.pytorch.sampling import TorchSampling
 from whimbrel.backends.pytorch.speculation import TorchSpeculation
+from whimbrel.backends.pytorch.steps import Recording, Steps
 from whimbrel.backends.pytorch.tensor import TorchTensor
 from whimbrel.core import host
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import Quantization
-from whimbrel.ops.backend import Backend
+from whimbrel.ops.backend import Backend, T
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Packed, Weight
 
+_HOST = torch.device("cpu")
 _IN_HOST_MEMORY = ("cpu", "mps")
+_HAS_GRAPHS = ("cuda",)
 _CACHE_SHARE = 0.5  # of the free memory; ops need temporaries of their own
 
 
@@ -45,10 +51,18 @@ class TorchBackend(Backend):
 
     def __init__(self, dtype: DTypeLike, device: str, threads: int | None = None) -> None:
         self.dtype, self.device = np.dtype(dtype), usable_device(device)
-        self.description = self.hardware = f"PyTorch {torch.__version__} on {self.device}"
+        self.hardware = f"PyTorch {torch.__version__} on {self.device}"
+        if name_of := getattr(torch.get_device_module(self.device), "get_device_name", None):
+            self.hardware += f", {name_of(self.device)}"
+        self.description = self.hardware
         if threads:
             torch.set_num_threads(threads)
-        context = self.context = TorchContext(self.device, torch_type(dtype), self.page_size)
+        self._graphs = Graphs(self.device) if self.device.type in _HAS_GRAPHS else None
+        self._steps = Steps(self._graphs)
+        callback = self._graphs.host_callback if self._graphs else operator.call
+        context = self.context = TorchContext(
+            self.device, torch_type(dtype), self.page_size, callback, self._steps
+        )
         activation = self._activation(context)
         linear = TorchLinear(context, activation)
         super().__init__(
@@ -62,7 +76,7 @@ class TorchBackend(Backend):
             indexer=TorchIndexer(context),
             recurrent=TorchRecurrent(context),
             hyper_connection=TorchHyperConnection(context),
-            moe=TorchMoe(context),
+            moe=TorchMoe(context, linear),
             sampling=TorchSampling(context),
             speculation=TorchSpeculation(context),
         )
@@ -82,7 +96,7 @@ class TorchBackend(Backend):
         return to_device(array, self.device)
 
     def write(self, tensor: Tensor, array: Array) -> None:
-        tensor.copy_(self.upload(array))
+        tensor.copy_(to_device(array, _HOST))
 
     def read(self, tensor: Tensor) -> Callable[[], Array]:
         copy = as_array(tensor.to("cpu", copy=True))
@@ -93,11 +107,15 @@ class TorchBackend(Backend):
 
     def free_memory(self) -> int:
         if self.device.type in _IN_HOST_MEMORY:
-            return host.free_memory()
+            free = host.free_memory()
+            if self.device.type == "mps":  # Metal gives a process only a part of the host's memory
+                torch.mps.empty_cache()
+                own = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+                return max(min(free, own), 0)
+            return free
         module = torch.get_device_module(self.device)
         module.empty_cache()
-        free: int = module.mem_get_info(self.device)[0]
-        return free
+        return int(module.mem_get_info(self.device)[0])
 
     def cache_memory(self, largest_step: Callable[[], object]) -> int:
         return int(self.free_memory() * _CACHE_SHARE)
@@ -118,20 +136,31 @@ class TorchBackend(Backend):
     def overwrite(
         self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None
     ) -> bool:
-        matrix = packed[index] if isinstance(packed, list) else packed
+        matrix = packed.at(index)
         for name, new in self.linear.pack([weight], quantization=scheme).by_row.items():
             matrix.by_row[name][row : row + len(new)] = new
         return False
 
     def overwrite_bias(self, packed: Packed, index: int, row: int, bias: Array) -> None:
-        matrix = packed[index] if isinstance(packed, list) else packed
-        self.write(matrix.bias[row : row + len(bias)], bias)
+        self.write(packed.at(index).bias[row : row + len(bias)], bias)
 
     def release(self, held: Packed, *, keep: bool) -> Callable[[], None]:
+        if self.device.type == "mps":
+            raise SettingsError("device mps cannot sleep: PyTorch cannot empty its tensors")
         return storage.release(held, keep=keep)
 
     def recorded_size(self, requests: int) -> int | None:
-        return requests
+        return 1 << (requests - 1).bit_length() if self._graphs else requests
+
+    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+        return Recording(self._steps, step)
+
+    def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
+        self.context.host_callback(work, *tensors)
+
+    def forget_recordings(self) -> None:
+        if self._graphs:
+            self._graphs.forget()
 
 
 def usable_device(name: str) -> torch.device:
@@ -145,8 +174,11 @@ def usable_device(name: str) -> torch.device:
             f"PyTorch {torch.__version__} cannot use the device {name!r}: {reason}"
         ) from error
     device = probe.device  # with its index, since the current device differs between threads
-    if device.type not in _IN_HOST_MEMORY and not hasattr(
-        getattr(torch, device.type, None), "mem_get_info"
-    ):
-        raise SettingsError(f"PyTorch cannot tell how much memory is free on the device {name!r}")
+    try:
+        if device.type not in _IN_HOST_MEMORY:
+            torch.get_device_module(device).mem_get_info(device)
+    except (AttributeError, RuntimeError) as error:  # some of Intel's drivers cannot
+        raise SettingsError(
+            f"PyTorch cannot tell how much memory is free on the device {name!r}"
+        ) from error
     return device

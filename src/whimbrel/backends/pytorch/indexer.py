@@ -52,14 +52,14 @@ class TorchIndexer(TorchOps, IndexerOps):
         batch: Batch,
         ratio: int = 1,
     ) -> None:
-        def work(x: Tensor) -> None:
-            assert keys.scales is not None
-            rows, places = rows_to_store(x, norm, rope, batch, ratio, self.context.page_size)
-            rows = _hadamard(rows) if format.hadamard else rows
-            rows = rows if format.encoding == "float32" else rows.bfloat16().float()
-            keys.values[places], keys.scales[places] = _encode(rows, format)
-
-        self.context.host_callback(work, x)
+        if not len(x):
+            return
+        assert keys.scales is not None
+        rows, places = rows_to_store(x, norm, rope, batch, ratio, self.context.page_size)
+        rows = _hadamard(rows) if format.hadamard else rows
+        rows = rows if format.encoding == "float32" else rows.bfloat16().float()
+        for cache, encoded in zip((keys.values, keys.scales), _encode(rows, format), strict=True):
+            places.write(cache, encoded)
 
     def index_logits(self, operands: IndexOperands, columns: Columns) -> Tensor:
         q, weights, keys, format, ranges = operands
@@ -79,9 +79,10 @@ class TorchIndexer(TorchOps, IndexerOps):
     def select(self, operands: IndexOperands, count: int) -> Tensor:
         q, weights, keys, format, ranges = operands
         out: Tensor = weights.new_empty(len(weights), count, dtype=torch.int32)
+        waits = ranges.starts is not None or not self.context.steps
 
         def work(q: IndexVectors, weights: Tensor, out: Tensor) -> None:
-            queries, longest = _decode(q, format), longest_span(ranges)
+            queries, longest = _decode(q, format), longest_span(ranges, waits=waits)
             out.fill_(-1)
             for rows in pieces(len(out), longest * max(queries.shape[1:])):
                 part = some_tokens(ranges, rows)
@@ -91,7 +92,7 @@ class TorchIndexer(TorchOps, IndexerOps):
                 best = wanted.gather(1, top_indices(logits, count).sort(dim=1).values)
                 out[rows, : best.shape[1]] = (best - starts).masked_fill(best >= ends, -1)
 
-        self.context.host_callback(work, q, weights, out)
+        self.call(work, q, weights, out, waits=waits)
         return out
 
 

@@ -40,8 +40,10 @@ def spans(ranges: KeyRanges) -> tuple[Tensor, Tensor]:
     return torch.zeros_like(ends) if ranges.starts is None else ranges.starts[:, None], ends
 
 
-def longest_span(ranges: KeyRanges) -> int:
-    """The most keys that any token sees. This waits for the device."""
+def longest_span(ranges: KeyRanges, *, waits: bool) -> int:
+    """The most keys that any token sees, if this `waits` for the device, and else a bound."""
+    if not waits:
+        return ranges.limit
     starts, ends = spans(ranges)
     return max([0, *(ends - starts.clamp(min=0)).flatten().tolist()])
 
@@ -55,12 +57,18 @@ def gather(cache: Tensor, ranges: KeyRanges, keys: Tensor, seen: Tensor) -> Tens
     if ranges.tables is not None and ranges.pages is not None:
         listed = ranges.tables[:, None] + (page + 1) * ranges.stride - 1
         page = ranges.pages[listed * seen] * seen
-    return cache[page, row].masked_fill(~seen[..., None], 0)
+    return cache[page, row].where(seen[..., None], 0)
 
 
 def mask_bits(masks: Tensor) -> Tensor:
     """Unpack tree masks `[...]` to their bits `[..., MASK_BITS]`, the lowest first."""
-    return masks[..., None] >> torch.arange(MASK_BITS, device=masks.device) & 1
+    return bit_of(masks[..., None], torch.arange(MASK_BITS, device=masks.device))
+
+
+def bit_of(words: Tensor, places: Tensor) -> Tensor:
+    """Compute `words >> places & 1`. On an NPU, a shift does not broadcast its left side."""
+    words, places = torch.broadcast_tensors(words, places.to(words.dtype))
+    return words >> places & 1
 
 
 def _skip_hidden(keys: Tensor, ends: Tensor, masks: Tensor) -> Tensor:

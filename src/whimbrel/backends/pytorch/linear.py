@@ -8,7 +8,7 @@ from torch import Tensor
 
 from whimbrel.backends.pytorch.activation import TorchActivation, apply_soft_cap
 from whimbrel.backends.pytorch.context import TorchOps, pieces
-from whimbrel.backends.pytorch.packing import Matrix, pack
+from whimbrel.backends.pytorch.packing import Matrix, pack, pack_stack
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import Activation
 from whimbrel.ops.linear import LinearOps
@@ -34,11 +34,12 @@ class TorchLinear(TorchOps, LinearOps):
         matrices: Iterable[Sequence[Weight]],
         *,
         quantization: Quantization | None = None,
-    ) -> list[Matrix]:
-        return [pack(self.context, parts, quantization) for parts in matrices]
+    ) -> Matrix:
+        return pack_stack(self.context, count, matrices, quantization)
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
-        rows = table.expand(tokens).float() * scale
+        rows = table.expand(tokens)
+        rows = rows if scale == 1 else rows.float() * scale
         if table.input_order is not None:
             rows = rows[:, table.input_order.argsort()]
         return rows.to(self.context.dtype)
@@ -46,11 +47,16 @@ class TorchLinear(TorchOps, LinearOps):
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         if weight.input_order is not None:
             x = x[:, weight.input_order]
-        out = x.new_empty(len(x), weight.rows)
-        for rows in pieces(weight.rows, weight.columns) if len(x) else ():
+
+        def product(rows: slice) -> Tensor:
             bias = None if weight.bias is None else weight.bias[rows].to(x.dtype)
-            out[:, rows] = torch.nn.functional.linear(x, weight.expand(rows).to(x.dtype), bias)
-        return out
+            return torch.nn.functional.linear(x, weight.expand(rows).to(x.dtype), bias)
+
+        if not len(x):
+            return x.new_empty(0, weight.rows)
+        if _is_ready(weight, x):
+            return product(slice(None))
+        return _joined([product(rows) for rows in pieces(weight.rows, weight.columns)], dim=1)
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         return self.activation.gate_halves(self.linear(x, weight), activation)
@@ -58,7 +64,45 @@ class TorchLinear(TorchOps, LinearOps):
     def logits(
         self, x: Tensor, weight: Matrix, scale: float = 1.0, soft_cap: float | None = None
     ) -> Tensor:
-        return apply_soft_cap(self.linear(x.float(), weight) * scale, soft_cap)
+        # cuBLAS can give float32 from 16-bit factors. Elsewhere the weight is widened first.
+        widens = x.is_cuda and torch.version.cuda and x.dtype != torch.float32
+        if widens and len(x) and _is_ready(weight, x):
+            logits = torch.mm(x, weight.by_row["codes"].T, out_dtype=torch.float32)
+            logits = logits if weight.bias is None else logits + weight.bias
+        else:
+            logits = self.linear(x.float(), weight)
+        return apply_soft_cap(logits if scale == 1 else logits * scale, soft_cap)
 
-    def grouped_linear(self, x: Tensor, weight: list[Matrix]) -> Tensor:
-        return torch.stack([self.linear(x[:, g], each) for g, each in enumerate(weight)], dim=1)
+    def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        return self.batched(x.transpose(0, 1), weight).transpose(0, 1).contiguous()
+
+    def batched(self, x: Tensor, stack: Matrix, chosen: Tensor | None = None) -> Tensor:
+        """Multiply each of `[count, tokens, columns]` by its matrix: `[count, tokens, rows]`.
+
+        The matrices are the whole stack in order, or those `chosen` `[count]`.
+        """
+        if stack.input_order is not None:
+            orders = stack.input_order if chosen is None else stack.input_order[chosen]
+            x = x.gather(2, orders[:, None].long().expand(x.shape))
+
+        def product(part: slice) -> Tensor:
+            own = part if chosen is None else chosen[part]
+            weights = stack.expand(own).to(x.dtype).mT
+            if stack.bias is None:
+                return torch.bmm(x[part], weights)
+            return torch.baddbmm(stack.bias[own][:, None].to(x.dtype), x[part], weights)
+
+        if not x.numel():
+            return x.new_empty(*x.shape[:2], stack.rows)
+        if chosen is None and _is_ready(stack, x):
+            return product(slice(None))
+        return _joined([product(part) for part in pieces(len(x), stack.rows * stack.columns)], 0)
+
+
+def _is_ready(weight: Matrix, x: Tensor) -> bool:
+    """Whether `x` can be multiplied by the weight as it is stored, with no copy."""
+    return weight.format == "dense" and weight.by_row["codes"].dtype == x.dtype
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -1,7 +1,8 @@
 """Multi-head latent attention in PyTorch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +40,9 @@ class TorchMla(TorchOps, MlaOps):
     linear: LinearOps
 
     def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
-        return key_ranges_of(batch, self.context.page_size, ratio, window)
+        ranges = key_ranges_of(batch, self.context.page_size, ratio, window)
+        steps = self.context.steps
+        return replace(ranges, limit=steps.most_keys(batch) // ratio) if steps else ranges
 
     def rotate(
         self, x: Tensor, positions: Tensor, rope: PartialRope, *, inverse: bool = False
@@ -56,11 +59,9 @@ class TorchMla(TorchOps, MlaOps):
         batch: Batch,
         ratio: int = 1,
     ) -> None:
-        def work(x: Tensor) -> None:
+        if len(x):
             rows, places = rows_to_store(x, norm, rope, batch, ratio, self.context.page_size)
-            cache[places] = _to_fp8_rows(rows, format) if format.is_fp8 else rows.to(cache.dtype)
-
-        self.context.host_callback(work, x)
+            places.write(cache, _to_fp8_rows(rows, format) if format.is_fp8 else rows)
 
     def attend(
         self,
@@ -75,10 +76,15 @@ class TorchMla(TorchOps, MlaOps):
     ) -> Tensor:
         (tokens, heads, _), width = plain.shape, format.plain + format.rotary
         out = plain.new_empty(tokens, heads, width if whole_values else format.plain)
+        # A limit says nothing of a window's length.
+        has_window = any(each.chosen is None and each.ranges.starts is not None for each in keys)
+        waits = has_window or not self.context.steps
 
         def work(plain: Tensor, rotary: Tensor, keys: Sequence[Latents], out: Tensor) -> None:
             counts = [
-                longest_span(each.ranges) if each.chosen is None else each.chosen.shape[1]
+                longest_span(each.ranges, waits=waits)
+                if each.chosen is None
+                else each.chosen.shape[1]
                 for each in keys
             ]
             for rows in pieces(tokens, sum(counts) * max(heads, width)):
@@ -91,7 +97,7 @@ class TorchMla(TorchOps, MlaOps):
                 weights = masked_softmax(scores, seen[:, None], own_sinks)
                 out[rows] = weights @ latents[..., : out.shape[2]]
 
-        self.context.host_callback(work, plain, rotary, tuple(keys), out)
+        self.call(work, plain, rotary, tuple(keys), out, waits=waits)
         return out
 
     def _read(self, keys: Latents, count: int, rows: slice) -> tuple[Tensor, Tensor]:
@@ -123,7 +129,7 @@ class TorchMla(TorchOps, MlaOps):
         state[batch.slots // page_size, batch.slots % page_size] = entries
 
         def work(out: Tensor) -> None:
-            ranges = self.key_ranges(batch)
+            ranges = key_ranges_of(batch, page_size, 1, None)
             (last,) = torch.nonzero(ranges.ends % ratio == 0, as_tuple=True)
             ranges = some_tokens(ranges, last)
             wanted = ranges.ends[:, None] - groups * ratio + self.arange(groups * ratio)
@@ -158,15 +164,32 @@ def apply_rope(x: Tensor, positions: Tensor, rope: PartialRope, *, inverse: bool
     a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
+class Places(NamedTuple):
+    """Where rows go in a cache `[pages, entries, row]`. All three are `[tokens]`."""
+
+    pages: Tensor
+    entries: Tensor
+    kept: Tensor  # the same for all: false if there is nothing to store
+
+    def write(self, cache: Tensor, rows: Tensor) -> None:
+        old = cache[self.pages, self.entries]
+        cache[self.pages, self.entries] = torch.where(self.kept[:, None], rows.to(old.dtype), old)
+
+
 def rows_to_store(
     x: Tensor, norm: Norm, rope: PartialRope, batch: Batch, ratio: int, page_size: int
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Norm and rotate the rows that a cache keeps, and return them with their pages and entries."""
+) -> tuple[Tensor, Places]:
+    """Norm and rotate the rows that a cache keeps, and return them with their places.
+
+    Each other row becomes a copy of one that is kept, so the host need not know their number.
+    """
     kept = ((batch.positions + 1) % ratio == 0) & (batch.slots != -1)
-    rows, slots, width = x[kept].float(), batch.slots[kept], len(norm.weight)
+    own = torch.arange(len(x), device=x.device)
+    sources = torch.where(kept, own, kept.float().argmax())
+    rows, slots, width = x[sources].float(), batch.slots[sources].clamp(min=0), len(norm.weight)
     rows[:, :width] = normalize(rows[:, :width], norm)
-    apply_rope(rows[:, None], batch.positions[kept] + 1 - ratio, rope)
-    return rows, (slots // page_size, slots % page_size // ratio)
+    apply_rope(rows[:, None], (batch.positions[sources] + 1 - ratio).clamp(min=0), rope)
+    return rows, Places(slots // page_size, slots % page_size // ratio, kept[sources])
 
 
 def _to_fp8_rows(x: Tensor, format: LatentFormat) -> Tensor:

@@ -1,6 +1,7 @@
 """Puts weights on a PyTorch device at their stored size, and expands rows of them to floats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -37,7 +38,8 @@ class Matrix:
 
     `by_row` holds `codes` and, if the format has them, `scales`, `zeros` and `offsets` for each
     group, and `outer_scales` and `outer_offsets` for each super-group, or `row_scales`. Their first
-    axis is the row.
+    axis is the row. A stack of matrices has one more axis before that, as have its `bias` and
+    `input_order`.
     """
 
     format: Literal["dense", "int4", "int8", "fp8", "mxfp4", "nvfp4"]
@@ -51,10 +53,25 @@ class Matrix:
 
     @property
     def rows(self) -> int:
+        return self.by_row["codes"].shape[-2]
+
+    def __len__(self) -> int:
+        """The rows of a matrix, or the matrices of a stack."""
         return len(self.by_row["codes"])
 
+    def at(self, index: int) -> "Matrix":
+        """A view of one matrix of a stack. A matrix that is no stack gives itself."""
+        if self.by_row["codes"].ndim == 2:
+            return self
+        by_row = {name: part[index] for name, part in self.by_row.items()}
+        bias, order = (it if it is None else it[index] for it in (self.bias, self.input_order))
+        return replace(self, by_row=by_row, bias=bias, input_order=order)
+
     def expand(self, rows: slice | Tensor) -> Tensor:
-        """Dequantise some rows to float32, with their columns as stored. Floats keep their type."""
+        """Dequantise some rows, or a stack's matrices, with their columns as stored.
+
+        The result is float32, but floats keep their type.
+        """
         parts = {name: part[rows] for name, part in self.by_row.items()}
 
         def factors(name: str) -> Tensor:
@@ -71,7 +88,7 @@ class Matrix:
         if self.format == "mxfp4":
             parts["scales"] = encodings.power_of_two(parts["scales"])
         elif self.format == "nvfp4":
-            parts["scales"] = encodings.from_fp8(parts["scales"]) * parts["row_scales"][:, None]
+            parts["scales"] = encodings.from_fp8(parts["scales"]) * parts["row_scales"][..., None]
         if self.format in ("mxfp4", "nvfp4"):
             return encodings.from_fp4(encodings.unpack_nibbles(codes)) * factors("scales")
         codes = encodings.unpack_nibbles(codes) if self.format == "int4" else codes
@@ -85,7 +102,7 @@ def pack(
     context: TorchContext, parts: Sequence[Weight], quantization: Quantization | None
 ) -> Matrix:
     """Join weights of one `kind` along their rows. A large one is converted in pieces."""
-    try:
+    with _room_on(context):
         converted = [
             _convert(context, take_rows(part, rows), quantization)
             for part in parts
@@ -95,10 +112,6 @@ def pack(
             name: torch.cat([each.by_row[name] for each in converted])
             for name in converted[0].by_row
         }
-    except torch.OutOfMemoryError:
-        raise SettingsError(
-            f"the weights do not fit on {context.device}: use a smaller model or format"
-        ) from None
     matrix = replace(converted[0], by_row=by_row)
     if any(part.bias is not None for part in parts):
         biases = [np.zeros(part.shape[0]) if part.bias is None else part.bias for part in parts]
@@ -107,6 +120,41 @@ def pack(
     if isinstance(first := parts[0], GroupedInt) and first.input_order is not None:
         matrix = replace(matrix, input_order=to_device(first.input_order, context.device))
     return matrix
+
+
+def pack_stack(
+    context: TorchContext,
+    count: int,
+    matrices: Iterable[Sequence[Weight]],
+    quantization: Quantization | None,
+) -> Matrix:
+    """Stack `count` matrices of one shape and `kind`, which are converted one at a time."""
+    by_row: dict[str, Tensor] = {}
+    bias, orders = None, []
+    for index, parts in enumerate(matrices):
+        matrix = pack(context, parts, quantization)
+        for name, part in matrix.by_row.items():
+            if name not in by_row:
+                with _room_on(context):
+                    by_row[name] = part.new_empty(count, *part.shape)
+            by_row[name][index] = part
+        if matrix.bias is not None:
+            bias = matrix.bias.new_zeros(count, matrix.rows) if bias is None else bias
+            bias[index] = matrix.bias
+        if matrix.input_order is not None:
+            orders.append(matrix.input_order)
+    order = torch.stack(orders) if orders else None
+    return replace(matrix, by_row=by_row, bias=bias, input_order=order)
+
+
+@contextmanager
+def _room_on(context: TorchContext) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SettingsError(
+            f"the weights do not fit on {context.device}: use a smaller model or format"
+        ) from None
 
 
 def _convert(context: TorchContext, weight: Weight, quantization: Quantization | None) -> Matrix:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from whimbrel.backends.pytorch.context import TorchOps, pieces
+from whimbrel.backends.pytorch.encodings import repeated
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.recurrent import L2_EPS, Convolution, Decay, RecurrentOps
 
@@ -98,7 +99,7 @@ class TorchRecurrent(TorchOps, RecurrentOps):
 
         def work(*tensors: Tensor) -> None:
             """Run neighbouring requests that have as many rows together."""
-            starts = batch.query_starts.tolist()
+            starts = range(len(tensors[0]) + 1) if decodes else batch.query_starts.tolist()
             counts = [end - start for start, end in pairwise(starts)]
             for count, equals in groupby(range(len(counts)), counts.__getitem__):
                 alike = list(equals) if count else []
@@ -108,7 +109,8 @@ class TorchRecurrent(TorchOps, RecurrentOps):
                     run(slice(first, end), count, *(x.unflatten(0, (-1, count)) for x in own))
 
         out = inputs[0].new_empty(inputs[0].shape)
-        self.context.host_callback(work, out, *inputs)
+        decodes = batch.decodes == len(batch.key_lengths) == len(out)
+        self.call(work, out, *inputs, waits=not decodes)
         return out
 
 
@@ -131,19 +133,27 @@ def _chunk(
     rows at once is a triangular system.
     """
     heads, value_dim = u.shape[2:]
-    q, k = (x.repeat_interleave(heads // x.shape[2], dim=2).transpose(1, 2) for x in (q, k))
+    q, k = (repeated(x, heads // x.shape[2], dim=2).transpose(1, 2) for x in (q, k))
     s, u = s.unflatten(1, (heads, value_dim, -1)), u.transpose(1, 2)
     log_decay, kept = log_decay.mT[..., None], kept[:, None, :, None]
     from_start, between = log_decay.cumsum(dim=2).exp(), _decays_between(log_decay)
     if beta is not None:
         beta = beta.mT[..., None]
         system, known = beta * between * (k @ k.mT), beta * (u - from_start * (k @ s.mT))
-        u = torch.linalg.solve_triangular(system, known, upper=False, unitriangular=True)
+        u = _solve(system, known)
     y = from_start * (q @ s.mT) + (between * (q @ k.mT)) @ u
 
     log_decay = log_decay * kept
     to_end = _decays_between(log_decay)[:, :, -1, :, None] * kept
     return y.transpose(1, 2), log_decay.sum(dim=2, keepdim=True).exp() * s + (to_end * u).mT @ k
+
+
+def _solve(system: Tensor, known: Tensor) -> Tensor:
+    """Solve a lower triangular system whose diagonal counts as ones."""
+    if system.shape[-1] == 1:
+        return known
+    solved: Tensor = torch.linalg.solve_triangular(system, known, upper=False, unitriangular=True)
+    return solved
 
 
 def _decays_between(log_decay: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from whimbrel.backends.pytorch.encodings import to_fp8
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.tensor import FLOAT8_MAX
 from whimbrel.ops.weights import load_time_group
@@ -31,8 +32,7 @@ def quantize(values: Tensor, scheme: Quantization) -> Codes:
     rows, columns = values.shape
     if scheme == "fp8":
         scales = divide(values.abs().amax(1, keepdim=True).clamp(min=1e-12), FLOAT8_MAX)
-        codes = (values * (1 / scales)).clamp(-FLOAT8_MAX, FLOAT8_MAX).to(torch.float8_e4m3fn)
-        return Codes("fp8", codes.view(torch.uint8), columns, scales)
+        return Codes("fp8", to_fp8(values * (1 / scales)), columns, scales)
 
     size = load_time_group(scheme, columns)
     groups = pad(values, (0, -columns % size)).view(rows, -1, size)

@@ -20,26 +20,36 @@ class TorchSampling(TorchOps, SamplingOps):
     def sample(
         self, logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState
     ) -> Tensor:
-        # Each parameter is a column [rows, 1].
-        floats, ints = (table[req_indices].T[..., None] for table in (state.floats, state.ints))
-        vocab, temperature = self.arange(logits.shape[1]), floats[FloatParam.TEMPERATURE]
-        scores = self.process_logits(logits, req_indices, state)
-        # The largest of score + Gumbel noise is an exact draw.
-        noise = -(-_uniforms(ints, positions, vocab).log()).log()
-        tokens = torch.where(temperature == 0, scores, scores + noise).argmax(dim=1)
+        floats, ints = _parameters(state, req_indices)
+        draws = floats[FloatParam.TEMPERATURE] != 0
+        filters = (ints[IntParam.TOP_K] != 0) | (floats[FloatParam.TOP_P] < 1)
+        filters = draws & (filters | (floats[FloatParam.MIN_P] > 0))
+        stages = torch.cat([ints[IntParam.USES] != 0, draws, filters], dim=1).any(dim=0)
+        tokens = req_indices.new_empty(len(logits))
 
-        state.last_tokens[req_indices] = tokens.int()
-        places = req_indices.long() * len(vocab) + tokens
-        state.counts.view(-1).index_add_(0, places, 2 * _uses(ints, Uses.COUNTS)[:, 0].int())
-        return tokens.int().masked_fill(~logits.isfinite().all(dim=1), NOT_FINITE)
+        def work(scores: Tensor) -> None:
+            """Skip the stages that no row needs: they are a hundred passes over the logits."""
+            adjusts, draws, filters = stages.tolist()
+            if adjusts:
+                scores = _adjust(scores, state, req_indices, floats, ints)
+            if draws:
+                scores = _temper(scores, floats, ints, filters=filters)
+                # The largest of score + Gumbel noise is an exact draw.
+                uniforms = _uniforms(ints, positions, self.arange(scores.shape[1]))
+                is_greedy = floats[FloatParam.TEMPERATURE] == 0
+                scores = torch.where(is_greedy, scores, scores - (-uniforms.log()).log())
+            tokens.copy_(scores.argmax(dim=1))
+
+        self.context.host_callback(work, logits)
+        state.last_tokens[req_indices] = tokens
+        # Only padding shares a request index, and it counts nothing.
+        state.counts[req_indices, tokens] += 2 * _uses(ints, Uses.COUNTS)[:, 0].int()
+        return tokens.masked_fill(~logits.isfinite().all(dim=1), NOT_FINITE)
 
     def process_logits(self, logits: Tensor, req_indices: Tensor, state: SamplerState) -> Tensor:
-        floats, ints = (table[req_indices].T[..., None] for table in (state.floats, state.ints))
-        vocab, temperature = self.arange(logits.shape[1]), floats[FloatParam.TEMPERATURE]
-        adjusted = _adjust(logits, state, req_indices, floats, ints, vocab)
-        scores = (adjusted - adjusted.amax(dim=1, keepdim=True)) / temperature
-        kept = scores.masked_fill(scores < _cutoff(scores, floats, ints), -torch.inf)
-        return torch.where(temperature == 0, adjusted, kept)
+        floats, ints = _parameters(state, req_indices)
+        adjusted = _adjust(logits, state, req_indices, floats, ints)
+        return _temper(adjusted, floats, ints, filters=True)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         ids = tokens.clamp(min=0).long()[:, None]
@@ -49,17 +59,17 @@ class TorchSampling(TorchOps, SamplingOps):
         return ids.int(), logits.log_softmax(dim=1).gather(1, ids), ranks.int()
 
 
+def _parameters(state: SamplerState, req_indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows' floats and integers, in which each parameter is a column `[rows, 1]`."""
+    return state.floats[req_indices].T[..., None], state.ints[req_indices].T[..., None]
+
+
 def _uses(ints: Tensor, what: Uses) -> Tensor:
     return ints[IntParam.USES] & what.value != 0
 
 
 def _adjust(
-    logits: Tensor,
-    state: SamplerState,
-    req_indices: Tensor,
-    floats: Tensor,
-    ints: Tensor,
-    vocab: Tensor,
+    logits: Tensor, state: SamplerState, req_indices: Tensor, floats: Tensor, ints: Tensor
 ) -> Tensor:
     """Apply each row's bias, penalties and token mask."""
     logits = torch.where(_uses(ints, Uses.BIAS), logits + state.bias[req_indices], logits)
@@ -72,8 +82,18 @@ def _adjust(
     logits = logits - generated * floats[FloatParam.FREQUENCY_PENALTY]
     logits = logits - generated.clamp(max=1) * floats[FloatParam.PRESENCE_PENALTY]
 
+    vocab = torch.arange(logits.shape[1], device=logits.device)
     allowed = state.allowed[req_indices][:, vocab // 32] >> (vocab % 32).int() & 1
     return torch.where(_uses(ints, Uses.ALLOWED) & (allowed == 0), -torch.inf, logits)
+
+
+def _temper(logits: Tensor, floats: Tensor, ints: Tensor, *, filters: bool) -> Tensor:
+    """Apply the temperature and, with `filters`, min-p, top-k and top-p, to rows that draw."""
+    temperature = floats[FloatParam.TEMPERATURE]
+    scores = (logits - logits.amax(dim=1, keepdim=True)) / temperature
+    if filters:
+        scores = scores.masked_fill(scores < _cutoff(scores, floats, ints), -torch.inf)
+    return torch.where(temperature == 0, logits, scores)
 
 
 def _cutoff(scores: Tensor, floats: Tensor, ints: Tensor) -> Tensor:
