@@ -12,9 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from whimbrel.backends.cuda import CudaBackend
+from whimbrel.backends.cuda.attention.paged import Attention
 from whimbrel.backends.cuda.probe import seconds
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import SILU
+from whimbrel.ops.attention import PLAIN
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import FLOAT8
 from whimbrel.ops.weights import BlockFp8, GroupedInt, Weight
@@ -57,6 +59,26 @@ def prefill_attention(bandwidth: float) -> Iterator[Figure]:
         yield Figure(f"prefill attention, {length}", rate / theirs, "× cuDNN", beside)
 
 
+def fp8_prefill_attention(bandwidth: float) -> Iterator[Figure]:
+    """Hopper's kernel on FP8 tensor cores, beside the two that take 16-bit queries."""
+    from whimbrel.backends.cuda.attention import hopper
+
+    ops, length = CudaBackend("bfloat16"), 8192
+    (cache, batch), q = paged(ops, 1, length, length), normal(length, HEADS, DIM)
+    narrow = cache.to(torch.float8_e4m3fn)
+    exact, widening = (
+        partial(ops.attention.attention, q, each, batch, DIM**-0.5)
+        for each in (narrow.bfloat16(), narrow.view(torch.uint8))
+    )
+    work = Attention(q, narrow.view(torch.uint8), batch, DIM**-0.5, PLAIN, torch.empty_like(q))
+    (ours := partial(hopper.prefill, ops.gpu, work))()
+    check("FP8 prefill attention", work.out, expected := exact(), 4 * FP8_TOLERANCE)
+    error = (work.out.float() - expected).norm() / expected.float().norm()
+    time, bf16, widened = seconds(ours, exact, widening, repeats=4)
+    beside = f"{widened / time:.2f} × widening the cache; a relative error of {error:.3f}"
+    yield Figure(f"FP8 prefill attention, {length}", bf16 / time, "× BF16", beside)
+
+
 def decode_attention(bandwidth: float) -> Iterator[Figure]:
     ops = CudaBackend("bfloat16")
     (cache, batch), q = paged(ops, 64, 4096, 1), normal(64, HEADS, DIM)
@@ -89,8 +111,8 @@ def block_fp8(rows: int, columns: int) -> BlockFp8:
     values = np.resize(
         random.normal(0, 100, 1_000_003).clip(-448, 448).astype(FLOAT8), rows * columns
     )
-    scales = random.uniform(1e-4, 3e-4, (rows, columns // 128)).astype(np.float32)
-    return BlockFp8(values.reshape(rows, columns), 128, scales)
+    scales = random.uniform(1e-4, 3e-4, (rows // 128, columns // 128)).astype(np.float32)
+    return BlockFp8(values.reshape(rows, columns), 128, scales.repeat(128, 0))
 
 
 def int4_linear(bandwidth: float) -> Iterator[Figure]:
@@ -99,6 +121,31 @@ def int4_linear(bandwidth: float) -> Iterator[Figure]:
 
 def fp8_linear(bandwidth: float) -> Iterator[Figure]:
     return layer_products("FP8", block_fp8, (1, 32, 128, 512, 2048, 8192), FP8_TOLERANCE)
+
+
+def fp8_beside_deep_gemm(bandwidth: float) -> Iterator[Figure]:
+    """A layer's four products. Ours round their inputs, and the peer gets its own ready."""
+    import deep_gemm
+
+    ops, weights = CudaBackend("bfloat16"), [block_fp8(*shape) for shape in MATRICES] * 2
+    packed = [ops.linear.pack([weight]) for weight in weights]
+    for tokens in 128, 256, 512, 2048, 8192:
+        ours, theirs, work = [], [], f"block-FP8 linear, {tokens} tokens"
+        for weight, matrix in zip(weights, packed, strict=True):
+            x, out = normal(tokens, matrix.columns), normal(tokens, matrix.rows)
+            groups = x.float().unflatten(1, (-1, 128))
+            scales = groups.abs().amax(2) / 448
+            codes = (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(1)
+            values = ops.upload(weight.values.view(np.uint8)).view(torch.float8_e4m3fn)
+            left = codes, deep_gemm.get_mn_major_tma_aligned_tensor(scales)
+            right = values, ops.upload(weight.scales[::128].copy())
+            ours.append(partial(ops.linear.linear, x, matrix))
+            theirs.append(partial(deep_gemm.fp8_gemm_nt, left, right, out))
+            theirs[-1]()
+            check(work, ours[-1](), out, 2 * FP8_TOLERANCE)
+        times = seconds(*(lambda each=each: [run() for run in each] for each in (ours, theirs)))
+        beside = f"{times[0] / 2 * 1e6:.0f} and {times[1] / 2 * 1e6:.0f} µs a layer"
+        yield Figure(work, times[1] / times[0], "× DeepGEMM", beside)
 
 
 def layer_products(

@@ -354,6 +354,9 @@ def main(name):
     speculation(ops)
     if name == "sm_90":
         every_tile(ops, [*BASIC, "fp8-channel"])
+        cases.attention(cases.prompts, 8, 2, 128, fp8=True, attend=cases.on_fp8_cores)(ops)(
+            70
+        ).run()
         assert_no_hazards(compiled)
         the_deterministic_tiles()
         other_targets_on_hopper()
@@ -375,7 +378,8 @@ def main(name):
 
 
 HOPPER_ONLY = {
-    f"hopper_{name}" for name in ("prefill", "attend", "index_logits", "gemv", "gemm", "scan")
+    f"hopper_{name}"
+    for name in ("prefill", "attend", "index_logits", "gemv", "gemm", "scan", "fp8_prefill")
 }
 
 if __name__ == "__main__":

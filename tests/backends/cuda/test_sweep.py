@@ -133,6 +133,16 @@ def test_attention(half, model, requests_of, fp8):
 
 
 @needs_gpu
+@pytest.mark.parametrize("most", [64, 129, 1500])
+def test_attention_on_fp8_tensor_cores(half, most):
+    if "wgmma" not in half.gpu.features:
+        pytest.skip("needs Hopper")
+    sweep(
+        half, cases.attention(cases.prompts, 32, 8, 128, fp8=True, attend=cases.on_fp8_cores), most
+    )
+
+
+@needs_gpu
 @pytest.mark.parametrize(("fp8", "chosen"), [(False, None), (True, 300)])
 @pytest.mark.parametrize("heads", [16, 128])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -19,16 +19,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from whimbrel.backends.cuda.attention.kernels.attention import LOG2_E, find_request
 from whimbrel.backends.cuda.kernels import pdl
-from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
+from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block
 
 PAGE = gl.constexpr(64)
 SPAN = gl.constexpr(128)  # keys at a time, and queries in a tile
-_STAGES = gl.constexpr(2)
+STAGES = gl.constexpr(2)
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAGE.value, 16]))
+_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
-def _locate(batch, wave, HEADS: gl.constexpr):
+def locate_tile(batch, wave, HEADS: gl.constexpr):
     """This block's tile in a wave. Waves run back and forth, which evens out the work."""
     query_starts, key_lengths, page_starts, first, requests, tiles = batch
     blocks, block = gl.num_programs(0), gl.program_id(0)
@@ -44,20 +45,20 @@ def _locate(batch, wave, HEADS: gl.constexpr):
 @gluon.jit
 def _copy_span(cache, ring, count, low, high):
     buffers, full, free = ring
-    stage = count % _STAGES
-    mbarrier.wait(free.index(stage), count // _STAGES & 1 ^ 1)
+    stage = count % STAGES
+    mbarrier.wait(free.index(stage), count // STAGES & 1 ^ 1)
     mbarrier.expect(full.index(stage), 2 * cache.block_type.nbytes)
     copy_block(cache, [low, 0], full.index(stage), buffers.index(2 * stage))
     copy_block(cache, [high, 0], full.index(stage), buffers.index(2 * stage + 1))
 
 
 @gluon.jit
-def _copy(q, cache, pages, batch, rings, HEADS: gl.constexpr, KV_HEADS: gl.constexpr):
+def copy_tiles(q, cache, pages, batch, rings, HEADS: gl.constexpr, KV_HEADS: gl.constexpr):
     queries, keys, values = rings
     q_buffers, q_full, q_free = queries
     done, count = 0, 0  # tiles and spans
     for wave in range(gl.cdiv(batch[5], gl.num_programs(0))):
-        head, token, left, length, spans, table = _locate(batch, wave, HEADS)
+        head, token, left, length, spans, table = locate_tile(batch, wave, HEADS)
         if left > 0:
             mbarrier.wait(q_free.index(0), done & 1 ^ 1)
             mbarrier.expect(q_full.index(0), 2 * q.block_type.nbytes)
@@ -76,16 +77,16 @@ def _copy(q, cache, pages, batch, rings, HEADS: gl.constexpr, KV_HEADS: gl.const
 
 
 @gluon.jit
-def _await_span(ring, count):
+def await_span(ring, count):
     buffers, full, _ = ring
-    stage = count % _STAGES
-    mbarrier.wait(full.index(stage), count // _STAGES & 1)
+    stage = count % STAGES
+    mbarrier.wait(full.index(stage), count // STAGES & 1)
     return buffers.index(2 * stage), buffers.index(2 * stage + 1)
 
 
 @gluon.jit
-def _free_span(ring, count):
-    mbarrier.arrive(ring[2].index(count % _STAGES))
+def free_span(ring, count):
+    mbarrier.arrive(ring[2].index(count % STAGES))
 
 
 @gluon.jit
@@ -129,17 +130,17 @@ def per_row(numbers, mixed):
 def _fold(queries, state, rings, count, visible, scale, MASKED: gl.constexpr):
     """Score span `count`, while the weights of the span before are multiplied by its values."""
     mixed, before_low, before_high, peak, total = state
-    low, high = _start_scores(queries, _await_span(rings[1], count))
-    low_values, high_values = _await_span(rings[2], count - 1)
+    low, high = _start_scores(queries, await_span(rings[1], count))
+    low_values, high_values = await_span(rings[2], count - 1)
     pending = warpgroup_mma(before_low, low_values, mixed, is_async=True)
     pending = warpgroup_mma(before_high, high_values, pending, is_async=True)
     low, high = warpgroup_mma_wait(2, [low, high])
-    _free_span(rings[1], count)
+    free_span(rings[1], count)
     low, high, peak, total, decay = _softmax(low, high, peak, total, visible, scale, MASKED)
     # This passes at once, but its branch keeps ptxas from moving the next wait above the softmax.
-    _await_span(rings[2], count - 1)
+    await_span(rings[2], count - 1)
     mixed, _, _ = warpgroup_mma_wait(0, [pending, before_low, before_high])
-    _free_span(rings[2], count - 1)
+    free_span(rings[2], count - 1)
     mixed *= per_row(decay, mixed)
     dtype: gl.constexpr = queries.dtype
     return mixed, as_operand(low, mixed, dtype), as_operand(high, mixed, dtype), peak, total
@@ -156,25 +157,34 @@ def clear_unwritten(page, written, layout: gl.constexpr):
 
 
 @gluon.jit
+def store_half(mixed, out, head, token, left, HEADS: gl.constexpr, HALF: gl.constexpr):
+    """Store one warpgroup's rows of the tile at `token`, as far as `left` of them exist."""
+    DIM: gl.constexpr = mixed.shape[1]
+    result = gl.convert_layout(mixed.to(out.dtype.element_ty), _ROWS)
+    row = HALF * PAGE + gl.arange(0, PAGE, gl.SliceLayout(1, _ROWS))[:, None]
+    place = row * (HEADS * DIM) + gl.arange(0, DIM, gl.SliceLayout(0, _ROWS))[None, :]
+    gl.store(out + (token.to(gl.int64) * HEADS + head) * DIM + place, result, row < left)
+
+
+@gluon.jit
 def _compute(out, scale, batch, rings, HEADS: gl.constexpr, HALF: gl.constexpr):
     q_buffers, q_full, q_free = rings[0]
     DIM: gl.constexpr = q_buffers.shape[2]
     dtype: gl.constexpr = out.dtype.element_ty
     MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
-    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     done, count = 0, 0
     for wave in range(gl.cdiv(batch[5], gl.num_programs(0))):
-        head, token, left, length, spans, _ = _locate(batch, wave, HEADS)
+        head, token, left, length, spans, _ = locate_tile(batch, wave, HEADS)
         if left > 0:
             mbarrier.wait(q_full.index(0), done & 1)
             queries = q_buffers.index(HALF).load(gl.DotOperandLayout(0, _SCORES, 2))
             least = length - left + HALF * PAGE + 1  # the keys that the first row sees
             visible = least + gl.arange(0, PAGE, gl.SliceLayout(1, _SCORES))
 
-            low, high = _start_scores(queries, _await_span(rings[1], count))
+            low, high = _start_scores(queries, await_span(rings[1], count))
             low, high = warpgroup_mma_wait(0, [low, high])
             mbarrier.arrive(q_free.index(0))
-            _free_span(rings[1], count)
+            free_span(rings[1], count)
             peak = gl.full([PAGE], -float("inf"), gl.float32, gl.SliceLayout(1, _SCORES))
             total = gl.zeros([PAGE], gl.float32, gl.SliceLayout(1, _SCORES))
             low, high, peak, total, _decay = _softmax(low, high, peak, total, visible, scale, True)
@@ -197,29 +207,32 @@ def _compute(out, scale, batch, rings, HEADS: gl.constexpr, HALF: gl.constexpr):
             count += spans
             done += 1
             mixed, last_low, last_high, peak, total = state
-            low_values, high_values = _await_span(rings[2], count - 1)
-            clear_unwritten(low_values, length - (spans - 1) * SPAN, ROWS)
-            clear_unwritten(high_values, length - (spans - 1) * SPAN - PAGE, ROWS)
+            low_values, high_values = await_span(rings[2], count - 1)
+            clear_unwritten(low_values, length - (spans - 1) * SPAN, _ROWS)
+            clear_unwritten(high_values, length - (spans - 1) * SPAN - PAGE, _ROWS)
             pending = warpgroup_mma(last_low, low_values, mixed, is_async=True)
             pending = warpgroup_mma(last_high, high_values, pending, is_async=True)
             mixed, last_low, last_high = warpgroup_mma_wait(0, [pending, last_low, last_high])
-            _free_span(rings[2], count - 1)
+            free_span(rings[2], count - 1)
 
-            result = gl.convert_layout((mixed * per_row(1 / total, mixed)).to(dtype), ROWS)
-            row = HALF * PAGE + gl.arange(0, PAGE, gl.SliceLayout(1, ROWS))[:, None]
-            place = row * (HEADS * DIM) + gl.arange(0, DIM, gl.SliceLayout(0, ROWS))[None, :]
-            gl.store(out + (token.to(gl.int64) * HEADS + head) * DIM + place, result, row < left)
+            store_half(mixed * per_row(1 / total, mixed), out, head, token, left, HEADS, HALF)
 
 
 @gluon.jit
-def _ring(source, STAGES: gl.constexpr):
-    shape: gl.constexpr = [2 * STAGES, PAGE, source.block_shape[1]]
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
+def barriers(COUNT: gl.constexpr, READERS: gl.constexpr):
+    """`full` and `free` for so many stages, each of which so many warpgroups read."""
+    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(COUNT):
         mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=2)
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout), full, free
+        mbarrier.init(free.index(stage), count=READERS)
+    return full, free
+
+
+@gluon.jit
+def ring_of(source, COUNT: gl.constexpr, READERS: gl.constexpr = 2):
+    full, free = barriers(COUNT, READERS)
+    return buffers_for(source, 2 * COUNT), full, free
 
 
 @gluon.jit(do_not_specialize=["first", "requests", "tiles"])
@@ -228,7 +241,7 @@ def hopper_prefill(
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
     """`q` is a TMA descriptor of `[tokens, heads · dim]`, and `cache` of `[rows, dim]`."""
-    rings = _ring(q, 1), _ring(cache, _STAGES), _ring(cache, _STAGES)
+    rings = ring_of(q, 1), ring_of(cache, STAGES), ring_of(cache, STAGES)
     fence_async_shared()
     pdl.follow(SM)
     batch = query_starts, key_lengths, page_starts, first, requests, tiles
@@ -237,7 +250,7 @@ def hopper_prefill(
         [
             (_compute, (out, scale, batch, rings, HEADS, gl.constexpr(0))),
             (_compute, (out, scale, batch, rings, HEADS, gl.constexpr(1))),
-            (_copy, (q, cache, pages, batch, rings, HEADS, KV_HEADS)),
+            (copy_tiles, (q, cache, pages, batch, rings, HEADS, KV_HEADS)),
         ],
         [4, 1],
         [232, 40],
