@@ -28,9 +28,11 @@ from whimbrel.backends.cuda.probe import memory_bandwidth
 
 CASES = {
     "prefill-attention": gpu_kernels.prefill_attention,
+    "fp8-prefill-attention": gpu_kernels.fp8_prefill_attention,
     "decode-attention": gpu_kernels.decode_attention,
     "int4-linear": gpu_kernels.int4_linear,
     "fp8-linear": gpu_kernels.fp8_linear,
+    "fp8-deep-gemm": gpu_kernels.fp8_beside_deep_gemm,
     "fp8-experts": gpu_kernels.fp8_experts,
     "dense-logits": gpu_deepseek.dense_logits,
     "paged-logits": gpu_deepseek.paged_logits,
@@ -48,6 +50,9 @@ CASES = {
     "30b": partial(gpu_models.throughput, "Qwen3-30B-A3B", None, under_load=True),
     "30b-fp8": partial(gpu_models.throughput, "Qwen3-30B-A3B", "fp8", under_load=True),
     "35b-fp8": partial(gpu_models.throughput, "Qwen3.5-35B-A3B", "fp8", under_load=True),
+    "gpt-oss": gpu_models.gpt_oss,
+    "8b-deterministic": partial(gpu_models.deterministic, "Llama-3.1-8B", None),
+    "35b-fp8-deterministic": partial(gpu_models.deterministic, "Qwen3.5-35B-A3B", "fp8"),
     "cpu-experts": gpu_models.cpu_experts,
     "start-up": gpu_models.start_up,
 }

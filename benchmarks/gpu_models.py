@@ -6,6 +6,7 @@ No figure is reported until those have been compared with the reference's.
 
 import gc
 import json
+import os
 import pickle
 import random
 import statistics
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import torch
 from gpu_figures import Figure
-from gpu_reference import check_model
+from gpu_reference import WrongResult, check_model
 
 from whimbrel import LLM, SamplingParams
 from whimbrel.bench.limits import host_bandwidth
@@ -54,15 +55,26 @@ CONFIGS = {
     | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
     | {"num_experts": 256, "num_experts_per_tok": 8},
 }
+CONFIGS["gpt-oss-20b"] = (
+    _LLAMA
+    | {"model_type": "gpt_oss", "vocab_size": 201_088, "rope_theta": 150_000.0}
+    | {"hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 24}
+    | {"num_attention_heads": 64, "head_dim": 64, "num_local_experts": 32}
+    | {"quantization_config": {"quant_method": "mxfp4"}}
+)
 CONFIGS["EAGLE-3"] = CONFIGS["Llama-3.1-8B"] | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
 _FIRST_TOKEN = """
-import pickle, sys
+import pickle, sys, time
 from whimbrel import LLM, SamplingParams
 llm = LLM(sys.argv[1], device="cuda", load_format="dummy")
 params = SamplingParams(max_tokens=1, logprobs=0, temperature=0)
 results = llm.generate([*range(128)], params, use_tqdm=False)
 pickle.dump(results, sys.stdout.buffer)
 sys.stdout.flush()
+started = time.perf_counter()
+with llm._frontend.client.paused() as engine:
+    engine.warm_up()
+pickle.dump(time.perf_counter() - started, sys.stdout.buffer)
 """
 _prompts = random.Random(0)
 
@@ -90,6 +102,14 @@ class Run:
         """Output tokens a second, by the clock around `generate`: the prompts' time counts too."""
         results, seconds = self._generate(requests, prompt, answer, **settings)
         return sum(len(result.outputs[0].token_ids) for result in results) / seconds
+
+    def scores_alike(self, sample: RequestOutput) -> list[bool]:
+        """For each token of an answer, whether scoring the text gives its logprob bit for bit."""
+        answer, params = sample.outputs[0], SamplingParams(max_tokens=1, prompt_logprobs=0)
+        text = sample.prompt_token_ids + answer.token_ids
+        rows = self.llm.generate(text, params, use_tqdm=False)[0].prompt_logprobs
+        triples = zip(answer.token_ids, answer.logprobs, rows[-len(answer.logprobs) :], strict=True)
+        return [sampled[id].logprob == scored[id].logprob for id, sampled, scored in triples]
 
     def _generate(
         self, requests: int, prompt: int, answer: int, **settings: float
@@ -150,6 +170,31 @@ def throughput(
         yield Figure(f"{title}, 256 × (1024 + 256)", together, "tokens/s")
 
 
+def gpt_oss(bandwidth: float) -> Iterator[Figure]:
+    """The load for which TensorRT-LLM publishes a figure, with as many streams as a graph holds."""
+    with checked("gpt-oss-20b", kv_cache_dtype="fp8", max_num_seqs=512) as run:
+        run.warm_up(512, 1000, 32)
+        rate = run.rate(512, 1000, 1000)
+    yield Figure("gpt-oss-20b MXFP4, 512 × (1000 + 1000)", rate, "tokens/s")
+
+
+def deterministic(name: str, quantization: str | None, bandwidth: float) -> Iterator[Figure]:
+    """What the flag costs, and whether answers in a crowd have the bits of scoring them alone."""
+    rates = []
+    for flag in False, True:
+        with checked(name, quantization, deterministic=flag) as run:
+            run.warm_up(256, 1024, 64)
+            run.warm_up(1, 128, 8)
+            rates.append((run.rate(256, 1024, 256), run.rate(1, 128, 256)))
+            alike = [same for sample in run.samples for same in run.scores_alike(sample)]
+        if flag and not all(alike):
+            raise WrongResult(f"only {sum(alike)} of {len(alike)} logprobs have the same bits")
+    title = f"{name} {quantization or 'BF16'}, deterministic"
+    for work, usual, ours in zip(("256 streams", "one stream"), *rates, strict=True):
+        beside = f"{ours:.0f} and {usual:.0f} tokens/s; {len(alike)} logprobs have the same bits"
+        yield Figure(f"{title}, {work}", ours / usual, "× default", beside)
+
+
 def cpu_experts(bandwidth: float) -> Iterator[Figure]:
     """Experts on the host, beside the limit that the host's memory bandwidth sets."""
     name, config = "Qwen3-30B-A3B", CONFIGS["Qwen3-30B-A3B"]
@@ -188,15 +233,17 @@ def eagle_cycle(bandwidth: float) -> Iterator[Figure]:
 
 
 def start_up(bandwidth: float) -> Iterator[Figure]:
-    """The time to a first token from starting Python, after a launch that fills Triton's cache."""
-    times = []
-    with folder_of("Llama-3.1-8B") as folder:
+    """From starting Python to a first token, with Triton's cache empty and then filled."""
+    with folder_of("Llama-3.1-8B") as folder, tempfile.TemporaryDirectory() as cache:
+        times, environment = [], os.environ | {"TRITON_CACHE_DIR": cache}
         for _ in range(2):
             started = time.perf_counter()
             command = [sys.executable, "-c", _FIRST_TOKEN, folder]
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+            with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
                 results = pickle.load(child.stdout)
-                times.append(time.perf_counter() - started)
+                first_token = time.perf_counter() - started
+                times.append((first_token, pickle.load(child.stdout)))
         check_model(folder, None, results)
-    beside = f"{times[0]:.1f} s the time before"
-    yield Figure("Llama-3.1-8B, launch to first token", times[1], "s", beside)
+    for launch, (seconds, more) in zip(("first ever", "kernels cached"), times, strict=True):
+        beside = f"a server's warm-up takes {more:.1f} s more"
+        yield Figure(f"Llama-3.1-8B, first token, {launch}", seconds, "s", beside)

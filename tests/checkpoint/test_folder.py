@@ -4,17 +4,19 @@ import json
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.engine import assert_engine_matches, open_engine
+from tests.support.engine import assert_engine_matches, assert_same_answers, open_engine, run
 from tests.support.quantized import edit_tensors
 from tests.support.tiny import edit_config, oracle_logprobs, save, tiny_model
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import CheckpointError
 from whimbrel.layers.scope import Scope
 from whimbrel.layers.vocabulary import Vocabulary
+from whimbrel.ops.weights import Mxfp4
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP, NORM = "model.layers.1.mlp.up_proj.weight", "model.norm.weight"
@@ -228,3 +230,17 @@ def test_code_and_pickles_in_a_checkpoint_never_run(folder):
     (folder / "model.safetensors").unlink()
     assert_refused(folder, "is not a PyTorch file of tensors")
     assert not witness.exists()
+
+
+def test_dummy_experts_of_gpt_oss_are_mxfp4(tmp_path):
+    tiny_model("gpt_oss").config.save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    dummy = open_checkpoint(str(tmp_path), "dummy")
+    first, second = (dummy.stacked("experts", 64, 64, (i, 2), transposed=True) for i in range(2))
+    assert isinstance(first, Mxfp4) and 0.015 < first.dequantize().std() < 0.03
+    assert not np.array_equal(first.codes, second.codes)
+    start = partial(open_engine, tmp_path, load_format="dummy", dtype="float32")
+    engines = start(device="cpu"), start(device="reference")
+    assert_same_answers(
+        *(run(each, [[1, 2]], seed=0, logprobs=2, max_tokens=2) for each in engines)
+    )

@@ -12,20 +12,24 @@ from whimbrel.checkpoint.file import CheckpointFile
 from whimbrel.checkpoint.folder import FolderCheckpoint
 from whimbrel.checkpoint.sharding import Share
 from whimbrel.ops.tensor import BFLOAT16, Array
-from whimbrel.ops.weights import Dense, Weight
+from whimbrel.ops.weights import MXFP4_GROUP, Dense, Mxfp4, Weight
 
 logger = logging.getLogger(__name__)
 
 _PERIOD = 1_000_003  # a prime, so that rows of any width differ
 _DEVIATION = 0.02
+_MXFP4_EXPONENT = 120  # which gives random codes about that deviation
 
 
 class DummyCheckpoint(FolderCheckpoint):
-    """A folder's config with random weights. All matrices are views of one repeating buffer."""
+    """A folder's config with random weights. Float matrices are views of one repeating buffer."""
 
     def __init__(self, folder: Path, *, warns: bool = True) -> None:
         super().__init__(folder)
-        if warns and self.is_quantized:
+        self._has_mxfp4 = (self.config.get("quantization_config") or {}).get(
+            "quant_method"
+        ) == "mxfp4"
+        if warns and self.is_quantized and not self._has_mxfp4:
             logger.warning("dummy weights are floats unless --quantization rounds them")
         self._run = np.random.default_rng(0).normal(0, _DEVIATION, _PERIOD).astype(BFLOAT16)
 
@@ -72,4 +76,10 @@ class DummyCheckpoint(FolderCheckpoint):
     def stacked(
         self, module: str, rows: int, columns: int, place: tuple[int, int], *, transposed: bool
     ) -> Weight:
-        return self.matrix(f"{module}.{place[0]}", rows, columns)
+        name = f"{module}.{place[0]}"
+        if not self._has_mxfp4:
+            return self.matrix(name, rows, columns)
+        # gpt-oss's experts, whose format no flag makes.
+        codes = np.random.default_rng(zlib.crc32(name.encode())).bytes(rows * columns // 2)
+        exponents = np.full((rows, columns // MXFP4_GROUP), _MXFP4_EXPONENT, np.uint8)
+        return Mxfp4(np.frombuffer(codes, np.uint8).reshape(rows, -1), exponents)
