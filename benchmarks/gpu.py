@@ -18,6 +18,7 @@ import gpu_deepseek
 import gpu_kernels
 import gpu_lora
 import gpu_models
+import gpu_pytorch
 import gpu_recurrent
 import gpu_rollouts
 import gpu_tiers
@@ -53,6 +54,7 @@ CASES = {
     "gpt-oss": gpu_models.gpt_oss,
     "8b-deterministic": partial(gpu_models.deterministic, "Llama-3.1-8B", None),
     "35b-fp8-deterministic": partial(gpu_models.deterministic, "Qwen3.5-35B-A3B", "fp8"),
+    "pytorch": partial(gpu_pytorch.beside_transformers, "Llama-3.2-1B"),
     "cpu-experts": gpu_models.cpu_experts,
     "start-up": gpu_models.start_up,
 }

@@ -10,7 +10,9 @@ _PACKAGES = {
     "distributed": ("torch", "greenlet"),
     "flashinfer": ("flashinfer", "torch", "triton"),
     "mistral": ("mistral_common",),
-    "torch": ("torch",),  # not an extra: each kind of device has its own build
+    # These are no extras, since each kind of device has its own build.
+    "torch": ("torch",),
+    "torch-npu": ("torch_npu",),
 }
 
 
@@ -18,5 +20,5 @@ def require_extra(extra: str, feature: str) -> None:
     """Refuse `feature` unless the packages of `extra` are installed. It imports none of them."""
     for package in _PACKAGES[extra]:
         if find_spec(package) is None:
-            target = extra if extra == "torch" else f'"whimbrel[{extra}]"'
+            target = extra if extra.startswith("torch") else f'"whimbrel[{extra}]"'
             raise SettingsError(f"{feature} needs the package {package}: pip install {target}")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from whimbrel.checkpoint import Checkpoint
 from whimbrel.core import host
 from whimbrel.core.errors import SettingsError
+from whimbrel.core.extras import require_extra
 from whimbrel.core.settings import EngineSettings
 from whimbrel.loader.gpus import count_gpus, gpu_memory
 from whimbrel.models import find_model
@@ -114,8 +115,7 @@ def _open_torch(settings: EngineSettings, dtype: str) -> Backend:
 
 
 def _npu_backend() -> "type[TorchBackend]":
-    if not find_spec("torch_npu"):
-        raise SettingsError("device npu needs the package torch_npu: pip install torch-npu")
+    require_extra("torch-npu", "device npu")
     try:
         from whimbrel.backends.npu import NpuBackend
     except (ImportError, OSError, RuntimeError) as error:

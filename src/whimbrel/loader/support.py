@@ -27,6 +27,8 @@ def open_model(model: str, settings: EngineSettings) -> Checkpoint:
 def _check_extras(settings: EngineSettings) -> None:
     if settings.torch_device:
         require_extra("torch", f"device {settings.device}")
+        if settings.device.startswith("npu"):
+            require_extra("torch-npu", "device npu")
     elif settings.attention_backend == "flashinfer":
         require_extra("flashinfer", "attention_backend flashinfer")
     elif settings.device == "cuda" or settings.cpu_experts or settings.attention_backend != "auto":
