@@ -72,7 +72,7 @@ results = llm.generate([*range(128)], params, use_tqdm=False)
 pickle.dump(results, sys.stdout.buffer)
 sys.stdout.flush()
 started = time.perf_counter()
-with llm._frontend.client.paused() as engine:
+with llm._frontend.client.paused() as engine:  # this spoils the cache, which is not used again
     engine.warm_up()
 pickle.dump(time.perf_counter() - started, sys.stdout.buffer)
 """

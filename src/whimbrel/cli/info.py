@@ -42,7 +42,7 @@ def _gpus() -> list[str]:
     if has_rocm():
         import torch
 
-        gpus = map(torch.cuda.get_device_properties, range(count_gpus()))
+        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         return [f"{gpu.name}, {gpu.total_memory >> 20} MiB" for gpu in gpus]
     if (tool := shutil.which("nvidia-smi")) is None:
         return []

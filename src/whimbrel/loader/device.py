@@ -135,8 +135,8 @@ def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
         flag = "cpu_experts" if settings.cpu_experts else "attention_backend"
         asker = "device is cuda" if settings.device == "cuda" else f"{flag} needs a GPU"
         raise SettingsError(
-            f"{asker}, but no NVIDIA GPU with a working driver is visible, nor an AMD one with a "
-            "ROCm build of PyTorch"
+            f"{asker}, but no NVIDIA GPU with a working driver is visible, nor AMD's gfx942 or "
+            "gfx950 with a ROCm build of PyTorch"
         )
     try:
         from whimbrel.backends.cuda import CudaBackend

@@ -3,6 +3,7 @@
 import ctypes
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 _AMD_DRIVER = Path("/dev/kfd")
 
@@ -16,10 +17,13 @@ def has_rocm() -> bool:
 
 
 def count_gpus() -> int:
+    """Count NVIDIA's GPUs, or AMD's if the first is of a kind for which there are kernels."""
     if has_rocm():
         import torch
 
-        return torch.cuda.device_count()
+        count = torch.cuda.device_count()
+        facts: Any = count and torch.cuda.get_device_properties(0)
+        return count if facts and facts.gcnArchName.startswith(("gfx942", "gfx950")) else 0
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

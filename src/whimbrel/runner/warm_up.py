@@ -8,11 +8,14 @@ and nothing is kept.
 import logging
 import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
+
 from whimbrel.core.cache import RESERVED_PAGE
+from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import MediaSpan, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import Capacity
@@ -23,34 +26,59 @@ from whimbrel.runner.runner import Runner
 logger = logging.getLogger(__name__)
 
 _LONG = 4200  # keys; a longer context takes no other kernel
+_NO_MEMORY = (
+    "the cache leaves too little memory for a step of %d tokens: lower max_total_tokens, "
+    "max_model_len or max_num_batched_tokens"
+)
 _REQUEST = Request(-1, [0], SamplingParams(logprobs=1, prompt_logprobs=1))
 
 
-def warm_up(runner: Runner) -> None:
-    """Run each kind of step. Every rank must call this, before its first request."""
+def warm_up(runner: Runner, *, is_alone: bool) -> None:
+    """Run each kind of step. Every rank must call this, before its first request.
+
+    A rank that `is_alone` passes over the steps for which it lacks the memory: it can serve others.
+    """
+    logger.info("kernels: preparing; the first start on a machine compiles them")
+    started, ops, too_large = time.perf_counter(), runner.graphs.ops, list[int]()
+
+    def launch(plan: StepPlan) -> None:
+        try:
+            if plan.encodings and runner.images:
+                runner.images.encode(plan.encodings)
+            runner.launch(plan, {})
+        except ops.memory_error:
+            too_large.append(len(plan.chunks.tokens))
+            if not is_alone:  # the others may be inside a collective that this rank has left
+                raise SettingsError(_NO_MEMORY % too_large[0]) from None
+
+    _launch_all(runner, launch)
+    ops.read(ops.zeros((1,), np.int32))()
+    if too_large:
+        logger.warning(_NO_MEMORY, min(too_large))
+    logger.info("kernels: ready in %.2f s", time.perf_counter() - started)
+
+
+def _launch_all(runner: Runner, launch: Callable[[StepPlan], None]) -> None:
     capacity, graphs = runner.graphs.capacity, runner.graphs
-    started, plans = time.perf_counter(), list(_text_plans(capacity))
+    plans = list(_text_plans(capacity))
     if size := runner.model.encoder_input_bytes:
         plans[0].groups["encoder"] = GroupPlan([], [], [(0, bytes(size))])
     if "state" in runner.page_tables:
         runner.state_pages.copy([(RESERVED_PAGE, RESERVED_PAGE)])
     for plan in plans:
-        runner.launch(plan, {})
+        launch(plan)
     with runner.adapters.at_every_site() as has_sites:
         for plan in plans if has_sites else ():
-            runner.launch(plan, {})
+            launch(plan)
     if graphs.dp_sync:  # an MLP gets fewer rows when other replicas are idle
         for plan in plans:
             if graphs.dp_sync.replica == 0:
-                runner.launch(plan, {})
+                launch(plan)
             else:
                 graphs.run_idle()
-    if images := runner.images:
-        for plan in _image_plans(images.vision, capacity):
-            images.encode(plan.encodings)
-            runner.launch(plan, {})
-    runner.launch(_plan(capacity, [1]), {})()
-    logger.info("kernels: ready in %.2f s", time.perf_counter() - started)
+    if runner.images:
+        for plan in _image_plans(runner.images.vision, capacity):
+            launch(plan)
 
 
 def ladder(most: int) -> list[int]:

@@ -297,7 +297,7 @@ def assert_no_hazards(compiled):
 
 
 def the_deterministic_tiles():
-    """Those of Hopper. Other GPUs take tiles that they have without the flag too."""
+    """Those of Hopper, which has the most that are not used without the flag."""
     ops, compiled = open_compiler("sm_90", deterministic=True)
     products(ops, ["dense", "fp8-block"], [1, 64])
     ops.linear.logits(normal(ops, 128, 64)[0], ops.linear.pack([random_weight("dense", 2**15, 64)]))

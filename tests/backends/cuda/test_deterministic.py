@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 from tests.backends.cuda import cases
 from tests.backends.cuda.sweep import H100, border_sizes, sweep
 from tests.backends.cuda.weights import BASIC, gate_and_up, random_weight
+from tests.support.drafts import RandomHead
 from tests.support.engine import assert_engine_matches, open_engine, random_prompt, run
 from tests.support.gpu import HALF, HAS_GPU, needs_gpu, normal, on_gpu, open_gpu, paged_batch
 from tests.support.lora import mixed_slots, random_stack
@@ -136,6 +137,24 @@ def test_recurrence_in_chunks(same, mixer):
         return torch.cat(outputs), state.nan_to_num()
 
     assert all(map(torch.equal, in_chunks([0, 1, 35, 36, 38]), in_chunks([0, 38])))
+
+
+def test_a_lone_row_is_viewed_with_the_stride_of_a_batch(same):
+    x = normal(same, 2, 70)[0][:, :64]
+    assert same.view(x[:1], (1, 4, 16)).stride() == same.view(x, (2, 4, 16)).stride()
+
+
+def test_a_head_drafts_chains(tmp_path):
+    head = RandomHead(target := tiny_model("llama", num_hidden_layers=3), "eagle3")
+    flags = {
+        "device": "cuda",
+        "dtype": HALF,
+        "max_total_tokens": 512,
+        "speculative_adaptive": False,
+    }
+    flags["speculative"] = head.save(tmp_path / "head")
+    engine = open_engine(save(target, tmp_path), deterministic=True, **flags)
+    assert engine._speculator.choose(1).topk == 1
 
 
 CASES = {

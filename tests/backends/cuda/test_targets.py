@@ -68,6 +68,11 @@ def test_an_amd_gpu_is_found_without_nvidias_driver(pretend, monkeypatch, tmp_pa
     assert "Card, 131072 MiB" in shown and "cuda (Card)" in shown
     assert device.open_device(EngineSettings(deterministic=True)).gpu.deterministic
 
+    pretend(MI300X | {"gcnArchName": "gfx1103"})  # a laptop's, which leaves models to the CPU
+    assert not device.memory_at_most(EngineSettings()).is_gpu
+    with pytest.raises(SettingsError, match="nor AMD's gfx942 or gfx950"):
+        device.open_device(EngineSettings(device="cuda"))
+
 
 @pytest.mark.parametrize("forced", TARGETS)
 def test_hopper_runs_the_choices_of_any_other(pretend, forced):

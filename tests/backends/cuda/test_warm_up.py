@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,8 @@ from tests.backends.cuda import late_kernels
 from tests.support.engine import open_engine, random_prompt, run
 from tests.support.gpu import HALF, on_gpu
 from tests.support.tiny import HYBRID, save, tiny_model
+from whimbrel.core.errors import SettingsError
+from whimbrel.runner.warm_up import warm_up
 
 
 @pytest.mark.slow
@@ -43,3 +46,21 @@ def test_it_leaves_no_trace(tmp_path, monkeypatch, family, device, flags):
     prompts = [[0] * 40, random_prompt(9)]
     params = {"max_tokens": 5, "seed": 1, "logprobs": 1, "repetition_penalty": 1.3}
     assert run(warm, prompts, **params) == run(cold, prompts, **params)
+
+
+def test_a_step_that_finds_no_memory(tmp_path, monkeypatch, caplog):
+    start = partial(open_engine, save(tiny_model("llama"), tmp_path), device="cpu", max_num_seqs=4)
+    engine, expected = start(), run(start(), [[1, 2]], seed=0)
+    embed = engine.ops.linear.embed
+
+    def embed_few(tokens, *rest):
+        if len(tokens) > 100:
+            raise MemoryError
+        return embed(tokens, *rest)
+
+    monkeypatch.setattr(engine.ops.linear, "embed", embed_few)
+    warm_up(engine._runner, is_alone=True)
+    assert "too little memory for a step of 127 tokens: lower max_total_tokens" in caplog.text
+    with pytest.raises(SettingsError, match="for a step of 128 tokens"):
+        warm_up(engine._runner, is_alone=False)
+    assert run(engine, [[1, 2]], seed=0) == expected

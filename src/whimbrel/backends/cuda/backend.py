@@ -55,6 +55,7 @@ class CudaBackend(Backend):
     free_rows = 128
     steps_ahead = 1
     compiles_kernels = True
+    memory_error = torch.OutOfMemoryError
 
     def __init__(
         self,
@@ -131,7 +132,11 @@ class CudaBackend(Backend):
         return wait
 
     def view(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return tensor.view(shape)
+        view = tensor.view(shape)
+        if self.gpu.deterministic and tensor.shape[:1] == view.shape[:1] == (1,):
+            # A lone row keeps the stride that it would have in a batch, which Triton compiles for.
+            return view.as_strided(view.shape, (tensor.stride(0), *view.stride()[1:]))
+        return view
 
     def free_memory(self) -> int:
         torch.cuda.empty_cache()

@@ -83,7 +83,7 @@ def _usual_shape(settings: EngineSettings, draft: Draft | None, scope: Scope) ->
         return _CHAIN._replace(steps=min(draft.steps, deepest))
     rows_are_cheap = draft.width and scope.ops.free_rows >= 4 * _TREE.nodes
     topk = settings.speculative_topk or (
-        _TREE.topk if rows_are_cheap and not _has_state(scope) else 1
+        _TREE.topk if rows_are_cheap and not (_has_state(scope) or settings.deterministic) else 1
     )
     usual = _TREE if topk > 1 else _CHAIN
     return usual._replace(steps=draft.steps or usual.steps)
