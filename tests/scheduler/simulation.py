@@ -40,10 +40,11 @@ class Device:
     It learns page tables only from the updates in plans.
     """
 
-    def __init__(self, capacity):
+    def __init__(self, capacity, prefix_cache):
         self.capacity, self.groups = capacity, {group.kind: group for group in capacity.groups}
         self.tables, self.memory = defaultdict(dict), defaultdict(dict)  # by kind
         self.last_tokens, self.owners, self.encoded = {}, {}, 0
+        self.takes_snapshots, self.accepted = prefix_cache and "state" in self.groups, {}
 
     def run(self, plan):
         self.owners |= {new.req_index: new.request.id for new in plan.new_requests}
@@ -83,7 +84,11 @@ class Device:
     def verify(self, request, req_index, start, root, plan):
         """Accepts some draft tokens. The others leave their marks, but not in the state."""
         tail, tokens = plan.tail, []
-        accepted = min(1 + start % (tail + 1), plan.accept_limits.get(req_index, tail + 1))
+        start += self.accepted[req_index] - 1 if plan.slack else 0
+        accepted = 1 + random.Random(start).randrange(tail + 1)
+        if self.takes_snapshots:
+            accepted = min(accepted, PAGE - start % PAGE)
+        self.accepted[req_index] = accepted
         for node in range(tail + 1):
             token = [tokens[-1] if node < accepted else "wrong"] if node else root
             kept = node < accepted
@@ -130,7 +135,7 @@ class Simulation:
     def __init__(self, capacity, steps_ahead=0, prefix_cache=True, tail=0):
         self.capacity, self.steps_ahead, self.tail = capacity, steps_ahead, tail
         self.scheduler = Scheduler(capacity, frozenset([END]), prefix_cache=prefix_cache)
-        self.device = Device(capacity)
+        self.device = Device(capacity, prefix_cache)
         self.in_flight, self.updates, self.plans = deque(), {}, []
         self.blamed = []
 
@@ -143,21 +148,19 @@ class Simulation:
 
     def step(self, fails=False):
         """Returns the plan. One that `fails` never reaches the device."""
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(self.tail)
         assert plan.chunks or self.in_flight or not self.scheduler.busy, "stuck"
         if fails:
             self.blamed += self.scheduler.abandon(plan, [each for each, _ in self.in_flight])
             self.in_flight.clear()
             return plan
         if plan.chunks:
-            if self.tail and not self.in_flight:
-                self.scheduler.reserve_lookahead(plan, self.tail)
             lengths = plan.chunks.lengths
             assert sum(lengths) + plan.tail * len(lengths) <= self.capacity.step_tokens
             assert lengths == sorted(lengths, key=lambda length: length > 1)
             self.plans.append({r.id: n for r, n in zip(plan.requests, lengths, strict=True)})
             self.in_flight.append((plan, self.device.run(plan)))
-        if len(self.in_flight) > (self.steps_ahead if plan.chunks and not plan.tail else 0):
+        if len(self.in_flight) > (self.steps_ahead if plan.chunks else 0):
             for update in self.scheduler.retire(*self.in_flight.popleft()):
                 self.updates[update.request_id].append(update)
         return plan

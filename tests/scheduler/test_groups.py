@@ -99,7 +99,7 @@ def test_state_hits_at_a_border_the_second_time():
     assert hits == [0, 16]
 
 
-@pytest.mark.parametrize(("steps_ahead", "tail"), [(0, 0), (1, 0), (0, 2), (0, 6)])
+@pytest.mark.parametrize(("steps_ahead", "tail"), [(0, 0), (1, 0), (0, 2), (0, 6), (1, 2), (1, 6)])
 @pytest.mark.parametrize("length", range(20, 24))
 def test_state_hits_at_the_last_two_pages_of_an_answer(steps_ahead, tail, length):
     simulation = Simulation(sizes(GroupCapacity("state", 30)), steps_ahead, tail=tail)

@@ -83,7 +83,7 @@ def test_a_tiny_pool_with_cancellations(groups, seed, steps_ahead):
     load = simulation.scheduler.load()
     assert (load.running, load.waiting, load.pages_in_use) == (0, 0, 0)
     # With five tokens a step, only a request that runs alone has room for drafts.
-    assert steps_ahead or step_tokens == 5 or (load.accept_length > 1) == (seed > 3)
+    assert step_tokens == 5 or (load.accept_length > 1) == (seed > 3)
 
 
 def simulate(**changes):

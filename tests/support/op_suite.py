@@ -30,11 +30,12 @@ from whimbrel.core.cache import CacheSpec
 from whimbrel.core.step import NOT_FINITE, PENDING
 from whimbrel.ops.activation import GELU_TANH, RELU2, SILU, Activation
 from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
+from whimbrel.ops.batch import GroupPages
 from whimbrel.ops.indexer import Columns, IndexFormat, IndexOperands
 from whimbrel.ops.moe import Routing
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.sampling import FloatParam, IntParam, SamplerState
-from whimbrel.ops.speculation import TreeShape
+from whimbrel.ops.speculation import Runs, TreeShape
 from whimbrel.ops.tree import new_tree
 from whimbrel.ops.weights import Dense
 
@@ -346,29 +347,34 @@ class Suite(latent.Suite, lora.Suite, recurrent.Suite):
         agree(ops, lambda ops: run(ops)[1])
         equal(ops, lambda ops: run(ops)[::2])
 
-    @pytest.mark.parametrize("shape", [TreeShape(3, 1, 4), TreeShape(4, 3, 14)], ids=str)
+    @pytest.mark.parametrize(
+        ("shape", "border"), [(TreeShape(3, 1, 4), 32), (TreeShape(4, 3, 14), 0)], ids=str
+    )
     @covers(
         "speculation.grow",
         "speculation.place_frontier",
         "speculation.place_nodes",
         "speculation.walk",
+        "speculation.keep_runs",
         "speculation.fill_bonus_tokens",
         "speculation.fill_accept_out_cache_loc",
         "speculation.compact",
     )
-    def test_a_cycle_of_speculation(self, ops, shape):
+    def test_a_cycle_of_speculation(self, ops, shape, border):
         requests = [(cached, shape.nodes) for cached in (62, 0, 30)]
 
         def cycle(ops):
             tree, frontiers = drafted_tree(ops, shape)
             batch = batch_for(ops, requests)
             ops.speculation.place_nodes(tree, batch, ints(ops, [2, 0, 1]))
-            walk_tree(ops, tree, batch)
+            walk_tree(ops, tree, batch, border)
+            runs = Runs(ints(ops, [9] * 4), ints(ops, np.full((4, 7), 9)), None)
+            ops.speculation.keep_runs(tree, ints(ops, [2, 0, 1]), runs)
             bonus, index = ints(ops, [0] * 3), ops.view(tree.accept_index, (-1,))
             accepted = ops.view(tree.accept_tokens, (-1,))
             ops.speculation.fill_bonus_tokens(accepted, tree.accept_lens, bonus, shape.steps + 1)
             ops.speculation.fill_accept_out_cache_loc(index, batch.slots, tree.accept_slots)
-            columns = [getattr(tree, each.name) for each in fields(tree)[1:]]
+            columns = [getattr(tree, each.name) for each in fields(tree)[1:]] + list(runs[:2])
             return tree, batch, [*columns, *frontiers, batch.tokens, batch.positions, bonus]
 
         def compacted(ops):
@@ -379,9 +385,43 @@ class Suite(latent.Suite, lora.Suite, recurrent.Suite):
                 ops.speculation.compact(each, batch.slots, tree)
             return attend(ops, cache, requests), rows
 
-        assert len(set(host(ops, cycle(ops)[0].accept_lens))) == 3
+        assert host(ops, cycle(ops)[0].accept_lens).tolist() == [1, 2, 2 if border else 3]
         equal(ops, lambda ops: cycle(ops)[2])
         agree(ops, compacted)
+
+    @covers("speculation.shift_rows", "speculation.fill_latest")
+    def test_a_batch_follows_the_runs_before_it(self, ops):
+        size, indices, kinds = ops.page_size, ints(ops, [3, 0, 2, 1]), ("full", "window")
+        lens, tokens = ints(ops, [4, 0, 2, 1]), ints(ops, 10 + np.arange(20).reshape(4, 5))
+        runs = Runs(lens, tokens, ints(ops, [50, 51, 52, 99]))
+
+        def batch_at(starts):
+            places, owners = np.add.outer(starts, np.arange(4)), np.arange(4)[:, None]
+            groups = {}
+            for kind, pages in zip(kinds, (np.arange(8)[::-1], np.arange(8) + 9), strict=True):
+                slots = pages[2 * owners + places // size] * size + places % size
+                columns = slots.ravel(), [0, 2, 4, 6, 0], pages
+                groups[kind] = GroupPages(*(ints(ops, column) for column in columns))
+            batch, full = batch_for(ops, [(0, 4)]), groups["full"]
+            own = {"positions": ints(ops, places.ravel() + 100), "groups": groups}
+            own |= {"key_lengths": ints(ops, np.add(starts, 4)), "tokens": ints(ops, [0] * 16)}
+            return replace(batch, slots=full[0], page_starts=full[1], pages=full[2], **own)
+
+        def columns(batch):
+            slots = (batch.groups[kind].slots for kind in kinds)
+            return [host(ops, it).tolist() for it in (batch.positions, batch.key_lengths, *slots)]
+
+        batch = batch_at([5, size - 5, size - 1, 0])
+        ops.speculation.shift_rows(batch, indices, runs, size)
+        assert columns(batch) == columns(batch_at([5, size - 2, size, 0]))
+        for known, expected in [
+            ([1, 2, PENDING], [[1, 2, 60], [11, 12, 50], [2, 20, 52], [1, 2, 51]]),
+            ([PENDING], [[60], [50], [52], [51]]),
+            ([1, 2, 70], [[1, 2, 70]] * 4),
+        ]:
+            rows = ints(ops, [[*known, 7]] * 4)
+            ops.speculation.fill_latest(rows[:, :-1], indices, runs, 60)
+            assert host(ops, rows).tolist() == [[*row, 7] for row in expected]
 
 
 def drafted_tree(ops, shape):
@@ -401,7 +441,7 @@ def drafted_tree(ops, shape):
     return tree, frontiers
 
 
-def walk_tree(ops, tree, batch):
+def walk_tree(ops, tree, batch, border):
     """Request r takes r steps, by late children that have children if it can, and then leaves."""
     tokens, parents = host(ops, batch.tokens).reshape(3, -1), host(ops, tree.node_parents)
     for depth in range(tree.shape.steps + 1):
@@ -410,4 +450,4 @@ def walk_tree(ops, tree, batch):
             children = 1 + np.flatnonzero(parents[r, 1:] == node)
             if depth < r and len(children):
                 sampled[r] = tokens[r, max(children, key=lambda c: (c in parents[r], c))]
-        ops.speculation.walk(tree, depth, batch, ints(ops, sampled), 9)
+        ops.speculation.walk(tree, depth, batch, ints(ops, sampled), 9, border)

@@ -1,6 +1,6 @@
 """The scheduler's plan for one step, and the runner's result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -8,7 +8,7 @@ from whimbrel.core.cache import CacheKind
 from whimbrel.core.request import MediaSpan, Request, TokenLogprobs
 
 PENDING = -1
-"""A placeholder for the token that a step in flight is sampling. Only the device knows it."""
+"""A placeholder for the token, or the run of them, that a step in flight is sampling."""
 
 NOT_FINITE = -2
 """What is sampled in place of a token from logits that hold a NaN or an infinity."""
@@ -116,8 +116,9 @@ class StepPlan:
     budget: int = 0  # the tokens that the step has not spent
     prefill_tokens: int = 0  # those that it has spent on prompts
     tail: int = 0  # if set, all chunks decode, and their pages hold so many draft tokens too
-    # By request index, for those that have one: the most tokens that a run of drafts may give.
-    accept_limits: dict[int, int] = field(default_factory=dict)
+    # The `tail` of the plan before, if that is still in flight. The chunks then start as if it
+    # accepted no draft token, and their pages hold so many tokens more. The device moves them on.
+    slack: int = 0
     encodings: list[Encoding] = field(default_factory=list)
     # The keys of the images' features that the chunks may read, by request id and digest.
     image_keys: dict[tuple[int, bytes], bytes] = field(default_factory=dict)
@@ -145,3 +146,7 @@ class StepResult:
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # of `tokens`, if wanted
     scores: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # of `Chunks.targets`
     pooled: dict[int, bytes] = field(default_factory=dict)  # as in `EngineOutput`
+
+
+Wait = Callable[[], StepResult]
+"""A function that waits for a step that was launched, and returns its result."""

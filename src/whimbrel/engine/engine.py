@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from whimbrel.core.changes import Change, Status
 from whimbrel.core.errors import StepFailed
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import EngineSettings
-from whimbrel.core.step import StepPlan, StepResult
+from whimbrel.core.step import StepPlan, Wait
 from whimbrel.distributed.ranks import Ranks
 from whimbrel.engine.changes import Changes
 from whimbrel.engine.constraints import Constraint, MaskLate, MaskSchedule
@@ -29,8 +28,7 @@ from whimbrel.scheduler import Scheduler
 
 class _Launched(NamedTuple):
     plan: StepPlan
-    wait: Callable[[], StepResult]
-    started: float
+    wait: Wait
 
 
 class Engine:
@@ -57,7 +55,6 @@ class Engine:
         )
         self.changes = Changes(scope, self._runner.graphs, rounding, self.transfers)
         self._in_flight: deque[_Launched] = deque()
-        self._retired_at = 0.0
         self._constraints: dict[int, Constraint] = {}
         self._cut_short: set[int] = set()  # requests whose last step ended on a late mask
         self.prefill_tokens = 0  # of the plan that the last `step` retired
@@ -123,27 +120,26 @@ class Engine:
         if self.transfers:
             self.transfers.before_plan()
         tree = self._choose_tree()
-        # Draft tokens start from tokens that the host has seen, so nothing may be in flight.
-        plan = StepPlan() if tree and self._in_flight else self._scheduler.plan()
+        # Some cycles need the host to have seen every token, so that nothing else is in flight.
+        waits = bool(tree and self._speculator and (self._speculator.drains or self._constraints))
+        tail = tree.tail if tree else 0
+        plan = StepPlan() if waits and self._in_flight else self._scheduler.plan(tail)
         try:
             if plan.encodings and self._runner.images:
                 self._runner.images.encode(plan.encodings)
             if plan.chunks:
-                self._launch(plan, tree)
+                self._in_flight.append(_Launched(plan, self._launch(plan, tree, waits)))
             else:
                 self._runner.graphs.run_idle()
-            if len(self._in_flight) <= (self.ops.steps_ahead if plan.chunks and not tree else 0):
+            if len(self._in_flight) <= (self.ops.steps_ahead if plan.chunks and not waits else 0):
                 self.prefill_tokens = 0
                 return []
-            plan, wait, started = self._in_flight.popleft()
+            plan, wait = self._in_flight.popleft()
             result = wait()
         except Exception as error:
             if not self._is_alone:  # the others may be inside a collective that this rank has left
                 raise
             raise StepFailed(self._abandon(plan), error) from error
-        if self._speculator and plan.only_decodes and not plan.tail:
-            since, self._retired_at = max(started, self._retired_at), time.perf_counter()
-            self._speculator.note_plain(len(plan.chunks), self._retired_at - since)
         outputs, self.prefill_tokens = self._scheduler.retire(plan, result), plan.prefill_tokens
         if self._constraints:
             self._accept(outputs)
@@ -189,24 +185,22 @@ class Engine:
             return None
         return self._speculator.choose(self.load().running)
 
-    def _launch(self, plan: StepPlan, tree: TreeShape | None) -> None:
+    def _launch(self, plan: StepPlan, tree: TreeShape | None, waits: bool) -> Wait:
         started, speculator = time.perf_counter(), self._speculator
         ids = (request.id for request in plan.requests) if self._constraints else ()
         masks = {id: self._constraints[id].allowed() for id in ids if id in self._constraints}
         self._runner.adapters.assign(plan)
-        if tree:
-            self._scheduler.reserve_lookahead(plan, tree.tail)
         if self.transfers:
             self.transfers.before_launch()
-        if speculator:
-            speculator.observe(plan)
-            if tree and plan.tail and (result := speculator.run(plan, tree, masks, self._advance)):
-                self._in_flight.append(_Launched(plan, lambda: result, started))
-                return
-            if tree:
-                speculator.note_miss()
+        if not speculator:
+            return self._runner.launch(plan, masks)
+        speculator.observe(plan)
+        if tree and plan.tail and (wait := speculator.launch(plan, tree, masks, self._advance)):
+            return wait
+        if waits:
+            speculator.note_miss()
         plan.tail = 0
-        self._in_flight.append(_Launched(plan, self._runner.launch(plan, masks), started))
+        return speculator.timed(plan, self._runner.launch(plan, masks), started)
 
     def _advance(self, request_id: int, token: int) -> Array | None:
         self._constraints[request_id].accept(token)

@@ -146,6 +146,10 @@ class Batch:
         view: Batch = self.memo[kind]
         return view
 
+    def token_groups(self) -> list["Batch"]:
+        """The batch for each cache group that has a slot for every token."""
+        return [self, self.for_group("window")] if "window" in self.groups else [self]
+
 
 def whole_request(
     upload: Callable[[Array], Tensor], pages: Sequence[int], page_size: int, length: int

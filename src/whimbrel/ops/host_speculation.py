@@ -10,8 +10,9 @@ from typing import Concatenate, ParamSpec
 
 import numpy as np
 
+from whimbrel.core.step import PENDING
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.speculation import SpeculationOps, Tree
+from whimbrel.ops.speculation import Runs, SpeculationOps, Tree
 from whimbrel.ops.tensor import Array
 
 P = ParamSpec("P")
@@ -88,8 +89,10 @@ class HostSpeculation(SpeculationOps):
         tree.req_indices[:], tree.positions[:] = req_indices, batch.positions[::count]
 
     @_as_host_callback
-    def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Array, padding: int) -> None:
-        count = tree.shape.nodes
+    def walk(
+        self, tree: Tree, depth: int, batch: Batch, sampled: Array, padding: int, border: int = 0
+    ) -> None:
+        count, tree.accept_rows[:, depth] = tree.shape.nodes, tree.rows
         for r, token in enumerate(sampled.tolist()):
             if depth and tree.req_indices[r] == padding:
                 tree.accept_index[r, depth] = -1
@@ -97,7 +100,8 @@ class HostSpeculation(SpeculationOps):
             row, root = int(tree.rows[r]), r * count
             tree.accept_index[r, depth], tree.accept_tokens[r, depth] = row, token
             tree.accept_lens[r] = depth + 1
-            for child in range(row + 1, root + count):
+            is_last = border and (batch.slots[row] + 1) % border == 0
+            for child in () if is_last else range(row + 1, root + count):
                 if (
                     batch.tokens[child] == token
                     and tree.node_parents[r, child - root] == row - root
@@ -106,6 +110,30 @@ class HostSpeculation(SpeculationOps):
                     break
             else:
                 tree.req_indices[r] = padding
+
+    @_as_host_callback
+    def keep_runs(self, tree: Tree, req_indices: Array, runs: Runs) -> None:
+        runs.lens[req_indices] = tree.accept_lens
+        runs.tokens[req_indices, : tree.shape.steps + 1] = tree.accept_tokens
+
+    @_as_host_callback
+    def shift_rows(self, batch: Batch, req_indices: Array, runs: Runs, page_size: int) -> None:
+        shifts = np.maximum(runs.lens[req_indices] - 1, 0)
+        count = len(batch.tokens) // max(len(shifts), 1)
+        batch.positions[:] += shifts.repeat(count)
+        batch.key_lengths[:] += shifts
+        pages, rows = divmod(batch.key_lengths[:, None] + np.arange(-count, 0), page_size)
+        for group in batch.token_groups():
+            found = group.pages[group.page_starts[:-1, None] + pages]
+            group.slots[:] = (found * page_size + rows).ravel()
+
+    @_as_host_callback
+    def fill_latest(self, tokens: Array, req_indices: Array, runs: Runs, last_id: int) -> None:
+        for own, index in zip(tokens, req_indices, strict=True):
+            if own[-1] == PENDING:
+                drafted = runs.tokens[index, : max(runs.lens[index] - 1, 0)]
+                run = np.minimum([*drafted, runs.last_tokens[index]], last_id)
+                own[:] = [*own[:-1], *run][-len(own) :]
 
     @_as_host_callback
     def fill_bonus_tokens(self, tokens: Array, lens: Array, bonus: Array, stride: int) -> None:

@@ -57,8 +57,20 @@ class Tree:
 
     accept_lens: Tensor  # [b]: the nodes visited, each of which gave a token
     accept_index: Tensor  # [b, steps + 1]: their rows, then −1
+    accept_rows: Tensor  # [b, steps + 1]: the same, but the last row again in place of −1
     accept_tokens: Tensor  # [b, steps + 1]
     accept_slots: Tensor  # [b · (steps + 1)]: their slots, end to end
+
+
+class Runs(NamedTuple):
+    """The tokens that the step before gave each request, by request index. All are int32.
+
+    A cycle that is queued before the host has read that step finds them here.
+    """
+
+    lens: Tensor  # [requests]: how many, if that step is an unread cycle, and else 0
+    tokens: Tensor  # [requests, most steps + 1]: those of such a cycle
+    last_tokens: Tensor  # [requests]: the sampler's, so the last of any step, and never NOT_FINITE
 
 
 class SpeculationOps(ABC):
@@ -92,8 +104,32 @@ class SpeculationOps(ABC):
         """
 
     @abstractmethod
-    def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int) -> None:
-        """Accept `sampled` `[b]`, and move to the child with that token, or else end the walk."""
+    def walk(
+        self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int, border: int = 0
+    ) -> None:
+        """Accept `sampled` `[b]`, and move to the child with that token, or else end the walk.
+
+        If `border` is the size of a page, a walk also ends at a node in a page's last slot.
+        """
+
+    @abstractmethod
+    def keep_runs(self, tree: Tree, req_indices: Tensor, runs: Runs) -> None:
+        """Copy `accept_lens` and `accept_tokens` to the rows `req_indices` `[b]` of `runs`."""
+
+    @abstractmethod
+    def shift_rows(self, batch: Batch, req_indices: Tensor, runs: Runs, page_size: int) -> None:
+        """Move each request's rows on by the draft tokens in its run: `max(lens − 1, 0)` places.
+
+        This changes `positions`, `key_lengths` and the slots of the full and the window group. All
+        requests have as many rows.
+        """
+
+    @abstractmethod
+    def fill_latest(self, tokens: Tensor, req_indices: Tensor, runs: Runs, last_id: int) -> None:
+        """Complete each request's latest `tokens` `[b, count]`, if they end with `PENDING`.
+
+        Its run takes the place of that, cut off at `last_id`, and the last `count` tokens remain.
+        """
 
     @abstractmethod
     def fill_bonus_tokens(self, tokens: Tensor, lens: Tensor, bonus: Tensor, stride: int) -> None:

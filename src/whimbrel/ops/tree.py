@@ -16,7 +16,7 @@ def new_tree(ops: Backend, requests: int, shape: TreeShape) -> Tree:
     chain = np.tile(np.arange(shape.draft_tokens, dtype=np.int32) - 1, (requests, 1))
     draft_tokens = zeros(shape.draft_tokens), ops.zeros(chain.shape, np.float32), ops.upload(chain)
     path = shape.steps + 1
-    sizes = [(shape.topk,)] * 3 + [(shape.nodes,)] * 2 + [()] * 4 + [(path,)] * 2
+    sizes = [(shape.topk,)] * 3 + [(shape.nodes,)] * 2 + [()] * 4 + [(path,)] * 3
     return Tree(
         shape, *draft_tokens, *(zeros(*size) for size in sizes), *[ops.view(zeros(path), (-1,))]
     )

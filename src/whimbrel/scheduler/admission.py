@@ -32,6 +32,7 @@ class Admission:
         self.others_decode = False  # in other replicas, which wait for this one's steps
         self.single_prefills = 0  # steps that take only one prefill, to find a failure's cause
         self._lacks_room = False  # for the next waiting sequence
+        self.is_stalled = False  # the same, until a request comes or goes
         self._short_first = False  # true in every other step beside a long prefill
 
     def over_share(self) -> Sequence | None:
@@ -46,7 +47,7 @@ class Admission:
         """Take back the request index and the pages of a sequence with no step in flight."""
         self._caches.free(sequence)
         self._free_indices.append(sequence.req_index)
-        self._lacks_room = False
+        self._lacks_room = self.is_stalled = False
 
     def plan_prefills(self, prefills: list[Sequence], plan: StepPlan) -> list[Chunk]:
         """Spend what is left of the budget on running prefills, and then on waiting requests.
@@ -68,6 +69,7 @@ class Admission:
                 chunks.append(self._take_chunk(sequence, count, plan))
         if len(chunks) == expected and self._waiting.length and self._free_indices:
             chunks += self._admit_waiting(plan, longest=self._capacity.context)
+        self.is_stalled = self._lacks_room
         plan.prefill_tokens = offered - plan.budget
         plan.budget = left - plan.prefill_tokens
         return chunks

@@ -14,7 +14,8 @@ class Caches:
         prefix_cache = prefix_cache and not capacity.whole_prompts
         self._capacity, self.prefix_cache = capacity, prefix_cache
         self.groups = build_groups(capacity, prefix_cache=prefix_cache)
-        self.images = capacity.images and ImageCache(capacity.images, prefix_cache=prefix_cache)
+        images = capacity.images
+        self.images = ImageCache(images, prefix_cache=prefix_cache) if images else None
 
     def longest_hit(self, sequence: Sequence) -> int:
         """The longest prefix, in tokens, that every group can serve.
@@ -56,6 +57,15 @@ class Caches:
         for group in self.groups:
             group.allocate(sequence, end, plan)
         sequence.allocated = end + -end % self._capacity.page_size
+
+    def look_ahead(self, sequence: Sequence, end: int, plan: StepPlan) -> bool:
+        """Make room for draft tokens up to `end`, and return whether there was any."""
+        if end > sequence.allocated:  # which stays, so that groups still see it pass the border
+            if not self.can_allocate(sequence, end):
+                return False
+            for group in self.groups:
+                group.allocate(sequence, end, plan)
+        return True
 
     def commit(self, sequence: Sequence) -> None:
         sequence.hashes.extend(sequence.tokens, sequence.computed)

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterable
 from itertools import repeat
-from operator import add
 
 from whimbrel.core.request import EngineOutput, Request, SchedulerStats
 from whimbrel.core.settings import Capacity
@@ -50,6 +49,7 @@ class Scheduler:
         self._admission = Admission(
             capacity, self._caches, self._waiting, self._running, max_loras, self.fetches
         )
+        self._cycle: StepPlan | None = None  # the newest plan in flight, if it has a `tail`
         self._preemptions = self._verified = self._accepted = 0
 
     def __contains__(self, request_id: int) -> bool:
@@ -89,6 +89,7 @@ class Scheduler:
         )
         self._sequences[request.id] = sequence
         self._waiting.add(sequence)
+        self._admission.is_stalled = False
 
     def hold(self, request_id: int, is_held: bool) -> None:
         """Leave a request that `waits_for_host` out of plans, or let it back in."""
@@ -102,9 +103,14 @@ class Scheduler:
         sequence = self._sequences.get(request_id)
         if sequence is not None and sequence.status != "ended":
             self._end(sequence)
+            self._admission.is_stalled = False
 
-    def plan(self) -> StepPlan:
-        """The next step. It is empty if nothing can run until a step in flight retires."""
+    def plan(self, tail: int = 0) -> StepPlan:
+        """The next step. It is empty if nothing can run until a step in flight retires.
+
+        If it only decodes, it gets room for `tail` draft tokens after each token, if there is room.
+        Only another such plan can follow that while it is in flight, since its length is not known.
+        """
         greedy = self._admission.over_share()
         if greedy and not self._preempt(greedy):
             return StepPlan()
@@ -122,41 +128,28 @@ class Scheduler:
                 if sequence.status == "running":
                     decodes.append(sequence)
         plan.budget -= len(decodes)
+        plan.slack = self._cycle.tail if self._cycle else 0
+        if plan.slack and (prefills or not self._follow_cycle(plan, decodes, tail)):
+            return StepPlan()
         _add_chunks(plan, zip(decodes, repeat(1)))
+        if plan.slack:
+            return plan
         if prefills or self._waiting.length:
             chunks = self._admission.plan_prefills(prefills, plan)
             is_stuck = prefills and not (decodes or chunks or plan.encodings)
             if is_stuck and self._preempt(self._running[-1]):
-                return self.plan()
+                return self.plan(tail)
             _add_chunks(plan, sorted(chunks, key=lambda chunk: chunk[1] > 1))
+        if tail and plan.only_decodes:
+            self._reserve_lookahead(plan, decodes, tail, room=tail)
         return plan
-
-    def reserve_lookahead(self, plan: StepPlan, tail: int) -> None:
-        """Give the newest plan room for `tail` draft tokens after each token, if there is room.
-
-        Such a plan must be retired before the next is made, since its length is not known.
-        """
-        sequences = [self._sequences[request.id] for request in plan.requests]
-        if (
-            not plan.only_decodes
-            or len(sequences) * tail > plan.budget
-            or any(each.planned + tail > each.max_cached for each in sequences)
-        ):
-            return
-        plan.tail = tail
-        for sequence in sequences:
-            end = sequence.planned + tail
-            if end > sequence.allocated:  # which stays, so that groups still see it pass the border
-                if not self._caches.can_allocate(sequence, end):
-                    plan.tail = 0
-                    return
-                for group in self.groups:
-                    group.allocate(sequence, end, plan)
 
     def retire(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Take in the result of the oldest plan in flight, and return what requests gained."""
         chunks, logprobs, outputs = plan.chunks, result.logprobs, []
         sequences = [self._sequences[request.id] for request in plan.requests]
+        if plan is self._cycle:
+            self._cycle = None
         if plan.tail:
             self._verified += len(chunks)
             self._accepted += sum(map(len, result.tokens))
@@ -165,14 +158,13 @@ class Scheduler:
             known += scores[len(known) - chunks.starts[index] :]
             if not all(math.isfinite(score.logprob) for score in scores):
                 result.tokens[index] = [NOT_FINITE]
-        ends = map(add, chunks.starts, chunks.lengths)
-        rows = zip(sequences, ends, chunks.samples, result.tokens, strict=True)
-        for index, (sequence, end, sampled, new) in enumerate(rows):
+        rows = zip(sequences, chunks.lengths, chunks.samples, result.tokens, strict=True)
+        for index, (sequence, length, sampled, new) in enumerate(rows):
             sequence.steps -= 1
             sequence.pending -= sampled
             if sequence.status == "ended":
                 self._forget_if_retired(sequence)
-            elif output := self._confirm(sequence, end, new):
+            elif output := self._confirm(sequence, length, new):
                 if index in logprobs:
                     output.logprobs = logprobs[index][: len(output.tokens)]
                 if index in result.pooled:
@@ -188,6 +180,7 @@ class Scheduler:
         """
         ids = [it.id for it in failed.requests] + [it.request_id for it in failed.encodings]
         own = [self._sequences[id] for id in dict.fromkeys(ids) if id in self._sequences]
+        self._cycle = None
         if self._caches.images:
             self._caches.images.abandon(failed)
         suspects = [each for each in own if each.computed < len(each.tokens) - 1] or own
@@ -207,6 +200,29 @@ class Scheduler:
         self._admission.single_prefills = 0 if len(suspects) == 1 else len(touched)
         return blamed
 
+    def _follow_cycle(self, plan: StepPlan, decodes: list[Sequence], tail: int) -> bool:
+        """Make room for `decodes` wherever the cycle in flight may leave them, if they can run."""
+        if not tail or (self._waiting.length and not self._admission.is_stalled):
+            return False
+        # A draft runs as many of the latest tokens as that cycle can give.
+        if not all(each.pending and each.planned > plan.slack for each in decodes):
+            return False
+        return self._reserve_lookahead(plan, decodes, tail, room=plan.slack + 1 + tail)
+
+    def _reserve_lookahead(
+        self, plan: StepPlan, decodes: list[Sequence], tail: int, room: int
+    ) -> bool:
+        """Set the plan's `tail`, if its `decodes` get `room` for more tokens than are planned."""
+        is_near_limit = any(each.planned + room > each.max_cached for each in decodes)
+        if is_near_limit or not 0 < len(decodes) * tail <= plan.budget:
+            return False
+        plan.tail = tail
+        if all(self._caches.look_ahead(each, each.planned + room, plan) for each in decodes):
+            self._cycle = plan
+        else:
+            plan.tail = 0
+        return plan.tail > 0
+
     def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Allocate a decode's next page, preempting the youngest sequences (even it) as needed.
 
@@ -220,10 +236,10 @@ class Scheduler:
                 return False
         return True
 
-    def _confirm(self, sequence: Sequence, end: int, new: list[int]) -> EngineOutput | None:
-        """Record that the tokens up to `end` ran and gave `new`. A prefill reports when done."""
+    def _confirm(self, sequence: Sequence, length: int, new: list[int]) -> EngineOutput | None:
+        """Record that `length` more tokens ran and gave `new`. A prefill reports when done."""
         request, tokens = sequence.request, sequence.tokens
-        sequence.computed = end
+        sequence.computed += length
         if len(new) > 1:
             new = _keep_accepted(sequence, new)
         if NOT_FINITE in new:
@@ -318,5 +334,6 @@ def _keep_accepted(sequence: Sequence, run: list[int]) -> list[int]:
     stops = (i + 1 for i, token in enumerate(run) if token in sequence.stop_tokens)
     kept = run[: min(next(stops, len(run)), sequence.limit - len(sequence.tokens))]
     sequence.tokens += kept[:-1]
-    sequence.planned = sequence.computed = len(sequence.tokens)
+    sequence.computed += len(kept) - 1
+    sequence.planned += len(kept) - 1
     return kept

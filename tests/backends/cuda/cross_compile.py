@@ -41,12 +41,13 @@ from whimbrel.backends.cuda.targets import TARGETS, force_target
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import GELU_TANH, RELU2, SILU
 from whimbrel.ops.attention import Rotary, Variant
+from whimbrel.ops.batch import GroupPages
 from whimbrel.ops.hyper_connection import Mixing
 from whimbrel.ops.indexer import IndexFormat, IndexOperands, IndexVectors
 from whimbrel.ops.mla import LatentFormat, Latents, PartialRope, UpProjection
 from whimbrel.ops.moe import Routing
 from whimbrel.ops.norm import Norm
-from whimbrel.ops.speculation import TreeShape
+from whimbrel.ops.speculation import Runs, TreeShape
 from whimbrel.ops.tree import new_tree
 from whimbrel.runner.sampling_states import SamplingStates
 
@@ -255,7 +256,12 @@ def speculation(ops):
     trees.grow(tree, 1, batch.tokens.view(8, 2), tree.scores, None)
     trees.place_frontier(tree, batch)
     trees.place_nodes(tree, batch, tree.req_indices)
-    trees.walk(tree, 0, batch, tree.rows, 2)
+    runs, window = Runs(tree.rows, tree.tokens, tree.rows), GroupPages(*[batch.slots] * 3)
+    for border, groups in (0, {}), (64, {"window": window}):
+        trees.walk(tree, 0, batch, tree.rows, 2, border)
+        trees.shift_rows(replace(batch, groups=groups), tree.rows, runs, 64)
+    trees.keep_runs(tree, tree.rows, runs)
+    trees.fill_latest(tree.masks, tree.rows, runs, 2**31 - 1)
     trees.fill_bonus_tokens(tree.accept_slots, tree.accept_lens, tree.rows, 6)
     trees.fill_accept_out_cache_loc(tree.accept_slots, batch.slots, tree.accept_slots)
     trees.compact(

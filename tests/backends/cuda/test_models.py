@@ -189,11 +189,14 @@ def test_speculation(tmp_path, family, draft):
         tmp_path, device="cuda", dtype="float32", speculative_adaptive=False, **flags, **SMALL
     )
     prompts = [random_prompt(5 + 20 * i, i) for i in range(3 if HAS_GPU else 1)]
-    params = {"max_tokens": 60 if HAS_GPU else 8, "temperature": 0}
+    params, followed = {"max_tokens": 60 if HAS_GPU else 8, "temperature": 0}, []
+    start = engine._speculator._pending.start
+    engine._speculator._pending.start = lambda it: (start(it), it.slack and followed.append(it))
     assert run(engine, prompts, **params) == run(
         open_engine(tmp_path, device="reference"), prompts, **params
     )
     assert engine.load().accept_length > (1.5 if draft == "tree" else 1)
+    assert bool(followed) == (draft == "tree")  # cycles that were queued behind another
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The kernels that build and verify draft trees. One warp handles one request.
 
-Later kernels read positions and masks before they wait, so those that write them release nothing.
+Later kernels read positions, lengths and masks before they wait, so those that write them release
+nothing.
 """
 
 import math
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import pdl, ranking
+from whimbrel.core.step import PENDING
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.speculation import SpeculationOps, Tree
+from whimbrel.ops.speculation import Runs, SpeculationOps, Tree
 
 _BLOCK = 1024
+_PENDING = tl.constexpr(PENDING)
 _TAKEN = tl.constexpr(-(2**31))  # below every ordinal
 
 
@@ -53,12 +56,34 @@ class CudaSpeculation(SpeculationOps):
             draft_tokens, tree.shape.nodes, max(power_of_two(draft_tokens), 32), num_warps=1,
         )  # fmt: skip
 
-    def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int) -> None:
+    def walk(
+        self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int, border: int = 0
+    ) -> None:
         self.gpu.launch(
-            walk, (len(tree.rows),), sampled, batch.tokens, batch.positions,
+            walk, (len(tree.rows),), sampled, batch.tokens, batch.positions, batch.slots,
             tree.node_parents, tree.rows, tree.req_indices, tree.positions,
-            tree.accept_lens, tree.accept_index, tree.accept_tokens,
-            depth, tree.shape.steps + 1, tree.shape.nodes, padding, num_warps=1,
+            tree.accept_lens, tree.accept_index, tree.accept_rows, tree.accept_tokens,
+            depth, tree.shape.steps + 1, tree.shape.nodes, padding, border, num_warps=1,
+        )  # fmt: skip
+
+    def keep_runs(self, tree: Tree, req_indices: Tensor, runs: Runs) -> None:
+        self.gpu.launch(
+            keep_runs, (len(req_indices),), tree.accept_lens, tree.accept_tokens, req_indices,
+            runs.lens, runs.tokens, tree.shape.steps + 1, runs.tokens.stride(0), num_warps=1,
+        )  # fmt: skip
+
+    def shift_rows(self, batch: Batch, req_indices: Tensor, runs: Runs, page_size: int) -> None:
+        count, window = len(batch.tokens) // max(len(req_indices), 1), batch.groups.get("window")
+        self.gpu.launch(
+            shift_rows, (len(req_indices),), req_indices, runs.lens,
+            batch.positions, batch.key_lengths, batch.slots, batch.page_starts, batch.pages,
+            *(window[:3] if window else (None,) * 3), count, page_size, num_warps=1,
+        )  # fmt: skip
+
+    def fill_latest(self, tokens: Tensor, req_indices: Tensor, runs: Runs, last_id: int) -> None:
+        self.gpu.launch(
+            fill_latest, (len(req_indices),), tokens, req_indices, *runs,
+            tokens.shape[1], tokens.stride(0), runs.tokens.stride(0), last_id, num_warps=1,
         )  # fmt: skip
 
     def fill_bonus_tokens(self, tokens: Tensor, lens: Tensor, bonus: Tensor, stride: int) -> None:
@@ -180,18 +205,22 @@ def place_nodes(
 
 @triton.jit(do_not_specialize=["depth", "path", "nodes", "padding"])
 def walk(
-    sampled, batch_tokens, positions, node_parents, rows, req_indices, walk_positions,
-    accept_lens, accept_index, accept_tokens, depth, path, nodes, padding, SM: tl.constexpr,
+    sampled, batch_tokens, positions, slots, node_parents, rows, req_indices, walk_positions,
+    accept_lens, accept_index, accept_rows, accept_tokens, depth, path, nodes, padding,
+    BORDER: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     pdl.wait(SM)
     r, node = tl.program_id(0), tl.arange(0, 32)
     root, row, token = r * nodes, tl.load(rows + r), tl.load(sampled + r)
     goes_on = (depth == 0) | (tl.load(req_indices + r) != padding)
     inside = (root + node > row) & (node < nodes)
+    if BORDER:
+        inside &= (tl.load(slots + row) + 1) % BORDER != 0
     holds = tl.load(batch_tokens + root + node, inside, -1) == token
     holds &= tl.load(node_parents + root + node, inside, -1) == row - root
     child = root + tl.min(tl.where(holds, node, nodes))
     tl.store(accept_index + r * path + depth, tl.where(goes_on, row, -1))
+    tl.store(accept_rows + r * path + depth, row)
     if goes_on:
         tl.store(accept_tokens + r * path + depth, token)
         tl.store(accept_lens + r, depth + 1)
@@ -200,6 +229,61 @@ def walk(
             tl.store(walk_positions + r, tl.load(positions + child))
         else:
             tl.store(req_indices + r, padding)
+
+
+@triton.jit(do_not_specialize=["path", "run_stride"])
+def keep_runs(
+    accept_lens, accept_tokens, req_indices, lens, tokens, path, run_stride, SM: tl.constexpr
+):
+    pdl.follow(SM)
+    r, i = tl.program_id(0), tl.arange(0, 32)
+    index = tl.load(req_indices + r)
+    tl.store(lens + index, tl.load(accept_lens + r))
+    run = tl.load(accept_tokens + r * path + i, i < path)
+    tl.store(tokens + index * run_stride + i, run, i < path)
+
+
+@triton.jit
+def _store_slots(slots, table, places, inside, PAGE: tl.constexpr):
+    tl.store(slots, tl.load(table + places // PAGE, inside, 0) * PAGE + places % PAGE, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def shift_rows(
+    req_indices, lens, positions, key_lengths, slots, page_starts, pages,
+    window_slots, window_starts, window_pages, count, PAGE: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    pdl.wait(SM)
+    r, i = tl.program_id(0), tl.arange(0, 32)
+    row, inside = r * count + i, i < count
+    shift = tl.maximum(tl.load(lens + tl.load(req_indices + r)) - 1, 0)
+    length = tl.load(key_lengths + r) + shift
+    tl.debug_barrier()  # every thread reads the length, and one writes it
+    tl.store(key_lengths + r, length)
+    tl.store(positions + row, tl.load(positions + row, inside, 0) + shift, inside)
+    places = length - count + i
+    _store_slots(slots + row, pages + tl.load(page_starts + r), places, inside, PAGE)
+    if window_slots is not None:
+        table = window_pages + tl.load(window_starts + r)
+        _store_slots(window_slots + row, table, places, inside, PAGE)
+
+
+@triton.jit(do_not_specialize=["count", "stride", "run_stride", "last_id"])
+def fill_latest(
+    tokens, req_indices, lens, run_tokens, last_tokens, count, stride, run_stride, last_id,
+    SM: tl.constexpr,
+):  # fmt: skip
+    pdl.wait(SM)
+    r, i, last = tl.program_id(0), tl.arange(0, 32), count - 1
+    tokens, index = tokens + r * stride, tl.load(req_indices + r)
+    is_pending = tl.load(tokens + last) == _PENDING
+    source = i + tl.maximum(tl.load(lens + index) - 1, 0)  # in the given tokens and then the run
+    given = tl.load(tokens + source, source < last, 0)
+    run = run_tokens + index * run_stride + source - last
+    drafted = tl.load(run, (source >= last) & (i < last), 0)
+    new = tl.minimum(tl.where(i == last, tl.load(last_tokens + index), drafted), last_id)
+    tl.debug_barrier()  # a thread reads what another overwrites
+    tl.store(tokens + i, tl.where(source < last, given, new), is_pending & (i < count))
 
 
 @triton.jit(do_not_specialize=["count", "stride"])

@@ -6,8 +6,9 @@ from torch import Tensor
 from whimbrel.backends.pytorch.context import TorchOps
 from whimbrel.backends.pytorch.key_ranges import mask_bits
 from whimbrel.backends.pytorch.ranking import top_indices
+from whimbrel.core.step import PENDING
 from whimbrel.ops.batch import Batch
-from whimbrel.ops.speculation import SpeculationOps, Tree
+from whimbrel.ops.speculation import Runs, SpeculationOps, Tree
 
 
 class TorchSpeculation(TorchOps, SpeculationOps):
@@ -59,8 +60,10 @@ class TorchSpeculation(TorchOps, SpeculationOps):
         tree.req_indices.copy_(req_indices)
         tree.positions.copy_(batch.positions[::count])
 
-    def walk(self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int) -> None:
-        count = tree.shape.nodes
+    def walk(
+        self, tree: Tree, depth: int, batch: Batch, sampled: Tensor, padding: int, border: int = 0
+    ) -> None:
+        count, tree.accept_rows[:, depth] = tree.shape.nodes, tree.rows
         is_live = (tree.req_indices != padding) | (depth == 0)
         tree.accept_index[:, depth] = tree.rows.masked_fill(~is_live, -1)
         tree.accept_tokens[:, depth] = torch.where(is_live, sampled, tree.accept_tokens[:, depth])
@@ -70,9 +73,32 @@ class TorchSpeculation(TorchOps, SpeculationOps):
         is_child = tree.node_parents[:, 1:] == (tree.rows - roots)[:, None]
         matches = is_child & (batch.tokens.view(-1, count)[:, 1:] == sampled[:, None])
         moves, child = is_live & matches.any(dim=1), roots + 1 + matches.int().argmax(dim=1)
+        if border:
+            moves &= (batch.slots[tree.rows] + 1) % border != 0
         tree.rows.copy_(torch.where(moves, child, tree.rows))
         tree.positions.copy_(torch.where(moves, batch.positions[child], tree.positions))
         tree.req_indices.masked_fill_(~moves, padding)
+
+    def keep_runs(self, tree: Tree, req_indices: Tensor, runs: Runs) -> None:
+        runs.lens[req_indices] = tree.accept_lens
+        runs.tokens[req_indices, : tree.shape.steps + 1] = tree.accept_tokens
+
+    def shift_rows(self, batch: Batch, req_indices: Tensor, runs: Runs, page_size: int) -> None:
+        shifts = (runs.lens[req_indices] - 1).clamp(min=0)
+        count = len(batch.tokens) // max(len(shifts), 1)
+        batch.positions.view(len(shifts), count).add_(shifts[:, None])
+        places = batch.key_lengths.add_(shifts)[:, None] - count + self.arange(count)
+        for group in batch.token_groups():
+            found = group.pages[group.page_starts[:-1, None] + places // page_size]
+            group.slots.copy_((found * page_size + places % page_size).flatten())
+
+    def fill_latest(self, tokens: Tensor, req_indices: Tensor, runs: Runs, last_id: int) -> None:
+        earlier = tokens.shape[1] - 1
+        shifts = (runs.lens[req_indices] - 1).clamp(min=0)[:, None]
+        both = torch.cat([tokens[:, :earlier], runs.tokens[req_indices].clamp(max=last_id)], dim=1)
+        last = runs.last_tokens[req_indices].clamp(max=last_id)[:, None]
+        latest = torch.cat([both.gather(1, shifts + self.arange(earlier).long()), last], dim=1)
+        tokens.copy_(torch.where(tokens[:, earlier:] == PENDING, latest, tokens))
 
     def fill_bonus_tokens(self, tokens: Tensor, lens: Tensor, bonus: Tensor, stride: int) -> None:
         bonus[: len(lens)] = tokens[self.arange(len(lens)) * stride + lens - 1]

@@ -13,6 +13,7 @@ from whimbrel.ops.tensor import Tensor
 from whimbrel.runner.graph_runner import GraphRunner
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.speculation.neural import NeuralDrafter
+from whimbrel.runner.speculation.pending import PendingRuns
 
 
 class BlockDrafter(NeuralDrafter):
@@ -25,9 +26,14 @@ class BlockDrafter(NeuralDrafter):
     _draft: DFlash
 
     def __init__(
-        self, draft: DFlash, features: Cache | None, graphs: GraphRunner, shape: TreeShape
+        self,
+        draft: DFlash,
+        features: Cache | None,
+        graphs: GraphRunner,
+        shape: TreeShape,
+        pending: PendingRuns,
     ) -> None:
-        super().__init__(draft, features, graphs, shape)
+        super().__init__(draft, features, graphs, shape, pending)
         requests = np.arange(graphs.capacity.max_num_seqs, dtype=np.int32)[:, None]
         self._drafting_rows = {}  # of a batch of blocks, by their depth
         for steps in range(1, shape.steps + 1):
@@ -51,7 +57,8 @@ class BlockDrafter(NeuralDrafter):
     def _run_blocks(self, tree: Tree, inputs: Inputs) -> None:
         steps, vocabulary = tree.shape.steps, self._draft.vocabulary
         rows = self._drafting_rows[steps][: len(tree.rows) * steps]
-        hidden, _ = self._draft(replace(inputs.batch, output_rows=rows), None)
+        batch = self._pending.follow(inputs, latest=1).batch
+        hidden, _ = self._draft(replace(batch, output_rows=rows), None)
         ids, logprobs = self._likeliest(hidden, tree.shape.topk)
         for level in range(steps):
             own = slice(level, None, steps)

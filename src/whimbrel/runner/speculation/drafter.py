@@ -17,6 +17,8 @@ _TOKEN_BYTES = 4
 class Drafter(ABC):
     """Proposes the draft tokens of a step in which every chunk decodes."""
 
+    needs_history = False  # whether the host must have read all tokens so far
+
     def __init__(self) -> None:
         self._histories: dict[int, Sequence[int]] = {}  # confirmed tokens, by request index
 
@@ -28,9 +30,15 @@ class Drafter(ABC):
     def note_filled(self, kind: CacheKind, pages: Sequence[int]) -> None:  # noqa: B027 (optional)
         """Take note of pages that were filled from elsewhere, but not in the draft's caches."""
 
+    def note_accepted(self, chunks: Chunks, lens: Sequence[int]) -> None:  # noqa: B027 (optional)
+        """Take note of how many tokens a cycle gave, perhaps after the next one was launched."""
+
     @abstractmethod
-    def prepare(self, chunks: Chunks, depth: int) -> bool:
-        """Catch up with the requests' tokens, and return whether there is anything to draft."""
+    def prepare(self, chunks: Chunks, depth: int, slack: int) -> bool:
+        """Catch up with the requests' tokens, and return whether there is anything to draft.
+
+        `slack` is the depth of the cycle in flight, if there is one.
+        """
 
     @abstractmethod
     def draft(self, chunks: Chunks, tree: Tree) -> None:
@@ -39,6 +47,8 @@ class Drafter(ABC):
 
 class NgramDrafter(Drafter):
     """Proposes what followed a request's latest tokens the last time that they occurred in it."""
+
+    needs_history = True
 
     def __init__(self, ops: Backend) -> None:
         super().__init__()
@@ -51,7 +61,7 @@ class NgramDrafter(Drafter):
         for new_request in plan.new_requests:
             self._texts[new_request.req_index] = bytearray()
 
-    def prepare(self, chunks: Chunks, depth: int) -> bool:
+    def prepare(self, chunks: Chunks, depth: int, slack: int) -> bool:
         self._draft_tokens = [self._continuation(each, depth) for each in chunks.req_indices]
         return any(self._draft_tokens)
 

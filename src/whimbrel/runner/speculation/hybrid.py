@@ -13,6 +13,7 @@ from whimbrel.ops.speculation import Tree, TreeShape
 from whimbrel.runner.graph_runner import GraphRunner
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.speculation.neural import NeuralDrafter
+from whimbrel.runner.speculation.pending import PendingRuns
 from whimbrel.runner.speculation.recurrence import keeping_rows
 from whimbrel.runner.states import StatePages
 
@@ -24,10 +25,17 @@ class HybridDrafter(NeuralDrafter):
     prompts together with the model, or their snapshots would hold none of it.
     """
 
+    needs_history = True
+
     def __init__(
-        self, draft: Draft, graphs: GraphRunner, states: StatePages, shape: TreeShape
+        self,
+        draft: Draft,
+        graphs: GraphRunner,
+        states: StatePages,
+        shape: TreeShape,
+        pending: PendingRuns,
     ) -> None:
-        super().__init__(draft, None, graphs, shape)
+        super().__init__(draft, None, graphs, shape, pending)
         self._state_table, self._state_rows = graphs.page_tables["state"], states.draft_rows
         requests = (graphs.capacity.max_num_seqs,)
         self._keep, self._output_rows = (self._ops.zeros(requests, np.int32) for _ in range(2))

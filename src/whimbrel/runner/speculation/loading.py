@@ -28,6 +28,7 @@ class Speculation:
     draft: Draft | None = None
     features: Cache | None = None
     draft_has_state: bool = False
+    takes_snapshots: bool = False  # of recurrent state, so that no run may pass a page border
 
 
 def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope) -> Speculation:
@@ -48,12 +49,13 @@ def load_speculation(settings: EngineSettings, config: ModelConfig, scope: Scope
     shape = _checked_shape(settings, draft, scope)  # now with the model's caches
     if draft:
         draft.target = model
+    takes_snapshots = settings.prefix_cache and _has_state(scope)
     if not (draft and draft.width):
-        return Speculation(model, shape, caches, draft, draft_has_state=draft_has_state)
+        return Speculation(model, shape, caches, draft, None, draft_has_state, takes_snapshots)
     assert not draft_has_state, "a head that reads features has no recurrent layer"
     features = scope.declare_cache(CacheSpec((draft.width,), scope.ops.activation_dtype.name))
     keeper = FeatureKeeper(model, draft, scope.ops, features)
-    return Speculation(keeper, shape, [*caches, features], draft, features)
+    return Speculation(keeper, shape, [*caches, features], draft, features, False, takes_snapshots)
 
 
 def _has_state(scope: Scope) -> bool:

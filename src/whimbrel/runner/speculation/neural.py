@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from whimbrel.core.cache import CacheKind
-from whimbrel.core.step import Chunks, StepPlan
+from whimbrel.core.step import PENDING, Chunks, StepPlan
 from whimbrel.layers.scope import Cache
 from whimbrel.models import Model
 from whimbrel.models.base import Tap
@@ -23,6 +23,7 @@ from whimbrel.ops.tensor import Tensor
 from whimbrel.runner.graph_runner import GraphRunner
 from whimbrel.runner.inputs import Inputs
 from whimbrel.runner.speculation.drafter import Drafter
+from whimbrel.runner.speculation.pending import PendingRuns
 
 
 class FeatureKeeper(Model):
@@ -59,7 +60,12 @@ class NeuralDrafter(Drafter):
     """
 
     def __init__(
-        self, draft: Draft, features: Cache | None, graphs: GraphRunner, shape: TreeShape
+        self,
+        draft: Draft,
+        features: Cache | None,
+        graphs: GraphRunner,
+        shape: TreeShape,
+        pending: PendingRuns,
     ) -> None:
         """`graphs` is the runner of the model that is drafted for."""
         super().__init__()
@@ -68,10 +74,12 @@ class NeuralDrafter(Drafter):
         self._graphs = graphs.draft = GraphRunner(
             ops, capacity, graphs.tables, graphs.page_tables, dp_sync, self._extend
         )
-        self._draft, self._features, self._ops = draft, features, ops
+        self._draft, self._features, self._ops, self._pending = draft, features, ops, pending
         self._table, self._page_size = graphs.page_tables["full"], capacity.page_size
         self._behind = int(features is not None)
         self._widest = 1  # the rows of a request that the coming cycle may have to catch up on
+        self._slack = 0  # the places by which the device may move that cycle's rows on
+        self._moved: set[int] = set()  # the request indices for which `_done` lacks that
         self._done: dict[int, int] = {}  # by request index: the rows in the draft's cache
         # By page: for how many of its tokens the draft's cache holds a row.
         self._filled = np.zeros(capacity.groups[0].pages, np.int16)
@@ -91,7 +99,7 @@ class NeuralDrafter(Drafter):
             if req_index in new:
                 self._done[req_index] = max(start - self._behind, 0)
             # A page that the step starts to write in has lost what it held before.
-            first, end = -(-start // size), -(-(start + length + plan.tail) // size)
+            first, end = -(-start // size), -(-(start + length + plan.slack + plan.tail) // size)
             if first < end:
                 self._filled[self._table.row(req_index)[first:end]] = 0
 
@@ -99,12 +107,19 @@ class NeuralDrafter(Drafter):
         if kind == "full":
             self._filled[list(pages)] = 0
 
-    def prepare(self, chunks: Chunks, depth: int) -> bool:
+    def note_accepted(self, chunks: Chunks, lens: Sequence[int]) -> None:
+        for req_index, length in zip(chunks.req_indices, lens, strict=True):
+            if req_index in self._moved:
+                self._advance(req_index, self._done[req_index] + length - 1)
+        self._moved.clear()
+
+    def prepare(self, chunks: Chunks, depth: int, slack: int) -> bool:
         ends = self._ends(chunks)
-        self._widest = min(depth + 1, *ends)
+        self._slack, self._moved = slack, set(chunks.req_indices if slack else ())
+        self._widest = min(max(depth, slack) + 1, *ends)
         for req_index, end in zip(chunks.req_indices, ends, strict=True):
             done = self._valid_rows(req_index)
-            self._catch_up(req_index, done, end - 1 if end - done > self._widest else done)
+            self._catch_up(req_index, done, end - 1 if end + slack - done > self._widest else done)
         return True
 
     def draft(self, chunks: Chunks, tree: Tree) -> None:
@@ -124,12 +139,13 @@ class NeuralDrafter(Drafter):
         req_indices, ends, width = chunks.req_indices, self._ends(chunks), self._widest
         requests = list(zip(req_indices, ends, strict=True))
         if len(chunks) * width > self._ops.free_rows:  # else one recording serves all widths
-            width = max(end - self._done[req_index] for req_index, end in requests)
+            width = self._slack + max(end - self._done[req_index] for req_index, end in requests)
         tokens = []
         for req_index, end in requests:
             tokens += self._tokens(req_index, end - width, end)
         rows = Chunks.uniform(req_indices, [end - width for end in ends], tokens)
-        self._graphs.replay(self._graphs.pad(rows, size), work, key)
+        follow = partial(self._pending.follow, latest=width, last_id=self._draft.last_id)
+        self._graphs.replay(self._graphs.pad(rows, size), lambda it: work(follow(it)), key)
         for req_index, end in requests:
             self._advance(req_index, end)
 
@@ -138,9 +154,10 @@ class NeuralDrafter(Drafter):
         return [start + 1 - self._behind for start in chunks.starts]
 
     def _tokens(self, req_index: int, start: int, end: int) -> list[int]:
-        """The input tokens of the draft's rows `[start, end)`."""
+        """The input tokens of the draft's rows `[start, end)`. The last may be `PENDING`."""
         tokens = self._histories[req_index][start + self._behind : end + self._behind]
-        return [min(token, self._draft.last_id) for token in tokens]
+        known = [min(token, self._draft.last_id) for token in tokens]
+        return known + [PENDING] * (end - start - len(known))
 
     def _valid_rows(self, req_index: int) -> int:
         """The rows that the draft's cache holds. Whoever computed a shared page may have none."""
@@ -177,7 +194,7 @@ class NeuralDrafter(Drafter):
             hidden, carried = self._extend(inputs)
         else:
             masks = ops.view(tree.frontier_masks, (-1,)) if shape.topk > 1 else None
-            batch = replace(inputs.batch, masks=masks, output_rows=None)
+            batch = replace(self._pending.follow(inputs).batch, masks=masks, output_rows=None)
             ops.speculation.place_frontier(tree, batch)
             parents = ops.view(tree.frontier_rows, (-1,))
             hidden, carried = self._draft(

@@ -8,18 +8,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from whimbrel.core.cache import CacheKind
-from whimbrel.core.step import Chunks, StepPlan, StepResult
+from whimbrel.core.step import PENDING, Chunks, StepPlan, StepResult, Wait
 from whimbrel.models.drafts.dflash import DFlash
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.speculation import Tree, TreeShape
 from whimbrel.ops.tensor import Array, Tensor
 from whimbrel.ops.tree import new_tree
 from whimbrel.runner.inputs import Inputs
+from whimbrel.runner.microbatch import Overlapped
 from whimbrel.runner.runner import Runner
 from whimbrel.runner.scores import assign_logprobs, score
 from whimbrel.runner.speculation.block import BlockDrafter
@@ -27,6 +29,7 @@ from whimbrel.runner.speculation.drafter import Drafter, NgramDrafter
 from whimbrel.runner.speculation.hybrid import HybridDrafter
 from whimbrel.runner.speculation.loading import Speculation
 from whimbrel.runner.speculation.neural import NeuralDrafter
+from whimbrel.runner.speculation.pending import PendingRuns
 from whimbrel.runner.speculation.policy import Policy
 from whimbrel.runner.speculation.recurrence import RecurrentCall, commit_rows, keeping_rows
 
@@ -57,9 +60,14 @@ class Speculator:
         self._trees: dict[tuple[int, TreeShape], Tree] = {}
         requests = self._graphs.capacity.max_num_seqs
         self._zeros = self._ops.zeros((requests,), np.int32)
-        self._has_state = "state" in runner.page_tables
-        self._cut_parents = self._ops.zeros((requests * full.nodes,), np.int32)
-        self._drafter = _new_drafter(speculation, runner)
+        self._border = self._graphs.capacity.page_size * speculation.takes_snapshots
+        self._pending = PendingRuns(runner, full)
+        self._drafter = _new_drafter(speculation, runner, self._pending)
+        # Whether a cycle must wait until the host has read every step. It sizes micro-batches.
+        self.drains = self._drafter.needs_history or isinstance(runner.model, Overlapped)
+        self._depth = 0  # of the last cycle
+        self._read_at = 0.0
+        self._was_held_up = False  # the step in flight, while the next one was being recorded
 
     def choose(self, requests: int) -> TreeShape | None:
         """The best tree for the next step of so many requests, or `None` for a plain step."""
@@ -77,10 +85,21 @@ class Speculator:
             self._misses += 1
             self._pause = min(self._misses // 2, _LONGEST_PAUSE)
 
-    def note_plain(self, requests: int, seconds: float) -> None:
-        """Record how long a plain decode step took."""
-        if self._policy:
-            self._policy.note(0, [1] * requests, seconds)
+    def timed(
+        self, plan: StepPlan, wait: Wait, started: float, depth: int = 0, setup: float = 0.0
+    ) -> Wait:
+        """Wrap a step's `wait`, so that the policy learns what it gave and how long it took."""
+
+        def wait_and_note() -> StepResult:
+            result = wait()
+            since, self._read_at = max(started, self._read_at), time.perf_counter()
+            if self._policy and plan.only_decodes and not self._was_held_up:
+                lens = list(map(len, result.tokens))
+                self._policy.note(depth, lens, self._read_at - since, setup)
+            self._was_held_up = False
+            return result
+
+        return wait_and_note
 
     def note_filled(self, kind: CacheKind, pages: Sequence[int]) -> None:
         """Record that pages were filled from elsewhere, in the model's caches alone."""
@@ -92,24 +111,25 @@ class Speculator:
         self._runner.state_pages.apply(plan)
         self._drafter.observe(plan)
 
-    def run(
+    def launch(
         self, plan: StepPlan, shape: TreeShape, masks: Mapping[int, Array], advance: Advance
-    ) -> StepResult | None:
-        """Run one cycle and wait for its result; or return `None` if there is nothing to draft.
+    ) -> Wait | None:
+        """Start a cycle as `Runner.launch` starts a step; or return `None` if nothing is drafted.
 
-        `masks` are as for `Runner.launch`.
+        Unless it `drains` or has `masks`, this waits for nothing on the device.
         """
         started, chunks = time.perf_counter(), plan.chunks
-        if not self._drafter.prepare(chunks, shape.steps):
+        if not self._drafter.prepare(chunks, shape.steps, self._depth if plan.slack else 0):
             return None
-        prepared, self._misses = time.perf_counter(), 0
-        size = self._graphs.padded_size(len(chunks), 1 + shape.tail) or len(chunks)
+        prepared, self._misses, self._depth = time.perf_counter(), 0, shape.steps
+        rows = 1 + max(shape.tail, plan.slack)  # of a request, in any pass
+        size = self._graphs.padded_size(len(chunks), rows) or len(chunks)
         if (size, shape) not in self._trees:
             self._trees[size, shape] = new_tree(self._ops, size, shape)
+            self._was_held_up = PENDING in chunks.tokens
         tree = self._trees[size, shape]
+        self._pending.start(plan)
         self._drafter.draft(chunks, tree)
-        if self._has_state:
-            self._cut_chains(plan, tree)
 
         self._runner.sampling_states.allow(plan, masks)
         tokens = [0] * (len(chunks) * shape.nodes)
@@ -121,37 +141,23 @@ class Speculator:
             logits = scored.logits
         else:
             logits = self._graphs.replay(nodes, partial(self._verify, tree), ("verify", shape))
-        result = self._collect(plan, tree, logits)
-        if self._policy:
-            lens = list(map(len, result.tokens))
-            self._policy.note(shape.steps, lens, time.perf_counter() - prepared, prepared - started)
-        return result
+        wait = self._collect(plan, tree, logits)
+        return self.timed(plan, wait, prepared, shape.steps, prepared - started)
 
     def _fits(self, requests: int, shape: TreeShape) -> bool:
         in_budget = requests * (1 + shape.tail) <= self._graphs.capacity.step_tokens
         return in_budget and self._ops.recorded_size(requests * shape.nodes) is not None
 
-    def _cut_chains(self, plan: StepPlan, tree: Tree) -> None:
-        """Link each chain's nodes only up to its request's accept limit, which ends the walk."""
-        parents = np.tile(np.arange(tree.shape.nodes, dtype=np.int32) - 1, (len(tree.rows), 1))
-        for row, req_index in zip(parents, plan.chunks.req_indices, strict=False):
-            row[plan.accept_limits.get(req_index, len(row)) :] = -1
-        self._ops.write(self._as_cut(tree).node_parents, parents)
-
-    def _as_cut(self, tree: Tree) -> Tree:
-        """`tree`, with the parents that `_cut_chains` writes."""
-        parents = self._cut_parents[: len(tree.rows) * tree.shape.nodes]
-        return replace(tree, node_parents=self._ops.view(parents, (-1, tree.shape.nodes)))
-
     def _verify(self, tree: Tree, inputs: Inputs) -> Tensor:
         scored = self._score(tree, inputs)
         self._accept(tree, scored)
+        self._pending.keep(tree, inputs)
         return scored.logits
 
     def _score(self, tree: Tree, inputs: Inputs) -> _Scored:
         ops, model = self._ops, self._runner.model
         masks = ops.view(tree.masks, (-1,)) if tree.shape.topk > 1 else None
-        batch = replace(inputs.batch, masks=masks, output_rows=None)
+        batch = replace(self._pending.follow(inputs, latest=1).batch, masks=masks, output_rows=None)
         ops.speculation.place_nodes(tree, batch, inputs.sample_indices)
         with self._runner.adapters.applied(), keeping_rows(ops, batch, self._zeros) as calls:
             logits = model.logits(model(batch))
@@ -162,12 +168,12 @@ class Speculator:
     ) -> None:
         ops, trees, sample = self._ops, self._ops.speculation, self._runner.sample
         batch, logits, recurrent_calls = scored
-        walked = self._as_cut(tree) if self._has_state else tree
+        padding = self._graphs.capacity.max_num_seqs
         for depth in range(tree.shape.steps + 1):
             sampled = sample(
                 ops.tensor.take_rows(logits, tree.rows), tree.req_indices, tree.positions
             )
-            trees.walk(walked, depth, batch, sampled, self._graphs.capacity.max_num_seqs)
+            trees.walk(tree, depth, batch, sampled, padding, self._border)
             if between:
                 between(tree, sampled)
         commit_rows(recurrent_calls, tree.accept_lens)
@@ -201,27 +207,38 @@ class Speculator:
                     self._ops.write(tree.req_indices, np.array(walking, np.int32))
         self._runner.sampling_states.allow(plan, going_on)
 
-    def _collect(self, plan: StepPlan, tree: Tree, logits: Tensor) -> StepResult:
-        ops = self._ops
-        copies = [ops.read(each) for each in (tree.accept_index, tree.accept_tokens)]
-        index, tokens = (copy()[: len(plan.chunks)] for copy in copies)
-        visited = index >= 0
-        result = StepResult([row[kept].tolist() for row, kept in zip(tokens, visited, strict=True)])
+    def _collect(self, plan: StepPlan, tree: Tree, logits: Tensor) -> Wait:
+        """Start copying a cycle's result to the host, before the next pass overwrites it."""
+        ops, count = self._ops, len(plan.chunks)
+        copies = [ops.read(each[:count]) for each in (tree.accept_index, tree.accept_tokens)]
+        scores = None
         if (top := self._runner.sampling_states.max_top_logprobs(plan.chunks)) is not None:
-            rows = ops.tensor.take_rows(logits, ops.upload(index[visited]))
-            assign_logprobs(score(ops, rows, ops.upload(tokens[visited]), top)(), plan, result)
-        return result
+            paths = tree.accept_rows, tree.accept_tokens
+            rows, chosen = (ops.view(each[:count], (-1,)) for each in paths)
+            scores = score(ops, ops.tensor.take_rows(logits, rows), chosen, top)
+
+        def wait() -> StepResult:
+            index, tokens = (copy() for copy in copies)
+            visited = index >= 0
+            runs = [row[own].tolist() for row, own in zip(tokens, visited, strict=True)]
+            result = StepResult(runs)
+            if scores:
+                assign_logprobs(list(compress(scores(), visited.flat)), plan, result)
+            self._drafter.note_accepted(plan.chunks, list(map(len, runs)))
+            return result
+
+        return wait
 
 
-def _new_drafter(speculation: Speculation, runner: Runner) -> Drafter:
+def _new_drafter(speculation: Speculation, runner: Runner, pending: PendingRuns) -> Drafter:
     draft, graphs, shape = speculation.draft, runner.graphs, speculation.shape
     if draft is None:
         return NgramDrafter(graphs.ops)
     if isinstance(draft, DFlash):
-        return BlockDrafter(draft, speculation.features, graphs, shape)
+        return BlockDrafter(draft, speculation.features, graphs, shape, pending)
     if speculation.draft_has_state:
-        return HybridDrafter(draft, graphs, runner.state_pages, shape)
-    return NeuralDrafter(draft, speculation.features, graphs, shape)
+        return HybridDrafter(draft, graphs, runner.state_pages, shape, pending)
+    return NeuralDrafter(draft, speculation.features, graphs, shape, pending)
 
 
 def _shallower(full: TreeShape, depth: int) -> TreeShape:

@@ -47,14 +47,15 @@ class CacheGroup(Protocol):
         """Make room for the tokens up to `end`. The first call also takes hold of the hit.
 
         For a prefill or a first chunk, it may add work to `plan` and spend its budget. A plan
-        that only decodes may be dropped and made again. If `plan.tail` is set, the plan is
-        complete, and the room is for draft tokens past the page border `sequence.allocated`.
+        that only decodes may be dropped and made again. If `plan.tail` is set, the room is for
+        draft tokens past the page border `sequence.allocated`.
         """
 
     def commit(self, sequence: Sequence) -> None:
         """Publish what `sequence.computed` confirms, and release what it has left behind.
 
         This is called after a sequence's first chunk, and after each that reaches a page border.
+        To be called after the next one in any case, `allocate` sets `sequence.next_commit` to 0.
         """
 
     def free(self, sequence: Sequence) -> None:

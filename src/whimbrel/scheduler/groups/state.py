@@ -31,7 +31,9 @@ class StateGroup(CacheGroup):
     cached. An answer may end anywhere, so it takes one at every border, and keeps the last two: a
     stop string can cut it back past the last.
 
-    Draft tokens need no room, as the device leaves the state as the accepted ones made it.
+    Draft tokens need no room, as the device leaves the state as the accepted ones made it. It ends
+    a run of them at a border. While a run that may get there is in flight, the state after it is
+    copied in any case, and the copy is dropped if the run turns out shorter.
     """
 
     def __init__(
@@ -66,20 +68,26 @@ class StateGroup(CacheGroup):
         if sequence not in self._states:
             self._start(sequence)
         elif plan.tail:
-            if self.pool.prefix_cache:  # a run that passed the border would leave no state there
-                plan.accept_limits[sequence.req_index] = sequence.allocated - sequence.computed
+            # If the run's first token is at a border, `allocated` is already the one after.
+            if 1 < sequence.allocated - sequence.computed <= min(1 + plan.slack, self._page_size):
+                self._take_snapshot(sequence, sequence.allocated, is_certain=False)
+                sequence.next_commit = 0
         elif sequence.planned > sequence.computed:  # `commit` will come too late
-            self._take_snapshot(sequence)
+            self._take_snapshot(sequence, sequence.planned)
 
     def commit(self, sequence: Sequence) -> None:
         state, position = self._states[sequence], sequence.computed
+        if state.unconfirmed and state.unconfirmed[0][0] > position:
+            self.pool.release([state.unconfirmed.popleft()[1]])
         if position == sequence.planned and not state.unconfirmed:
-            self._take_snapshot(sequence)
+            self._take_snapshot(sequence, position)
         if state.unconfirmed and state.unconfirmed[0][0] == position:
             page, hash = state.unconfirmed.popleft()[1], self._hash_before(sequence, position)
             is_own = self.pool.publish(page, hash) == page
             self.pool.release([self.pool.cached[hash]])
             if is_own and position not in state.stops:
+                if len(state.latest) > 1:  # since this snapshot was not certain
+                    self.pool.discard(state.latest.pop(0))
                 for older in state.latest:
                     self.pool.demote(older)
                 state.latest.append(hash)
@@ -102,9 +110,9 @@ class StateGroup(CacheGroup):
         self.table_updates.append(TableUpdate(sequence.req_index, 0, [page]))
         self.page_copies += [(snapshot, page) for snapshot in hit if snapshot != page]
 
-    def _take_snapshot(self, sequence: Sequence) -> None:
-        """Copy the state before the next step, if `sequence.planned` is a place for a snapshot."""
-        state, position = self._states[sequence], sequence.planned
+    def _take_snapshot(self, sequence: Sequence, position: int, is_certain: bool = True) -> None:
+        """Copy the state before the next step, if its `position` is a place for a snapshot."""
+        state = self._states[sequence]
         if position % self._page_size or not self.pool.prefix_cache:
             return
         if position in state.stops:
@@ -112,7 +120,7 @@ class StateGroup(CacheGroup):
                 return
         elif position < len(sequence.request.prompt):
             return
-        elif len(state.latest) > 1:
+        elif len(state.latest) > 1 and is_certain:
             self.pool.discard(state.latest.pop(0))
         # Or long answers would push out their own prompts, and the system prompt with them.
         self.pool.touch(self._snapshots(sequence, state.stops)[::-1])
