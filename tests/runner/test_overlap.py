@@ -139,7 +139,8 @@ def test_the_drafts_are_those_of_cycles_that_wait(tmp_path, kind, flags):
     assert drafts(1) == drafts(0)
 
 
-def test_a_run_that_crosses_an_end(tmp_path):
+def test_a_run_that_crosses_an_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("whimbrel.layers.tables._STRIDE", 1)  # the end of RoPE's filled rows too
     plain = start(save(tiny_model("llama"), tmp_path), 0, max_model_len=40)
     engine = start(tmp_path, speculative=tmp_path, max_model_len=40)
     prompt, params = [random_prompt(5)], {"temperature": 0, "logprobs": 1}

@@ -132,7 +132,7 @@ class Scheduler:
         if plan.slack and (prefills or not self._follow_cycle(plan, decodes, tail)):
             return StepPlan()
         _add_chunks(plan, zip(decodes, repeat(1)))
-        if plan.slack:
+        if plan.slack:  # no prefill can join decodes whose places are not known
             return plan
         if prefills or self._waiting.length:
             chunks = self._admission.plan_prefills(prefills, plan)

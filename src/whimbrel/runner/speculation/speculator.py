@@ -63,7 +63,8 @@ class Speculator:
         self._border = self._graphs.capacity.page_size * speculation.takes_snapshots
         self._pending = PendingRuns(runner, full)
         self._drafter = _new_drafter(speculation, runner, self._pending)
-        # Whether a cycle must wait until the host has read every step. It sizes micro-batches.
+        # Whether a cycle must wait until the host has read every step. Micro-batches have key
+        # lengths of their own, which the device does not move.
         self.drains = self._drafter.needs_history or isinstance(runner.model, Overlapped)
         self._depth = 0  # of the last cycle
         self._read_at = 0.0
