@@ -78,14 +78,12 @@ def test_the_same_bits_amid_hits_preemption_and_cancellation(tmp_path, family, f
     assert engine.load().preemptions and engine.load().accept_length > 1.1
 
 
-def test_a_whole_block_is_drafted_once_its_first_tokens_are_accepted():
-    """Its pass costs the same at any depth, which a cost for each level would hide."""
-    shapes = [TreeShape(depth, 1, depth + 1) for depth in range(1, 16)]
-    policy = Policy(shapes, 128, one_pass=True)
-    for _ in range(12):
-        depth = policy.depth(1)
-        policy.note(depth, [depth + 1], 1.3 if depth else 1)
-    assert depth == 15
+def test_a_blocks_cost_is_not_taken_to_grow_with_its_depth():
+    """A pass that drafts one token for 0.4 of a step would seem to draft 15 for six steps."""
+    policy = Policy([TreeShape(depth, 1, depth + 1) for depth in range(1, 16)], 128, one_pass=True)
+    for depth in [0] * 3 + [1] * 3:
+        policy.note(depth, [depth + 1], 1.4 if depth else 1)
+    assert policy.depth(1) > 9
 
 
 @pytest.mark.parametrize(

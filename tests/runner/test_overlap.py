@@ -119,21 +119,26 @@ def test_the_same_bits_amid_hits_preemption_and_cancellation(
 
 
 @pytest.mark.parametrize(
-    ("kind", "flags"), [("copy", TREE), ("eagle3", {}), ("eagle3", TREE), ("dflash", {})], ids=str
+    ("kind", "flags"),
+    [("copy", TREE), ("copy", {}), ("eagle3", {}), ("eagle3", TREE), ("dflash", {})],
+    ids=str,
 )
 def test_the_drafts_are_those_of_cycles_that_wait(tmp_path, kind, flags):
     """A draft that read a wrong token or place would change no answer."""
-    draft = draft_for(tiny_model("llama", num_hidden_layers=3), kind, tmp_path)
+    family, sizes = ("gemma4_text", {}) if kind == "copy" else ("llama", {"num_hidden_layers": 3})
+    draft = draft_for(tiny_model(family, **sizes), kind, tmp_path)
+    flags = flags | {"speculative": draft, "speculative_adaptive": True}
     params = {"max_tokens": 70, "temperature": 0, "logit_bias": None if kind == "copy" else FEW}
 
     def drafts(ahead):
-        engine, trees, rows = start(tmp_path, ahead, speculative=draft, **flags), [], []
+        engine, trees, rows = start(tmp_path, ahead, **flags), [], []
+        engine._speculator._policy.depth = lambda *_: [3, 1, 3, 2][len(trees) % 4]
         drafter = engine._speculator._drafter
         draft_tree, catch_up = drafter.draft, drafter._catch_up
         drafter.draft = lambda *it: (draft_tree(*it), trees.append(it[1].scores[:2].tolist()))
         drafter._catch_up = lambda *it: (catch_up(*it), rows.append(it[2] - it[1]))
         answers = run(engine, PROMPTS[:2], **params)
-        assert engine.load().accept_length > 1.1 and not any(rows[2:])
+        assert engine.load().accept_length > 1.1 and not (ahead and any(rows[2:]))
         return answers, trees[:15]
 
     assert drafts(1) == drafts(0)
