@@ -21,6 +21,7 @@ import gpu_models
 import gpu_pytorch
 import gpu_recurrent
 import gpu_rollouts
+import gpu_speculation
 import gpu_tiers
 import torch
 import triton
@@ -40,7 +41,7 @@ CASES = {
     "latent-decode": gpu_deepseek.latent_decode,
     "sparse-attention": gpu_deepseek.sparse_attention,
     "delta-rule": gpu_recurrent.delta_rule,
-    "eagle": gpu_models.eagle_cycle,
+    "speculation": gpu_speculation.cycles,
     "lora": gpu_lora.adapters,
     "rollouts": gpu_rollouts.update_and_sleep,
     "host-cache": gpu_tiers.host_hit,

@@ -217,21 +217,6 @@ def cpu_experts(bandwidth: float) -> Iterator[Figure]:
     yield Figure(f"{title}, on the GPU", (total - free) / 1e9, "GB", "32,768 cached tokens")
 
 
-def eagle_cycle(bandwidth: float) -> Iterator[Figure]:
-    """A random head is hardly ever right, so this counts cycles and not tokens."""
-    tree = {"speculative_steps": 5, "speculative_topk": 4, "speculative_tokens": 8}
-    times = []
-    with folder_of("EAGLE-3") as head:
-        for flags in {}, tree | {"speculative": head, "speculative_adaptive": False}:
-            with checked("Llama-3.1-8B", max_total_tokens=16_384, **flags) as run:
-                run.warm_up(1, 128, 32)
-                before = run.llm._engine.load().verified
-                elapsed = 256 / run.rate(1, 128, 256, temperature=0)
-                times.append(elapsed / (run.llm._engine.load().verified - before or 255))
-    beside = f"{1e3 * times[1]:.2f} and {1e3 * times[0]:.2f} ms"
-    yield Figure("Llama-3.1-8B, an EAGLE-3 cycle (5, 4, 8)", times[1] / times[0], "steps", beside)
-
-
 def start_up(bandwidth: float) -> Iterator[Figure]:
     """From starting Python to a first token, with Triton's cache empty and then filled."""
     with folder_of("Llama-3.1-8B") as folder, tempfile.TemporaryDirectory() as cache:

@@ -162,7 +162,9 @@ class EngineSettings:
     threads: int | None = _model(
         None, "For each rank. Default: the physical cores that this process may use.", largest=1024
     )
-    speculative: str | None = _speculation(None, "ngram, mtp, or a draft model or EAGLE head.")
+    speculative: str | None = _speculation(
+        None, "ngram, mtp, or a draft model, EAGLE head or DFlash drafter."
+    )
     speculative_steps: int | None = _speculation(
         None, "The greatest depth of a draft, in tokens.", largest=_LARGEST_TREE - 1
     )

@@ -76,7 +76,7 @@ class Engine:
     def warm_up(self) -> None:
         """Have all kernels compiled, on a back end that compiles. No request may have run yet."""
         if self.ops.compiles_kernels:
-            warm_up(self._runner, is_alone=self._is_alone)
+            warm_up(self._runner, self._speculator, is_alone=self._is_alone)
 
     def load(self) -> SchedulerStats:
         return self._scheduler.load()

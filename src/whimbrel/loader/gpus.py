@@ -21,9 +21,9 @@ def count_gpus() -> int:
     if has_rocm():
         import torch
 
-        count = torch.cuda.device_count()
-        facts: Any = count and torch.cuda.get_device_properties(0)
-        return count if facts and facts.gcnArchName.startswith(("gfx942", "gfx950")) else 0
+        found = torch.cuda.device_count()
+        facts: Any = found and torch.cuda.get_device_properties(0)
+        return found if facts and facts.gcnArchName.startswith(("gfx942", "gfx950")) else 0
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

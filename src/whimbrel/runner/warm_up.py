@@ -20,8 +20,10 @@ from whimbrel.core.request import MediaSpan, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import Capacity
 from whimbrel.core.step import Chunks, Encoding, GroupPlan, NewRequest, StepPlan
+from whimbrel.ops.speculation import TreeShape
 from whimbrel.runner.images import Vision
 from whimbrel.runner.runner import Runner
+from whimbrel.runner.speculation import Speculator
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ _NO_MEMORY = (
 _REQUEST = Request(-1, [0], SamplingParams(logprobs=1, prompt_logprobs=1))
 
 
-def warm_up(runner: Runner, *, is_alone: bool) -> None:
+def warm_up(runner: Runner, speculator: Speculator | None, *, is_alone: bool) -> None:
     """Run each kind of step. Every rank must call this, before its first request.
 
     A rank that `is_alone` passes over the steps for which it lacks the memory: it can serve others.
@@ -41,17 +43,23 @@ def warm_up(runner: Runner, *, is_alone: bool) -> None:
     logger.info("kernels: preparing; the first start on a machine compiles them")
     started, ops, too_large = time.perf_counter(), runner.graphs.ops, list[int]()
 
-    def launch(plan: StepPlan) -> None:
+    def launch(plan: StepPlan, tree: TreeShape | None = None) -> None:
         try:
             if plan.encodings and runner.images:
                 runner.images.encode(plan.encodings)
-            runner.launch(plan, {})
+            if tree and speculator:
+                speculator.observe(plan)
+                speculator.launch(plan, tree, {}, lambda *_: None)
+            else:
+                runner.launch(plan, {})
         except ops.memory_error:
             too_large.append(len(plan.chunks.tokens))
             if not is_alone:  # the others may be inside a collective that this rank has left
                 raise SettingsError(_NO_MEMORY % too_large[0]) from None
 
     _launch_all(runner, launch)
+    for plan, tree in _cycles(speculator, runner.graphs.capacity) if speculator else ():
+        launch(plan, tree)
     ops.read(ops.zeros((1,), np.int32))()
     if too_large:
         logger.warning(_NO_MEMORY, min(too_large))
@@ -119,6 +127,29 @@ def _plan(
     if scored:
         chunks.targets = {index: [0] * length for index, length in enumerate(lengths)}
     return StepPlan(chunks, [_REQUEST] * count, new_requests=[NewRequest(_REQUEST, 0, [0])])
+
+
+def _cycles(speculator: Speculator, capacity: Capacity) -> Iterator[tuple[StepPlan, TreeShape]]:
+    """Each tree, each size of batch, and each length of text that a draft may catch up on."""
+    if not (trees := speculator.shapes_for(1)):
+        return
+    texts = {length - less for length in ladder(capacity.step_tokens + 2) for less in (0, 1)}
+    sizes = [(1, start, trees[0]) for start in sorted(texts | {_LONG})]
+    sizes += [(1, capacity.page_size + 1, tree) for tree in trees]
+    for requests in ladder(capacity.max_num_seqs):
+        fitting = speculator.shapes_for(requests)
+        sizes += [
+            (requests, capacity.page_size + 1, tree) for tree in fitting[:1] + fitting[1:][-1:]
+        ]
+    for requests, start, tree in sizes:
+        if (start := min(start, capacity.context - tree.tail - 1)) < 1:
+            continue
+        plan = _plan(capacity, [1] * requests, start + 1)
+        plan.new_requests = [NewRequest(_REQUEST, i, [0] * (start + 1)) for i in range(requests)]
+        plan.tail = tree.tail
+        yield plan, tree
+        for group in capacity.groups:  # so that the draft takes the reserved page to be empty
+            speculator.note_filled(group.kind, [RESERVED_PAGE])
 
 
 def _image_plans(vision: Vision, capacity: Capacity) -> Iterator[StepPlan]:

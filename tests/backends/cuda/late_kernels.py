@@ -15,6 +15,7 @@ import triton
 
 from tests.backends.cuda.cross_compile import pretend_driver
 from tests.support import pooling
+from tests.support.drafts import random_head
 from tests.support.engine import open_engine
 from tests.support.gpu import HostOnlyBackend
 from tests.support.tiny import HYBRID, save, tiny_model
@@ -34,6 +35,8 @@ TEXT_CASES = {
     "deterministic": ("gpt_oss", {}, {"deterministic": True}),
     **{name: (name, {}, {}) for name in (HYBRID, "gemma4_text", "deepseek_v3", "deepseek_v32")},
     "deepseek_v4": ("deepseek_v4", {}, {}),
+    **{kind: ("llama", {}, {"speculative": kind}) for kind in ("ngram", "eagle3", "dflash")},
+    "a hybrid draft": (HYBRID, {}, {"speculative": "itself"}),
 }
 CASES = [*TEXT_CASES, "modernbert", "idefics3", "qwen2_5_vl", "qwen3_vl", "gemma4_unified"]
 CONTEXT = 6000
@@ -54,6 +57,20 @@ def open_noting(settings, dtype, _):
     return HostOnlyBackend(dtype, gpu=NotingGpu(*facts))
 
 
+def save_with_draft(family, sizes, flags, folder):
+    """Save a tiny model, and the kind of draft that `flags` name. Returns the flags to open it."""
+    kind = flags.get("speculative")
+    has_head = kind in ("eagle3", "dflash")
+    save(
+        model := tiny_model(family, **sizes, **{"num_hidden_layers": 3} if has_head else {}), folder
+    )
+    if has_head:
+        flags = flags | {"speculative": random_head(model, kind).save(folder / "head")}
+    elif kind == "itself":
+        flags = flags | {"speculative": folder}
+    return flags | {"speculative_adaptive": False}
+
+
 def open_case(case, folder):
     flags = {"device": "cuda", "dtype": "bfloat16"}
     if case in VISION_FAMILIES:
@@ -61,7 +78,7 @@ def open_case(case, folder):
     if case not in TEXT_CASES:
         return open_engine(pooling.write_embedder(folder, case), **flags)
     family, sizes, own = TEXT_CASES[case]
-    save(tiny_model(family, max_position_embeddings=CONTEXT, **sizes), folder)
+    own = save_with_draft(family, sizes | {"max_position_embeddings": CONTEXT}, own, folder)
     return open_engine(folder, max_total_tokens=2**15, **flags, **own)
 
 
@@ -87,6 +104,8 @@ def serve(engine):
     """Waves of requests of all lengths and kinds, which join steps that are under way."""
     rng, ids, longest = random.Random(0), iter(range(10**6)), engine.limits.context - 9
     adapter = an_adapter(engine) if engine.limits.adapters else None
+    if speculator := engine._speculator:  # any depth, as the policy might choose
+        speculator.choose = lambda count: rng.choice([None, *speculator.shapes_for(max(count, 1))])
     for wave in range(60):
         count = 300 if wave == 40 else int(12 ** rng.random() ** 3)
         for _ in range(count):

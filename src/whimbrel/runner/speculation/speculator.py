@@ -75,10 +75,14 @@ class Speculator:
         if self._pause or not requests:
             self._pause = max(self._pause - 1, 0)
             return None
-        depth, deepest = len(self._shapes), sum(self._fits(requests, each) for each in self._shapes)
+        depth, deepest = len(self._shapes), len(self.shapes_for(requests))
         if self._policy:  # it goes by a clock, so the replica's rank 0 decides
             (depth,), *_ = self._runner.replica.exchange([self._policy.depth(requests, deepest)])
         return self._shapes[depth - 1] if 0 < depth <= deepest else None
+
+    def shapes_for(self, requests: int) -> list[TreeShape]:
+        """The trees that a step of so many requests has room for, from the shallowest on."""
+        return [shape for shape in self._shapes if self._fits(requests, shape)]
 
     def note_miss(self) -> None:
         """Record that a tree was chosen for a step that ran plain, and so waited for nothing."""
