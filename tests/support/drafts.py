@@ -150,7 +150,7 @@ class RandomBlockHead(nn.Module):
         super().__init__()
         self.targets, self.rules, self.ids, self.from_anchor = [target], rules, ids, from_anchor
         width = target.config.hidden_size
-        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+        sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16} | sizes
         sizes |= {"vocab_size": target.config.vocab_size, "hidden_size": width}
         self.config = config = qwen3.Qwen3Config(intermediate_size=64, num_hidden_layers=2, **sizes)
         config._attn_implementation = "sdpa"

@@ -1,7 +1,6 @@
 """RoPE, the cache write and attention, against the reference back end. Unused slots hold NaN."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -18,12 +17,9 @@ from tests.support.gpu import (
     strided,
 )
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.attention.flash import FlashInferPrefill, compact_page_tables
-from whimbrel.backends.cuda.attention.paged import Attention
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.rounding import to_float8
 from whimbrel.core.cache import CacheSpec
-from whimbrel.core.errors import SettingsError
 from whimbrel.ops.attention import PLAIN, CacheScales, Rotary, Variant
 from whimbrel.ops.norm import Norm
 from whimbrel.ops.tensor import FLOAT8
@@ -190,35 +186,3 @@ def test_real_sizes(ops, heads, kv_heads, dim):
 @needs_gpu
 def test_the_shortest_prompts_for_hopper_prefill(half):
     check_attention(half, [(0, 64), (150, 200)], 2, 1, 128)
-
-
-@needs_gpu
-@pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
-@pytest.mark.parametrize("requests", [MIXED, LONG], ids=["mixed", "long"])
-def test_flashinfer(requests):
-    check_attention(open_gpu(HALF, "flashinfer"), requests, 8, 2, 128)
-
-
-def test_scattered_page_tables_are_compacted_for_flashinfer(half):
-    batch = replace(
-        paged_batch(half, [(0, 1), (100, 29), (0, 64), (60, 5)]),  # of 1, 3, 1 and 2 pages
-        page_starts=half.upload(np.array([4, 12, 0, 8, 0], np.int32)),
-        pages=half.upload(np.arange(100, 116, dtype=np.int32)),
-    )
-    offsets, pages = compact_page_tables(batch, half.page_size, first=1)
-    assert (offsets.tolist(), pages.tolist()) == ([0, 3, 4, 6], [112, 113, 114, 100, 108, 109])
-    assert offsets.dtype == pages.dtype == batch.pages.dtype
-    assert (offsets.device.type, pages.device) == ("cpu", batch.pages.device)
-
-
-@pytest.mark.parametrize(
-    ("dim", "variant", "named"),
-    [(80, PLAIN, "heads of size 80"), (64, Variant(window=9), "sliding windows")],
-)
-def test_flashinfer_refuses_what_it_lacks(half, dim, variant, named):
-    q, cache = (
-        normal(half, 1, 2, dim)[0],
-        half.attention.allocate_cache(CacheSpec((2, 1, dim), HALF), 2),
-    )
-    with pytest.raises(SettingsError, match=named):
-        FlashInferPrefill.check(Attention(q, cache, paged_batch(half, [(0, 1)]), 1.0, variant, q))

@@ -1,7 +1,6 @@
 """Whole models against transformers, and replay against eager."""
 
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -292,22 +291,6 @@ def test_an_fp8_cache(tmp_path, family):
     )
     pairs = zip(ours.prompt_logprobs, reference.prompt_logprobs, strict=True)
     assert np.median([abs(a.logprob - b.logprob) for a, b in pairs]) < 0.05
-
-
-@pytest.mark.skipif(not (HAS_GPU and find_spec("flashinfer")), reason="needs FlashInfer and a GPU")
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-def test_flashinfer(tmp_path, family):
-    sizes = (
-        {"head_dim": 128}
-        if family == "llama"
-        else {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 2}
-    )
-    save(model := rounded(tiny_model(family, **sizes), "bfloat16"), tmp_path)
-    tree = {"speculative": tmp_path, "speculative_topk": 2, "speculative_adaptive": False}
-    engine = open_engine(
-        tmp_path, device="cuda", dtype="bfloat16", attention_backend="flashinfer", **tree, **SMALL
-    )
-    assert_engine_matches(engine, partial(oracle_logprobs, model), (300, 9), 0.25)
 
 
 @needs_gpu

@@ -7,24 +7,21 @@ import torch
 from torch import Tensor
 
 from whimbrel.backends.cuda import dispatch
-from whimbrel.backends.cuda.attention import paged
-from whimbrel.backends.cuda.attention.flash import FlashInferPrefill
+from whimbrel.backends.cuda.attention import flash, paged
 from whimbrel.backends.cuda.attention.kernels import rope
+from whimbrel.backends.cuda.flash_planner import Planner
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.pytorch.arrays import torch_type
 from whimbrel.core.cache import CacheSpec
-from whimbrel.core.settings import AttentionBackend
 from whimbrel.ops.attention import PLAIN, UNSCALED, AttentionOps, CacheScales, Rotary, Variant
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import FLOAT8
 
 
 class CudaAttention(AttentionOps):
-    def __init__(
-        self, gpu: Gpu, dtype: torch.dtype, page_size: int, backend: AttentionBackend
-    ) -> None:
-        self.gpu, self.page_size = gpu, page_size
-        self._flash = FlashInferPrefill(gpu, dtype) if backend == "flashinfer" else None
+    def __init__(self, gpu: Gpu, page_size: int, planner: Planner | None) -> None:
+        """With a `planner`, FlashInfer attends."""
+        self.gpu, self.page_size, self.planner = gpu, page_size, planner
 
     def allocate_cache(self, spec: CacheSpec, pages: int) -> Tensor:
         """`[pages, 2, kv_heads, page_size, head_dim]`: one head's keys in a page lie together.
@@ -62,12 +59,12 @@ class CudaAttention(AttentionOps):
     def attention(
         self, q: Tensor, cache: Tensor, batch: Batch, scale: float, variant: Variant = PLAIN
     ) -> Tensor:
+        if self.planner:
+            return flash.attention(self.planner, q, cache, batch, scale, variant)
         if self.gpu.deterministic:  # a decode is then a prompt of one token
             batch = replace(batch, decodes=0)
         out = self.gpu.empty(*q.shape, dtype=q.dtype)
         work = paged.Attention(q, cache, batch, float(scale * variant.scales.key), variant, out)
-        if self._flash:
-            self._flash.check(work)
         if batch.decodes:
             paged.decode(self.gpu, work, range(batch.decodes), batch.decodes, 1)
         if rest := range(batch.decodes, len(batch.key_lengths)):
@@ -79,13 +76,9 @@ class CudaAttention(AttentionOps):
         gpu, q, queries = self.gpu, work.q, work.batch.max_queries
         is_aligned = q.itemsize == 2 and q.data_ptr() % 16 == q.stride(0) % 8 == 0
         fits = is_aligned and q.shape[2] in (64, 128) and not work.features
-        rule = dispatch.choose(
-            gpu, "attention", queries, specialised=fits, flashinfer=self._flash is not None
-        )
+        rule = dispatch.choose(gpu, "attention", queries, specialised=fits)
         if rule.kernel == "decode":
             paged.decode(gpu, work, requests, len(q) - requests.start, queries)
-        elif self._flash:
-            self._flash(gpu, work)
         elif rule.kernel == "hopper_prefill":
             from whimbrel.backends.cuda.attention import hopper
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from whimbrel.backends.cuda import dispatch
 from whimbrel.backends.cuda.entries import HEADS, store_entries, vector_of
+from whimbrel.backends.cuda.flash_planner import Planner, refuse
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels import entries
 from whimbrel.backends.cuda.key_ranges import as_argument, paging
 from whimbrel.backends.cuda.linear.ops import CudaLinear
-from whimbrel.backends.cuda.mla import latent_attention
-from whimbrel.backends.cuda.mla.flash import FlashInferLatent
+from whimbrel.backends.cuda.mla import flash, latent_attention
 from whimbrel.backends.cuda.mla.kernels import compressor
 from whimbrel.backends.cuda.tensor import store_rows
 from whimbrel.backends.pytorch.key_ranges import key_ranges_of, some_tokens
@@ -28,7 +28,7 @@ class CudaMla(MlaOps):
     gpu: Gpu
     linear: CudaLinear
     page_size: int
-    flash: FlashInferLatent | None
+    planner: Planner | None  # if FlashInfer attends
 
     def key_ranges(self, batch: Batch, ratio: int = 1, window: int | None = None) -> KeyRanges:
         return key_ranges_of(batch, self.page_size, ratio, window)
@@ -67,8 +67,8 @@ class CudaMla(MlaOps):
         whole_values: bool = False,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if self.flash:
-            self.flash.check(keys, format)
+        # FlashInfer serves `attend_projected`, and only DeepSeek-V4's layers call this directly.
+        refuse({"attention over windows and compressed keys": self.planner is not None})
         options = format, scale, whole_values, sinks
         return latent_attention.absorbed(self.gpu, plain, rotary, keys, *options)
 
@@ -82,10 +82,10 @@ class CudaMla(MlaOps):
         scale: float,
         batch: Batch,
     ) -> Tensor:
-        if self.flash and batch.spans:
-            self.flash.check([keys], format)
+        if self.planner:
+            flash.check(self.gpu, keys, format, up.heads, batch)
             absorbed = self.linear.grouped_linear(plain, up.keys)
-            latents = self.flash(absorbed, rotary, keys.cache, scale, batch)
+            latents = flash.attend(self.planner, absorbed, rotary, keys.cache, scale, batch)
             return self.linear.grouped_linear(latents, up.values)
 
         def expands(tokens: int) -> bool:
