@@ -47,7 +47,7 @@ def resolve(capsys, monkeypatch, tmp_path):
         ("m --no-prefix-cache --enable-prefix-caching", {"prefix_cache": True}),
         ("m -q awq_marlin", {"quantization": None, "require_quantization": "awq"}),
         ("m --attention-backend TRITON_ATTN", {"attention_backend": "triton"}),
-        ("m --attention-backend FLASHINFER --kv-cache-dtype fp8", {"attention_backend": "auto"}),
+        ("m --attention-backend FLASHINFER --dtype float32", {"attention_backend": "auto"}),
         ("m --attention_config.use_fp4_indexer_cache=True", {"indexer_dtype": "mxfp4"}),
         ("m --attention_config.use_fp4_indexer_cache False", {"indexer_dtype": "auto"}),
         (

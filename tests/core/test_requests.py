@@ -66,7 +66,6 @@ def test_a_bad_flag_is_named(flags):
     [
         ({"device": "cpu"}, "device cuda, not cpu"),
         ({"dtype": "float32"}, "float32"),
-        ({"kv_cache_dtype": "fp8"}, "FP8 cache"),
     ],
 )
 def test_what_flashinfer_cannot_run_is_refused_before_loading(flags, message):

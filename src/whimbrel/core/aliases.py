@@ -387,10 +387,9 @@ def translate(given: Mapping[str, Any]) -> Translation:
             _merge(keywords, outcome.keywords)
             notes += [f"{flag} {outcome.note}"] if outcome.note else []
     _count_ranks(keywords)
-    is_unsuited = keywords.get("kv_cache_dtype") == "fp8" or keywords.get("dtype") == "float32"
-    if keywords.get("attention_backend") == "flashinfer" and is_unsuited:
+    if keywords.get("attention_backend") == "flashinfer" and keywords.get("dtype") == "float32":
         keywords["attention_backend"] = "auto"
-        notes.append("--attention-backend flashinfer runs no FP8 or float32 cache, so auto chooses")
+        notes.append("--attention-backend flashinfer does not run float32, so auto chooses")
     return Translation(keywords, notes)
 
 

@@ -422,9 +422,8 @@ class EngineSettings:
             f"attention_backend chooses among kernels of device cuda, not {self.device}": (
                 self.attention_backend != "auto" and self.device not in ("auto", "cuda")
             ),
-            "attention_backend flashinfer does not run float32 or an FP8 cache: use triton": (
-                self.attention_backend == "flashinfer"
-                and (self.dtype == "float32" or self.kv_cache_dtype == "fp8")
+            "attention_backend flashinfer does not run dtype float32: use triton": (
+                self.attention_backend == "flashinfer" and self.dtype == "float32"
             ),
             f"cpu_experts runs the rest of the model on device cuda, not {self.device}": (
                 self.cpu_experts and self.device not in ("auto", "cuda")

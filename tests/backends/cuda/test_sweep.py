@@ -65,7 +65,7 @@ def test_a_new_rule_makes_new_borders(monkeypatch):
 
 
 def test_the_sweeps_reach_every_rule(monkeypatch):
-    """At the table's own borders. Prompts of latent attention and FlashInfer have other tests."""
+    """At the table's own borders. Prompts of latent attention have other tests."""
     chosen, choose = [], dispatch.choose
 
     def noting(gpu, op, *arguments, **facts):
@@ -89,7 +89,7 @@ def test_the_sweeps_reach_every_rule(monkeypatch):
         for size in sizes:
             trial(size).run()
     missed = {rule.kernel for op, rule in rules if (op, rule) not in chosen}
-    assert missed == {"flashinfer", "expanded", "absorbed"}
+    assert missed == {"expanded", "absorbed"}
 
 
 @needs_gpu

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from whimbrel.backends.cuda.activation import CudaActivation
 from whimbrel.backends.cuda.attention.ops import CudaAttention
+from whimbrel.backends.cuda.flash_planner import Planner
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.hyper_connection import CudaHyperConnection
 from whimbrel.backends.cuda.indexer.ops import CudaIndexer
 from whimbrel.backends.cuda.linear.ops import CudaLinear, rounds_inputs
 from whimbrel.backends.cuda.lora import CudaLora
-from whimbrel.backends.cuda.mla.flash import FlashInferLatent
 from whimbrel.backends.cuda.mla.ops import CudaMla
 from whimbrel.backends.cuda.moe.host import HostMoe
 from whimbrel.backends.cuda.moe.ops import CudaMoe
@@ -70,8 +70,8 @@ class CudaBackend(Backend):
         self.description = self.hardware = gpu.name + ", deterministic" * gpu.deterministic
         self._last_graph: torch.cuda.CUDAGraph | None = None
         self._pieces: list[Callable[[], object]] | None = None  # of the recording being made
+        self.recording: object | None = None  # stands for that recording, and for no other
         self._graph_bytes = min(_SPARE_BYTES, gpu.memory // 32)
-        self._prompts_need_host = host is not None or attention_backend == "flashinfer"
         gpu.counters  # noqa: B018 (made now, since a recording must not own them)
 
         floats = torch_type(dtype)
@@ -81,15 +81,15 @@ class CudaBackend(Backend):
             moe = HostMoe(gpu, floats, host, self.host_callback, self.synchronize)
         elif gpu.memory > _LARGE_GPU:  # with experts on the host, so long a step would take seconds
             self.step_tokens = 8192
-        flash = FlashInferLatent(gpu) if attention_backend == "flashinfer" else None
+        planner = Planner(gpu, floats, self) if attention_backend == "flashinfer" else None
         super().__init__(
             tensor=CudaTensor(gpu, floats),
             norm=CudaNorm(gpu),
             activation=CudaActivation(gpu),
             linear=linear,
             lora=CudaLora(gpu),
-            attention=CudaAttention(gpu, floats, self.page_size, attention_backend),
-            mla=CudaMla(gpu, linear, self.page_size, flash),
+            attention=CudaAttention(gpu, self.page_size, planner),
+            mla=CudaMla(gpu, linear, self.page_size, planner),
             indexer=CudaIndexer(gpu, self.page_size),
             recurrent=CudaRecurrent(gpu),
             hyper_connection=CudaHyperConnection(gpu),
@@ -202,13 +202,13 @@ class CudaBackend(Backend):
         return min(power_of_two(requests), blocks(requests, _BUCKET_STEP) * _BUCKET_STEP)
 
     def recorded_tokens(self, tokens: int) -> int | None:
-        if tokens > _MOST_TOKENS or self._prompts_need_host:
+        if tokens > _MOST_TOKENS or self._host:
             return None
         return min(max(power_of_two(tokens), 32), blocks(tokens, _TOKEN_STEP) * _TOKEN_STEP)
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         pieces = self._pieces = []
-        is_first = self._last_graph is None
+        is_first, self.recording = self._last_graph is None, object()
         with torch.cuda.stream(self._recording_stream):
             torch.cuda.current_blas_handle()  # cuBLAS cannot set itself up during a capture
             self._begin_graph()
@@ -218,7 +218,7 @@ class CudaBackend(Backend):
                 result: T = _borrowed(step())
             finally:
                 self._end_graph()
-                self._pieces = None
+                self._pieces = self.recording = None
 
         def replay() -> T:
             for piece in pieces:
@@ -227,12 +227,21 @@ class CudaBackend(Backend):
 
         return replay
 
-    def host_callback(self, work: Callable[..., object], *tensors: Any) -> None:
+    def host_callback(
+        self, work: Callable[..., object], *tensors: Any, setup: Callable[[], object] | None = None
+    ) -> None:
+        """While recording, `setup` is called now, between two graphs and with the GPU to itself."""
         if self._pieces is None:
             work(*tensors)
-        else:
-            self._end_graph()
+            return
+        self._end_graph()
+        try:
             self._pieces.append(partial(work, *_borrowed(tensors)))
+            if setup:  # on the recording's stream, which is in no order with the steps'
+                torch.cuda.synchronize(self.gpu.device)
+                setup()
+                self.synchronize()
+        finally:
             self._begin_graph()
 
     def _begin_graph(self) -> None:

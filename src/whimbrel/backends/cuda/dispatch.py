@@ -21,7 +21,6 @@ Trait = Literal[
     "in_order",  # the weights' columns are not permuted
     "plain_output",  # in the activations' type, with no scale or cap
     "specialised",  # the operands have the shapes and layout that the op's Gluon kernel takes
-    "flashinfer",  # the user asked for it
 ]
 """A fact about the GPU or about an op's operands, which a kernel may need."""
 
@@ -95,7 +94,6 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
     "attention": (
         Rule(_NONE, _SAME, _rows(), "prefill", tuning.fixed_attention_tile),
         Rule(_NONE, _NONE, _rows(0, FEW_QUERIES), "decode"),
-        Rule(_NONE, {"flashinfer"}, _rows(), "flashinfer"),
         Rule(_NONE, {"wgmma", "specialised"}, _rows(64), "hopper_prefill"),
         Rule(_NONE, _NONE, _rows(), "prefill", tuning.prefill_tile),
     ),
