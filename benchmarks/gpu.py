@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import gpu_deepseek
+import gpu_flashinfer
 import gpu_kernels
 import gpu_lora
 import gpu_models
@@ -36,6 +37,7 @@ CASES = {
     "fp8-linear": gpu_kernels.fp8_linear,
     "fp8-deep-gemm": gpu_kernels.fp8_beside_deep_gemm,
     "fp8-experts": gpu_kernels.fp8_experts,
+    "flashinfer": gpu_flashinfer.side_by_side,
     "dense-logits": gpu_deepseek.dense_logits,
     "paged-logits": gpu_deepseek.paged_logits,
     "latent-decode": gpu_deepseek.latent_decode,
