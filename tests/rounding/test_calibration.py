@@ -14,39 +14,21 @@ from tests.distributed.test_shares import in_threads
 from tests.support import pooling, quantized
 from tests.support.adapters import adapted, assert_matches_peft
 from tests.support.adapters import answer as answer_with
+from tests.support.calibration import loss, uneven
 from tests.support.engine import open_engine, random_prompt, run
 from tests.support.gguf_file import gguf_checkpoint
 from tests.support.rollouts import answer, fresh, open_llm
-from tests.support.tiny import FAMILIES, oracle_logprobs, save, tiny_model
+from tests.support.tiny import FAMILIES, save, tiny_model
 from tests.support.vision import SCORED, asking, picture
 from whimbrel import LLM
-from whimbrel.backends.cpu import deferred
 from whimbrel.core.errors import CheckpointError, EngineStopped
 from whimbrel.loader import rounding
+from whimbrel.ops import deferred
 
 INT4 = {"quantization": "int4", "weight_cache": False}
 EXACT = INT4 | {"device": "cpu", "dtype": "float32", "threads": 1}
 QUICK = ["granitemoe", "qwen3_next"]
 Q, UP = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.up_proj.weight"
-
-
-def loss(engine, model):
-    """The mean square of the errors in a prompt's logprobs."""
-    prompt = random_prompt(200)
-    (scored,) = run(engine, [prompt], max_tokens=0, prompt_logprobs=0)
-    expected = oracle_logprobs(model, prompt)[np.arange(199), prompt[1:]]
-    return np.square([row.logprob for row in scored.prompt_logprobs] - expected).mean()
-
-
-def uneven(family, **sizes):
-    """A model whose norms make a few inputs large, as training does. Plain rounding ignores it."""
-    model = tiny_model(family, **sizes)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith(("input_layernorm.weight", "post_attention_layernorm.weight")):
-                weight *= 0.4
-                weight[::16] = 3
-    return model
 
 
 @pytest.mark.parametrize(
@@ -55,7 +37,7 @@ def uneven(family, **sizes):
 def test_the_sample_reaches_every_matrix(tmp_path, family):
     with patch.object(deferred, "_no_inputs", side_effect=AssertionError):
         engine = open_engine(save(tiny_model(family), tmp_path), **EXACT)
-    assert any(it.input_scales is not None for it in engine.ops.packer._deferred.values())
+    assert engine.ops.packer.deferred.needs_sample
     (scored,) = run(engine, [random_prompt(9)], max_tokens=2, logprobs=0, ignore_eos=True)
     assert np.isfinite([row.logprob for row in scored.logprobs]).all()
 
@@ -141,7 +123,8 @@ def test_adapters_match_peft_on_the_rounded_weights(tmp_path):
     model = tiny_model("qwen2")
     flags = EXACT | {"enable_lora": True}
     with open_llm(save(model, tmp_path / "base"), **flags) as llm:
-        ops, packed = llm._engine.ops, iter(llm._engine.ops.packer._deferred)
+        ops = llm._engine.ops
+        packed = (it.matrix for it in ops.packer.deferred.targets)
 
         def read_next(*modules):
             """Give `modules` the values that the next matrix multiplies by."""
@@ -168,7 +151,7 @@ def test_adapters_match_peft_on_the_rounded_weights(tmp_path):
 
 
 @pytest.mark.slow
-@patch("whimbrel.backends.cpu.shelf._IN_MEMORY", 1)
+@patch("whimbrel.ops.shelf._IN_MEMORY", 1)
 def test_an_update_of_one_tensor_after_another(tmp_path):
     model = tiny_model("qwen2")
     with open_llm(save(model, tmp_path / "first"), **INT4) as llm:

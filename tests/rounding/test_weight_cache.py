@@ -15,8 +15,8 @@ from tests.support import toy
 from tests.support.engine import open_engine
 from tests.support.rollouts import answer, fresh, open_llm
 from tests.support.tiny import edit_config, save, tiny_model
-from whimbrel.backends.cpu.deferred import DeferringPacker
 from whimbrel.loader import rounding, weight_cache
+from whimbrel.ops.deferred import DeferredRounding
 
 INT4 = {"quantization": "int4"}
 
@@ -36,7 +36,7 @@ def model(tmp_path):
 def launch():
     """Gives a model's answer, and whether its weights had to be rounded."""
     with patch.object(
-        DeferringPacker, "round", autospec=True, side_effect=DeferringPacker.round
+        DeferredRounding, "round", autospec=True, side_effect=DeferredRounding.round
     ) as spy:
 
         def launch(folder, **flags):

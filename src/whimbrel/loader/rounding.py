@@ -1,11 +1,15 @@
 """Gives the matrices that `--quantization` applies to their values: from the cache, or anew."""
 
 import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from whimbrel.backends.cpu import CpuBackend, instruction_set
+from whimbrel.backends.cpu.feedback import Rounder
 from whimbrel.core.errors import CheckpointError
 from whimbrel.core.host import usable_cores
 from whimbrel.core.progress import progress_meter
@@ -21,7 +25,7 @@ from whimbrel.ops.deferred import DeferredRounding
 # The flags that change the packed bytes, or the arithmetic of the sample.
 _FLAGS = (
     *("quantization", "calibrate", "kv_cache_dtype", "indexer_dtype"),
-    *("tp", "dp", "ep", "takes_adapters"),
+    *("tp", "dp", "ep", "takes_adapters", "cpu_experts", "attention_backend"),
 )
 
 
@@ -59,7 +63,7 @@ class Rounding:
         deferred.close()
         if scope.ranks.least(int(not deferred.needs_sample)):  # on no rank
             self._tokens = self._tokens[:0]
-        if not deferred.buffers():  # the checkpoint is stored quantised
+        if scope.ranks.least(int(not deferred.targets)):  # as in a quantised checkpoint
             return
         # The sample is kept too, since an update may need it once the tokenizer's file is gone.
         sample = self._tokens.reshape(-1).view(np.uint8)
@@ -102,8 +106,11 @@ class Rounding:
         assert isinstance(model, Model)
         sample = partial(run_sample, model, scope, self._tokens) if runs_sample else None
         title = f"weights: rounding to {self._settings.quantization}"
-        with progress_meter(title, is_shown=scope.ranks.world.place.at == 0) as advance:
-            deferred.round(sample, advance)
+        with (
+            _host_of(scope.ops, self._settings.threads) as host,
+            progress_meter(title, is_shown=scope.ranks.world.place.at == 0) as advance,
+        ):
+            deferred.round(sample, partial(Rounder, host.native), advance)
 
     def _entry(
         self, scope: Scope, deferred: DeferredRounding, sizes: list[int]
@@ -117,11 +124,23 @@ class Rounding:
             [getattr(settings, flag) for flag in _FLAGS],
             scope.ranks.world.place,
             deferred.arithmetic,
+            instruction_set(),  # with which `Rounder` runs
         )
         # The fingerprint covers the configs and the tokenizer, but only samples the weights.
         stamps = [(file.stamp, file.path.stat().st_ctime_ns) for file in files]
         key = checkpoint.fingerprint(), checkpoint.config, stamps, _installation()
         return CacheEntry(folder, name, key, sizes, settings.weight_cache_size or WEIGHT_CACHE_SIZE)
+
+
+@contextmanager
+def _host_of(ops: Backend, threads: int | None) -> Iterator[CpuBackend]:
+    """The threads that calibrated matrices are rounded on. A GPU's last only for the block."""
+    if isinstance(ops, CpuBackend):
+        yield ops
+        ops.native.free_scratch()
+    else:
+        with closing(CpuBackend("bfloat16", threads)) as host:
+            yield host
 
 
 @cache

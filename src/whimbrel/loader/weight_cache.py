@@ -25,7 +25,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from whimbrel.ops.tensor import Array
+from whimbrel.ops.tensor import Array, Tensor, on_host
 
 logger = logging.getLogger(__name__)
 
@@ -75,10 +75,11 @@ class CacheEntry:
             os.utime(self._path)
         return buffers
 
-    def write(self, buffers: Sequence[Array], threads: int, ranks: int) -> None:
+    def write(self, buffers: Sequence[Tensor], threads: int, ranks: int) -> None:
         """Store the buffers, in place of those used longest ago. A failure is only logged.
 
         Each of this host's `ranks` stores an entry like it, and one is of no use without the rest.
+        Buffers on a GPU come to the host a chunk at a time.
         """
         try:
             if (total := ranks * self.size) > self._limit:
@@ -158,15 +159,15 @@ def _digest(facts: object) -> bytes:
     return hashlib.blake2b(repr(facts).encode(errors="backslashreplace"), digest_size=32).digest()
 
 
-def _chunks(buffers: Sequence[Array]) -> Iterator[Array]:
+def _chunks(buffers: Sequence[Tensor]) -> Iterator[Tensor]:
     return (buffer[at : at + _CHUNK] for buffer in buffers for at in range(0, len(buffer), _CHUNK))
 
 
-def _in_huge_pages(buffers: Sequence[Array]) -> Iterator[bytearray]:
+def _in_huge_pages(buffers: Sequence[Tensor]) -> Iterator[bytearray]:
     """Pad and join the buffers. Written in whole huge pages, they can be mapped as such."""
     pending = bytearray()
     for chunk in _chunks(buffers):
-        pending += chunk.data
+        pending += on_host(chunk).data
         pending += bytes(-len(chunk) % _PAGE)
         whole = len(pending) // _HUGE_PAGE * _HUGE_PAGE
         yield pending[:whole]
@@ -174,14 +175,15 @@ def _in_huge_pages(buffers: Sequence[Array]) -> Iterator[bytearray]:
     yield pending
 
 
-def _checksum(buffers: Sequence[Array], threads: int) -> int:
+def _checksum(buffers: Sequence[Tensor], threads: int) -> int:
     """A CRC of a weighted sum of each page's words, which is as fast as memory can be read.
 
     The weights differ, so that order counts, and are odd, so that any one changed word does.
     """
     weights = np.random.PCG64(0).random_raw(_PAGE // 8) | np.uint64(1)
 
-    def summary(chunk: Array) -> bytes:
+    def summary(chunk: Tensor) -> bytes:
+        chunk = on_host(chunk)
         whole = len(chunk) // _PAGE * _PAGE
         sums = np.einsum("pw,w->p", chunk[:whole].view(np.uint64).reshape(-1, _PAGE // 8), weights)
         return bytes(sums.tobytes() + chunk[whole:].tobytes())

@@ -49,10 +49,7 @@ class CpuBackend(HostBackend):
         self.description = f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
         native = self.native = _native.Cpu(self.isa, self.threads, exact=self.dtype == np.float32)
         self.hardware = self.isa + " with BF16 products" * native.multiplies_bfloats
-        self.packer, self._recorder = (
-            DeferringPacker(native, self.dtype, self.isa),
-            Recorder(native),
-        )
+        self.packer, self._recorder = DeferringPacker(native, self.dtype), Recorder(native)
         linear = CpuLinear(native, self.packer)
         super().__init__(
             tensor=CpuTensor(native),
@@ -80,12 +77,14 @@ class CpuBackend(HostBackend):
         self._recorder.host_callback(work, *tensors)
 
     def defer_rounding(self, *, calibrates: bool) -> DeferredRounding:
-        self.packer.open(calibrates=calibrates)
-        return self.packer
+        self.packer.deferred.open((self.hardware, self.dtype.name), calibrates=calibrates)
+        return self.packer.deferred
 
     def overwrite(
         self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None
     ) -> bool:
+        if self.packer.deferred.keeps(packed, index, row, weight):
+            return False
         return self.packer.overwrite(packed, index, row, weight, scheme)
 
     def overwrite_bias(self, packed: Packed, index: int, row: int, bias: Array) -> None:

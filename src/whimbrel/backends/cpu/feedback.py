@@ -14,10 +14,10 @@ import numpy as np
 
 from whimbrel import _native
 from whimbrel.core.errors import CheckpointError
+from whimbrel.ops.deferred import ROTATED_BLOCK
 from whimbrel.ops.tensor import BFLOAT16, Array
 from whimbrel.ops.weights import GroupedInt
 
-BLOCK = 64  # columns that are rotated together, and share a grid
 _RANK = 64  # of the inputs' correlations that are kept
 _ITERATIONS = 2  # of the search for the inputs' strongest directions
 _SHARES = np.array([1, 0.94, 0.88], np.float32)  # of a group's range, for its grid to span
@@ -64,7 +64,7 @@ class Rounder:
             raise CheckpointError(
                 f"cannot round a matrix of {part.shape} to int4: {error}"
             ) from error
-        return GroupedInt(codes, 4, BLOCK, scales.astype(np.float16), zeros)
+        return GroupedInt(codes, 4, ROTATED_BLOCK, scales.astype(np.float16), zeros)
 
     def _strongest_directions(self, x: Array, weights: Array, power: Array) -> Array:
         """Find `U` `[columns, rank]`, such that `U·Uᵀ` has most of the inputs' correlations."""

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from whimbrel import _native
 from whimbrel.backends.cpu.deferred import DeferringPacker
 from whimbrel.core.settings import Quantization
@@ -41,28 +39,24 @@ class CpuLinear(LinearOps):
         return self.native.embed(tokens, table, scale)
 
     def linear(self, x: Array, weight: _native.Matrix) -> Array:
-        if weight in self.packer.waiting:
-            self._calibrate(x, weight)
+        self._calibrate(x, weight)
         return self.native.linear(x, weight, 1.0, None)
 
     def gated_linear(self, x: Array, weight: _native.Matrix, activation: Activation) -> Array:
-        if weight in self.packer.waiting:
-            self._calibrate(x, weight)
+        self._calibrate(x, weight)
         return self.native.gated_linear(x, weight, activation)
 
     def logits(
         self, x: Array, weight: _native.Matrix, scale: float = 1.0, soft_cap: float | None = None
     ) -> Array:
-        if weight in self.packer.waiting:
-            self._calibrate(x, weight)
+        self._calibrate(x, weight)
         return self.native.linear(x, weight, scale, soft_cap)
 
     def grouped_linear(self, x: Array, weight: _native.Matrix) -> Array:
-        if weight in self.packer.waiting:
-            self._calibrate(x, weight)
+        self._calibrate(x, weight)
         return self.native.grouped_linear(x, weight)
 
     def _calibrate(self, x: Array, weight: _native.Matrix) -> None:
-        """Round `weight` for `x`, which is `[tokens, columns]` or `[tokens, matrices, columns]`."""
-        grouped, equal = x if x.ndim == 3 else x[:, None], np.ones(len(x), np.float32)
-        self.packer.calibrate(weight, lambda index: (grouped[:, index], equal))
+        """Round `weight` for `x`, if that is the sample which it waits for."""
+        if self.packer.deferred.awaits(weight):
+            self.packer.deferred.calibrate_linear(weight, x)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from whimbrel import _native
+from whimbrel.backends.cpu.activation import CpuActivation
 from whimbrel.backends.cpu.deferred import DeferringPacker
-from whimbrel.backends.cpu.expert_inputs import ExpertInputs
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import RELU2, MlpActivation
+from whimbrel.ops.expert_inputs import ExpertInputs
 from whimbrel.ops.moe import MoeOps, Routing
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Weight
@@ -43,10 +45,16 @@ class CpuMoe(MoeOps):
         activation: MlpActivation,
         shared: Array | None = None,
     ) -> Array:
-        if self.packer.waiting:
-            inputs = ExpertInputs(self.native, x, gate_up, weights, ids, activation)
-            for stack, own in (gate_up, inputs.of_gate_up), (down, inputs.of_down):
-                if stack in self.packer.waiting:
-                    self.packer.calibrate(stack, own)
+        if self.packer.deferred.awaits(gate_up, down):
+            inputs = ExpertInputs(x, weights, ids, partial(self._activate, gate_up, activation))
+            inputs.calibrate(self.packer.deferred, gate_up, down)
         gated = None if activation == RELU2 else activation
         return self.native.experts(x, gate_up, down, weights, ids, gated, shared)
+
+    def _activate(
+        self, gate_up: _native.Matrix, activation: MlpActivation, x: Array, expert: int
+    ) -> Array:
+        first = gate_up.expert(expert)
+        if activation == RELU2:
+            return CpuActivation(self.native).relu2(self.native.linear(x, first, 1.0, None))
+        return self.native.gated_linear(x, first, activation)
