@@ -1,6 +1,7 @@
 """Puts weights on the GPU, in the layouts that `linear.kernels.weights` reads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
@@ -50,6 +51,7 @@ class Matrix:
     offsets: Tensor | None = None  # the same; None where they are zero, or paired with the scales
     bias: Tensor | None = None  # [stack, rows], float32
     input_order: Tensor | None = None  # [stack, columns], int32
+    input_scales: Tensor | None = None  # [stack, columns], BF16: if inputs are scaled and rotated
     has_row_scales: bool = False  # whether all of a row's scales are the same
     outer_scales: Tensor | None = None  # [stack, 1, rows], float32: NVFP4's, for each row
     levels: str = ""  # table4's signed bytes, in hex, which a kernel can take as a constant
@@ -77,10 +79,13 @@ class Matrix:
     def is_paired(self) -> bool:
         return self.scales is not None and self.scales.dtype == torch.int32
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+
     def one(self, index: int) -> "Matrix":
         """A view of matrix `index` of the stack."""
-        parts = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
-        views: dict[str, Any] = {name: part[index : index + 1] for name, part in parts.items()}
+        views: dict[str, Any] = {name: it[index : index + 1] for name, it in self.tensors.items()}
         return replace(self, **views)
 
     def paired(self, dtype: torch.dtype) -> "Matrix":
@@ -96,15 +101,11 @@ class Matrix:
         return self._paired[dtype]
 
 
-def pack(
-    gpu: Gpu,
-    dtype: torch.dtype,
-    count: int,
-    matrices: Iterable[Sequence[Weight]],
-    quantization: Quantization | None,
-) -> Matrix:
+@contextmanager
+def allocating_weights(gpu: Gpu) -> Iterator[None]:
+    """Report a lack of memory within the block as that of a model which is too large."""
     try:
-        return Packer(gpu.device, dtype, quantization).stack(count, matrices)
+        yield
     except torch.OutOfMemoryError:
         loaded = torch.cuda.memory_allocated(gpu.device)
         raise SettingsError(
@@ -142,6 +143,17 @@ class Packer:
         assert whole is not None
         order = self._upload(np.stack(orders)) if orders else None
         return replace(whole, bias=bias, input_order=order)
+
+    def allocate(self, count: int, parts: Sequence[Weight]) -> Matrix:
+        """Return what `stack` would for `count` matrices of floats like `parts`, but with zeros."""
+        rows, columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        piece = self._convert(Dense(np.zeros((1, columns), np.float32)), slice(None))
+        has_bias = any(part.bias is not None for part in parts)
+        bias = torch.zeros(count, rows, device=self.device) if has_bias else None
+        whole = replace(_room_for(piece, count, rows), bias=bias)
+        for tensor in whole.tensors.values():
+            tensor.zero_()
+        return whole
 
     def overwrite(self, whole: Matrix, index: int, row: int, weight: Weight) -> None:
         """Pack `weight` over the rows from `row` on of matrix `index`."""

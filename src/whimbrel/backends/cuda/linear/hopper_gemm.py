@@ -7,6 +7,7 @@ from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.linear.kernels import staging
 from whimbrel.backends.cuda.linear.kernels.hopper_gemm import HALF, Gemm, hopper_gemm
+from whimbrel.backends.cuda.linear.rotation import rotate_tiles
 from whimbrel.backends.cuda.packing import PANEL, Matrix
 from whimbrel.backends.cuda.tma import describe
 from whimbrel.backends.cuda.tuning import Tile
@@ -33,9 +34,21 @@ def experts(
     """`[tokens, hidden]` → `terms` `[pairs, hidden]`. `groups` come from `group_by_expert`."""
     table, order = groups
     inner = gpu.empty(len(table) * tile.tokens, down.columns, dtype=x.dtype)
-    _multiply(gpu, *stage_inputs(gpu, x, tile, table, order), gate_up, inner, tile, first, table)
-    inputs = stage_inputs(gpu, inner, tile, table) if tile.fp8_inputs else (inner, None)
+    inputs = _in_tiles(gpu, x, gate_up, tile, table, order)
+    _multiply(gpu, *inputs, gate_up, inner, tile, first, table)
+    inputs = _in_tiles(gpu, inner, down, tile, table)
     _multiply(gpu, *inputs, down, terms, tile, Epilogue(), table, order)
+
+
+def _in_tiles(
+    gpu: Gpu, x: Tensor, weight: Matrix, tile: Tile, table: Tensor, order: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The inputs of a stack, from one kernel at most. Without `order`, `x` is in tiles already."""
+    if weight.input_scales is not None:
+        return rotate_tiles(gpu, x, weight.input_scales, tile.tokens, table, order), None
+    if order is None and not tile.fp8_inputs:
+        return x, None
+    return stage_inputs(gpu, x, tile, table, order)
 
 
 def stage_inputs(

@@ -1,22 +1,25 @@
 """Chooses and launches the kernel that multiplies by a matrix."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from whimbrel.backends.cuda import dispatch, tuning
 from whimbrel.backends.cuda.activation import launch_gate
+from whimbrel.backends.cuda.deferred import floats_on_host, pack
 from whimbrel.backends.cuda.gpu import Gpu, blocks
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
 from whimbrel.backends.cuda.linear.kernels import products, weights
+from whimbrel.backends.cuda.linear.rotation import rotate
 from whimbrel.backends.cuda.moe.grouping import group_by_expert
-from whimbrel.backends.cuda.packing import PANEL, Matrix, pack
+from whimbrel.backends.cuda.packing import PANEL, Matrix
 from whimbrel.backends.cuda.tensor import PIECE, pieces
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import Activation
+from whimbrel.ops.deferred import DeferredRounding
 from whimbrel.ops.linear import LinearOps
 from whimbrel.ops.weights import Weight
 
@@ -25,6 +28,7 @@ from whimbrel.ops.weights import Weight
 class CudaLinear(LinearOps):
     gpu: Gpu
     dtype: torch.dtype
+    deferred: DeferredRounding = field(default_factory=DeferredRounding, kw_only=True)
 
     def pack(
         self,
@@ -33,7 +37,7 @@ class CudaLinear(LinearOps):
         gated: bool = False,
         quantization: Quantization | None = None,
     ) -> Matrix:
-        return pack(self.gpu, self.dtype, 1, [parts], quantization)
+        return pack(self.gpu, self.dtype, self.deferred, 1, [parts], quantization)
 
     def pack_stack(
         self,
@@ -42,7 +46,7 @@ class CudaLinear(LinearOps):
         *,
         quantization: Quantization | None = None,
     ) -> Matrix:
-        return pack(self.gpu, self.dtype, count, matrices, quantization)
+        return pack(self.gpu, self.dtype, self.deferred, count, matrices, quantization)
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         rows = expand(self.gpu, table, self.dtype, tokens, scale)
@@ -50,23 +54,27 @@ class CudaLinear(LinearOps):
         return reorder(self.gpu, rows, None if order is None else order.argsort())
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return _linear(self.gpu, x, weight)
+        self._calibrate(x, weight)
+        return project(self.gpu, x, weight)
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
-        return _linear(self.gpu, x, weight, activation)
+        self._calibrate(x, weight)
+        return project(self.gpu, x, weight, activation)
 
     def logits(
         self, x: Tensor, weight: Matrix, scale: float = 1.0, soft_cap: float | None = None
     ) -> Tensor:
-        x, out = reorder(self.gpu, x, weight.input_order), self.gpu.empty(len(x), weight.rows)
+        self._calibrate(x, weight)
+        x, out = inputs_for(self.gpu, x, weight), self.gpu.empty(len(x), weight.rows)
         rule = choose_kernel(self.gpu, "linear", len(x), x, [weight])
         multiply(self.gpu, rule, x, weight, out, Epilogue(None, float(scale), soft_cap or None))
         return out
 
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        self._calibrate(x, weight)
         if weight.format != "dense":
             groups = range(weight.experts)
-            return torch.stack([_linear(self.gpu, x[:, g], weight.one(g)) for g in groups], 1)
+            return torch.stack([project(self.gpu, x[:, g], weight.one(g)) for g in groups], 1)
         out = self.gpu.empty(*x.shape[:2], weight.rows, dtype=x.dtype)
         if self.gpu.deterministic:  # cuBLAS chooses its order of summing by the sizes
             ids = torch.arange(weight.experts, dtype=torch.int32, device=x.device).repeat(len(x))
@@ -77,10 +85,15 @@ class CudaLinear(LinearOps):
             torch.bmm(x.transpose(0, 1), weight.values.mT, out=out.transpose(0, 1))
         return out
 
+    def _calibrate(self, x: Tensor, weight: Matrix) -> None:
+        """Round `weight` for `x`, if that is the sample which it waits for."""
+        if self.deferred.awaits(weight):
+            self.deferred.calibrate_linear(weight, floats_on_host(x))
 
-def _linear(gpu: Gpu, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
+
+def project(gpu: Gpu, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
     """`x` `[tokens, columns]` times `weight`, which is gated if there is an activation."""
-    x, weight = reorder(gpu, x, weight.input_order), weight.paired(x.dtype)
+    x, weight = inputs_for(gpu, x, weight), weight.paired(x.dtype)
     rule = choose_kernel(gpu, "linear", len(x), x, [weight], plain_output=True)
     if rule.kernel != "cublas":
         out = gpu.empty(len(x), weight.rows // (2 if activation else 1), dtype=x.dtype)
@@ -109,6 +122,18 @@ def expand(
         weight.format, weight.group, weight.levels, height, step,
     )  # fmt: skip
     return out
+
+
+def inputs_for(
+    gpu: Gpu, x: Tensor, weight: Matrix, experts: Tensor | None = None, share: int = 1
+) -> Tensor:
+    """`x` as `weight` takes it: rotated, permuted, or as it is.
+
+    If it changes, row `m` is `x[m // share]` as `experts[m]` takes it.
+    """
+    if weight.input_scales is not None:
+        return rotate(gpu, x, weight.input_scales, experts, share)
+    return reorder(gpu, x, weight.input_order, experts, share)
 
 
 def reorder(

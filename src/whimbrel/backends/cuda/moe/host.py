@@ -61,7 +61,12 @@ class HostMoe(CudaMoe):
         )  # fmt: skip
         arguments = rows.numpy(), gate_up, down, factors.numpy(), chosen.numpy(), activation
         host, results = self.host, sums.numpy()
-        replay = host.record(lambda: host.tensor.put_rows(host.moe.experts(*arguments), results))
+
+        def step() -> None:
+            host.tensor.put_rows(host.moe.experts(*arguments), results)
+
+        # The sample rounds the experts for its rows, which a recording would not have yet.
+        replay = step if self.deferred.awaits(gate_up, down) else host.record(step)
 
         def compute() -> None:
             self.synchronize()

@@ -1,22 +1,28 @@
 """Launches the router, and the GEMMs of the experts that it chose."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from whimbrel.backends.cuda import dispatch
+from whimbrel.backends.cuda.deferred import floats_on_host, pack
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.linear.ops import choose_kernel, gemm, multiply, reorder
+from whimbrel.backends.cuda.linear.ops import choose_kernel, gemm, inputs_for, multiply, project
 from whimbrel.backends.cuda.moe.grouping import group_by_expert
 from whimbrel.backends.cuda.moe.kernels import routing as kernels
-from whimbrel.backends.cuda.packing import Matrix, pack
+from whimbrel.backends.cuda.packing import Matrix
 from whimbrel.backends.cuda.tuning import MOST_GEMV_WARPS, Tile
+from whimbrel.backends.pytorch.arrays import to_device
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import RELU2, MlpActivation
+from whimbrel.ops.deferred import DeferredRounding
+from whimbrel.ops.expert_inputs import ExpertInputs
 from whimbrel.ops.moe import MoeOps, Routing
+from whimbrel.ops.tensor import Array, on_host
 from whimbrel.ops.weights import Weight
 
 _BLOCK = 1024
@@ -27,6 +33,7 @@ _GEMV_TOKENS = 2  # so few tokens seldom share an expert
 class CudaMoe(MoeOps):
     gpu: Gpu
     dtype: torch.dtype
+    deferred: DeferredRounding = field(default_factory=DeferredRounding, kw_only=True)
 
     def pack_experts(
         self,
@@ -36,7 +43,7 @@ class CudaMoe(MoeOps):
         gated: bool = False,
         quantization: Quantization | None = None,
     ) -> Matrix:
-        return pack(self.gpu, self.dtype, count, experts, quantization)
+        return pack(self.gpu, self.dtype, self.deferred, count, experts, quantization)
 
     def route(
         self, logits: Tensor, routing: Routing, tokens: Tensor | None = None
@@ -62,6 +69,10 @@ class CudaMoe(MoeOps):
         shared: Tensor | None = None,
     ) -> Tensor:
         gpu, weights, ids = self.gpu, weights.contiguous(), ids.contiguous()
+        if self.deferred.awaits(gate_up, down):
+            activate = partial(self._activate, gate_up, activation)
+            inputs = ExpertInputs(floats_on_host(x), on_host(weights), on_host(ids), activate)
+            inputs.calibrate(self.deferred, gate_up, down)
         gate_up, down = gate_up.paired(x.dtype), down.paired(x.dtype)
         out = gpu.empty(len(x), down.rows, dtype=x.dtype)
         if not len(x):
@@ -73,7 +84,9 @@ class CudaMoe(MoeOps):
             from whimbrel.backends.cuda.linear import hopper_gemv
 
             inner = gpu.empty(ids.numel(), down.columns, dtype=x.dtype)
+            x = inputs_for(gpu, x, gate_up, ids, ids.shape[1])
             hopper_gemv.multiply(gpu, x, gate_up, inner, tiles[0], epilogue, ids)
+            inner = inputs_for(gpu, inner, down, ids)
             hopper_gemv.multiply(gpu, inner, down, out, tiles[1], Epilogue(), ids, weights, shared)
             return out
         terms = _expert_terms(gpu, rule, tiles, x, gate_up, down, ids, epilogue)
@@ -82,6 +95,12 @@ class CudaMoe(MoeOps):
             0 if shared is None else shared.stride(0), down.rows, ids.shape[1], _BLOCK,
         )  # fmt: skip
         return out
+
+    def _activate(self, gate_up: Matrix, activation: MlpActivation, x: Array, expert: int) -> Array:
+        rows, first = to_device(x, self.gpu.device).to(self.dtype), gate_up.one(expert)
+        if activation == RELU2:
+            return floats_on_host(project(self.gpu, rows, first).float().relu().square())
+        return floats_on_host(project(self.gpu, rows, first, activation))
 
 
 def choose_expert_kernel(
@@ -116,12 +135,14 @@ def _expert_terms(
 
     inner = gpu.empty(pairs, down.columns, dtype=x.dtype)
     if rule.kernel != "gemm":
-        multiply(gpu, rule, x, gate_up, inner, epilogue, experts=ids, share=top_k)
+        x = inputs_for(gpu, x, gate_up, ids, top_k)
+        multiply(gpu, rule, x, gate_up, inner, epilogue, experts=ids, share=pairs // len(x))
+        inner = inputs_for(gpu, inner, down, ids)
         multiply(gpu, rule, inner, down, terms, Epilogue(), experts=ids)
         return terms
     groups = group_by_expert(gpu, ids, count, first.tokens)
-    x = reorder(gpu, x, gate_up.input_order, ids, top_k)
+    x = inputs_for(gpu, x, gate_up, ids, top_k)
     gemm(gpu, x, gate_up, inner, first, epilogue, groups, share=pairs // len(x))
-    inner = reorder(gpu, inner, down.input_order, ids)
+    inner = inputs_for(gpu, inner, down, ids)
     gemm(gpu, inner, down, terms, second, Epilogue(), groups)
     return terms
