@@ -106,7 +106,7 @@ class EngineSettings:
     quantization: Quantization | None = _model(
         None, "Applied while loading a float checkpoint. Default: run what is stored."
     )
-    calibrate: bool = _model(True, "On a CPU, round to int4 for the inputs of a built-in sample.")
+    calibrate: bool = _model(True, "Round to int4 for the inputs of a built-in sample.")
     weight_cache: bool = _model(True, "Keep the weights that a CPU has rounded on disk.")
     weight_cache_size: int | None = _model(
         None,

@@ -32,7 +32,7 @@ from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
-from whimbrel.backends.cuda.linear import hopper_gemm
+from whimbrel.backends.cuda.linear import hopper_gemm, rotation
 from whimbrel.backends.cuda.linear.kernels import products as product_kernels
 from whimbrel.backends.cuda.linear.ops import gemm
 from whimbrel.backends.cuda.mla import latent_attention
@@ -107,6 +107,16 @@ def experts(ops, formats):
             weights, ids = ops.moe.route(ops.zeros((tokens, 4), np.float32), Routing(2, True))
             ops.moe.experts(normal(ops, tokens, 256)[0], gate_up, down, weights, ids, SILU)
             ops.moe.experts(normal(ops, tokens, 256)[0], down, down, weights, ids, RELU2)
+
+
+def rotations(ops):
+    """The inputs of calibrated int4, in each of their layouts."""
+    x, scales = normal(ops, 3, 768)[0], ops.zeros((4, 768), "bfloat16")
+    ids, table = ops.zeros((6,), np.int32), ops.zeros((4, 3), np.int32)
+    rotation.rotate(ops.gpu, x, scales)
+    rotation.rotate(ops.gpu, x, scales, ids, 2)
+    tiles = rotation.rotate_tiles(ops.gpu, x, scales, 64, table, ids)
+    rotation.rotate_tiles(ops.gpu, tiles, scales, 64, table)
 
 
 def adapters(ops, ranks):
@@ -349,6 +359,7 @@ def main(name):
     ):  # as if it were large
         products(ops, ["dense", "int4"], [1])
     experts(ops, ["dense", "int4", "nvfp4"])
+    rotations(ops)
     host_experts(ops)
     adapters(ops, [16, 512])
     attention(ops, [64, 128, 256, 512])
@@ -378,6 +389,7 @@ def main(name):
 
     exact, _ = open_compiler(name, "float32")
     products(exact, ["dense", "int4"], [16])
+    rotations(exact)
     attention(exact, [128, 512])
     recurrent(exact)
     adapters(exact, [512])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from whimbrel.backends.cuda.activation import CudaActivation
 from whimbrel.backends.cuda.attention.ops import CudaAttention
+from whimbrel.backends.cuda.deferred import open_rounding
 from whimbrel.backends.cuda.flash_planner import Planner
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.hyper_connection import CudaHyperConnection
@@ -34,6 +35,7 @@ from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import AttentionBackend, Quantization
 from whimbrel.ops.backend import Backend, T
+from whimbrel.ops.deferred import DeferredRounding
 from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import Packed, Weight
 
@@ -81,6 +83,7 @@ class CudaBackend(Backend):
             moe = HostMoe(gpu, floats, host, self.host_callback, self.synchronize)
         elif gpu.memory > _LARGE_GPU:  # with experts on the host, so long a step would take seconds
             self.step_tokens = 8192
+        self._linear, self._moe = linear, moe
         planner = Planner(gpu, floats, self) if attention_backend == "flashinfer" else None
         super().__init__(
             tensor=CudaTensor(gpu, floats),
@@ -160,6 +163,13 @@ class CudaBackend(Backend):
         spare = max(_SPARE_BYTES, step) + int(_SPARE_SHARE * self.gpu.memory)
         return max(self.free_memory() - step - spare, 0)
 
+    def defer_rounding(self, *, calibrates: bool) -> DeferredRounding | None:
+        if not calibrates:
+            return None
+        deferred = open_rounding(self.gpu, torch_type(self.dtype), self._host)
+        self._linear.deferred = self._moe.deferred = deferred
+        return deferred
+
     def page_bytes(self, cache: Tensor, pages: int) -> Tensor:
         return page_copies.page_bytes(cache, pages)
 
@@ -178,8 +188,9 @@ class CudaBackend(Backend):
     ) -> bool:
         if self._host and not isinstance(packed, Matrix):
             return self._host.overwrite(packed, index, row, weight, scheme)
-        packer = Packer(self.gpu.device, torch_type(self.dtype), scheme)
-        packer.overwrite(packed, index, row, weight)
+        if not self._linear.deferred.keeps(packed, index, row, weight):
+            packer = Packer(self.gpu.device, torch_type(self.dtype), scheme)
+            packer.overwrite(packed, index, row, weight)
         return False
 
     def overwrite_bias(self, packed: Packed, index: int, row: int, bias: Array) -> None:
