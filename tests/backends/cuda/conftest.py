@@ -26,6 +26,8 @@ def interpreter_as_gpu(monkeypatch):
 
     if not HAS_GPU:
         monkeypatch.setattr("whimbrel.loader.device._open_gpu", open_interpreter)
+        monkeypatch.setattr("whimbrel.loader.sample._TOKENS", 96)  # or int4 would take minutes
+        monkeypatch.setattr("whimbrel.loader.sample._LONGEST", 48)
 
 
 @pytest.fixture(autouse=True)

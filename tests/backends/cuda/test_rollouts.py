@@ -20,6 +20,7 @@ from tests.support.tiny import save, tiny_model
             {"quantization": "int4", "logprobs_mode": "processed_logprobs"},
             marks=pytest.mark.slow,
         ),
+        pytest.param("qwen2", {"quantization": "int4", "calibrate": False}, marks=needs_gpu),
         pytest.param("qwen2", {}, marks=needs_gpu),
         pytest.param("qwen2", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, marks=needs_gpu),
         pytest.param("mixtral", {}, marks=needs_gpu),
@@ -33,6 +34,7 @@ def test_updates_and_sleep(tmp_path, family, flags):
     models = [tiny_model(family, seed, **sizes) for seed in (0, 1)]
     old, new = (save(model, tmp_path / str(at)) for at, model in enumerate(models))
     flags = flags | {"device": "cuda", "max_total_tokens": 1024, "max_num_seqs": 4}
+    flags["weight_cache"] = HAS_GPU  # a tensor on the host that NumPy has seen cannot be freed
     tensors = copy.deepcopy(models[1]).to("cuda" if HAS_GPU else "cpu").state_dict()
     ids, logprob = fresh(new, tokens, **flags)
     expected = ids, pytest.approx(logprob, abs=1e-3)

@@ -13,6 +13,7 @@ import transformers
 from filelock import FileLock
 
 from tests.support import trained
+from tests.support.calibration import take_calibrated
 from tests.support.engine import open_engine, run
 from tests.support.gpu import needs_gpu
 from tests.support.serving import whimbrel
@@ -29,6 +30,7 @@ FORMATS = {
     "fp8": ({"quantization": "fp8"}, 3.0, 0.15),  # long products round their inputs too
     "int8": ({"quantization": "int8"}, 0.75, 0.04),
     "int4": ({"quantization": "int4"}, 0.75, 0.04),
+    "int4-plain": ({"quantization": "int4", "calibrate": False}, 0.75, 0.04),
     "fp8-cache": ({"kv_cache_dtype": "fp8"}, 3.0, 0.15),
 }
 
@@ -46,8 +48,11 @@ def checkpoint(request, tmp_path_factory, worker_id):
     return folder, list(trained.TEXT.encode())
 
 
-def open_oracle(folder, quantization):
+def open_oracle(folder, quantization, ops):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if ops.linear.deferred.needs_sample:
+        take_calibrated(model, ops)
+        return model.to(DEVICE)
     for name, parameter in model.named_parameters():
         if quantization and parameter.ndim == 2:
             scheme = "int8" if quantization == "int4" and ".layers." not in name else quantization
@@ -78,10 +83,10 @@ def differences(oracle, prompts, answers):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_number_of_streams(checkpoint, name, record_property):
     (folder, text), (flags, worst, mean) = checkpoint, FORMATS[name]
-    oracle, draw = open_oracle(folder, flags.get("quantization")), random.Random(0)
     sizes = {"max_total_tokens": 2**17, "max_model_len": 512}
-    errors = {}
+    errors, draw = {}, random.Random(0)
     with closing(open_engine(folder, device=DEVICE, **sizes, **flags)) as engine:
+        oracle = open_oracle(folder, flags.get("quantization"), engine.ops)
         for streams in STREAMS:
             starts = draw.sample(range(len(text) - 200), streams)
             prompts = [text[start : start + draw.randint(5, 200)] for start in starts]
