@@ -2,11 +2,16 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from unittest.mock import patch
 
+import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 from whimbrel import LLM, SamplingParams
+from whimbrel.backends.pytorch.packing import Matrix
 from whimbrel.frontend.results import RequestOutput
 
 DEVICE = "torch:cuda"
@@ -33,6 +38,20 @@ def swiglu(y: Tensor) -> Tensor:
     return silu(gate) * up
 
 
+def _rotating_int4() -> AbstractContextManager[object]:
+    """Give the PyTorch back end the dummy model of calibrated int4: plain codes, then rotated."""
+    hadamard, expand = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6), Matrix.expand
+    rotation = (hadamard / 8).to(DEVICE.removeprefix("torch:"))
+
+    def rotated(matrix: Matrix, rows: slice | Tensor) -> Tensor:
+        values = expand(matrix, rows)
+        if matrix.format != "int4" or matrix.columns % 64:
+            return values
+        return (values.unflatten(-1, (-1, 64)) @ rotation).flatten(-2)
+
+    return patch.object(Matrix, "expand", rotated)
+
+
 def check_model(folder: str, quantization: str | None, results: Sequence[RequestOutput]) -> float:
     """Score greedy answers again on the PyTorch back end, and return the mean difference.
 
@@ -40,7 +59,10 @@ def check_model(folder: str, quantization: str | None, results: Sequence[Request
     """
     texts = [each.prompt_token_ids + each.outputs[0].token_ids for each in results]
     flags = {"max_total_tokens": 4096, "max_num_seqs": 4, "max_num_batched_tokens": 4096}
-    with LLM(folder, device=DEVICE, load_format="dummy", quantization=quantization, **flags) as llm:
+    with (
+        _rotating_int4() if quantization == "int4" else nullcontext(),
+        LLM(folder, device=DEVICE, load_format="dummy", quantization=quantization, **flags) as llm,
+    ):
         scored = llm.generate(
             texts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False
         )
