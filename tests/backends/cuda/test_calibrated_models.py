@@ -1,5 +1,6 @@
 """Whole models in `--quantization int4`, which is calibrated on a GPU as on a CPU."""
 
+import threading
 from contextlib import closing
 from unittest.mock import patch
 
@@ -8,12 +9,14 @@ import pytest
 import torch
 import transformers
 
+from tests.distributed.test_shares import in_threads
 from tests.support import trained
 from tests.support.calibration import loss, take_calibrated, uneven
 from tests.support.engine import assert_same_answers, open_engine, random_prompt, run
 from tests.support.gpu import HALF, HAS_GPU, needs_gpu, on_gpu
 from tests.support.rollouts import answer, fresh, open_llm
 from tests.support.tiny import FAMILIES, HYBRID, save, tiny_model
+from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.ops import deferred
 
 pytestmark = [pytest.mark.usefixtures("interpreter_as_gpu"), pytest.mark.slow]
@@ -62,6 +65,24 @@ def test_it_loses_as_little_as_on_a_cpu(tmp_path, family, flags):
     ours = loss_of(folder, model, **CUDA | {"dtype": "float16"}, **flags)
     assert ours < 1.5 * loss_of(folder, model, **EXACT_CPU, **layout)
     assert ours < (0.9 if layout else 0.6) * loss_of(folder, model, **EXACT_CPU, calibrate=False)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="there, ranks are processes")
+def test_ranks_that_are_threads(tmp_path, monkeypatch):
+    lock, launch = threading.Lock(), Gpu._run
+
+    def launch_alone(*arguments, **options):  # the interpreter has one grid for all threads
+        with lock:
+            launch(*arguments, **options)
+
+    monkeypatch.setattr(Gpu, "_run", launch_alone)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    folder = save(model := uneven("qwen2", intermediate_size=256, **LAYERS), tmp_path)
+    ours, cpus = (
+        in_threads(folder, 2, lambda engine: loss(engine, model), **it) for it in (CUDA, EXACT_CPU)
+    )
+    assert ours == pytest.approx(cpus, rel=0.3)
+    assert max(ours) < 0.9 * loss_of(folder, model, **EXACT_CPU, calibrate=False)
 
 
 @pytest.mark.parametrize("family", [on_gpu(it) for it in FAMILIES])
