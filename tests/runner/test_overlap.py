@@ -144,6 +144,15 @@ def test_the_drafts_are_those_of_cycles_that_wait(tmp_path, kind, flags):
     assert drafts(1) == drafts(0)
 
 
+def test_the_cycle_after_a_requests_end_is_not_counted(tmp_path):
+    folder, loads = save(tiny_model("llama"), tmp_path), []
+    for ahead in 0, 1:
+        engine = start(folder, ahead, speculative=folder)
+        run(engine, PROMPTS[1:2], max_tokens=14, temperature=0)
+        loads.append((engine.load().verified, engine.load().accepted))
+    assert loads[0] == loads[1] and engine.events.count("follow") == loads[0][0]
+
+
 def test_a_run_that_crosses_an_end(tmp_path, monkeypatch):
     monkeypatch.setattr("whimbrel.layers.tables._STRIDE", 1)  # the end of RoPE's filled rows too
     plain = start(save(tiny_model("llama"), tmp_path), 0, max_model_len=40)

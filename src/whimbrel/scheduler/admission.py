@@ -32,7 +32,7 @@ class Admission:
         self.others_decode = False  # in other replicas, which wait for this one's steps
         self.single_prefills = 0  # steps that take only one prefill, to find a failure's cause
         self._lacks_room = False  # for the next waiting sequence
-        self.is_stalled = False  # the same, until a request comes or goes
+        self.is_stalled = False  # whether none can start until a request comes or goes
         self._short_first = False  # true in every other step beside a long prefill
 
     def over_share(self) -> Sequence | None:
@@ -57,7 +57,8 @@ class Admission:
         is_shared, left, chunks = self._waiting.is_shared, plan.budget, []
         if self.others_decode or (is_shared and len(prefills) < len(self._running)):
             plan.budget = min(left, self.prefill_limit)
-        offered, self._lacks_room = plan.budget, not self._free_indices
+        offered = plan.budget
+        self._lacks_room = self.is_stalled = not self._free_indices
         is_long = is_shared and any(each.gap > offered for each in prefills)
         self._short_first = is_long and not self._short_first
         if self._short_first:
@@ -69,7 +70,6 @@ class Admission:
                 chunks.append(self._take_chunk(sequence, count, plan))
         if len(chunks) == expected and self._waiting.length and self._free_indices:
             chunks += self._admit_waiting(plan, longest=self._capacity.context)
-        self.is_stalled = self._lacks_room
         plan.prefill_tokens = offered - plan.budget
         plan.budget = left - plan.prefill_tokens
         return chunks
@@ -91,6 +91,9 @@ class Admission:
             verdicts = [group.can_admit(sequence) for group in self._caches.groups]
             if not all(verdicts) or not (count := self._caches.chunk_length(sequence, plan)):
                 self._lacks_room = plan.budget > 0  # or else its image is being encoded
+                # Decoding frees pages of all groups but the first, and fetches go on meanwhile.
+                may_change = len(passed) > 1 or (self._fetches and self._fetches.current)
+                self.is_stalled = not (verdicts[0] or may_change)
                 break
             self._start(passed.pop(), plan)
             chunks.append(self._take_chunk(sequence, count, plan))

@@ -151,8 +151,10 @@ class Scheduler:
         if plan is self._cycle:
             self._cycle = None
         if plan.tail:
-            self._verified += len(chunks)
-            self._accepted += sum(map(len, result.tokens))
+            pairs = zip(sequences, result.tokens, strict=True)
+            lens = [len(run) for sequence, run in pairs if sequence.status != "ended"]
+            self._verified += len(lens)
+            self._accepted += sum(lens)
         for index, scores in result.scores.items():
             known = sequences[index].scores  # after preemption, some are scored for a second time
             known += scores[len(known) - chunks.starts[index] :]

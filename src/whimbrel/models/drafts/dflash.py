@@ -108,7 +108,11 @@ class DFlash(Head):
             raise CheckpointError(
                 f"its num_target_layers is {config.num_target_layers}, but the model has {count}"
             )
-        self._tap(config.taps(count), target)
+        if count in (taps := config.taps(count)):
+            raise CheckpointError(
+                "it reads the output of the model's last layer, which is not supported"
+            )
+        self._tap(taps, target)
         self.mask_token = config.mask_token_id
         self.silent_rows = int(not config.sample_from_anchor)  # which lead a block, and draft none
         self.steps = config.block_size - self.silent_rows
