@@ -60,12 +60,13 @@ def test_an_answer_fails_where_it_meets_the_nan(damaged, speculative):
     assert (answer.finish_reason, answer.tokens) == ("error", [7])
 
 
-@pytest.mark.parametrize("quantization", ["int4", "int8", "fp8"])
-def test_rounded_activations_do_not_hide_a_nan(tmp_path, quantization):
+@pytest.mark.parametrize("quantization", [None, "int4", "int8", "fp8"])
+def test_neither_rounding_nor_a_short_softmax_hides_a_nan(tmp_path, quantization):
     name = "model.layers.0.input_layernorm.weight"
     folder = edit_weights(toy.babbler(tmp_path), name, 3, np.nan)
     engine = open_engine(folder, device="cpu", max_model_len=64, quantization=quantization)
-    assert run(engine, [GOOD])[0].finish_reason == "error"
+    (answer,) = run(engine, [GOOD], seed=0)
+    assert (answer.finish_reason, answer.tokens) == ("error", [])
 
 
 @pytest.mark.parametrize("part", ["k_proj", "v_proj"])

@@ -144,7 +144,8 @@ WHIMBREL_INLINE void softmax(float* scores, int visible, int count, float* peak_
     store(scores + i, masked);
     peak = max(peak, masked);
   }
-  peak = max_lanes(peak);
+  // Finite, since `max` passes over NaN, and minus infinity would drop the block as an empty one.
+  peak = max(max_lanes(peak), splat(-1e38f));
   for (i = 0; i < count; i += kLanes) {
     const Floats weights = exp(load(scores + i) - peak);
     store(reinterpret_cast<W*>(scores) + i, narrow(weights, W{}));
