@@ -41,6 +41,7 @@ Routine choose(const GemmArgs& args, int rows) {
     return {multiply_floats, panels};
   }
 #ifdef WHIMBREL_VNNI
+  if (m.has_integer_sums() && rows > kPackedRows) return {multiply_bytes, kStripPanels};
   const bool fits_a_byte = m.codes != Codes::kInt8 || (!m.has_zeros && m.zero == 128);
   if (fits_a_byte && rows > kPackedRows) {
     return {multiply_expanded_integers, kStripPanels};
@@ -54,6 +55,19 @@ Routine choose(const GemmArgs& args, int rows) {
   if (is_one_pass || !has_tall_tiles(m.codes)) return {multiply_panels, panels};
 #endif
   return {multiply_integers, panels};
+}
+
+// Turns a strip's integer sums into floats, with the scales of their channels and rows.
+void scale_sums(const Strip& shared) {
+  const Strip strip = shared;  // a copy, which the stores cannot alias
+  for (int vector = 0; vector < strip.panels * kPanelVectors; ++vector) {
+    const std::byte* outer = strip.panel(vector / kPanelVectors);
+    const Floats scales = load(outer + Strip::lane_of(vector) * sizeof(float));
+    for (int row = 0; row < strip.rows; ++row) {
+      float* sum = strip.sums_at(vector, row);
+      store(sum, to_floats(load<Ints>(sum)) * (scales * strip.x.stats_at(row, 0)->scale));
+    }
+  }
 }
 
 // Stores `finish(sum, paired sum)` for a strip's outputs, after adding their biases. The results of
@@ -128,6 +142,7 @@ void kernel(const GemmArgs& args, int task, std::byte* scratch) {
     } else {
       routine.run(strip);
     }
+    if (m.has_integer_sums() && x.arithmetic == Arithmetic::kInt8) scale_sums(strip);
     write_out(strip, args.epilogue);
   }
 }
@@ -271,6 +286,7 @@ void Gemm::submit(Rows<const float> x, Rows<float> out, const Epilogue& epilogue
                           cpu_.split(rows_, inputs),
                           m_.columns,
                           m_.block,
+                          m_.has_integer_sums(),
                           m_.input_order,
                           m_.input_scales,
                           sorting.sources,

@@ -23,9 +23,9 @@ struct BlockStats {
   float scale;
   int32_t minus_sum;
   float scaled_sum;
-  // The initial values of the expanded GEMMs' sums. With VNNI, the first is -128 * sum. Without,
-  // each is -8 * the sum of 64 inputs, in two 16-bit parts: inputs 0 and 1 of every four, then 2
-  // and 3.
+  // The initial values of the expanded GEMMs' sums. With VNNI, the first is -128 * sum, which for
+  // integer sums is the whole row's, in its first block. Without, each is -8 * the sum of 64
+  // inputs, in two 16-bit parts: inputs 0 and 1 of every four, then 2 and 3.
   uint32_t starts[2];
 };
 
@@ -50,6 +50,7 @@ struct PrepareArgs {
   Prepared prepared;
   Split rows;  // of `prepared`
   int columns, block;
+  bool one_scale;                // for all of a row's blocks
   const int32_t* input_order;    // of the matrix, or null
   const uint16_t* input_scales;  // the same
   const int32_t* sources;        // the row of `x` behind each row, or null for the same

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from whimbrel.ops.deferred import calibrated_weight
 from whimbrel.ops.tensor import BFLOAT16, FLOAT8
 from whimbrel.ops.weights import (
     BlockFp8,
@@ -49,6 +50,15 @@ def _grouped(
         }
 
     return GroupedInt, fields
+
+
+def _calibrated(rng, rows, columns):
+    scales = rng.integers(0, 18, (rows, columns // 64))
+    offsets = rng.integers(8 * scales - 128, 128 - 7 * scales)  # so that each weight is a byte
+    codes = rng.integers(0, 256, (rows, columns // 2), np.uint8)
+    units = rng.uniform(1e-3, 2e-3, (rows, 1)).astype(np.float32)
+    fields = vars(calibrated_weight(codes, scales.astype(np.int8), offsets.astype(np.int8), units))
+    return {name: fields[name] for name in fields if name not in ("bias", "source", "input_order")}
 
 
 def _fp8(group=None):
@@ -109,6 +119,7 @@ FORMATS = {
     "int4-row": _grouped(4),
     "int4-offsets": _grouped(4, 32, zero=0, offsets=True),
     "int4-128-offsets": _grouped(4, 128, zero=0, offsets=True),
+    "int4-calibrated": (GroupedInt, _calibrated),
     "int6-32": _grouped(6, 32, zero=16),
     "int8-64-symmetric": _grouped(8, 64, zero=128),
     "int8-128": _grouped(8, 128),
@@ -134,7 +145,8 @@ FORMATS = {
 def width_for(name, wanted):
     """The nearest width from `wanted` up that the format allows."""
     has_super_groups = name.endswith("_k") or name.startswith("lattice")
-    multiple = 256 if has_super_groups else {"mxfp4": 32, "nvfp4": 16}.get(name, 2)
+    others = {"int4-calibrated": 64, "mxfp4": 32, "nvfp4": 16}
+    multiple = 256 if has_super_groups else others.get(name, 2)
     return wanted + -wanted % multiple
 
 

@@ -47,6 +47,11 @@ WHIMBREL_INLINE Floats read_floats(const std::byte* codes, int lane, int input) 
   return input % 2 ? high_bfloats(pairs) : low_bfloats(pairs);
 }
 
+// A block's `Scales::kIntegers`, each in the low half of its lane.
+struct IntegerFactors {
+  Words scales, offsets;
+};
+
 // One block of one panel.
 struct Block {
   const Matrix& matrix;
@@ -69,7 +74,11 @@ struct Block {
     if (matrix.scales == Scales::kNibbles) {
       return times_outer(load_unsigned_bytes(data + lane) >> 4, outer + kLine / 2, lane);
     }
-    return factors(data + matrix.offsets_at, outer + kLine / 2, lane);
+    return factors(data + matrix.offsets_at, outer + !matrix.has_integer_sums() * kLine / 2, lane);
+  }
+  WHIMBREL_INLINE IntegerFactors integer_factors(int lane) const {
+    return {Words(load_unsigned_bytes(data + lane)),
+            Words(load_signed_bytes(data + kPanel + lane)) & 0xffff};
   }
   WHIMBREL_INLINE Ints zeros(int lane) const {
     if (!matrix.has_zeros) return splat(matrix.zero);
@@ -91,6 +100,9 @@ struct Block {
     if (matrix.scales == Scales::kFloat32) return load(at + lane * 4);
     if (matrix.scales == Scales::kNibbles) {
       return times_outer(load_unsigned_bytes(at + lane) & 15, outer_at, lane);
+    }
+    if (matrix.has_integer_sums()) {
+      return to_floats(load_signed_bytes(at + lane)) * load(outer_at + lane * 4);
     }
     // The rest scale FP4, whose levels are doubled.
     if (matrix.scales == Scales::kFloat8) {

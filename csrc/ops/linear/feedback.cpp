@@ -86,25 +86,40 @@ void read_tile(const FeedbackArgs& args, int top, int first, Tile& out) {
   }
 }
 
-// One way to round a tile. Each row has a grid: its values are `(code - zero) * step`.
+// Each row's unit: the outer scale with which its weights are about as large as a byte can be.
+void find_units(const FeedbackArgs& args, int top, Tile& weights, float* units) {
+  constexpr float kLargest =
+      135;  // the row's largest weight is clipped a little, as any block's is
+  std::memset(units, 0, kTile * sizeof(float));
+  for (int first = 0; first < args.columns; first += kBlock) {
+    read_tile(args, top, first, weights);
+    for (int lane = 0; lane < kTile; lane += kLanes) {
+      Floats largest = splat(1e-30f);
+      for (const auto& column : weights) largest = max(largest, abs(load(column + lane)));
+      store(units + lane, max(load(units + lane), largest / kLargest));
+    }
+  }
+}
+
+// One way to round a tile. A row's values are `(code - 8) * step + middle`, in its units.
 struct alignas(kLine) Rounding {
   Tile errors;
-  float steps[kTile], zeros[kTile], costs[kTile];
+  float steps[kTile], middles[kTile], costs[kTile];
 
   // `starts` is what `weights` have become with the feedback from earlier blocks.
-  void make(const Tile& weights, const Tile& starts, const Plan& plan, int first, float share) {
+  void make(const Tile& weights, const Tile& starts, const Plan& plan, int first, GridChoice grid) {
     alignas(kLine) float inverses[kTile];
     for (int lane = 0; lane < kTile; lane += kLanes) {
-      Floats low{}, high{};
+      Floats low = load(weights[0] + lane), high = low;
       for (const auto& column : weights) {
         low = min(low, load(column + lane));
         high = max(high, load(column + lane));
       }
-      const Floats wanted = clamp((high - low) * (share / 15), 0x1p-24f, kLargestHalf);
-      const Floats step = widen_halves(narrow_to_halves(wanted));
+      const Floats step = nearest(clamp((high - low) * (grid.span / 15), 1, 17));
+      const Floats middle = nearest(fma(step, splat(0.5f + grid.shift), (low + high) * 0.5f));
       store(steps + lane, step);
       store(inverses + lane, 1.0f / step);
-      store(zeros + lane, nearest_code(7.5f - (low + high) * 0.5f / step));
+      store(middles + lane, min(max(middle, 8 * step - 128), 127 - 7 * step));  // all fit a byte
       store(costs + lane, Floats{});
     }
     for (int k = 0; k < kBlock; ++k) {
@@ -112,9 +127,9 @@ struct alignas(kLine) Rounding {
       std::memcpy(errors[k], starts[k], sizeof errors[k]);
       add_rows<1>({feedback, 0, 1}, {errors[0], kTile}, {errors[k], 0}, k, kTile);
       for (int lane = 0; lane < kTile; lane += kLanes) {
-        const Floats target = load(errors[k] + lane), zero = load(zeros + lane);
-        const Floats code = nearest_code(fma(target, load(inverses + lane), zero));
-        const Floats value = (code - zero) * load(steps + lane), miss = value - target;
+        const Floats target = load(errors[k] + lane), middle = load(middles + lane);
+        const Floats code = nearest(clamp((target - middle) * load(inverses + lane), -8, 7));
+        const Floats value = fma(code, load(steps + lane), middle), miss = value - target;
         store(errors[k] + lane, value - load(weights[k] + lane));
         store(costs + lane, fma(miss * feedback[k], miss, load(costs + lane)));
       }
@@ -130,7 +145,7 @@ struct alignas(kLine) Rounding {
       };
       for (int k = 0; k < kBlock; ++k) choose(other.errors[k], errors[k]);
       choose(other.steps, steps);
-      choose(other.zeros, zeros);
+      choose(other.middles, middles);
       choose(other.costs, costs);
     }
   }
@@ -138,13 +153,14 @@ struct alignas(kLine) Rounding {
   void write(const Tile& weights, const FeedbackArgs& args, int top, int first) const {
     const int rows = min(kTile, args.rows - top);
     for (int lane = 0; lane < rows; lane += kLanes) {
-      const Floats inverse = 1.0f / load(steps + lane), zero = load(zeros + lane);
+      const Floats inverse = 1.0f / load(steps + lane), middle = load(middles + lane);
       alignas(kLine) uint32_t words[kBlock / 8][kLanes];
       for (int word = 0; word < kBlock / 8; ++word) {
         Words nibbles{};
         for (int k = 8 * word + 7; k >= 8 * word; --k) {
           const Floats value = load(weights[k] + lane) + load(errors[k] + lane);
-          nibbles = nibbles << 4 | Words(round_to_ints(clamp(fma(value, inverse, zero), 0, 15)));
+          nibbles =
+              nibbles << 4 | Words(round_to_ints(clamp((value - middle) * inverse + 8, 0, 15)));
         }
         store(words[word], nibbles);
       }
@@ -153,15 +169,13 @@ struct alignas(kLine) Rounding {
         for (int word = 0; word < kBlock / 8; ++word) {
           store(args.codes[row] + first / 2 + 4 * word, words[word][i]);
         }
-        args.scales[row][first / kBlock] = steps[lane + i];
-        args.zeros[row][first / kBlock] = static_cast<uint8_t>(zeros[lane + i]);
+        args.scales[row][first / kBlock] = static_cast<int8_t>(steps[lane + i]);
+        args.offsets[row][first / kBlock] = static_cast<int8_t>(middles[lane + i]);
       }
     }
   }
 
-  WHIMBREL_INLINE static Floats nearest_code(Floats x) {
-    return to_floats(round_to_ints(clamp(x, 0, 15)));
-  }
+  WHIMBREL_INLINE static Floats nearest(Floats x) { return to_floats(round_to_ints(x)); }
 };
 
 }  // namespace
@@ -237,14 +251,21 @@ void kernel(const FeedbackArgs& args, int task, std::byte* scratch) {
   auto* state = reinterpret_cast<float*>(scratch);
   std::memset(state, 0, size_t{1} * rank * kTile * sizeof(float));
   alignas(kLine) Tile weights, starts;
+  alignas(kLine) float units[kTile];
+  find_units(args, top, weights, units);
+  std::memcpy(args.units + top, units, min(kTile, args.rows - top) * sizeof(float));
   Rounding best, other;
   for (int first = 0; first < args.columns; first += kBlock) {
     read_tile(args, top, first, weights);
+    for (int lane = 0; lane < kTile; lane += kLanes) {
+      const Floats inverse = 1.0f / load(units + lane);
+      for (auto& column : weights) store(column + lane, load(column + lane) * inverse);
+    }
     std::memcpy(starts, weights, sizeof starts);
     const Strided feedback{plan.feedback(first), plan.rows.stride, 1};
     add_product(feedback, {state, kTile}, {starts[0], kTile}, {0, kBlock}, rank, kTile);
     for (int i = 0; i < args.tries; ++i) {
-      (i ? other : best).make(weights, starts, plan, first, args.shares[i]);
+      (i ? other : best).make(weights, starts, plan, first, args.grids[i]);
       if (i) best.keep_best(other);
     }
     best.write(weights, args, top, first);
@@ -312,30 +333,32 @@ Result<float> plan_feedback(Cpu& cpu, const Floats1& diagonal, const Floats2& fa
 
 auto round_with_feedback(Cpu& cpu, const Array<const uint8_t, 2>& source, Element element,
                          const Floats1& column_scales, const Array<float, 2>& plan_rows,
-                         const Floats1& shares) {
+                         const Floats2& grids) {
   require(element != Element::kFloat8, "FP8 weights are not rounded again");
   const int rows = extent(source, 0), columns = checked_columns(extent(plan_rows, 0));
-  const int tries = extent(shares, 0), groups = columns / kRotatedBlock;
-  require(tries > 0, "there is no share to try");
+  const int tries = extent(grids, 0), groups = columns / kRotatedBlock;
+  require(tries > 0, "there is no grid to try");
   Plan plan{{}, checked_rank((extent(plan_rows, 1) - kRotatedBlock) / 2)};
   plan.rows = rows_of(plan_rows, "plan", {columns, plan.width()});
   const auto values = rows_of(source, "a weight", {rows, columns * bytes(element)});
-  const auto codes = new_array<uint8_t>(rows, columns / 2),
-             zeros = new_array<uint8_t>(rows, groups);
-  const auto scales = new_array<float>(rows, groups);
-  const FeedbackArgs args{{reinterpret_cast<const std::byte*>(values.data), values.stride},
-                          element,
-                          contiguous(column_scales, "column_scales", {columns}),
-                          plan,
-                          contiguous(shares, "shares", {tries}),
-                          tries,
-                          rows,
-                          columns,
-                          rows_of(codes),
-                          rows_of(scales),
-                          rows_of(zeros)};
+  const auto codes = new_array<uint8_t>(rows, columns / 2);
+  const auto scales = new_array<int8_t>(rows, groups), offsets = new_array<int8_t>(rows, groups);
+  const auto units = new_array<float>(rows, 1);
+  const FeedbackArgs args{
+      {reinterpret_cast<const std::byte*>(values.data), values.stride},
+      element,
+      contiguous(column_scales, "column_scales", {columns}),
+      plan,
+      reinterpret_cast<const GridChoice*>(contiguous(grids, "grids", {tries, 2})),
+      tries,
+      rows,
+      columns,
+      rows_of(codes),
+      rows_of(scales),
+      rows_of(offsets),
+      units.data()};
   cpu.dispatch(args, divide_up(rows, kFeedbackTile), plan.rank * kFeedbackTile * sizeof(float));
-  return std::tuple(codes, scales, zeros);
+  return std::tuple(codes, scales, offsets, units);
 }
 
 }  // namespace
@@ -345,7 +368,7 @@ void bind_feedback(nb::class_<Cpu>& cpu) {
       .def("orthonormalize", orthonormalize, "vectors"_as_is)
       .def("plan_feedback", plan_feedback, "diagonal"_as_is, "factor"_as_is)
       .def("round_with_feedback", round_with_feedback, "source"_as_is, "element"_a,
-           "column_scales"_as_is, "plan"_as_is, "shares"_as_is);
+           "column_scales"_as_is, "plan"_as_is, "grids"_as_is);
 }
 
 }  // namespace whimbrel

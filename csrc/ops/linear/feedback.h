@@ -57,18 +57,24 @@ struct PlanArgs {
   int columns;
 };
 
-// Multiplies each column by its scale, applies `hadamard`, and rounds. The results are as in
-// `RoundArgs`, with a group for each block. One task for each tile.
+// A grid for a block to try: the share of the block's range that it spans, and the share of a step
+// by which it is moved from that range's middle.
+struct GridChoice {
+  float span, shift;
+};
+
+// Multiplies each column by its scale, applies `hadamard`, and rounds to int4 with
+// `Scales::kIntegers`. One task for each tile.
 struct FeedbackArgs {
   Rows<const std::byte> source;
   Element element;
   const float* column_scales;
   Plan plan;
-  const float* shares;  // of a group's range that its grid may span; it keeps the best
+  const GridChoice* grids;  // of which each block keeps the best
   int tries, rows, columns;
   Rows<uint8_t> codes;
-  Rows<float> scales;
-  Rows<uint8_t> zeros;
+  Rows<int8_t> scales, offsets;
+  float* units;  // the outer scale of each row
 };
 
 #ifndef WHIMBREL_ISA

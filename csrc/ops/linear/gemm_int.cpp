@@ -64,8 +64,16 @@ template <Codes C, int Height>
 
       WHIMBREL_UNROLL
       for (int v = 0; v < kWidth; ++v) {
-        const Floats scales = block(v).scales(lane(v));
         float* out = strip.sums_at(first + v, row);
+        if (C == Codes::kInt4 && m.has_integer_sums()) {
+          const IntegerFactors factors = block(v).integer_factors(lane(v));
+          WHIMBREL_UNROLL
+          for (int r = 0; r < Height; ++r, out += kPanel) {
+            store(out, add_exactly(load(out), sums[v][r].total(), factors, stats[r]));
+          }
+          continue;
+        }
+        const Floats scales = block(v).scales(lane(v));
         WHIMBREL_UNROLL
         for (int r = 0; r < Height; ++r) {
           float* at = out + r * kPanel;

@@ -14,19 +14,35 @@ namespace {
 
 constexpr int kTileRows = 6;
 
+// The forms of a block. Only a long one has two runs of 64 inputs.
+enum class Form { kShort, kLong, kIntegerSums };
+
+Form form_of(const Matrix& m) {
+  return m.has_integer_sums() ? Form::kIntegerSums : m.block > kLine ? Form::kLong : Form::kShort;
+}
+
 // One block of a pair of vectors. It is followed by their nibbles, `[step][2]`.
 struct Pair {
-  Floats scales[2], offsets[2];
+  union {
+    struct {
+      Floats scales[2], offsets[2];
+    } floats;
+    IntegerFactors integers[2];
+  };
   Words zeros[2];  // less the middle that the sums start from, in the low half of each lane
 
   static int bytes(int block) { return sizeof(Pair) + block / 4 * 2 * sizeof(Words); }
 
-  // Reads the scales and zeros, but not the offsets.
+  // Reads all but float offsets.
   template <int Width>
-  WHIMBREL_INLINE void read(const Block& block, int lane) {
+  WHIMBREL_INLINE void read(const Block& block, int lane, Form form) {
     WHIMBREL_UNROLL
     for (int v = 0; v < Width; ++v) {
-      scales[v] = block.scales(lane + v * kLanes);
+      if (form == Form::kIntegerSums) {
+        integers[v] = block.integer_factors(lane + v * kLanes);
+        continue;
+      }
+      floats.scales[v] = block.scales(lane + v * kLanes);
       zeros[v] = Words(block.zeros(lane + v * kLanes) - (Width == 2 ? 8 : 8 + 16 * 8)) & 0xffff;
     }
   }
@@ -46,9 +62,9 @@ void expand(const Strip& strip, Span blocks) {
     for (int index = blocks.begin; index < blocks.end; ++index) {
       const Block block(m, strip.panel(first / kPanelVectors), index);
       auto& pair = *reinterpret_cast<Pair*>(out);
-      pair.read<kWidth>(block, lane);
-      for (int v = 0; m.has_offsets && v < kWidth; ++v) {
-        pair.offsets[v] = block.offsets(lane + v * kLanes);
+      pair.read<kWidth>(block, lane, form_of(m));
+      for (int v = 0; m.has_offsets && !m.has_integer_sums() && v < kWidth; ++v) {
+        pair.floats.offsets[v] = block.offsets(lane + v * kLanes);
       }
       out += sizeof(Pair);
       const std::byte* unit = block.codes();
@@ -124,10 +140,11 @@ struct Inputs {
   int size;
 };
 
-template <int Width, bool TwoRuns, int Height>
+template <int Width, Form F, int Height>
 WHIMBREL_INLINE void add_block(auto nibbles, const Inputs& x, const Pair& pair, float* out) {
+  constexpr bool kTwoRuns = F == Form::kLong;
   Totals early[Height];
-  if constexpr (TwoRuns) {
+  if constexpr (kTwoRuns) {
     add_run<Width, Height>(nibbles, x.first, kLine, x.stats, 0,
                            [&](int r, Totals totals) { early[r] = totals; });
   }
@@ -135,14 +152,18 @@ WHIMBREL_INLINE void add_block(auto nibbles, const Inputs& x, const Pair& pair, 
     const BlockStats own = x.stats[r];
     WHIMBREL_UNROLL
     for (int v = 0; v < Width; ++v) {
-      Ints sum = totals.of[v] + dot_shorts(pair.zeros[v], Words(splat(own.minus_sum)));
-      if constexpr (TwoRuns) sum += early[r].of[v];
       float* place = out + r * kPanel + v * kLanes;
-      store(place, add_scaled(load(place), sum, pair.scales[v], own));
+      if constexpr (F == Form::kIntegerSums) {  // whose zero is the middle
+        store(place, add_exactly(load(place), totals.of[v], pair.integers[v], own));
+      } else {
+        Ints sum = totals.of[v] + dot_shorts(pair.zeros[v], Words(splat(own.minus_sum)));
+        if constexpr (kTwoRuns) sum += early[r].of[v];
+        store(place, add_scaled(load(place), sum, pair.floats.scales[v], own));
+      }
     }
   };
-  add_run<Width, Height>(nibbles, TwoRuns ? x.second : x.first, TwoRuns ? kLine : x.size, x.stats,
-                         TwoRuns, scale_and_add);
+  add_run<Width, Height>(nibbles, kTwoRuns ? x.second : x.first, kTwoRuns ? kLine : x.size, x.stats,
+                         kTwoRuns, scale_and_add);
 }
 
 WHIMBREL_INLINE Inputs inputs_at(const Prepared& x, int row, int index, int size) {
@@ -150,26 +171,26 @@ WHIMBREL_INLINE Inputs inputs_at(const Prepared& x, int row, int index, int size
   return {first, first + (size > kLine ? x.capacity * kLine : 0), x.stats_at(row, index), size};
 }
 
-template <int Width, bool TwoRuns, int Height>
+template <int Width, Form F, int Height>
 [[gnu::noinline]] void expanded_tile(const Strip& strip, Span blocks, int row) {
   const Prepared x = strip.x;  // copies, which the stores below cannot alias
   const int size = strip.matrix.block, vectors = strip.panels * kPanelVectors;
-  const bool has_offsets = strip.matrix.has_offsets;
+  const bool has_offsets = F != Form::kIntegerSums && strip.matrix.has_offsets;
   const std::byte* at = strip.expanded;
   for (int first = 0; first < vectors; first += Width) {
     float* out = strip.sums_at(first, row);
     for (int index = blocks.begin; index < blocks.end; ++index, at += Pair::bytes(size)) {
       const Pair& pair = *reinterpret_cast<const Pair*>(at);
       const Inputs inputs = inputs_at(x, row, index, size);
-      add_block<Width, TwoRuns, Height>(ExpandedNibbles{at + sizeof(Pair)}, inputs, pair, out);
+      add_block<Width, F, Height>(ExpandedNibbles{at + sizeof(Pair)}, inputs, pair, out);
       for (int v = 0; has_offsets && v < Width; ++v) {
-        add_offsets(out + v * kLanes, pair.offsets[v], inputs.stats, Height);
+        add_offsets(out + v * kLanes, pair.floats.offsets[v], inputs.stats, Height);
       }
     }
   }
 }
 
-template <bool TwoRuns, int Height>
+template <Form F, int Height>
 [[gnu::noinline]] void packed_tile(const Strip& shared, Span blocks, int ahead, int row) {
   const Matrix m = shared.matrix;  // copies, which the stores below cannot alias
   const Strip strip = shared;
@@ -182,9 +203,9 @@ template <bool TwoRuns, int Height>
       prefetch_stream(block.data, distance);
       if (m.outer_bytes) prefetch_stream(block.data, distance - kLine);
       Pair pair;
-      pair.read<2>(block, 0);
-      add_block<2, TwoRuns, Height>(PackedNibbles{block.codes(), distance}, inputs, pair, out);
-      for (int v = 0; m.has_offsets && v < 2; ++v) {
+      pair.read<2>(block, 0, F);
+      add_block<2, F, Height>(PackedNibbles{block.codes(), distance}, inputs, pair, out);
+      for (int v = 0; F != Form::kIntegerSums && m.has_offsets && v < 2; ++v) {
         add_offsets(out + v * kLanes, block.offsets(v * kLanes), inputs.stats, Height);
       }
       block.data += m.panel_bytes;
@@ -193,12 +214,16 @@ template <bool TwoRuns, int Height>
   }
 }
 
+void with_form(const Matrix& m, auto body) {
+  with_one_of<Form::kShort, Form::kLong, Form::kIntegerSums>(form_of(m), body);
+}
+
 }  // namespace
 
 void multiply_nibbles(const Strip& strip) {
-  with_one_of<false, true>(strip.matrix.block > kLine, [&](auto two_runs) {
+  with_form(strip.matrix, [&](auto form) {
     sweep<kTileRows - 1>(strip, [&](Span blocks, int ahead, int row, auto rows) {
-      packed_tile<decltype(two_runs)::value, rows>(strip, blocks, ahead, row);
+      packed_tile<decltype(form)::value, rows>(strip, blocks, ahead, row);
     });
   });
 }
@@ -209,10 +234,9 @@ void multiply_expanded_integers(const Strip& strip) {
   for_chunks(m.blocks, kChunkBytes / (pairs * Pair::bytes(m.block)), [&](Span blocks) {
     with_integer_codes(m.codes, [&](auto codes) { expand<codes>(strip, blocks); });
     with_one_of<2, 1>(width_of(m.codes), [&](auto width) {
-      with_one_of<false, true>(m.block > kLine, [&](auto two_runs) {
+      with_form(m, [&](auto form) {
         for_fetching_tiles<kTileRows>(strip, blocks, [&](int row, auto rows) {
-          expanded_tile<decltype(width)::value, decltype(two_runs)::value, rows>(strip, blocks,
-                                                                                 row);
+          expanded_tile<decltype(width)::value, decltype(form)::value, rows>(strip, blocks, row);
         });
       });
     });

@@ -45,6 +45,14 @@ template <Codes C, int Height>
       x += kSteps * 4 + (input % kLine ? 0 : (capacity - 1) * kLine);
     } while (input & (m.block - 1));
 
+    if (C == Codes::kInt4 && m.has_integer_sums()) {
+      const IntegerFactors factors = block.integer_factors(0);
+      WHIMBREL_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        results[r] = add_exactly(results[r], sums[r].total(), factors, stats[r]);
+      }
+      continue;
+    }
     const Floats scales = block.scales(0);
     WHIMBREL_UNROLL
     for (int r = 0; r < Height; ++r) {

@@ -62,6 +62,13 @@ WHIMBREL_INLINE Floats add_scaled(Floats sums, Ints total, Floats scales, const 
   return fma(to_floats(total), scales * stats.scale, sums);
 }
 
+// The same two steps with integer factors. The bits of `sums` and of the result are then integers.
+WHIMBREL_INLINE Floats add_exactly(Floats sums, Ints total, const IntegerFactors& factors,
+                                   const BlockStats& stats) {
+  const auto shift = Words(dot_shorts(factors.offsets, Words(splat(stats.minus_sum))));
+  return cast_bits<Floats>(cast_bits<Words>(sums) - shift + Words(total) * factors.scales);
+}
+
 WHIMBREL_INLINE Floats add_offset(Floats sums, Floats offsets, const BlockStats& stats) {
   return fma(offsets, splat(stats.scaled_sum), sums);
 }

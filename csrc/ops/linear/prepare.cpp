@@ -6,12 +6,22 @@
 namespace whimbrel::WHIMBREL_ISA {
 namespace {
 
+// The largest magnitude in so many `blocks`, but at least a tiny one.
 template <int Size>
-WHIMBREL_INLINE void quantize_block(const float* x, const Prepared& out, int row, int index) {
+WHIMBREL_INLINE float limit_of(const float* x, int blocks) {
   Floats largest = splat(1e-7f);
-  WHIMBREL_UNROLL
-  for (int i = 0; i < Size; i += kLanes) largest = larger(largest, abs(load(x + i)));
-  const float limit = reduce(largest, larger)[0], factor = 127.0f / limit, scale = limit / 127.0f;
+  for (; blocks; --blocks, x += Size) {
+    WHIMBREL_UNROLL
+    for (int i = 0; i < Size; i += kLanes) largest = larger(largest, abs(load(x + i)));
+  }
+  return reduce(largest, larger)[0];
+}
+
+// Returns the sum of the block's codes.
+template <int Size>
+WHIMBREL_INLINE int quantize_block(const float* x, float limit, const Prepared& out, int row,
+                                   int index) {
+  const float factor = 127.0f / limit, scale = limit / 127.0f;
   Words sums[2] = {};  // unsigned, so that the garbage from a NaN cannot overflow
   WHIMBREL_UNROLL
   for (int i = 0; i < Size; i += kLanes) {
@@ -28,13 +38,26 @@ WHIMBREL_INLINE void quantize_block(const float* x, const Prepared& out, int row
   }
 #endif
   *out.stats_at(row, index) = stats;
+  return sum;
+}
+
+void quantize_row(const float* x, int blocks, const Prepared& shared, int row) {
+  const Prepared out = shared;  // a copy, which the stores cannot alias
+  const float limit = limit_of<kLine>(x, blocks);
+  [[maybe_unused]] uint32_t sum = 0;
+  for (int i = 0; i < blocks; ++i) sum += quantize_block<kLine>(x + i * kLine, limit, out, row, i);
+#ifdef WHIMBREL_VNNI
+  out.stats_at(row, 0)->starts[0] = -128 * sum;
+#endif
 }
 
 template <int Size>
 void prepare_row(const float* x, int blocks, const Prepared& shared, int row) {
   const Prepared out = shared;  // a copy, which the stores cannot alias
   if (out.arithmetic == Arithmetic::kInt8) {
-    for (int i = 0; i < blocks; ++i) quantize_block<Size>(x + i * Size, out, row, i);
+    for (int i = 0; i < blocks; ++i, x += Size) {
+      quantize_block<Size>(x, limit_of<Size>(x, 1), out, row, i);
+    }
   } else if (out.arithmetic == Arithmetic::kBFloat16) {
     for (int i = 0; i < blocks * Size; i += kLanes) {
       store(out.at(row, i * 2), narrow(load(x + i), BFloat{}));
@@ -75,6 +98,10 @@ void kernel(const PrepareArgs& args, int task, std::byte* scratch) {
       }
       for (int i = args.columns; i < padded; ++i) copy[i] = 0;
       x = copy;
+    }
+    if (args.one_scale && args.prepared.arithmetic == Arithmetic::kInt8) {
+      quantize_row(x, blocks, args.prepared, row);
+      continue;
     }
     with_one_of<64, 128, 32, 16>(
         args.block, [&](auto size) { prepare_row<size>(x, blocks, args.prepared, row); });

@@ -21,7 +21,7 @@ struct Strip {
   int panels;
   Prepared x;  // from the segment's first row
   int rows;
-  float* sums;  // [panel][row][16], zero to begin with
+  float* sums;  // [panel][row][16], zero to begin with; int32 if the matrix has integer sums
   ptrdiff_t sums_stride;
   std::byte* expanded;
   Rows<float> out;          // where the results will go
@@ -122,6 +122,7 @@ constexpr bool has_tall_tiles(Codes codes) {
 void multiply_integers(const Strip& strip);           // with AVX-512, only for `has_tall_tiles`
 void multiply_panels(const Strip& strip);             // integers on AVX-512
 void multiply_expanded_integers(const Strip& strip);  // x86 only
+void multiply_bytes(const Strip& strip);              // `Scales::kIntegers` on VNNI and AMX
 void multiply_nibbles(const Strip& strip);            // int4 on AVX2 without VNNI only
 void multiply_floats(const Strip& strip);
 void multiply_expanded_floats(const Strip& strip);

@@ -18,7 +18,8 @@ struct Placement {
 
 Placement place(const Matrix& m, Field field) {
   const int factor = bytes(m.scales), span = 1 << m.outer_shift;
-  const int outer = m.outer_bytes / kPanel / (1 + m.has_offsets);
+  const bool has_outer_offsets = m.has_offsets && !m.has_integer_sums();
+  const int outer = m.outer_bytes / kPanel / (1 + has_outer_offsets);
   const int outers = divide_up(m.blocks, span);
   switch (field) {
     case Field::kScales:
@@ -30,7 +31,7 @@ Placement place(const Matrix& m, Field field) {
     case Field::kOuterScales:
       return {outer, outers, span, -m.outer_bytes};
     case Field::kOuterOffsets:
-      return {m.has_offsets * outer, outers, span, -m.outer_bytes / 2};
+      return {has_outer_offsets * outer, outers, span, -m.outer_bytes / 2};
     default:
       return {m.has_bias * 4, 1, 1, static_cast<ptrdiff_t>(m.bias_at) - m.block_at(0)};
   }
@@ -211,6 +212,10 @@ OwnedMatrix new_matrix(Cpu& cpu, int experts, int rows, int columns, Codes codes
   require((scales == Scales::kNone) == (codes < Codes::kFloat8 || is_lattice),
           "codes and scales do not match");
   require(scales != Scales::kFloat8 || !has_offsets, "FP8 scales take no offsets");
+  // With more columns, a sum could pass 32 bits.
+  require(scales != Scales::kIntegers || (codes == Codes::kInt4 && block == kLine && zero == 8 &&
+                                          !has_zeros && has_offsets && columns <= 1 << 17),
+          "unsupported shape for integer scales");
   require(!is_lattice || (block <= 32 && columns % kSuperGroup == 0 && !has_zeros && !has_offsets),
           "unsupported shape of lattice");
   require(source_bits(codes) != 4 || columns % 2 == 0,
@@ -340,7 +345,7 @@ Matrix::Matrix(const Format& format, int experts, int rows, int columns)
   outer_shift = std::countr_zero(static_cast<unsigned>(kSuperGroup / block));
   const bool two_level = scales == Scales::kTwoLevel || scales == Scales::kNibbles;
   outer_bytes = two_level * (1 + has_offsets) * kPanel * 2;
-  if (scales == Scales::kFloat8) outer_shift = 24, outer_bytes = kLine;  // one for all blocks
+  if (scales >= Scales::kFloat8) outer_shift = 24, outer_bytes = kLine;  // one for all blocks
   if (codes == Codes::kLattice) block_bytes = lattice.lines(block) * kLine >> outer_shift;
   bias_at = block_at(blocks - 1) + block_bytes;
   panel_bytes = bias_at + has_bias * kPanel * sizeof(float);
@@ -371,7 +376,8 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
       .value("two_level", Scales::kTwoLevel)
       .value("nibbles", Scales::kNibbles)
       .value("exponent", Scales::kExponent)
-      .value("float8", Scales::kFloat8);
+      .value("float8", Scales::kFloat8)
+      .value("integers", Scales::kIntegers);
   nb::enum_<Field>(module, "Field")
       .value("codes", Field::kCodes)
       .value("scales", Field::kScales)

@@ -2,7 +2,7 @@
 //
 // A *panel* is 16 output channels. It is one contiguous stream of *blocks* along the inputs:
 //
-//   [outer scale] [outer offset]  every 256 inputs for two-level formats; once for FP8 scales
+//   [outer scale] [outer offset]  every 256 inputs for two-level formats, or once
 //   [scale] [offset] [zero]       16 of each, as far as the format has them
 //   [codes]                       lines of 64 bytes, in which each channel owns a 32-bit lane
 //
@@ -56,6 +56,9 @@ enum class Scales {
   kNibbles,   // the same with four unsigned bits; the offset has the byte's high four
   kExponent,
   kFloat8,  // times an outer float32
+  // An int8 scale and offset that make each int4 code a signed byte, times an outer float32. Inputs
+  // then have one scale for each row, so that a whole row's sum is an exact integer.
+  kIntegers,
 };
 
 constexpr bool is_integer(Codes codes) { return codes >= Codes::kInt2; }
@@ -66,7 +69,7 @@ constexpr int bits(Codes codes) {
 }
 
 constexpr int bytes(Scales scales) {
-  constexpr int kBytes[] = {0, 4, 2, 1, 1, 1, 1};
+  constexpr int kBytes[] = {0, 4, 2, 1, 1, 1, 1, 1};
   return kBytes[static_cast<int>(scales)];
 }
 
@@ -100,6 +103,8 @@ struct Format {
   bool gated;  // panels of gate rows and of up rows alternate
   uint8_t levels[16] = {};
   Lattice lattice = {};
+
+  bool has_integer_sums() const { return scales == Scales::kIntegers; }
 };
 
 // One matrix, or a stack of them for experts. Padding channels and inputs are zero.

@@ -14,7 +14,7 @@ from whimbrel.core.errors import CheckpointError
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.shelf import Shelf
 from whimbrel.ops.tensor import Array, Tensor, on_host
-from whimbrel.ops.weights import Dense, GroupedInt, Packed, Weight
+from whimbrel.ops.weights import Dense, GroupedInt, Packed, RowLevel, Weight
 
 ROTATED_BLOCK = 64
 """The columns of a calibrated matrix that are rotated together, and share a grid."""
@@ -27,6 +27,11 @@ Advance = Callable[[float], object]
 
 Inputs = Callable[[int], tuple[Array, Array]]
 """Gives one matrix of a stack its inputs `[tokens, columns]`, and their importance `[tokens]`."""
+
+
+def calibrated_weight(codes: Array, scales: Array, offsets: Array, units: Array) -> GroupedInt:
+    """A weight of int8 `scales` and `offsets` `[rows, blocks]`, in float32 `units` `[rows, 1]`."""
+    return GroupedInt(codes, 4, ROTATED_BLOCK, RowLevel(scales, units), 8, RowLevel(offsets, units))
 
 
 class Rounder(Protocol):

@@ -92,6 +92,14 @@ class TwoLevel:
 
 
 @dataclass(frozen=True)
+class RowLevel(TwoLevel):
+    """The factors of calibrated int4, whose scales and offsets share one float32 for each row.
+
+    `(code − 8) · scale + offset` is a signed byte before that is applied.
+    """
+
+
+@dataclass(frozen=True)
 class GroupedInt(_Sourced):
     """An integer weight, with a zero point, a scale and an offset for each group of columns.
 
@@ -279,7 +287,7 @@ def take_rows(weight: Weight, rows: slice | Array) -> Weight:
 
     def cut(part: Array | TwoLevel) -> Any:
         if isinstance(part, TwoLevel):
-            return TwoLevel(part.inner[rows], part.outer[rows])
+            return replace(part, inner=part.inner[rows], outer=part.outer[rows])
         return part[rows]
 
     by_row = {

@@ -7,6 +7,7 @@ from whimbrel.backends.cpu import CpuBackend
 from whimbrel.backends.reference.rounding import quantize
 from whimbrel.core.errors import CheckpointError
 from whimbrel.ops.activation import SILU
+from whimbrel.ops.deferred import calibrated_weight
 from whimbrel.ops.tensor import BFLOAT16
 from whimbrel.ops.weights import Dense, GroupedInt, pack_nibbles
 
@@ -32,7 +33,7 @@ def test_every_format_matches_the_reference_at_any_row_count(isa, rng, name, exa
         assert_same_bits(cpu.linear.linear(x[:rows], weight), whole[:rows])
 
 
-@pytest.mark.parametrize("name", ["int4-64", "bfloat16"])
+@pytest.mark.parametrize("name", ["int4-64", "int4-calibrated", "bfloat16"])
 def test_bits_depend_on_neither_tile_nor_segment_nor_threads(isa, rng, name):
     part, x = random_weight(name, rng, 290, 192), activations(rng, 259, 192)
     alone, crowd = CpuBackend("bfloat16", 1, isa), CpuBackend("bfloat16", 3, isa)
@@ -65,6 +66,21 @@ def test_integer_sums_are_exact_even_at_the_extremes(isa, rng, bits, symmetric):
         )
 
 
+def test_a_calibrated_row_sums_exactly_even_at_the_extremes(isa, rng):
+    codes = rng.integers(0, 16, (40, 1024), np.uint8)
+    scales, offsets = rng.integers(0, 16, (40, 16)), rng.integers(-8, 8, (40, 16))
+    codes[0], codes[1], scales[:3], offsets[:3] = 15, 0, 17, 8  # weights of 127 and −128
+    x = rng.integers(-127, 128, (40, 1024))
+    x[:, 500], x[0], x[1] = 127, 127, -127  # every row's scale is 1
+    factors = scales.astype(np.int8), offsets.astype(np.int8), np.ones((40, 1), np.float32)
+    cpu = CpuBackend("bfloat16", 2, isa)
+    weight = cpu.linear.pack([calibrated_weight(pack_nibbles(codes), *factors)])
+    values = (codes.astype(int) - 8) * scales.repeat(64, axis=1) + offsets.repeat(64, axis=1)
+    for rows in (2, 20, 40):
+        actual = cpu.linear.linear(x[:rows].astype(np.float32), weight)
+        np.testing.assert_array_equal(actual, x[:rows] @ values.T)
+
+
 def test_worked_example(isa):
     codes, scale = (
         pack_nibbles(np.array([[9, 6, 15, 0]], np.uint8)),
@@ -77,7 +93,9 @@ def test_worked_example(isa):
         np.testing.assert_allclose(y, [[expected], [0]], rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["int4-64", "bfloat16", "nvfp4", "lattice-4-signed"])
+@pytest.mark.parametrize(
+    "name", ["int4-64", "int4-calibrated", "bfloat16", "nvfp4", "lattice-4-signed"]
+)
 @pytest.mark.parametrize("rows", [2, 21, 35])
 def test_gated(isa, rng, name, rows):
     cpu, reference = backends(isa)
@@ -141,11 +159,12 @@ def test_bad_arguments_raise(rng):
         cpu.linear.pack([random_weight("int4-64", rng, 16, columns) for columns in (64, 128)])
 
 
+@pytest.mark.parametrize("name", ["int4-64", "int4-calibrated"])
 @pytest.mark.parametrize("column", [0, 127])
-def test_a_nan_is_never_swallowed(isa, rng, column):
+def test_a_nan_is_never_swallowed(isa, rng, name, column):
     cpu, x = CpuBackend("bfloat16", 1, isa), activations(rng, 2, 128)
     x[0, column] = np.nan
-    y = cpu.linear.linear(x, cpu.linear.pack([random_weight("int4-64", rng, 16, 128)]))
+    y = cpu.linear.linear(x, cpu.linear.pack([random_weight(name, rng, 16, 128)]))
     assert np.isnan(y[0]).all()
     assert np.isfinite(y[1]).all()
     with pytest.raises(CheckpointError, match="infinite or NaN"):

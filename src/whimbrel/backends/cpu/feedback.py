@@ -14,13 +14,14 @@ import numpy as np
 
 from whimbrel import _native
 from whimbrel.core.errors import CheckpointError
-from whimbrel.ops.deferred import ROTATED_BLOCK
+from whimbrel.ops.deferred import calibrated_weight
 from whimbrel.ops.tensor import BFLOAT16, Array
 from whimbrel.ops.weights import GroupedInt
 
 _RANK = 64  # of the inputs' correlations that are kept
 _ITERATIONS = 2  # of the search for the inputs' strongest directions
-_SHARES = np.array([1, 0.94, 0.88], np.float32)  # of a group's range, for its grid to span
+# The share of a group's range that each grid spans, and of a step by which it is moved.
+_GRIDS = np.array([[1, 0], [0.94, 0.25], [0.94, -0.25], [0.88, 0]], np.float32)
 _TRUST = 0.75  # in the sample's correlations, of which some are chance
 _FLOOR = 0.003  # under each column's mean square, over the mean of all
 _WEIGHT_ROWS = 256  # of each part, from which the sizes of its columns are estimated
@@ -57,14 +58,14 @@ class Rounder:
     def __call__(self, part: Array) -> GroupedInt:
         source, element = np.ascontiguousarray(part), _native.Element[part.dtype.name]
         try:
-            codes, scales, zeros = self._cpu.round_with_feedback(
-                source.view(np.uint8), element, self._column_scales, self._plan, _SHARES
+            codes, scales, offsets, units = self._cpu.round_with_feedback(
+                source.view(np.uint8), element, self._column_scales, self._plan, _GRIDS
             )
         except ValueError as error:
             raise CheckpointError(
                 f"cannot round a matrix of {part.shape} to int4: {error}"
             ) from error
-        return GroupedInt(codes, 4, ROTATED_BLOCK, scales.astype(np.float16), zeros)
+        return calibrated_weight(codes, scales, offsets, units)
 
     def _strongest_directions(self, x: Array, weights: Array, power: Array) -> Array:
         """Find `U` `[columns, rank]`, such that `U·Uᵀ` has most of the inputs' correlations."""

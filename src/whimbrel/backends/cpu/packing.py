@@ -1,6 +1,6 @@
 """Packs weights into the layout that `csrc/ops/linear/weights.h` describes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from whimbrel.ops.weights import (
     Lattice,
     Mxfp4,
     Nvfp4,
+    RowLevel,
     TwoLevel,
     Weight,
     is_group_size,
@@ -95,11 +96,11 @@ class Packer:
         return matrix
 
     def allocate_rounded(
-        self, count: int, parts: Sequence[Weight], gated: bool, scheme: Quantization
+        self, count: int, parts: Sequence[Weight], gated: bool, round: Callable[[Dense], Weight]
     ) -> _native.Matrix:
-        """Return what `pack` would for `count` matrices of floats like `parts`, but with zeros."""
+        """Allocate `count` matrices like `parts`, of zeros, in the format that `round` gives."""
         rows, columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
-        one_row = _describe(self.quantize(Dense(np.zeros((1, columns), np.float32)), scheme))
+        one_row = _describe(round(Dense(np.zeros((1, columns), np.float32))))
         has_bias = any(part.bias is not None for part in parts)
         return self._allocate(one_row, (count, rows, columns), has_bias, gated)
 
@@ -245,6 +246,9 @@ def _describe_integers(weight: GroupedInt) -> _Part:
         elif factors is not None:
             part.scales = Scales.float16 if fits_float16 else Scales.float32
             part.fields[inner] = _per_block(weight, factors.astype(part.scales.name, copy=False))
+    if isinstance(weight.scales, RowLevel):
+        part.scales = Scales.integers
+        del part.fields[Field.outer_offsets]
     if weight.bits == 2 and Field.outer_offsets in part.fields:
         part.scales = Scales.nibbles
         offsets = part.fields.pop(Field.offsets).view(np.uint8)

@@ -26,7 +26,7 @@ from whimbrel.ops.deferred import (
     with_first,
 )
 from whimbrel.ops.tensor import Array
-from whimbrel.ops.weights import Dense, Weight
+from whimbrel.ops.weights import Dense, TwoLevel, Weight
 
 
 def open_rounding(gpu: Gpu, dtype: torch.dtype, host: Backend | None) -> DeferredRounding:
@@ -80,7 +80,9 @@ class _Unrounded(Unrounded):
         headroom = _headroom(blocks)
         for row, part in parts.items():
             rounded = rounder(part)
-            rounded = replace(rounded, scales=rounded.scales * headroom)
+            assert isinstance(rounded.scales, TwoLevel) and isinstance(rounded.offsets, TwoLevel)
+            scales, offsets = (it.expand() * headroom for it in (rounded.scales, rounded.offsets))
+            rounded = replace(rounded, scales=scales, offsets=offsets)
             self.packer.overwrite(self.matrix, expert, row, rounded)
         scales = (blocks / headroom[:, None]).reshape(-1)
         # This copy waits for those of the codes, which the next kernel may read before it waits.

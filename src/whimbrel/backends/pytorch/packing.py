@@ -19,7 +19,6 @@ from whimbrel.ops.tensor import Array
 from whimbrel.ops.weights import (
     MXFP4_GROUP,
     NVFP4_GROUP,
-    SUPER_GROUP,
     BlockFp8,
     Dense,
     GroupedInt,
@@ -78,7 +77,9 @@ class Matrix:
             inner = encodings.per_column(parts[name], self.group, self.columns)
             if (outer := parts.get(f"outer_{name}")) is None:
                 return inner
-            return inner * encodings.per_column(outer, SUPER_GROUP, self.columns)
+            return inner * encodings.per_column(
+                outer, self.columns // outer.shape[-1], self.columns
+            )
 
         codes = parts["codes"]
         if self.format == "dense":

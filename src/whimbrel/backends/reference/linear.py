@@ -20,8 +20,11 @@ from whimbrel.ops.weights import (
     Lattice,
     Mxfp4,
     Nvfp4,
+    RowLevel,
     Weight,
 )
+
+_LARGEST_BLOCK = 128  # of the activations that share a scale, however large the weight's groups
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,9 @@ class ReferenceLinear(LinearOps):
         parts = [self._convert(part, quantization) for part in parts]
         first, group, order = parts[0], None, None
         if isinstance(first, GroupedInt):
-            group, order = first.group_size, first.input_order
+            group, order = min(first.group_size, _LARGEST_BLOCK), first.input_order
+            if isinstance(first.scales, RowLevel):
+                group = first.shape[1]
         elif isinstance(first, Lattice):
             group = first.group_size
         elif isinstance(first, Mxfp4):

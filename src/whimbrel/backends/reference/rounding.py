@@ -6,9 +6,6 @@ from whimbrel.core.settings import Quantization
 from whimbrel.ops.tensor import FLOAT8, FLOAT8_MAX, Array
 from whimbrel.ops.weights import BlockFp8, Dense, GroupedInt, load_time_group, pack_nibbles
 
-LARGEST_BLOCK = 128
-"""Activations get one scale per weight group, but never for more inputs than this."""
-
 _HALF = np.finfo(np.float16)
 
 
@@ -42,9 +39,9 @@ def to_float8(values: Array) -> Array:
     return rounded
 
 
-def round_activations(x: Array, group_size: int) -> Array:
+def round_activations(x: Array, block: int) -> Array:
     """Round `x` to int8 and back, with each block's largest magnitude as 127."""
-    blocks = in_blocks(x, min(group_size, LARGEST_BLOCK))
+    blocks = in_blocks(x, block)
     largest = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-7))
     rounded: Array = np.rint(blocks * (127 / largest)).astype(np.float64) * (largest / 127)
     return rounded.reshape(len(x), blocks.shape[1] * blocks.shape[2])[:, : x.shape[1]]
