@@ -1,6 +1,6 @@
 """What calibrated int4 costs in launch time, memory and speed, beside plain rounding.
 
-    python benchmarks/cpu_calibration.py 1.7b [--rounds 5]
+    python benchmarks/cpu_calibration.py 1.7b [--rounds 5] [--awq FOLDER]
 
 Plain rounding runs without the weight cache. The cache is an empty folder at the start. Linux only.
 """
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from cpu import MODELS
 
 from whimbrel import LLM
+from whimbrel.bench.limits import speed_limits
 from whimbrel.bench.model import Timer
 from whimbrel.checkpoint.hub import locate
 
@@ -63,16 +64,30 @@ def report_speed(folder: str, rounds: int) -> None:
             print(f"{name}: {ours:.1f} tokens/s, {ours / theirs:.3f} of plain")
 
 
+def report_awq(folder: str, awq: str, rounds: int) -> None:
+    flags = {"device": "cpu", "max_total_tokens": 2048}
+    with LLM(folder, **flags, quantization="int4") as calibrated, LLM(awq, **flags) as stored:
+        rates = []
+        for llm in (calibrated, stored) * rounds:
+            nbytes = sum(product.nbytes for product in speed_limits(llm).products)
+            rates.append(nbytes * Timer(llm).decode(1, 32, 64))
+    ours, theirs = max(rates[::2]), max(rates[1::2])
+    print(f"AWQ's decode reads {theirs / 1e9:.1f} GB/s, {theirs / ours:.3f} of int4's")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", choices=list(MODELS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--awq", help="the model as an AWQ folder, to compare its decode")
     options = parser.parse_args()
     folder = str(locate(MODELS[options.model]))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["WHIMBREL_WEIGHT_CACHE"] = cache
         report_launches(folder)
         report_speed(folder, options.rounds)
+        if options.awq:
+            report_awq(folder, options.awq, options.rounds)
 
 
 if __name__ == "__main__":
