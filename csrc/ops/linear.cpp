@@ -41,7 +41,9 @@ Routine choose(const GemmArgs& args, int rows) {
     return {multiply_floats, panels};
   }
 #ifdef WHIMBREL_VNNI
-  if (m.has_integer_sums() && rows > kPackedRows) return {multiply_bytes, kStripPanels};
+  if (m.has_integer_sums() && rows > min(kPackedRows, 2 * kOneTile)) {
+    return {multiply_bytes, kStripPanels};
+  }
   const bool fits_a_byte = m.codes != Codes::kInt8 || (!m.has_zeros && m.zero == 128);
   if (fits_a_byte && rows > kPackedRows) {
     return {multiply_expanded_integers, kStripPanels};

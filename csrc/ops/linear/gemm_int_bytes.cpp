@@ -23,12 +23,13 @@ constexpr int line_of(int panel, int step) { return step * kStripPanels + panel;
 #endif
 static_assert(kChunkBlocks * kBlockBytes <= kExpandedBytes);
 
-void expand(const Strip& strip, Span blocks) {
+void expand(const Strip& strip, Span blocks, Fetcher& fetcher) {
   constexpr Codes kCodes = Codes::kInt4;
   const Matrix m = strip.matrix;
   const int vectors = strip.panels * kPanelVectors;
   std::byte* out = strip.expanded;
   for (int index = blocks.begin; index < blocks.end; ++index, out += kBlockBytes) {
+    fetcher.fetch_weights();
     for (int vector = 0; vector < vectors; ++vector) {
       const int panel = vector / kPanelVectors, lane = Strip::lane_of(vector);
       const Block block(m, strip.panel(panel), index);
@@ -52,7 +53,8 @@ void expand(const Strip& strip, Span blocks) {
 constexpr int kTileVectors = kRegisters == 32 ? 4 : 2, kTileRows = 6;
 
 template <int Height>
-[[gnu::noinline, gnu::flatten]] void tile(const Strip& strip, Span blocks, int row, int first) {
+[[gnu::noinline, gnu::flatten]] void tile(const Strip& strip, Span blocks, int row, int first,
+                                          Fetcher& fetcher) {
   const auto for_cells = [](auto body) __attribute__((always_inline)) {
     WHIMBREL_UNROLL
     for (int r = 0; r < Height; ++r) {
@@ -74,6 +76,7 @@ template <int Height>
   const std::byte* codes = strip.expanded + first * sizeof(Words);
   for (int index = blocks.begin; index < blocks.end; ++index) {
     const std::byte* inputs = x.at(row, size_t{1} * index * kLine);
+    fetcher.fetch_weights();
     WHIMBREL_UNROLL
     for (int r = 0; r < Height; ++r) prefetch(inputs, (Height + r) * kLine);  // the next tile's
     WHIMBREL_UNROLL
@@ -90,10 +93,11 @@ template <int Height>
 struct Multiplier {
   const Strip& strip;
 
-  void run(Span blocks) const {
-    for_fetching_tiles<kTileRows>(strip, blocks, [&](int row, auto rows) {
+  void run(Span blocks, Fetcher& fetcher) const {
+    for_row_tiles<kTileRows>(strip.rows, [&](int row, auto rows) {
+      fetcher.fetch_outputs(row, rows);
       for (int first = 0; first < strip.panels * kPanelVectors; first += kTileVectors) {
-        tile<rows>(strip, blocks, row, first);
+        tile<rows>(strip, blocks, row, first, fetcher);
       }
     });
   }
@@ -101,25 +105,24 @@ struct Multiplier {
 
 #else
 
-// Multiplies up to 32 rows by two panels at a time.
+constexpr int kTileVectors = 2, kTileRows = 2 * kTileHeight;  // a vector is a panel
+
 struct Multiplier {
   const Strip& strip;
   Tiles tiles{kLine};
 
-  void run(Span blocks) {
-    constexpr int kRows = 2 * kTileHeight;
-    Fetcher fetcher(strip, blocks, divide_up(strip.rows, kRows));
-    for (int row = 0; row < strip.rows; row += kRows) {
-      fetcher.fetch_share(row, min(kRows, strip.rows - row));
-      for (int panel = 0; panel < strip.panels; panel += 2) {
+  void run(Span blocks, Fetcher& fetcher) {
+    for (int row = 0; row < strip.rows; row += kTileRows) {
+      fetcher.fetch_outputs(row, min(kTileRows, strip.rows - row));
+      for (int panel = 0; panel < strip.panels; panel += kTileVectors) {
         with_one_of<true, false>(strip.rows - row > kTileHeight,
-                                 [&](auto is_tall) { tile<is_tall>(blocks, row, panel); });
+                                 [&](auto is_tall) { tile<is_tall>(blocks, row, panel, fetcher); });
       }
     }
   }
 
   template <bool Tall>
-  WHIMBREL_INLINE void tile(Span blocks, int row, int panel) {
+  WHIMBREL_INLINE void tile(Span blocks, int row, int panel, Fetcher& fetcher) {
     constexpr int kBelow = kTileHeight * kPanel;
     float *left = strip.sums_at(panel, row), *right = strip.sums_at(panel + 1, row);
     tiles.load<0>(left), tiles.load<1>(right);
@@ -134,6 +137,7 @@ struct Multiplier {
         tiles.load<5>(inputs + kTileHeight * kLine);
         tiles.dot_bytes<2, 5, 6>(), tiles.dot_bytes<3, 5, 7>();
       }
+      fetcher.fetch_weights();
       inputs += slab, weights += kBlockBytes;
     }
     tiles.store<0>(left), tiles.store<1>(right);
@@ -147,9 +151,12 @@ struct Multiplier {
 
 void multiply_bytes(const Strip& strip) {
   Multiplier multiplier{strip};
+  const int tiles =
+      divide_up(strip.rows, kTileRows) * divide_up(strip.panels * kPanelVectors, kTileVectors);
   for_chunks(strip.matrix.blocks, kChunkBlocks, [&](Span blocks) {
-    expand(strip, blocks);
-    multiplier.run(blocks);
+    Fetcher fetcher(strip, blocks, (1 + tiles) * blocks.size());  // a share with every block
+    expand(strip, blocks, fetcher);
+    multiplier.run(blocks, fetcher);
   });
 }
 

@@ -154,7 +154,7 @@ class Multiplier {
   void run(Span blocks) {
     Fetcher fetcher(strip_, blocks, divide_up(strip_.rows, kTileHeight));
     for (int row = 0; row < strip_.rows; row += kTileHeight) {
-      fetcher.fetch_share(row, min(kTileHeight, strip_.rows - row));
+      fetcher.fetch_weights(), fetcher.fetch_outputs(row, min(kTileHeight, strip_.rows - row));
       const std::byte* at = strip_.expanded;
       for (int index = blocks.begin; index < blocks.end; ++index, at += Expanded::bytes(size_)) {
         add_pair<0>({at, index, row, 0});

@@ -51,18 +51,22 @@ struct Strip {
 // the last one, the cache lines of the output.
 class Fetcher {
  public:
-  Fetcher(const Strip& strip, Span blocks, int tiles)
+  Fetcher(const Strip& strip, Span blocks, int shares)
       : strip_(strip),
         next_(strip.matrix.block_at(blocks.begin) +
               strip.distance_ahead(blocks.begin, blocks.size())),
-        lines_(divide_up(blocks.size() * strip.matrix.block_bytes / kLine + 2, tiles)),
+        left_(blocks.size() * strip.matrix.block_bytes / kLine + 2),
+        lines_(divide_up(left_, shares)),
         out_bytes_(blocks.end == strip.matrix.blocks ? strip.width * sizeof(float) : 0) {}
 
-  // Prefetches one share. It is called once for each tile of rows.
-  WHIMBREL_INLINE void fetch_share(int row, int rows) {
-    for (int line = 0; line < lines_; ++line, next_ += kLine) {
+  // Prefetches one share of the weights. A large one stalls the core until most of it has come.
+  WHIMBREL_INLINE void fetch_weights() {
+    for (int count = min(lines_, left_); count; --count, --left_, next_ += kLine) {
       for (int panel = 0; panel < strip_.panels; ++panel) prefetch<2>(strip_.panel(panel), next_);
     }
+  }
+
+  WHIMBREL_INLINE void fetch_outputs(int row, int rows) const {
     for (int byte = 0; byte < out_bytes_; byte += kLine) {
       for (int r = row; r < row + rows; ++r) prefetch<2>(strip_.out[r], byte);
     }
@@ -71,7 +75,7 @@ class Fetcher {
  private:
   const Strip& strip_;
   ptrdiff_t next_;
-  int lines_, out_bytes_;
+  int left_, lines_, out_bytes_;
 };
 
 // Runs `tile(first row, row count)` over all the rows of one chunk, and prefetches the next.
@@ -79,7 +83,7 @@ template <int MaxRows, class Tile>
 WHIMBREL_INLINE void for_fetching_tiles(const Strip& strip, Span blocks, Tile tile) {
   Fetcher fetcher(strip, blocks, divide_up(strip.rows, MaxRows));
   for_row_tiles<MaxRows>(strip.rows, [&](int row, auto rows) {
-    fetcher.fetch_share(row, rows);
+    fetcher.fetch_weights(), fetcher.fetch_outputs(row, rows);
     tile(row, rows);
   });
 }
