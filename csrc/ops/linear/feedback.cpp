@@ -88,8 +88,7 @@ void read_tile(const FeedbackArgs& args, int top, int first, Tile& out) {
 
 // Each row's unit: the outer scale with which its weights are about as large as a byte can be.
 void find_units(const FeedbackArgs& args, int top, Tile& weights, float* units) {
-  constexpr float kLargest =
-      135;  // the row's largest weight is clipped a little, as any block's is
+  constexpr float kLargest = 135;  // so the largest weight is clipped a little, as any block's is
   std::memset(units, 0, kTile * sizeof(float));
   for (int first = 0; first < args.columns; first += kBlock) {
     read_tile(args, top, first, weights);

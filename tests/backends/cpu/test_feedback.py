@@ -7,8 +7,9 @@ from whimbrel._native import Element
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.backends.cpu.feedback import Rounder
 from whimbrel.core.errors import CheckpointError
+from whimbrel.ops.deferred import calibrated_weight
 from whimbrel.ops.tensor import BFLOAT16
-from whimbrel.ops.weights import Dense, GroupedInt
+from whimbrel.ops.weights import Dense
 
 ROWS, COLUMNS = 70, 192
 HADAMARD = (-1.0) ** np.bitwise_count(np.arange(64)[:, None] & np.arange(64))
@@ -28,11 +29,15 @@ def test_the_codes_are_those_of_gptq_on_the_whole_hessian(isa, rng):
     values = rng.normal(0, 1, (ROWS, COLUMNS)).astype(np.float32)
     diagonal, scales = rng.uniform(0.5, 4, (2, COLUMNS)).astype(np.float32)
     factor = rng.normal(0, 0.5, (COLUMNS, 64)).astype(np.float32)
-    plan, shares = cpu.plan_feedback(diagonal, factor), np.array([1, 0.9], np.float32)
-    codes, steps, zeros = cpu.round_with_feedback(
-        values.view(np.uint8), Element.float32, scales, plan, shares
+    plan, grids = cpu.plan_feedback(diagonal, factor), np.array([[1, 0], [0.9, 0.25]], np.float32)
+    weight = calibrated_weight(
+        *cpu.round_with_feedback(values.view(np.uint8), Element.float32, scales, plan, grids)
     )
-    ours = GroupedInt(codes, 4, 64, steps, zeros).dequantize()
+    ours, steps = weight.dequantize(), weight.scales.expand()
+    zeros = 8 - weight.offsets.expand() / steps
+    whole = np.rint(ours / weight.scales.outer)
+    assert whole.min() >= -128
+    assert whole.max() <= 127
 
     hessian = ROTATION @ (np.diag(diagonal) + factor @ factor.T) @ ROTATION
     upper, targets = np.linalg.cholesky(np.linalg.inv(hessian)).T, values * scales @ ROTATION
