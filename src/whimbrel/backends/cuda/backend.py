@@ -1,9 +1,7 @@
 """The GPU back end: its op families, memory and CUDA graphs. Activations have the model's type."""
 
 import gc
-import warnings
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,6 +30,7 @@ from whimbrel.backends.cuda.speculation import CudaSpeculation
 from whimbrel.backends.cuda.tensor import CudaTensor
 from whimbrel.backends.pytorch import page_copies, storage
 from whimbrel.backends.pytorch.arrays import as_array, to_device, torch_type
+from whimbrel.backends.pytorch.graphs import Graphs
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.settings import AttentionBackend, Quantization
 from whimbrel.ops.backend import Backend, T
@@ -70,9 +69,7 @@ class CudaBackend(Backend):
         gpu = gpu or Gpu.current()
         self.dtype, self.gpu, self._host = np.dtype(dtype), gpu, host
         self.description = self.hardware = gpu.name + ", deterministic" * gpu.deterministic
-        self._last_graph: torch.cuda.CUDAGraph | None = None
-        self._pieces: list[Callable[[], object]] | None = None  # of the recording being made
-        self.recording: object | None = None  # stands for that recording, and for no other
+        self._graphs = Graphs(gpu.device)
         self._graph_bytes = min(_SPARE_BYTES, gpu.memory // 32)
         gpu.counters  # noqa: B018 (made now, since a recording must not own them)
 
@@ -106,10 +103,6 @@ class CudaBackend(Backend):
         x = self.gpu.empty(self.step_tokens, 8, dtype=torch_type(self.dtype))
         in_fp8 = rounds_inputs(self.gpu, x, weight)
         return torch.float8_e4m3fn if in_fp8 else x.dtype
-
-    @cached_property
-    def _recording_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.gpu.device)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         return torch.zeros(shape, dtype=torch_type(dtype), device=self.gpu.device)
@@ -205,7 +198,7 @@ class CudaBackend(Backend):
         return storage.release(held, keep=keep)
 
     def forget_recordings(self) -> None:
-        self._last_graph = None
+        self._graphs.forget()
 
     def recorded_size(self, requests: int) -> int | None:
         if requests > _LARGEST_BUCKET:
@@ -217,57 +210,26 @@ class CudaBackend(Backend):
             return None
         return min(max(power_of_two(tokens), 32), blocks(tokens, _TOKEN_STEP) * _TOKEN_STEP)
 
-    def record(self, step: Callable[[], T]) -> Callable[[], T]:
-        pieces = self._pieces = []
-        is_first, self.recording = self._last_graph is None, object()
-        with torch.cuda.stream(self._recording_stream):
-            torch.cuda.current_blas_handle()  # cuBLAS cannot set itself up during a capture
-            self._begin_graph()
-            try:
-                if is_first:  # one block that all can be cut from, in any order of sizes
-                    self.gpu.empty(self._graph_bytes, dtype=torch.uint8)
-                result: T = _borrowed(step())
-            finally:
-                self._end_graph()
-                self._pieces = self.recording = None
+    @property
+    def recording(self) -> object | None:
+        return self._graphs.recording
 
-        def replay() -> T:
-            for piece in pieces:
-                piece()
+    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+        is_first = not self._graphs.has_pool
+
+        def run() -> T:
+            if is_first:  # one block that all can be cut from, in any order of sizes
+                self.gpu.empty(self._graph_bytes, dtype=torch.uint8)
+            result: T = _borrowed(step())
             return result
 
-        return replay
+        return self._graphs.capture(run)
 
     def host_callback(
         self, work: Callable[..., object], *tensors: Any, setup: Callable[[], object] | None = None
     ) -> None:
-        """While recording, `setup` is called now, between two graphs and with the GPU to itself."""
-        if self._pieces is None:
-            work(*tensors)
-            return
-        self._end_graph()
-        try:
-            self._pieces.append(partial(work, *_borrowed(tensors)))
-            if setup:  # on the recording's stream, which is in no order with the steps'
-                torch.cuda.synchronize(self.gpu.device)
-                setup()
-                self.synchronize()
-        finally:
-            self._begin_graph()
-
-    def _begin_graph(self) -> None:
-        # All graphs share one pool of scratch memory, since only one runs at a time.
-        pool = self._last_graph.pool() if self._last_graph else None
-        graph = torch.cuda.CUDAGraph()
-        # A relaxed capture lets Triton load new kernels, so nothing has to run beforehand.
-        graph.capture_begin(pool, capture_error_mode="relaxed")
-        self._last_graph = graph
-
-    def _end_graph(self) -> None:
-        assert self._last_graph and self._pieces is not None
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # it may be empty
-            self._last_graph.capture_end()
-        self._pieces.append(self._last_graph.replay)
+        kept = _borrowed(tensors) if self.recording else tensors
+        self._graphs.host_callback(work, *kept, setup=setup)
 
     def synchronize(self) -> None:
         """Wait until the ops launched so far have ended."""

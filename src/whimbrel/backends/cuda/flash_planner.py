@@ -27,7 +27,9 @@ _MOST_WRAPPERS = 256  # of fixed shapes
 class Recorder(Protocol):
     """What a planner needs of the back end."""
 
-    recording: object | None
+    @property
+    def recording(self) -> object | None:
+        """Stands for the recording that is being made, and for no other."""
 
     def host_callback(
         self, work: Callable[..., object], *tensors: Any, setup: Callable[[], object] | None = None

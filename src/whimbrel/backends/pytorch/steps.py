@@ -2,14 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from torch import Tensor
 
 from whimbrel.backends.pytorch.graphs import Graphs
+from whimbrel.ops.backend import T
 from whimbrel.ops.batch import Batch
-
-T = TypeVar("T")
 
 _LEAST_KEYS = 128  # between the bounds that graphs are captured for
 _MOST_BOUNDS = 8  # that one recording keeps graphs for

@@ -1,6 +1,7 @@
 """CUDA graphs on the CPU, so that the GPU back end's own code records and replays there."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 
@@ -23,6 +24,8 @@ class KernelGraph(Graph):
         monkeypatch.setattr(HostOnlyBackend, "record", CudaBackend.record)
         monkeypatch.setattr("whimbrel.backends.cuda.backend._borrowed", lambda tensors: tensors)
         monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+        stream = SimpleNamespace(synchronize=lambda: None)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
 
     @classmethod
     def launch(cls, kernel, *args, **options):
