@@ -67,11 +67,14 @@ def report_speed(folder: str, rounds: int) -> None:
 def report_awq(folder: str, awq: str, rounds: int) -> None:
     flags = {"device": "cpu", "max_total_tokens": 2048}
     with LLM(folder, **flags, quantization="int4") as calibrated, LLM(awq, **flags) as stored:
-        rates = []
-        for llm in (calibrated, stored) * rounds:
-            nbytes = sum(product.nbytes for product in speed_limits(llm).products)
-            rates.append(nbytes * Timer(llm).decode(1, 32, 64))
-    ours, theirs = max(rates[::2]), max(rates[1::2])
+        sizes = {
+            llm: sum(product.nbytes for product in speed_limits(llm).products)
+            for llm in (calibrated, stored)
+        }
+        rates = [
+            [sizes[llm] * Timer(llm).decode(1, 32, 64) for llm in sizes] for _ in range(rounds)
+        ]
+    ours, theirs = map(max, zip(*rates, strict=True))
     print(f"AWQ's decode reads {theirs / 1e9:.1f} GB/s, {theirs / ours:.3f} of int4's")
 
 

@@ -7,16 +7,13 @@ keeps its share of a step. It must give the same logprobs, bit for bit, with eve
 """
 
 import argparse
-import json
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
-from gpu_models import CONFIGS
+from gpu_models import CONFIGS, folder_of
 
 from whimbrel import LLM, SamplingParams
 from whimbrel.backends.cpu import CpuBackend
@@ -95,8 +92,7 @@ def report_model(name: str, counts: list[int]) -> None:
     }
     flags = {"load_format": "dummy", "quantization": "int4", "max_total_tokens": 4096}
     params, answers = SamplingParams(max_tokens=4, temperature=0, logprobs=5), []
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+    with folder_of(config) as folder:
         for threads in counts:
             with LLM(folder, device="cpu", threads=threads, **flags) as llm:
                 (result,) = llm.generate([[*range(100)]], params, use_tqdm=False)

@@ -8,7 +8,7 @@ import gpu_reference
 import lora
 import torch
 from gpu_figures import Figure
-from gpu_models import folder_of
+from gpu_models import CONFIGS, folder_of
 
 from whimbrel import LLM
 
@@ -19,7 +19,7 @@ _TOLERANCE = 0.5  # for the mean difference of logprobs, as in `gpu_reference`
 def adapters(bandwidth: float, name: str = "Llama-3.1-8B") -> Iterator[Figure]:
     """Eight adapters of rank 16 over 16 streams, beside an engine with no room for adapters."""
     flags = {"load_format": "dummy", "max_total_tokens": 8192, "max_num_seqs": lora.STREAMS}
-    with folder_of(name) as folder, tempfile.TemporaryDirectory() as root:
+    with folder_of(CONFIGS[name]) as folder, tempfile.TemporaryDirectory() as root:
         requests = lora.write_adapters(folder, Path(root), deviation=0.1)
         with (
             LLM(folder, device=DEVICE, **flags) as base,

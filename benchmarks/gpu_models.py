@@ -80,9 +80,10 @@ _prompts = random.Random(0)
 
 
 @contextmanager
-def folder_of(name: str) -> Iterator[str]:
+def folder_of(config: dict) -> Iterator[str]:
+    """A model's folder with no weights, for `load_format="dummy"`."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIGS[name]))
+        Path(folder, "config.json").write_text(json.dumps(config))
         yield folder
 
 
@@ -123,7 +124,7 @@ class Run:
 @contextmanager
 def checked(name: str, quantization: str | None = None, **flags: object) -> Iterator[Run]:
     """Load a model for a block, and check its samples at the end, once it has left the GPU."""
-    with folder_of(name) as folder:
+    with folder_of(CONFIGS[name]) as folder:
         options = {"device": "cuda", "load_format": "dummy", "quantization": quantization}
         with LLM(folder, **options, **flags) as llm:
             yield (run := Run(llm))
@@ -219,7 +220,7 @@ def cpu_experts(bandwidth: float) -> Iterator[Figure]:
 
 def start_up(bandwidth: float) -> Iterator[Figure]:
     """From starting Python to a first token, with Triton's cache empty and then filled."""
-    with folder_of("Llama-3.1-8B") as folder, tempfile.TemporaryDirectory() as cache:
+    with folder_of(CONFIGS["Llama-3.1-8B"]) as folder, tempfile.TemporaryDirectory() as cache:
         times, environment = [], os.environ | {"TRITON_CACHE_DIR": cache}
         for _ in range(2):
             started = time.perf_counter()

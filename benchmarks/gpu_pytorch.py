@@ -7,10 +7,8 @@ transformers has scored the answers. `gpu.py` runs this on `torch:cuda`.
 """
 
 import argparse
-import json
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +16,7 @@ from pathlib import Path
 import torch
 import transformers
 from gpu_figures import Figure
-from gpu_models import CONFIGS
+from gpu_models import CONFIGS, folder_of
 from gpu_reference import WrongResult
 
 from whimbrel import LLM, SamplingParams
@@ -65,8 +63,7 @@ def beside_transformers(
         answers = peer.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return answers[:, _PROMPT:].tolist()
 
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+    with folder_of(config) as folder:
         flags = {"load_format": "dummy", "max_total_tokens": 2 * _STREAMS * (_PROMPT + _ANSWER)}
         with LLM(folder, device=device, max_model_len=1024, **flags) as llm:
             peer = _peer(folder, EngineSettings(device=device).torch_device)

@@ -22,7 +22,7 @@ def update_and_sleep(bandwidth: float, name: str = "Llama-3.1-8B") -> Iterator[F
         config = transformers.AutoConfig.for_model(**CONFIGS[name])
         trainer = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     tensors, free = list(trainer.named_parameters()), _free_memory()
-    with folder_of(name) as folder, LLM(folder, device=DEVICE, load_format="dummy") as llm:
+    with folder_of(CONFIGS[name]) as folder, LLM(folder, device=DEVICE, load_format="dummy") as llm:
         if not _error(llm, trainer) > _TOLERANCE:
             raise WrongResult("the check cannot tell the old weights from the new")
 

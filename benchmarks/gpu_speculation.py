@@ -4,14 +4,11 @@ The heads have real shapes and random weights. Those are hardly ever right, so t
 and not tokens: speculation pays where the accept length is above the cost.
 """
 
-import json
 import statistics
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 from gpu_figures import Figure
-from gpu_models import CONFIGS, Run, checked
+from gpu_models import CONFIGS, Run, checked, folder_of
 
 _MODEL, _STREAMS, _PROMPT, _ANSWER = "Llama-3.1-8B", (1, 16), 128, 256
 _DFLASH = CONFIGS[_MODEL] | {  # the sizes of z-lab/Qwen3-8B-DFlash-b16
@@ -29,8 +26,7 @@ def cycles(bandwidth: float) -> Iterator[Figure]:
         plain = {streams: _step_seconds(run, streams) for streams in _STREAMS}
     for name, (config, flags) in _HEADS.items():
         seconds = {}
-        with tempfile.TemporaryDirectory() as head:
-            Path(head, "config.json").write_text(json.dumps(config))
+        with folder_of(config) as head:
             draft = flags | {"speculative": head, "speculative_adaptive": False}
             with checked(_MODEL, max_total_tokens=16_384, **draft) as run:
                 for drains in False, True:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from gpu_figures import Figure
-from gpu_models import folder_of
+from gpu_models import CONFIGS, folder_of
 from gpu_reference import WrongResult
 
 from whimbrel import LLM, SamplingParams
@@ -27,7 +27,10 @@ def host_hit(
         seconds, (row,) = time.perf_counter() - started, result.outputs[0].logprobs
         return seconds, result.num_cached_tokens, sorted(it.logprob for it in row.values())
 
-    with folder_of(name) as folder, LLM(folder, device=DEVICE, load_format="dummy", **sizes) as llm:
+    with (
+        folder_of(CONFIGS[name]) as folder,
+        LLM(folder, device=DEVICE, load_format="dummy", **sizes) as llm,
+    ):
         first_token(0)  # which compiles the kernels
         *_, expected = first_token(1)
         first_token(2)
