@@ -15,7 +15,8 @@ from whimbrel.ops.weights import Dense
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tokens", [2, 33])
-def test_a_block_takes_several_steps(half, tokens):
+def test_a_block_takes_several_steps(half, monkeypatch, tokens):
+    monkeypatch.setattr("whimbrel.backends.cuda.lora._LONG_STEP", 32)
     agree(half, lambda ops: run_all(ops, tokens, (80, 16), 1100, 64))
 
 

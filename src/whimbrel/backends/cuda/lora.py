@@ -19,7 +19,7 @@ from whimbrel.ops.activation import Activation
 from whimbrel.ops.lora import LoraOps, LoraStack
 
 _TILE_TOKENS = 32  # and the most that go one by one; at 64, Triton would use wgmma
-_SPLIT_TOKENS = 1024  # the most for which `shrink` splits its columns
+_LONG_STEP = 512  # tokens
 _TILE_RANK_BYTES = 1024  # with more for a token, a tile outgrows a desktop GPU's shared memory
 
 
@@ -31,7 +31,9 @@ class Tile(NamedTuple):
     max_rank: int
     tokens: int
     ranks: int
-    width: int  # columns in `shrink`, and outputs in `expand`
+    width: int  # of one step: columns in `shrink`, and outputs in `expand`
+    steps: int = 1
+    warps: int = 4
 
 
 @dataclass
@@ -53,32 +55,23 @@ class CudaLora(LoraOps):
     def add_embedding(
         self, tokens: Tensor, stack: LoraStack, slots: Tensor, out: Tensor, scale: float = 1.0
     ) -> None:
-        tile, columns = _tile(stack, 1), out.shape[1]
+        tile, columns = _tile(stack, is_tiled=False), out.shape[1]
         self.gpu.launch(
             lora_embed, (len(tokens), blocks(columns, tile.width)),
             tokens, stack.down, stack.up, stack.ranks, slots, out,
             stack.up.shape[2], columns, out.stride(0), float(scale), tile,
         )  # fmt: skip
 
-    def _size(self, x: Tensor) -> int:
-        """The number of tokens that tiles and splits are chosen for."""
-        return _SPLIT_TOKENS if self.gpu.deterministic else len(x)
-
     def _shrink(self, x: Tensor, stack: LoraStack, slots: Tensor, scale: float) -> Tensor:
         """The inner values, as float32 partial sums `[splits, tokens, parts, ranks]`."""
-        (tokens, columns), size = x.shape, self._size(x)
-        tile = _tile(stack, size)
-        # More splits fill the GPU sooner, but every block of `expand` has to add them up.
-        most = max(
-            (512 if tile.tokens == 1 else 128 if size <= _SPLIT_TOKENS else 0) // tile.ranks, 1
-        )
-        steps = blocks(blocks(columns, tile.width), most)
-        splits = blocks(columns, steps * tile.width)
+        tokens, columns = x.shape
+        tile = _shrink_tile(self.gpu, stack, tokens)
+        splits = blocks(columns, tile.steps * tile.width)
         inner = self.gpu.empty(splits, tokens, tile.parts, tile.ranks)
         self.gpu.launch(
             lora_shrink, (_groups(tokens, tile), splits, tile.parts),
             x, stack.down, stack.ranks, slots, inner,
-            tokens, columns, x.stride(0), float(scale), steps, tile, num_stages=1,
+            tokens, columns, x.stride(0), float(scale), tile, num_warps=tile.warps, num_stages=1,
         )  # fmt: skip
         return inner
 
@@ -91,25 +84,38 @@ class CudaLora(LoraOps):
         out: Tensor,
         activation: Activation | None,
     ) -> None:
-        tokens, tile, widths = len(base), _tile(stack, self._size(base)), stack.widths
-        if tile.tokens > 1:
-            tile = tile._replace(width=max(tile.width // 2, 16))
-        grid = _groups(tokens, tile), blocks(max(widths), tile.width)
+        tokens, widths = len(base), stack.widths
+        tile = _expand_tile(self.gpu, stack, tokens)
+        grid = _groups(tokens, tile), blocks(max(widths), tile.steps * tile.width)
         self.gpu.launch(
             lora_expand, (*grid, 1 if activation else tile.parts),
             inner, stack.up, stack.ranks, stack.borders, slots, base, out,
-            tokens, sum(widths), base.stride(0), out.stride(0),
-            len(inner), math.gcd(16, *widths), Epilogue(activation), tile,
+            tokens, sum(widths), base.stride(0), out.stride(0), len(inner),
+            math.gcd(16, *widths), Epilogue(activation), tile, num_warps=tile.warps, num_stages=1,
         )  # fmt: skip
 
 
-def _tile(stack: LoraStack, tokens: int) -> Tile:
+def _tile(stack: LoraStack, *, is_tiled: bool) -> Tile:
     slots, parts, max_rank, _ = stack.down.shape
     ranks = power_of_two(max(max_rank, 16))
-    is_tiled = tokens > _TILE_TOKENS and ranks * stack.down.itemsize <= _TILE_RANK_BYTES
-    height = _TILE_TOKENS if is_tiled else 1
-    width = max((8192 if height == 1 else 4096) // ranks, 16)
-    return Tile(slots, parts, max_rank, height, ranks, width)
+    height = _TILE_TOKENS if is_tiled and ranks * stack.down.itemsize <= _TILE_RANK_BYTES else 1
+    return Tile(slots, parts, max_rank, height, ranks, max(4096 // ranks, 16))
+
+
+def _shrink_tile(gpu: Gpu, stack: LoraStack, tokens: int) -> Tile:
+    """More splits of the columns fill the GPU sooner, but each block of `expand` adds them up."""
+    tile = _tile(stack, is_tiled=gpu.deterministic or tokens > _TILE_TOKENS)
+    width, splits = (4 * tile.width, 256) if tile.tokens == 1 else (tile.width, 128)
+    steps = blocks(stack.down.shape[3], width * max(splits // tile.ranks, 1))
+    return tile._replace(width=width, steps=steps)
+
+
+def _expand_tile(gpu: Gpu, stack: LoraStack, tokens: int) -> Tile:
+    tile = _tile(stack, is_tiled=gpu.deterministic or tokens > _TILE_TOKENS)
+    if tile.tokens == 1:  # a lone warp sums over the ranks without shared memory
+        return tile._replace(warps=tile.ranks * tile.width // 4096)
+    # Among many tokens, most blocks find none for their adapter. So there are few, and long.
+    return tile._replace(width=max(tile.width // 2, 16), steps=4 if tokens > _LONG_STEP else 1)
 
 
 def _groups(tokens: int, tile: Tile) -> int:
@@ -140,10 +146,11 @@ def _leave(SM: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
 def lora_shrink(
     x, down, ranks, slots, inner, tokens, columns, x_stride, scale,
-    STEPS: tl.constexpr, TILE: tl.constexpr, SM: tl.constexpr,
+    TILE: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """One split of the columns of `scale · x · downᵀ`, for one part."""
     pdl.release(SM)
+    STEPS: tl.constexpr = TILE.steps
     slot, m, live = _group(slots, tokens, TILE)
     split, part = tl.program_id(1), tl.program_id(2)
     rank = tl.load(ranks + slot * TILE.parts + part, slot >= 0, 0)
@@ -181,19 +188,26 @@ def _load_up(up, rank, n, inside, rows, TILE: tl.constexpr):
 
 
 @triton.jit
-def _product(inner, weights, part, m, live, tokens, SPLITS: tl.constexpr, TILE: tl.constexpr):
-    """Add up one part's splits of the inner values, and multiply them by `weights`."""
+def _load_inner(inner, part, m, live, tokens, SPLITS: tl.constexpr, TILE: tl.constexpr):
+    """Add up one part's splits of the inner values: `[ranks]` for one token, else for each."""
     r, stride = tl.arange(0, TILE.ranks), tokens * TILE.parts * TILE.ranks
     inner += (m * TILE.parts + part)[:, None] * TILE.ranks + r[None, :]
     if TILE.tokens == 1:
         PADDED: tl.constexpr = triton.next_power_of_2(SPLITS)
         split = tl.arange(0, PADDED)[:, None]
         values = tl.sum(tl.load(inner + split * stride, live[:, None] & (split < SPLITS), 0.0), 0)
-        y = tl.sum(values[:, None] * weights.to(tl.float32), 0)[None, :]
     else:
         values = tl.zeros(inner.shape, tl.float32)
         for split in tl.static_range(SPLITS):
             values += tl.load(inner + split * stride, live[:, None], 0.0)
+    return values
+
+
+@triton.jit
+def _product(values, weights, TILE: tl.constexpr):
+    if TILE.tokens == 1:
+        y = tl.sum(values[:, None] * weights.to(tl.float32), 0)[None, :]
+    else:
         y = tl.dot(values.to(weights.dtype), weights, input_precision="ieee")
     return y
 
@@ -207,11 +221,12 @@ def lora_expand(
     """`out = base + inner · up`, for some outputs of one part, or of a gate and an up part."""
     pdl.release(SM)
     GATED: tl.constexpr = EPILOGUE.activation is not None
+    STEPS: tl.constexpr = TILE.steps
     slot, m, live = _group(slots, tokens, TILE)
     part = tl.program_id(2)
     start = tl.multiple_of(tl.load(borders + part), ALIGNMENT)
     end = tl.multiple_of(tl.load(borders + part + 1), ALIGNMENT)
-    start += tl.program_id(1) * TILE.width
+    start += tl.program_id(1) * STEPS * TILE.width
     rank = tl.load(ranks + slot * TILE.parts + part, slot >= 0, 0)
     has_work = (start < end) & (tl.max(live.to(tl.int32)) > 0)
     if not GATED:
@@ -227,18 +242,25 @@ def lora_expand(
         second_weights = _load_up(up + end, second_rank, n, n < end, rows, TILE)
     pdl.wait(SM)
 
-    inside = live[:, None] & (n < end)[None, :]
-    base += m[:, None] * base_stride + n[None, :]
-    y = tl.load(base, inside, 0.0).to(tl.float32)
+    base += m[:, None] * base_stride
+    values = _load_inner(inner, part, m, live & (rank > 0), tokens, SPLITS, TILE)
     if GATED:
-        second = tl.load(base + end, inside, 0.0).to(tl.float32)
-        second += _product(
-            inner, second_weights, 1, m, live & (second_rank > 0), tokens, SPLITS, TILE
-        )
-    y += _product(inner, weights, part, m, live & (rank > 0), tokens, SPLITS, TILE)
-    if GATED:
-        y = epilogue.activate(y, second, EPILOGUE)
-    tl.store(out + m[:, None] * out_stride + n[None, :], y, inside)
+        second_values = _load_inner(inner, 1, m, live & (second_rank > 0), tokens, SPLITS, TILE)
+    for step in tl.static_range(STEPS):
+        if step > 0:
+            n += TILE.width
+            weights = _load_up(up, rank, n, n < end, rows, TILE)
+            if GATED:
+                second_weights = _load_up(up + end, second_rank, n, n < end, rows, TILE)
+        inside = live[:, None] & (n < end)[None, :]
+        y = tl.load(base + n[None, :], inside, 0.0).to(tl.float32)
+        if GATED:
+            second = tl.load(base + end + n[None, :], inside, 0.0).to(tl.float32)
+            second += _product(second_values, second_weights, TILE)
+        y += _product(values, weights, TILE)
+        if GATED:
+            y = epilogue.activate(y, second, EPILOGUE)
+        tl.store(out + m[:, None] * out_stride + n[None, :], y, inside)
 
 
 @triton.jit
