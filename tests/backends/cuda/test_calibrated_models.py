@@ -41,7 +41,7 @@ def test_trained_layers_have_the_cpus_quality(record_property):
         loss_of(folder, model, text[:2000], **flags, max_model_len=2048)
         for flags in (CUDA, EXACT_CPU, CUDA | {"calibrate": False})
     )
-    record_property("calibrated, on a CPU, and plain", (ours, cpus, plain))
+    record_property("calibrated, on a CPU, and plain", f"{ours:.4f}, {cpus:.4f}, {plain:.4f}")
     assert ours < 1.3 * cpus and ours < 0.65 * plain
 
 

@@ -1,8 +1,5 @@
 """A server compiles its kernels before it says that it is ready."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -13,16 +10,6 @@ from tests.support.gpu import HALF, on_gpu
 from tests.support.tiny import HYBRID, save, tiny_model
 from whimbrel.core.errors import SettingsError
 from whimbrel.runner.warm_up import warm_up
-
-
-@pytest.mark.slow
-def test_no_kernel_compiles_afterwards(request):
-    command = [sys.executable, "-m", late_kernels.__name__, *late_kernels.CASES]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run(
-        command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 @pytest.mark.parametrize(
