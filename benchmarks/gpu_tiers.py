@@ -11,14 +11,16 @@ from gpu_reference import WrongResult
 from whimbrel import LLM, SamplingParams
 
 DEVICE = "cuda"
-_TOLERANCE = 0.05  # for the first token's logprobs, since the last chunk's length differs
 _PARAMS = SamplingParams(max_tokens=1, temperature=0, logprobs=5)
 
 
 def host_hit(
     bandwidth: float, name: str = "Llama-3.1-8B", tokens: int = 32_000
 ) -> Iterator[Figure]:
-    """The GPU's cache holds one prompt, so each evicts the one before."""
+    """The GPU's cache holds one prompt, so each evicts the one before.
+
+    The hit must give the bits that the prompt gave while it was still on the GPU.
+    """
     sizes = {"max_total_tokens": tokens + 64, "host_cache_size": tokens * 3 * 2**17}
 
     def first_token(seed: int) -> tuple[float, int, list[float]]:
@@ -32,13 +34,14 @@ def host_hit(
         LLM(folder, device=DEVICE, load_format="dummy", **sizes) as llm,
     ):
         first_token(0)  # which compiles the kernels
+        first_token(1)
         *_, expected = first_token(1)
         first_token(2)
-        first_token(1)  # which records a short prompt's step, and pins the rest of the memory
-        cold, *_ = first_token(3)
+        first_token(1)  # which pins the rest of the memory
+        cold, _, other = first_token(3)
         warm, cached, logprobs = first_token(1)
     error = max(abs(ours - theirs) for ours, theirs in zip(logprobs, expected, strict=True))
-    if cached < tokens - 64 or not error <= _TOLERANCE:
+    if cached < tokens - 64 or not logprobs == expected != other:
         raise WrongResult(f"{cached} tokens were cached, with logprobs off by {error:.3g}")
     beside = f"cold takes {cold:.2f} s, {cold / warm:.1f} × as long; both evict a prompt"
     yield Figure(f"{name} {tokens} tokens from the host", warm, "s", beside)
