@@ -151,7 +151,8 @@ def clear_unwritten(page, written, layout: gl.constexpr):
     """Zero the slots past the last key. They may hold NaN, which a zero weight would keep."""
     if written < PAGE:
         row = gl.arange(0, PAGE, gl.SliceLayout(1, layout))[:, None]
-        page.store(gl.where(row < written, page.load(layout), 0.0))
+        values = page.load(layout)
+        page.store(gl.where(row < written, values, gl.zeros_like(values)))
         fence_async_shared()
         tl.debug_barrier()
 

@@ -28,6 +28,7 @@ from whimbrel.backends.cuda.attention.kernels.hopper_attention import (
     STAGES,
     await_span,
     barriers,
+    clear_unwritten,
     copy_tiles,
     free_span,
     locate_tile,
@@ -40,20 +41,37 @@ from whimbrel.backends.cuda.kernels import float8, pdl
 DIM = gl.constexpr(128)
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAGE.value, 32]))
 _MIXED = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM.value, 32]))
-_BLOCKS = gl.constexpr(gl.BlockedLayout([16, 4], [2, 16], [2, 2], [0, 1]))  # transposed in a thread
+_BLOCKS = gl.constexpr(gl.BlockedLayout([16, 4], [1, 32], [4, 1], [1, 0]))  # transposed in a thread
 _TRANSPOSED = gl.constexpr(gl.NVMMASharedLayout(PAGE.value, 8, rank=2))
 _GAIN = gl.constexpr(8.0)  # the weights' exponent is raised by this, into FP8's range
 
 
 @gluon.jit
+def _transpose_bytes(a, b, c, d):
+    """Transpose each 4 × 4 block of bytes, whose rows are a word of each tensor."""
+    return gl.inline_asm_elementwise(
+        """{ .reg .b32 p, q, r, s;
+             prmt.b32 p, $4, $5, 0x5140; prmt.b32 q, $4, $5, 0x7362;
+             prmt.b32 r, $6, $7, 0x5140; prmt.b32 s, $6, $7, 0x7362;
+             prmt.b32 $0, p, r, 0x5410; prmt.b32 $1, p, r, 0x7632;
+             prmt.b32 $2, q, s, 0x5410; prmt.b32 $3, q, s, 0x7632; }""",
+        "=r,=r,=r,=r,r,r,r,r", [a, b, c, d], (gl.int8, gl.int8, gl.int8, gl.int8),
+        is_pure=True, pack=4,
+    )  # fmt: skip
+
+
+@gluon.jit
 def _transpose_page(source, target, written):
-    """`[keys, dim]` → `[dim, keys]`. Slots past the last key may hold NaN, and become zero."""
+    """`[keys, dim]` → `[dim, keys]`. Against bank conflicts, dim `4i + j` is row `32j + i`."""
+    clear_unwritten(source, written, _BLOCKS)
     values = source.load(_BLOCKS).to(gl.int8, bitcast=True)
-    if written < PAGE:
-        row = gl.arange(0, PAGE, gl.SliceLayout(1, _BLOCKS))[:, None]
-        values = gl.where(row < written, values, gl.zeros_like(values))
-    values = values.reshape(PAGE // 16, 2, 4, 2, DIM).permute(4, 0, 2, 1, 3).reshape(DIM, PAGE)
-    target.store(values.to(gl.float8e4nv, bitcast=True))
+    values = values.reshape(PAGE // 16, 2, 4, 2, DIM).permute(0, 2, 4, 3, 1)  # 16s, t, dim, e, h
+    first, second = values.split()
+    a, b = first.split()
+    c, d = second.split()
+    a, b, c, d = _transpose_bytes(a, b, c, d)
+    values = gl.join(gl.join(a, c), gl.join(b, d)).reshape(PAGE // 4, DIM // 4, 4, 4)
+    target.store(values.permute(3, 1, 0, 2).reshape(DIM, PAGE).to(gl.float8e4nv, bitcast=True))
 
 
 @gluon.jit
@@ -148,6 +166,7 @@ def _compute(out, scales, batch, q, rings, HEADS: gl.constexpr, HALF: gl.constex
             count += spans
             done += 1
             mixed = state[0] * per_row(scales[1] / state[2], state[0])
+            mixed = mixed.reshape(PAGE, 4, DIM // 4).permute(0, 2, 1).reshape(PAGE, DIM)
             store_half(mixed, out, head, token, left, HEADS, HALF)
 
 
