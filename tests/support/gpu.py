@@ -13,6 +13,7 @@ from triton.runtime import interpreter
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.kernels import pdl
+from whimbrel.backends.pytorch import TorchBackend
 from whimbrel.backends.pytorch.arrays import as_array
 from whimbrel.loader.gpus import count_gpus
 from whimbrel.ops.batch import Batch
@@ -41,6 +42,8 @@ class HostOnlyBackend(CudaBackend):
     def read(self, tensor):
         copy = as_array(tensor.clone())
         return lambda: copy
+
+    read_pages, write_pages = TorchBackend.read_pages, TorchBackend.write_pages
 
     def free_memory(self):
         return 2**30

@@ -24,6 +24,7 @@ from whimbrel.backends.cuda.moe.host import HostMoe
 from whimbrel.backends.cuda.moe.ops import CudaMoe
 from whimbrel.backends.cuda.norm import CudaNorm
 from whimbrel.backends.cuda.packing import Matrix, Packer
+from whimbrel.backends.cuda.page_transfers import PageTransfers
 from whimbrel.backends.cuda.recurrent.ops import CudaRecurrent
 from whimbrel.backends.cuda.sampling.ops import CudaSampling
 from whimbrel.backends.cuda.speculation import CudaSpeculation
@@ -69,7 +70,7 @@ class CudaBackend(Backend):
         gpu = gpu or Gpu.current()
         self.dtype, self.gpu, self._host = np.dtype(dtype), gpu, host
         self.description = self.hardware = gpu.name + ", deterministic" * gpu.deterministic
-        self._graphs = Graphs(gpu.device)
+        self._graphs, self._transfers = Graphs(gpu.device), PageTransfers(gpu.device)
         self._graph_bytes = min(_SPARE_BYTES, gpu.memory // 32)
         gpu.counters  # noqa: B018 (made now, since a recording must not own them)
 
@@ -169,12 +170,13 @@ class CudaBackend(Backend):
     def read_pages(
         self, caches: Sequence[Tensor], pages: Sequence[int]
     ) -> list[Callable[[], Array]]:
-        return page_copies.read_pages(self, caches, pages)
+        return self._transfers.download(page_copies.join_pages(self, caches, pages), self.read)
 
     def write_pages(
         self, caches: Sequence[Tensor], pages: Sequence[int], data: Sequence[Array]
     ) -> None:
-        page_copies.write_pages(self, caches, pages, data)
+        self._transfers.upload(joined := page_copies.empty_pages(self, caches, len(pages)), data)
+        page_copies.split_pages(self, caches, pages, joined)
 
     def overwrite(
         self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None

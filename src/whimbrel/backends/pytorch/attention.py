@@ -156,17 +156,23 @@ class TorchAttention(TorchOps, AttentionOps):
         # The query heads of a KV head are the rows of its product.
         grouped, flat, outputs = q.unflatten(1, (kv_heads, -1)), cache.flatten(0, 3), []
         for part in pieces(len(q), 2 * kv_heads * count * width):
-            listed = rows[part]
-            if cache.dtype == torch.uint8:  # which `index_select` does not take on an NPU
-                entries = from_fp8(flat[listed])
-            else:
-                entries = flat.index_select(0, listed.flatten()).view(*listed.shape, width)
+            entries = self._take_rows(flat, rows[part])
+            entries = from_fp8(entries) if cache.dtype == torch.uint8 else entries
             k, v = entries.to(q.dtype).unbind(1)
             outputs.append(_mix(grouped[part], k, v, bias[part], scale, variant))
         out = (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).reshape(q.shape)
         if not variant.causal:  # a request may then have no keys
             out = out.masked_fill(batch.key_lengths[: len(q), None, None] == 0, 0)
         return out.contiguous()
+
+    def _take_rows(self, flat: Tensor, rows: Tensor) -> Tensor:
+        """`flat[rows]`, in the way that is fastest on its device."""
+        if flat.is_cuda and flat[0].nbytes % 8 == 0:  # one index would give a row a whole block
+            words = flat.view(torch.int64)
+            return words[rows[..., None], self.arange(words.shape[1])].view(flat.dtype)
+        if flat.dtype == torch.uint8:  # which `index_select` does not take on an NPU
+            return flat[rows]
+        return flat.index_select(0, rows.flatten()).view(*rows.shape, -1)
 
     def _last_keys(
         self, cache: Tensor, batch: Batch, count: int, variant: Variant, dtype: torch.dtype

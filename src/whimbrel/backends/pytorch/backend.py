@@ -55,6 +55,8 @@ class TorchBackend(Backend):
         if name_of := getattr(torch.get_device_module(self.device), "get_device_name", None):
             self.hardware += f", {name_of(self.device)}"
         self.description = self.hardware
+        if self.device.type not in _IN_HOST_MEMORY:  # launching the ops takes most of a prompt
+            self.step_tokens = 2048
         if threads:
             torch.set_num_threads(threads)
         self._graphs = Graphs(self.device) if self.device.type in _HAS_GRAPHS else None
@@ -126,12 +128,15 @@ class TorchBackend(Backend):
     def read_pages(
         self, caches: Sequence[Tensor], pages: Sequence[int]
     ) -> list[Callable[[], Array]]:
-        return page_copies.read_pages(self, caches, pages)
+        return [self.read(page) for page in page_copies.join_pages(self, caches, pages)]
 
     def write_pages(
         self, caches: Sequence[Tensor], pages: Sequence[int], data: Sequence[Array]
     ) -> None:
-        page_copies.write_pages(self, caches, pages, data)
+        joined = page_copies.empty_pages(self, caches, len(pages))
+        for page, array in zip(joined, data, strict=True):
+            page.copy_(torch.from_numpy(array))
+        page_copies.split_pages(self, caches, pages, joined)
 
     def overwrite(
         self, packed: Packed, index: int, row: int, weight: Weight, scheme: Quantization | None

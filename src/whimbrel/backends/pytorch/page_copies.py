@@ -1,45 +1,50 @@
-"""Copies pages of caches between a PyTorch device and the host."""
+"""Joins a page's parts in all caches on a PyTorch device, so that the page is one transfer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from whimbrel.ops.backend import Backend
-from whimbrel.ops.tensor import Array
 
 
 def page_bytes(cache: Tensor, pages: int) -> Tensor:
     return cache.view(pages, -1).view(torch.uint8)
 
 
-def read_pages(
-    ops: Backend, caches: Sequence[Tensor], pages: Sequence[int]
-) -> list[Callable[[], Array]]:
-    """Implement `Backend.read_pages`. Parts are joined on the device, so a page is one transfer."""
-    rows, joined = _staging(ops, caches, pages)
-    for cache, part in zip(caches, _parts(joined, caches), strict=True):
-        part.copy_(cache[rows])
-    return [ops.read(page) for page in joined]
+def empty_pages(ops: Backend, caches: Sequence[Tensor], count: int) -> Tensor:
+    """Uint8 `[count, bytes in all caches]`."""
+    joined: Tensor = ops.zeros((count, sum(cache.shape[1] for cache in caches)), np.uint8)
+    return joined
 
 
-def write_pages(
-    ops: Backend, caches: Sequence[Tensor], pages: Sequence[int], data: Sequence[Array]
+def join_pages(ops: Backend, caches: Sequence[Tensor], pages: Sequence[int]) -> Tensor:
+    """Copy `pages` into the rows of uint8 `[pages, bytes in all caches]`."""
+    if not caches:
+        return empty_pages(ops, caches, len(pages))
+    rows = _indices(ops, pages)
+    return torch.cat([words[rows] for words in _as_words(caches)], 1).view(torch.uint8)
+
+
+def split_pages(
+    ops: Backend, caches: Sequence[Tensor], pages: Sequence[int], joined: Tensor
 ) -> None:
-    """Implement `Backend.write_pages`. What `read_pages` gave on a GPU is in pinned memory."""
-    rows, joined = _staging(ops, caches, pages)
-    for page, array in zip(joined, data, strict=True):
-        page.copy_(torch.from_numpy(array))
-    for cache, part in zip(caches, _parts(joined, caches), strict=True):
-        cache[rows] = part
+    """Copy the rows of `joined` into `pages`."""
+    if caches:
+        rows, targets = _indices(ops, pages), _as_words(caches)
+        parts = joined.view(targets[0].dtype).split([words.shape[1] for words in targets], 1)
+        for words, part in zip(targets, parts, strict=True):
+            words[rows] = part
 
 
-def _staging(ops: Backend, caches: Sequence[Tensor], pages: Sequence[int]) -> tuple[Tensor, Tensor]:
-    rows = ops.zeros((len(pages),), np.int32)
-    ops.write(rows, np.array(pages, np.int32))  # unlike `upload`, this waits for no step
-    return rows, ops.zeros((len(pages), sum(cache.shape[1] for cache in caches)), np.uint8)
+def _indices(ops: Backend, pages: Sequence[int]) -> Tensor:
+    rows: Tensor = ops.zeros((len(pages),), np.int64)
+    ops.write(rows, np.array(pages, np.int64))  # unlike `upload`, this waits for no step
+    return rows
 
 
-def _parts(joined: Tensor, caches: Sequence[Tensor]) -> list[Tensor]:
-    return list(joined.split([cache.shape[1] for cache in caches], 1)) if caches else []
+def _as_words(caches: Sequence[Tensor]) -> list[Tensor]:
+    """PyTorch indexes an element at a time, so wider ones are faster."""
+    fits = all(cache.shape[1] % 4 == 0 for cache in caches)
+    return [cache.view(torch.int32) if fits else cache for cache in caches]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whimbrel.backends.pytorch.pinned import pinned_bytes
+
 
 def release(held: Any, *, keep: bool) -> Callable[[], None]:
     """Implement `Backend.release`. The memory comes back at other addresses."""
@@ -28,10 +30,10 @@ def release(held: Any, *, keep: bool) -> Callable[[], None]:
 
 
 def _copy_to_host(tensor: Tensor) -> Tensor:
-    # PyTorch keeps pinned memory that is freed, so only the first sleep pays for pinning.
     source = _all_bytes(tensor)
-    copy = torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
-    return copy.copy_(source)
+    if tensor.is_cuda:
+        return pinned_bytes(len(source)).copy_(source)
+    return source.to("cpu", copy=True)
 
 
 def _all_bytes(tensor: Tensor) -> Tensor:

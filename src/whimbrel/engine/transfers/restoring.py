@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 5  # with a disk that does not answer, after which the prompt is computed
 _STEP_SECONDS = 0.01  # for filling pages, between two steps
-_AHEAD_BYTES, _AHEAD_PAGES = 2**26, range(2, 257)  # that are being read at once
+_AHEAD_BYTES, _AHEAD_PAGES = 2**27, range(2, 257)  # that are being read at once
 
 
 class _Asked(NamedTuple):

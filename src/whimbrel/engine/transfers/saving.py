@@ -14,7 +14,7 @@ from whimbrel.tiers.store import Cost, Page
 logger = logging.getLogger(__name__)
 
 _MOST_BACKLOG = 2**28  # bytes; an evicted page that finds more waiting for the disk is dropped
-_BATCH_BYTES = 2**26  # that are joined on the device at once
+_BATCH_BYTES = 2**27  # that are joined on the device at once
 _BUSY_BATCH_BYTES = 2**22
 _BUSY_SHARE = 0.015  # of the time, for saving at leisure while requests run
 _MOST_LOOKS = 512  # at pages, in one call
