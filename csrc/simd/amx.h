@@ -28,9 +28,15 @@ class Tiles {
   WHIMBREL_INLINE void zero() {
     asm volatile("tilezero %%tmm%c0" : : "i"(T));
   }
-  template <int T>
+  // Lines that are read only `Once` are the first to leave L1.
+  template <int T, bool Once = false>
   WHIMBREL_INLINE void load(const void* at) {
-    asm volatile("tileloadd (%1,%2,1), %%tmm%c0" : : "i"(T), "r"(at), "r"(long{kLine}) : "memory");
+    constexpr long kStride = kLine;
+    if constexpr (Once) {
+      asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" : : "i"(T), "r"(at), "r"(kStride) : "memory");
+    } else {
+      asm volatile("tileloadd (%1,%2,1), %%tmm%c0" : : "i"(T), "r"(at), "r"(kStride) : "memory");
+    }
   }
   template <int T>
   WHIMBREL_INLINE void store(void* at) {
@@ -49,7 +55,7 @@ class Tiles {
   void zero() {
     for (Words& row : data_[T]) row = Words{};
   }
-  template <int T>
+  template <int T, bool Once = false>
   void load(const void* at) {
     for (int row = 0; row < config_.rows[T]; ++row) {
       std::memcpy(&data_[T][row], static_cast<const char*>(at) + row * kLine, config_.bytes[T]);

@@ -11,28 +11,32 @@ namespace whimbrel::WHIMBREL_ISA {
 namespace {
 
 constexpr int kSteps = kLine / 4;  // in a block
-constexpr int kBlockBytes = kSteps * kStripPanels * kLine;
 
-// AMX takes signed weights, as `[panel][step]`, and VNNI unsigned ones, as `[step][panel]`.
+// AMX takes signed weights, as `[panel][step]`, and VNNI unsigned ones, as `[step][panel]`. A
+// *group* of panels is expanded at a time. AMX's is narrow, so that its chunks can be long: it
+// loads and stores its sums for each.
 #ifdef WHIMBREL_AMX
-constexpr int kBias = 0, kChunkBlocks = 8;
+constexpr int kBias = 0, kGroupPanels = 2, kChunkBlocks = 16;
+constexpr int kFewRowsChunkBlocks = 4;  // which spreads the prefetches evenly
 constexpr int line_of(int panel, int step) { return panel * kSteps + step; }
 #else
-constexpr int kBias = 128, kChunkBlocks = 8;
-constexpr int line_of(int panel, int step) { return step * kStripPanels + panel; }
+constexpr int kBias = 128, kGroupPanels = kStripPanels, kChunkBlocks = 8;
+constexpr int kFewRowsChunkBlocks = kChunkBlocks;
+constexpr int line_of(int panel, int step) { return step * kGroupPanels + panel; }
 #endif
+constexpr int kBlockBytes = kSteps * kGroupPanels * kLine;
 static_assert(kChunkBlocks * kBlockBytes <= kExpandedBytes);
 
-void expand(const Strip& strip, Span blocks, Fetcher& fetcher) {
+void expand(const Strip& strip, Span blocks, Span group, Fetcher& fetcher) {
   constexpr Codes kCodes = Codes::kInt4;
   const Matrix m = strip.matrix;
-  const int vectors = strip.panels * kPanelVectors;
+  const int vectors = group.size() * kPanelVectors;
   std::byte* out = strip.expanded;
   for (int index = blocks.begin; index < blocks.end; ++index, out += kBlockBytes) {
     fetcher.fetch_weights();
     for (int vector = 0; vector < vectors; ++vector) {
       const int panel = vector / kPanelVectors, lane = Strip::lane_of(vector);
-      const Block block(m, strip.panel(panel), index);
+      const Block block(m, strip.panel(group.begin + panel), index);
       const auto [scales, offsets] = block.integer_factors(lane);
       // A code times its scale fits a byte, so two are multiplied as one short.
       const auto factors = Pairs(scales | scales << 16);
@@ -93,10 +97,10 @@ template <int Height>
 struct Multiplier {
   const Strip& strip;
 
-  void run(Span blocks, Fetcher& fetcher) const {
+  void run(Span blocks, Span group, Fetcher& fetcher) const {
     for_row_tiles<kTileRows>(strip.rows, [&](int row, auto rows) {
       fetcher.fetch_outputs(row, rows);
-      for (int first = 0; first < strip.panels * kPanelVectors; first += kTileVectors) {
+      for (int first = 0; first < group.size() * kPanelVectors; first += kTileVectors) {
         tile<rows>(strip, blocks, row, first, fetcher);
       }
     });
@@ -111,13 +115,12 @@ struct Multiplier {
   const Strip& strip;
   Tiles tiles{kLine};
 
-  void run(Span blocks, Fetcher& fetcher) {
+  void run(Span blocks, Span group, Fetcher& fetcher) {
     for (int row = 0; row < strip.rows; row += kTileRows) {
-      fetcher.fetch_outputs(row, min(kTileRows, strip.rows - row));
-      for (int panel = 0; panel < strip.panels; panel += kTileVectors) {
-        with_one_of<true, false>(strip.rows - row > kTileHeight,
-                                 [&](auto is_tall) { tile<is_tall>(blocks, row, panel, fetcher); });
-      }
+      if (group.begin == 0) fetcher.fetch_outputs(row, min(kTileRows, strip.rows - row));
+      with_one_of<true, false>(strip.rows - row > kTileHeight, [&](auto is_tall) {
+        tile<is_tall>(blocks, row, group.begin, fetcher);
+      });
     }
   }
 
@@ -127,14 +130,14 @@ struct Multiplier {
     float *left = strip.sums_at(panel, row), *right = strip.sums_at(panel + 1, row);
     tiles.load<0>(left), tiles.load<1>(right);
     if (Tall) tiles.load<2>(left + kBelow), tiles.load<3>(right + kBelow);
-    const std::byte* weights = strip.expanded + line_of(panel, 0) * kLine;
+    const std::byte* weights = strip.expanded;
     const std::byte* inputs = strip.x.at(row, size_t{1} * blocks.begin * kLine);
     const ptrdiff_t slab = ptrdiff_t{strip.x.capacity} * kLine;
     for (int left_over = blocks.size(); left_over; --left_over) {
-      tiles.load<4>(inputs), tiles.load<6>(weights), tiles.dot_bytes<0, 4, 6>();
+      tiles.load<4, Tall>(inputs), tiles.load<6>(weights), tiles.dot_bytes<0, 4, 6>();
       tiles.load<7>(weights + line_of(1, 0) * kLine), tiles.dot_bytes<1, 4, 7>();
       if (Tall) {
-        tiles.load<5>(inputs + kTileHeight * kLine);
+        tiles.load<5, Tall>(inputs + kTileHeight * kLine);
         tiles.dot_bytes<2, 5, 6>(), tiles.dot_bytes<3, 5, 7>();
       }
       fetcher.fetch_weights();
@@ -153,10 +156,15 @@ void multiply_bytes(const Strip& strip) {
   Multiplier multiplier{strip};
   const int tiles =
       divide_up(strip.rows, kTileRows) * divide_up(strip.panels * kPanelVectors, kTileVectors);
-  for_chunks(strip.matrix.blocks, kChunkBlocks, [&](Span blocks) {
-    Fetcher fetcher(strip, blocks, (1 + tiles) * blocks.size());  // a share with every block
-    expand(strip, blocks, fetcher);
-    multiplier.run(blocks, fetcher);
+  const int groups = divide_up(strip.panels, kGroupPanels);
+  const int longest = strip.rows <= kFewRows ? kFewRowsChunkBlocks : kChunkBlocks;
+  for_chunks(strip.matrix.blocks, longest, [&](Span blocks) {
+    Fetcher fetcher(strip, blocks, (groups + tiles) * blocks.size());  // a share with every block
+    for (int first = 0; first < strip.panels; first += kGroupPanels) {
+      const Span group{first, min(first + kGroupPanels, strip.panels)};
+      expand(strip, blocks, group, fetcher);
+      multiplier.run(blocks, group, fetcher);
+    }
   });
 }
 
