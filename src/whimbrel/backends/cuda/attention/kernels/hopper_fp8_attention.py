@@ -8,7 +8,8 @@ the weights of keys `8h + 2t + e` among each 16, but must hand over keys `4t + 2
 values get that order too, and no weight changes its thread.
 
 These tensor cores sum with about 14 bits, so each span's product is added to the output outside
-them. The two warpgroups that compute overlap with each other.
+them. The two warpgroups that compute take turns at their exponentials, so that one's products
+overlap with the other's softmax.
 """
 
 import triton.language as tl
@@ -111,31 +112,33 @@ def _as_operand(weights):
 
 
 @gluon.jit
-def _fold(queries, factors, state, rings, count, visible, MASKED: gl.constexpr):
+def _fold(queries, factors, state, rings, count, visible, HALF: gl.constexpr, MASKED: gl.constexpr):
     """Add span `count` to an online softmax. `visible` counts from its first key."""
-    keys, values = rings
+    keys, values, turns = rings
     mixed, peak, total = state
     low_keys, high_keys = await_span(keys, count)
     zero = gl.zeros([PAGE, PAGE], gl.float32, _SCORES)
     low = warpgroup_mma(queries, low_keys.permute((1, 0)), zero, use_acc=False, is_async=True)
     high = warpgroup_mma(queries, high_keys.permute((1, 0)), zero, use_acc=False, is_async=True)
     low, high = warpgroup_mma_wait(0, [low, high])
-    free_span(keys, count)
     if MASKED:
         key = gl.arange(0, PAGE, gl.SliceLayout(0, _SCORES))[None, :]
         low = gl.where(key < visible[:, None], low, -float("inf"))
         high = gl.where(key + PAGE < visible[:, None], high, -float("inf"))
     higher = gl.maximum(peak, gl.max(gl.maximum(low, high), 1) * factors)
+    mbarrier.wait(turns.index(HALF), count & 1 ^ 1 ^ HALF)
     shift, decay = (_GAIN - higher)[:, None], gl.exp2(peak - higher)
     low, high = gl.exp2(low * factors[:, None] + shift), gl.exp2(high * factors[:, None] + shift)
     total = total * decay + gl.sum(low + high, 1)
 
     first, second = _as_operand(low), _as_operand(high)
     low_values, high_values = await_span(values, count)
+    mbarrier.arrive(turns.index(1 - HALF))
     part = gl.zeros_like(mixed)
     part = warpgroup_mma(first, low_values.permute((1, 0)), part, use_acc=False, is_async=True)
     part = warpgroup_mma(second, high_values.permute((1, 0)), part, is_async=True)
     part = warpgroup_mma_wait(0, [part])
+    free_span(keys, count)
     free_span(values, count)
     return mixed * per_row(decay, mixed) + part, higher, total
 
@@ -159,10 +162,10 @@ def _compute(out, scales, batch, q, rings, HEADS: gl.constexpr, HALF: gl.constex
             state = gl.zeros([PAGE, DIM], gl.float32, _MIXED), peak, gl.zeros_like(peak)
             common = gl.minimum(least // SPAN, spans)
             for span in range(common):
-                state = _fold(queries, factors, state, rings, count + span, visible, False)
+                state = _fold(queries, factors, state, rings, count + span, visible, HALF, False)
             for span in range(common, spans):
                 own = visible - span * SPAN
-                state = _fold(queries, factors, state, rings, count + span, own, True)
+                state = _fold(queries, factors, state, rings, count + span, own, HALF, True)
             count += spans
             done += 1
             mixed = state[0] * per_row(scales[1] / state[2], state[0])
@@ -180,10 +183,11 @@ def hopper_fp8_prefill(
     full, free = barriers(STAGES, 2)
     buffers = gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, DIM, PAGE], _TRANSPOSED)
     transposed = buffers, full, free
+    turns, _ = barriers(2, 1)
     fence_async_shared()
     pdl.follow(SM)
     batch = query_starts, key_lengths, page_starts, first, requests, tiles
-    scales, operands = (scale * LOG2_E, value_scale), (rings[1], transposed)
+    scales, operands = (scale * LOG2_E, value_scale), (rings[1], transposed, turns)
     gl.warp_specialize(
         [
             (_compute, (out, scales, batch, rings[0], operands, HEADS, gl.constexpr(0))),
