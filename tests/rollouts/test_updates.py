@@ -6,7 +6,7 @@ import re
 import shutil
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -18,7 +18,8 @@ from tests.support.drafts import RandomBlockHead, RandomHead
 from tests.support.rollouts import PROMPT, answer, check_updates, fresh, open_llm
 from tests.support.tiny import FAMILIES, edit_config, rounded, save
 from tests.support.vision import SCORED, VISION_FAMILIES, asking, picture
-from whimbrel import AsyncLLM, SamplingParams
+from whimbrel import AsyncLLM, SamplingParams, WhimbrelError
+from whimbrel.backends.pytorch import storage
 from whimbrel.core.errors import CheckpointError, EngineStopped, RequestError
 
 Q, NORM = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.input_layernorm.weight"
@@ -345,3 +346,17 @@ def test_sleep_frees_memory(trained, device):
         before = used()
         llm.sleep(2)
         assert all(used() < before / 2)
+
+
+def test_a_sleep_that_found_no_room_on_the_host_goes_on(trained):
+    with open_llm(trained().old_folder, device="torch:cpu") as llm:
+        expected, works = answer(llm), storage._copy_to_host
+        rooms = [works, works, Mock(side_effect=MemoryError("the host is full"))]
+        with patch.object(storage, "_copy_to_host", lambda it: (rooms or [works]).pop(0)(it)):
+            with pytest.raises(WhimbrelError, match="the host is full"):
+                llm.sleep()
+            llm.sleep()
+        matrices = [entry.value.by_row["codes"] for _, entry in llm._engine.changes._packed()]
+        assert len(matrices) > 3 and not any(it.untyped_storage().nbytes() for it in matrices)
+        llm.wake_up()
+        assert answer(llm) == expected

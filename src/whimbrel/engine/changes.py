@@ -74,21 +74,20 @@ class Changes:
             self._is_half_updated = False
 
     def _sleep(self, level: int) -> None:
+        """If the host has no room for the weights, this raises, and goes on when called again."""
         self._wait()
         self._salt = secrets.token_hex(8)
         if not self._ops.releases_in_place:
             self._graphs.forget()
-        if "kv_cache" not in self._asleep:
-            undo = self._asleep["kv_cache"] = []
-            for cache in self._scope.caches:
-                undo.append(self._ops.release(cache.storage, keep=False))
-        if "weights" not in self._asleep:
-            undo = self._asleep["weights"] = []
-            for is_draft, entry in self._packed():
-                keep = level == 1 or is_draft  # a trainer has no copy of a draft
-                undo.append(self._ops.release(entry.value, keep=keep))
-                if not keep:
-                    entry.dropped = set(range(len(entry.parts)))
+        undo = self._asleep.setdefault("kv_cache", [])
+        for cache in self._scope.caches[len(undo) :]:
+            undo.append(self._ops.release(cache.storage, keep=False))
+        undo = self._asleep.setdefault("weights", [])
+        for is_draft, entry in self._packed()[len(undo) :]:
+            keep = level == 1 or is_draft  # a trainer has no copy of a draft
+            undo.append(self._ops.release(entry.value, keep=keep))
+            if not keep:
+                entry.dropped = set(range(len(entry.parts)))
         self._ops.free_memory()  # which hands what an allocator has cached back to the driver
 
     def _wake(self, tag: Tag) -> None:
