@@ -121,7 +121,7 @@ def rotations(ops):
 
 def adapters(ops, ranks):
     for rank in ranks:
-        for tokens in (3, 40):
+        for tokens in (3, 40, 600):
             lora.run_all(ops, tokens, (1024, 1024), 2048, rank)
 
 

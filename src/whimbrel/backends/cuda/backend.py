@@ -136,6 +136,7 @@ class CudaBackend(Backend):
         return view
 
     def free_memory(self) -> int:
+        self._transfers.finish()
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.gpu.device)[0]
 
@@ -239,6 +240,7 @@ class CudaBackend(Backend):
 
     def close(self) -> None:
         torch.cuda.synchronize(self.gpu.device)
+        self._transfers.finish()
         if self._host:
             self._host.close()
 

@@ -115,7 +115,8 @@ def _expand_tile(gpu: Gpu, stack: LoraStack, tokens: int) -> Tile:
     if tile.tokens == 1:  # a lone warp sums over the ranks without shared memory
         return tile._replace(warps=tile.ranks * tile.width // 4096)
     # Among many tokens, most blocks find none for their adapter. So there are few, and long.
-    return tile._replace(width=max(tile.width // 2, 16), steps=4 if tokens > _LONG_STEP else 1)
+    is_long = tokens > _LONG_STEP and stack.down.itemsize == 2 and tile.ranks <= 128  # or it spills
+    return tile._replace(width=max(tile.width // 2, 16), steps=4 if is_long else 1)
 
 
 def _groups(tokens: int, tile: Tile) -> int:

@@ -10,9 +10,10 @@ from whimbrel.ops.tensor import Array
 
 
 class PageTransfers:
-    """Pages leave on a stream of their own, so they delay neither steps nor pages that arrive.
+    """Pages leave on a stream of their own, beside the steps and the pages that arrive.
 
-    One batch is in flight each way, and its memory is held until the next one starts.
+    One batch is in flight each way, and its memory is held until the next one starts. That one
+    waits for it.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -38,6 +39,14 @@ class PageTransfers:
         for page, array in zip(joined, data, strict=True):
             page.copy_(torch.from_numpy(array), non_blocking=True)
         self._arriving = torch.cuda.current_stream().record_event(), data
+
+    def finish(self) -> None:
+        """Wait for the batches in flight, and let go of their memory."""
+        if self._leaving is not None:
+            self._stream.synchronize()
+        if self._arriving:
+            self._arriving[0].synchronize()
+        self._leaving = self._arriving = None
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:

@@ -155,7 +155,7 @@ class TorchAttention(TorchOps, AttentionOps):
         )
         # The query heads of a KV head are the rows of its product.
         grouped, flat, outputs = q.unflatten(1, (kv_heads, -1)), cache.flatten(0, 3), []
-        for part in pieces(len(q), 2 * kv_heads * count * width):
+        for part in pieces(len(q), 6 * kv_heads * count * width):  # with room for the indices
             entries = self._take_rows(flat, rows[part])
             entries = from_fp8(entries) if cache.dtype == torch.uint8 else entries
             k, v = entries.to(q.dtype).unbind(1)

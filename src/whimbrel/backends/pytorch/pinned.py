@@ -16,6 +16,7 @@ from torch import Tensor
 from whimbrel.ops.tensor import Array
 
 _PIECE = 2**22  # bytes that one thread touches at a time
+_ALL_GPUS = 1  # cudaHostRegisterPortable
 _idle: defaultdict[int, list[Array]] = defaultdict(list)  # by size; they stay pinned for next time
 
 
@@ -37,5 +38,8 @@ def _pin(size: int) -> Array:
     with ThreadPoolExecutor() as threads:
         for start in range(0, size, _PIECE):
             threads.submit(buffer[start : start + _PIECE : mmap.PAGESIZE].fill, 0)
-    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, size, 0))
+    if error := int(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, size, _ALL_GPUS)):
+        with suppress(RuntimeError):  # CUDA reports it once more, to the next launch
+            torch.zeros(1, device="cuda")
+        raise MemoryError(f"host memory cannot be pinned: {torch.cuda.CudaError(error)}")
     return buffer

@@ -32,7 +32,8 @@ def release(held: Any, *, keep: bool) -> Callable[[], None]:
 def _copy_to_host(tensor: Tensor) -> Tensor:
     source = _all_bytes(tensor)
     if tensor.is_cuda:
-        return pinned_bytes(len(source)).copy_(source)
+        with torch.cuda.device(tensor.device):  # or pinning would set up the first GPU too
+            return pinned_bytes(len(source)).copy_(source)
     return source.to("cpu", copy=True)
 
 
