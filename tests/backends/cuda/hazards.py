@@ -8,6 +8,9 @@ follows every path through the code, and reports:
 - a copy to shared memory that no barrier separates from the wait before it, where the instruction
   was in flight at an earlier barrier. Triton takes that barrier to have ended the read, but only
   the wait does, and only for its own four warps.
+
+It also reports a barrier in shared memory that is set up and never used. Triton gives its bytes to
+other data, which the hardware may then overwrite with the barrier's state.
 """
 
 import re
@@ -60,13 +63,27 @@ def find_hazards(binary):
     # Specialised warps hand their buffers over through barriers of their own.
     shares_buffers = binary.metadata.num_warps > 4 and "warp_specialize" not in binary.asm["ttgir"]
     code, states = _follow(listing)
-    hazards = []
+    hazards = [f"{binary.name} never uses the barriers {it}" for it in _unused_barriers(binary)]
     for place, state in sorted(states.items()):
         if _written(code[place]) & {each for read in state.reads for each in read.registers}:
             hazards.append(f"{binary.name} overwrites an operand in flight at {code[place]}")
         if shares_buffers and state.needs_barrier and code[place].opcode.startswith("LDGSTS"):
             hazards.append(f"{binary.name} copies before all warps have waited at {code[place]}")
     return hazards
+
+
+def _unused_barriers(binary):
+    """The allocations of barriers in Triton's IR that are only indexed and initialised."""
+    owners, used = {}, set()
+    for line in binary.asm["ttgir"].splitlines():
+        names = re.findall(r"%[\w#]+", line)
+        if "local_alloc" in line and "x1xi64" in line:
+            owners[names[0]] = names[0]
+        elif "memdesc_index" in line and names[1] in owners:
+            owners[names[0]] = owners[names[1]]
+        elif "init_barrier" not in line:
+            used |= {owners.get(name) for name in names}
+    return sorted(set(owners.values()) - used)
 
 
 def _follow(listing):

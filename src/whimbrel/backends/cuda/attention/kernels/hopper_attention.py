@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from whimbrel.backends.cuda.attention.kernels.attention import LOG2_E, find_request
 from whimbrel.backends.cuda.kernels import pdl
-from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block
+from whimbrel.backends.cuda.kernels.hopper_copies import barriers, buffers_for, copy_block
 
 PAGE = gl.constexpr(64)
 SPAN = gl.constexpr(128)  # keys at a time, and queries in a tile
@@ -220,20 +220,9 @@ def _compute(out, scale, batch, rings, HEADS: gl.constexpr, HALF: gl.constexpr):
 
 
 @gluon.jit
-def barriers(COUNT: gl.constexpr, READERS: gl.constexpr):
-    """`full` and `free` for so many stages, each of which so many warpgroups read."""
-    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(COUNT):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=READERS)
-    return full, free
-
-
-@gluon.jit
 def ring_of(source, COUNT: gl.constexpr, READERS: gl.constexpr = 2):
-    full, free = barriers(COUNT, READERS)
-    return buffers_for(source, 2 * COUNT), full, free
+    """Buffers, `full` and `free` for so many stages, each of which so many warpgroups read."""
+    return buffers_for(source, 2 * COUNT), barriers(COUNT, 1), barriers(COUNT, READERS)
 
 
 @gluon.jit(do_not_specialize=["first", "requests", "tiles"])
