@@ -11,4 +11,4 @@ class Figure:
     beside: str = ""  # the peer or the limit, from the same run
 
     def __str__(self) -> str:
-        return f"{self.work:42}{self.value:9.2f} {self.unit:11}{self.beside}"
+        return f"{self.work:42}{self.value:9.2f} {self.unit:13}{self.beside}"

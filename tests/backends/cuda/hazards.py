@@ -10,7 +10,7 @@ follows every path through the code, and reports:
   the wait does, and only for its own four warps.
 
 It also reports a barrier in shared memory that is set up and never used. Triton gives its bytes to
-other data, which the hardware may then overwrite with the barrier's state.
+other data without invalidating it, which PTX leaves undefined.
 """
 
 import re
