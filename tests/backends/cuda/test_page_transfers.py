@@ -15,7 +15,7 @@ pytestmark = needs_gpu
 
 @pytest.mark.parametrize("widths", [(2**21, 2**20), (6, 2**20 + 1), ()], ids=str)
 def test_pages_are_overwritten_while_they_leave(half, widths):
-    """Each batch leaves and is replaced by the one before it, with no wait for the GPU."""
+    """The batch before is written over each one, before anything waits for its copy."""
     caches = [torch.randint(256, (40, width), dtype=torch.uint8, device="cuda") for width in widths]
     expected = [cache.roll(8, 0) for cache in caches]
     batches = np.arange(40).reshape(5, 8).tolist()
