@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 from gpu_figures import Figure
-from gpu_kernels import DIM, HEADS, normal, paged
+from gpu_kernels import DIM, FP8_TOLERANCE, HEADS, normal, paged
 from gpu_models import checked
 from gpu_reference import check
 from torch import Tensor
@@ -38,10 +38,10 @@ def compare(
     work: str, ours: Callable[[], Tensor], theirs: Callable[[], Tensor], last_row: Tensor
 ) -> Figure:
     """Time both, once they agree with each other and their last rows are right."""
-    results = ours(), theirs()
+    results, tolerance = (ours(), theirs()), 4 * FP8_TOLERANCE if "FP8" in work else 0.02
     for name, result in zip(BACKENDS, results, strict=True):
-        check(f"{work}, {name}", result[-1], last_row, 0.06 if "FP8" in work else 0.02)
-    check(work, *results, 0.1 if "FP8" in work else 0.02)
+        check(f"{work}, {name}", result[-1], last_row, tolerance)
+    check(work, *results, tolerance)
     our_time, their_time = seconds(ours, theirs, repeats=4)
     beside = f"{1e6 * our_time:.0f} and {1e6 * their_time:.0f} µs"
     return Figure(work, their_time / our_time, "× FlashInfer", beside)

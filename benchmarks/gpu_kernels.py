@@ -12,11 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from whimbrel.backends.cuda import CudaBackend
-from whimbrel.backends.cuda.attention.paged import Attention
 from whimbrel.backends.cuda.probe import seconds
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import SILU
-from whimbrel.ops.attention import PLAIN
 from whimbrel.ops.batch import Batch
 from whimbrel.ops.tensor import FLOAT8
 from whimbrel.ops.weights import BlockFp8, GroupedInt, Weight
@@ -60,22 +58,18 @@ def prefill_attention(bandwidth: float) -> Iterator[Figure]:
 
 
 def fp8_prefill_attention(bandwidth: float) -> Iterator[Figure]:
-    """Hopper's kernel on FP8 tensor cores, beside the two that take 16-bit queries."""
-    from whimbrel.backends.cuda.attention import hopper
-
+    """Over an FP8 cache, beside the same values in BF16."""
     ops, length = CudaBackend("bfloat16"), 8192
     (cache, batch), q = paged(ops, 1, length, length), normal(length, HEADS, DIM)
     narrow = cache.to(torch.float8_e4m3fn)
-    exact, widening = (
+    ours, exact = (
         partial(ops.attention.attention, q, each, batch, DIM**-0.5)
-        for each in (narrow.bfloat16(), narrow.view(torch.uint8))
+        for each in (narrow.view(torch.uint8), narrow.bfloat16())
     )
-    work = Attention(q, narrow.view(torch.uint8), batch, DIM**-0.5, PLAIN, torch.empty_like(q))
-    (ours := partial(hopper.prefill, ops.gpu, work))()
-    check("FP8 prefill attention", work.out, expected := exact(), 4 * FP8_TOLERANCE)
-    error = (work.out.float() - expected).norm() / expected.float().norm()
-    time, bf16, widened = seconds(ours, exact, widening, repeats=4)
-    beside = f"{widened / time:.2f} × widening the cache; a relative error of {error:.3f}"
+    check("FP8 prefill attention", actual := ours(), expected := exact(), 4 * FP8_TOLERANCE)
+    error = (actual.float() - expected).norm() / expected.float().norm()
+    time, bf16 = seconds(ours, exact, repeats=4)
+    beside = f"{2 * length**2 * HEADS * DIM / time / 1e12:.0f} TFLOP/s; off by {error:.3f}"
     yield Figure(f"FP8 prefill attention, {length}", bf16 / time, "× BF16", beside)
 
 

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize, silu, softplus
 from tests.backends.cuda.sweep import Trial
 from tests.backends.cuda.weights import gate_and_up, random_weight
 from tests.support.gpu import paged_batch
+from whimbrel.backends.cuda.attention.ops import choose_prompt_kernel
 from whimbrel.backends.cuda.attention.paged import Attention
 from whimbrel.backends.cuda.linear.ops import rounds_inputs
 from whimbrel.backends.cuda.moe.ops import choose_expert_kernel
@@ -132,7 +133,7 @@ def prompts(count):
     return [(70, 1), (0, 1), (0, count), (190, count)]
 
 
-def attention(requests_of, heads, kv_heads, dim, variant=PLAIN, *, fp8=False, attend=None):
+def attention(requests_of, heads, kv_heads, dim, variant=PLAIN, *, fp8=False):
     """`requests_of` is `decodes` or `prompts`. Slots that hold no key hold NaN."""
 
     def case(ops):
@@ -159,22 +160,18 @@ def attention(requests_of, heads, kv_heads, dim, variant=PLAIN, *, fp8=False, at
                 )
 
             operands = q, pages, batch, scale, variant
-            if attend:  # which rounds queries and weights to FP8
-                return Trial(partial(attend, ops, *operands), expected, slack=8)
-            return Trial(partial(ops.attention.attention, *operands), expected)
+            slack = 8 if on_fp8_cores(ops, *operands) else 1
+            return Trial(partial(ops.attention.attention, *operands), expected, slack)
 
         return trial
 
     return case
 
 
-def on_fp8_cores(ops, q, cache, batch, *rules):
-    """Attention by Hopper's FP8 kernel, which no rule chooses. It takes decodes as prompts."""
-    from whimbrel.backends.cuda.attention import hopper
-
-    work = Attention(q, cache, replace(batch, decodes=0), *rules, torch.empty_like(q))
-    hopper.prefill(ops.gpu, work)
-    return work.out
+def on_fp8_cores(ops, q, cache, batch, scale, variant):
+    """Whether this attention rounds its prompts' queries and weights to FP8."""
+    rule = choose_prompt_kernel(ops.gpu, Attention(q, cache, batch, scale, variant, q))
+    return rule.kernel == "hopper_prefill" and cache.dtype == torch.uint8
 
 
 def _attend(q, keys, values, scale, window=None):

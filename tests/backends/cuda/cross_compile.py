@@ -371,9 +371,7 @@ def main(name):
     speculation(ops)
     if name == "sm_90":
         every_tile(ops, [*BASIC, "fp8-channel"])
-        cases.attention(cases.prompts, 8, 2, 128, fp8=True, attend=cases.on_fp8_cores)(ops)(
-            70
-        ).run()
+        cases.attention(cases.prompts, 8, 2, 128, fp8=True)(ops)(70).run()
         assert_no_hazards(compiled)
         the_deterministic_tiles()
         other_targets_on_hopper()

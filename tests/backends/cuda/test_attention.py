@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.backends.cuda.cases import on_fp8_cores
 from tests.support.gpu import (
     HALF,
     HAS_GPU,
@@ -89,12 +90,15 @@ def check_attention(
     expected = reference.attention.attention(host_q, host_cache, host_batch, scale, variant)
     if variant.sinks is not None:
         variant = replace(variant, sinks=ops.upload(variant.sinks))
-    assert_close(ops, ops.attention.attention(q, cache, batch, scale, variant), expected, slack=2)
-    if batch.decodes:  # as a recording sees it
-        loose = replace(batch, max_keys=100_000)
-        assert_close(
-            ops, ops.attention.attention(q, cache, loose, scale, variant), expected, slack=2
-        )
+    as_recorded = [replace(batch, max_keys=100_000)] if batch.decodes else []
+    for each in batch, *as_recorded:
+        actual = ops.attention.attention(q, cache, each, scale, variant)
+        if on_fp8_cores(ops, q, cache, each, scale, variant):
+            errors = np.linalg.norm(ops.read(actual)().astype(np.float32) - expected, axis=2)
+            errors /= np.linalg.norm(expected, axis=2)
+            assert errors.max() < 0.2 and errors.mean() < 0.05
+        else:
+            assert_close(ops, actual, expected, slack=2)
 
 
 def test_mixed_batch(ops):

@@ -133,13 +133,9 @@ def test_attention(half, model, requests_of, fp8):
 
 
 @needs_gpu
-@pytest.mark.parametrize("most", [64, 129, 1500])
-def test_attention_on_fp8_tensor_cores(half, most):
-    if "wgmma" not in half.gpu.features:
-        pytest.skip("needs Hopper")
-    sweep(
-        half, cases.attention(cases.prompts, 32, 8, 128, fp8=True, attend=cases.on_fp8_cores), most
-    )
+@pytest.mark.parametrize("most", [129, 1500])
+def test_long_prompts_over_an_fp8_cache(half, most):
+    sweep(half, cases.attention(cases.prompts, *HEADS["Llama-3.1-8B"], fp8=True), most)
 
 
 @needs_gpu

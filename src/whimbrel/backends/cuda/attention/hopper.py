@@ -4,7 +4,7 @@ import torch
 
 from whimbrel.backends.cuda.attention import paged
 from whimbrel.backends.cuda.attention.kernels.hopper_attention import PAGE, SPAN, hopper_prefill
-from whimbrel.backends.cuda.attention.kernels.hopper_fp8_attention import DIM, hopper_fp8_prefill
+from whimbrel.backends.cuda.attention.kernels.hopper_fp8_attention import hopper_fp8_prefill
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.tma import describe
 
@@ -14,7 +14,6 @@ def prefill(gpu: Gpu, work: paged.Attention) -> None:
     q, cache, batch = work.q, work.cache, work.batch
     kernel, scales, registers = hopper_prefill, [work.scale], 168
     if cache.itemsize == 1:
-        assert q.shape[2] == DIM.value
         kernel, cache, registers = hopper_fp8_prefill, cache.view(torch.float8_e4m3fn), 128
         scales.append(float(work.variant.scales.value))
     (tokens, heads, dim), requests = q.shape, len(batch.key_lengths)

@@ -74,9 +74,7 @@ class CudaAttention(AttentionOps):
     def _prefill(self, work: paged.Attention, requests: range) -> None:
         """Attend for the requests that are not decodes."""
         gpu, q, queries = self.gpu, work.q, work.batch.max_queries
-        is_aligned = q.itemsize == 2 and q.data_ptr() % 16 == q.stride(0) % 8 == 0
-        fits = is_aligned and q.shape[2] in (64, 128) and not work.features
-        rule = dispatch.choose(gpu, "attention", queries, specialised=fits)
+        rule = choose_prompt_kernel(gpu, work)
         if rule.kernel == "decode":
             paged.decode(gpu, work, requests, len(q) - requests.start, queries)
         elif rule.kernel == "hopper_prefill":
@@ -85,3 +83,12 @@ class CudaAttention(AttentionOps):
             hopper.prefill(gpu, work)
         else:
             paged.prefill(gpu, work, rule.tile(gpu, work.padded_dim, q.itemsize))
+
+
+def choose_prompt_kernel(gpu: Gpu, work: paged.Attention) -> dispatch.Rule:
+    """The rule for the requests that are not decodes."""
+    q, is_fp8 = work.q, work.cache.dtype == torch.uint8
+    is_aligned = q.itemsize == 2 and q.data_ptr() % 16 == q.stride(0) % 8 == 0
+    dims = (128,) if is_fp8 else (64, 128) if work.variant.scales.value == 1 else ()
+    fits = is_aligned and q.shape[2] in dims and work.is_plain
+    return dispatch.choose(gpu, "attention", work.batch.max_queries, specialised=fits)

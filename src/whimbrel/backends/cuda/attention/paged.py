@@ -39,19 +39,12 @@ class Attention:
         return attention.Layer(kv_heads, group, dim, page, *rules, trees)
 
     @property
-    def features(self) -> list[str]:
-        """What the layer needs beyond full, causal attention over a cache of the queries' type."""
+    def is_plain(self) -> bool:
+        """Whether this is full, causal attention, with no cap, sinks or tree."""
         variant = self.variant
-        needs = {
-            "cross-attention": not variant.causal,
-            "sliding windows": variant.window is not None,
-            "chunked attention": variant.chunk is not None,
-            "soft-capped scores": bool(variant.soft_cap),
-            "attention sinks": variant.sinks is not None,
-            "an FP8 cache": self.cache.dtype != self.q.dtype or variant.scales.value != 1,
-            "tree masks": self.masks is not None and self.batch.max_queries > FEW_QUERIES,
-        }
-        return [feature for feature, needed in needs.items() if needed]
+        extras = variant.window, variant.chunk, variant.soft_cap or None, variant.sinks
+        has_tree = self.masks is not None and self.batch.max_queries > FEW_QUERIES
+        return variant.causal and not has_tree and all(extra is None for extra in extras)
 
 
 def decode(gpu: Gpu, work: Attention, requests: range, tokens: int, queries: int) -> None:
