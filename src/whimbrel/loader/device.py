@@ -1,7 +1,9 @@
 """Chooses the back end and the data type."""
 
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -130,6 +132,18 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Looking for garbage takes a fifth of the time of importing PyTorch, and finds little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
     if not count_gpus():
         flag = "cpu_experts" if settings.cpu_experts else "attention_backend"
@@ -139,8 +153,9 @@ def _open_gpu(settings: EngineSettings, dtype: str, local_rank: int) -> Backend:
             "gfx950 with a ROCm build of PyTorch"
         )
     try:
-        from whimbrel.backends.cuda import CudaBackend
-        from whimbrel.backends.cuda.gpu import Gpu
+        with _collector_paused():
+            from whimbrel.backends.cuda import CudaBackend
+            from whimbrel.backends.cuda.gpu import Gpu
     except ModuleNotFoundError as error:
         raise SettingsError(
             f'the GPU needs the package {error.name}: pip install "whimbrel[cuda]"'

@@ -13,6 +13,15 @@ from whimbrel.backends.pytorch import storage
 pytestmark = needs_gpu
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32"])
+@pytest.mark.parametrize("rows", [255, 1025, 9001])
+def test_an_upload_in_pieces_is_whole_when_it_returns(half, rows, dtype):
+    array = np.random.default_rng(0).integers(0, 200, (rows, 4099), np.uint8).astype(dtype)
+    expected, tensor = array.copy(), half.upload(array)
+    array[:] = 0
+    np.testing.assert_array_equal(half.read(tensor)(), expected)
+
+
 @pytest.mark.parametrize("widths", [(2**21, 2**20), (6, 2**20 + 1), ()], ids=str)
 def test_pages_are_overwritten_while_they_leave(half, widths):
     """The batch before is written over each one, before anything waits for its copy."""

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from whimbrel.ops.tensor import Array
 
+_LEAST_STAGED, _MOST_STAGED = 2**20, 2**24  # bytes that go through pinned memory at a time
+
 
 def torch_type(dtype: DTypeLike) -> torch.dtype:
     kind: torch.dtype = getattr(torch, np.dtype(dtype).name)
@@ -22,7 +24,15 @@ def to_device(array: Array | Tensor, device: torch.device) -> Tensor:
     array = np.ascontiguousarray(array)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # it may be read-only
         host = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return host.view(torch_type(array.dtype)).to(device, copy=True)
+    host = host.view(torch_type(array.dtype))
+    if device.type != "cuda" or host.nbytes < _LEAST_STAGED:
+        return host.to(device, copy=True)
+    # The driver fills its pinned memory with one thread, and PyTorch with all.
+    out, step = torch.empty_like(host, device=device), _MOST_STAGED // host.itemsize
+    for target, source in zip(out.view(-1).split(step), host.view(-1).split(step), strict=True):
+        target.copy_(source.pin_memory(), non_blocking=True)
+    torch.cuda.current_stream(device).synchronize()
+    return out
 
 
 def as_array(host: Tensor) -> Array:
