@@ -69,6 +69,7 @@ class Backend(OpFamilies, ABC):
     free_rows: int  # a GEMM of about this many rows takes little longer than a GEMV
     steps_ahead: int = 0  # steps that may be launched before the oldest one's result is read
     compiles_kernels: bool = False  # whether a kernel's first launch has to wait for a compiler
+    draft_head_quantization: Quantization | None = None  # where no flag names a format
     memory_error: type[Exception] = MemoryError  # what an op raises if the device is full
     releases_in_place: bool = False  # whether recordings outlast `release`
     mapped_bytes: int = 0  # of the weights that this host's ranks map from files

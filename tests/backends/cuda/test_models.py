@@ -28,6 +28,7 @@ from tests.support.tiny import (
     tiny_model,
 )
 from whimbrel.backends.cuda import CudaBackend
+from whimbrel.backends.cuda.linear.ops import CudaLinear
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import SettingsError
@@ -243,6 +244,30 @@ def test_a_head(tmp_path, kind):
     prompt, count = (random_prompt(70), 9) if HAS_GPU else (random_prompt(6), 4)
     (answer,) = run(engine, [prompt], max_tokens=count, temperature=0)
     assert first_draft_tokens(engine) == head.draft_tokens(prompt + answer.tokens[:-1], 3)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", on_gpu("dflash")])
+def test_a_head_is_rounded_and_the_model_is_not(tmp_path, monkeypatch, kind):
+    head = random_head(target := tiny_model("llama", num_hidden_layers=3), kind)
+    formats, pack = [], CudaLinear.pack
+
+    def noting(*arguments, **options):
+        formats.append((matrix := pack(*arguments, **options)).format)
+        return matrix
+
+    monkeypatch.setattr(CudaLinear, "pack", noting)
+    flags = {"device": "cuda", "dtype": HALF, "speculative_adaptive": False, **SMALL}
+    open_engine(save(target, tmp_path), **flags)
+    plain = formats.copy()
+    formats.clear()
+    engine = open_engine(tmp_path, speculative=head.save(tmp_path / "head"), **flags)
+    assert set(plain) == {"dense"}
+    assert formats[-len(plain) :] == plain  # the head is loaded first
+    assert ("fp8" if "wgmma" in engine.ops.gpu.features else "int8") in formats
+    if HAS_GPU:
+        (answer,) = run(engine, [prompt := random_prompt(70)], max_tokens=9, temperature=0)
+        rows = oracle_logprobs(target, prompt + answer.tokens)[len(prompt) - 1 : -1]
+        assert (rows.max(1) - rows[range(9), answer.tokens]).max() < 0.2
 
 
 @needs_gpu

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from threading import Thread
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
+from triton.runtime.cache import triton_key
 
 from whimbrel.backends.cuda.activation import CudaActivation
 from whimbrel.backends.cuda.attention.ops import CudaAttention
@@ -72,8 +74,11 @@ class CudaBackend(Backend):
         self.description = self.hardware = gpu.name + ", deterministic" * gpu.deterministic
         self._graphs, self._transfers = Graphs(gpu.device), PageTransfers(gpu.device)
         self._graph_bytes = min(_SPARE_BYTES, gpu.memory // 32)
+        Thread(target=triton_key).start()  # hashes Triton's library for its cache, as weights load
         gpu.counters  # noqa: B018 (made now, since a recording must not own them)
 
+        if self.dtype.itemsize == 2:  # the format whose GEMV is the faster
+            self.draft_head_quantization = "fp8" if "wgmma" in gpu.features else "int8"
         floats = torch_type(dtype)
         linear, moe = CudaLinear(gpu, floats), CudaMoe(gpu, floats)
         if host:
