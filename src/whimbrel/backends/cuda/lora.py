@@ -102,16 +102,20 @@ def _tile(stack: LoraStack, *, is_tiled: bool) -> Tile:
     return Tile(slots, parts, max_rank, height, ranks, max(4096 // ranks, 16))
 
 
+def _product_tile(gpu: Gpu, stack: LoraStack, tokens: int) -> Tile:
+    return _tile(stack, is_tiled=gpu.deterministic or tokens > _TILE_TOKENS)
+
+
 def _shrink_tile(gpu: Gpu, stack: LoraStack, tokens: int) -> Tile:
     """More splits of the columns fill the GPU sooner, but each block of `expand` adds them up."""
-    tile = _tile(stack, is_tiled=gpu.deterministic or tokens > _TILE_TOKENS)
+    tile = _product_tile(gpu, stack, tokens)
     width, splits = (4 * tile.width, 256) if tile.tokens == 1 else (tile.width, 128)
     steps = blocks(stack.down.shape[3], width * max(splits // tile.ranks, 1))
     return tile._replace(width=width, steps=steps)
 
 
 def _expand_tile(gpu: Gpu, stack: LoraStack, tokens: int) -> Tile:
-    tile = _tile(stack, is_tiled=gpu.deterministic or tokens > _TILE_TOKENS)
+    tile = _product_tile(gpu, stack, tokens)
     if tile.tokens == 1:  # a lone warp sums over the ranks without shared memory
         return tile._replace(warps=tile.ranks * tile.width // 4096)
     # Among many tokens, most blocks find none for their adapter. So there are few, and long.
