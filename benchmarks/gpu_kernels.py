@@ -13,6 +13,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from whimbrel.backends.cuda import CudaBackend
 from whimbrel.backends.cuda.probe import seconds
+from whimbrel.backends.cuda.tuning import hopper_tile
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import SILU
 from whimbrel.ops.batch import Batch
@@ -121,10 +122,12 @@ def fp8_beside_deep_gemm(bandwidth: float) -> Iterator[Figure]:
     """A layer's four products. Ours round their inputs, and the peer gets its own ready."""
     import deep_gemm
 
+    from whimbrel.backends.cuda.linear.hopper_gemm import stage_inputs
+
     ops, weights = CudaBackend("bfloat16"), [block_fp8(*shape) for shape in MATRICES] * 2
     packed = [ops.linear.pack([weight]) for weight in weights]
     for tokens in 128, 256, 512, 2048, 8192:
-        ours, theirs, work = [], [], f"block-FP8 linear, {tokens} tokens"
+        ours, theirs, rounding, work = [], [], [], f"block-FP8 linear, {tokens} tokens"
         for weight, matrix in zip(weights, packed, strict=True):
             x, out = normal(tokens, matrix.columns), normal(tokens, matrix.rows)
             groups = x.float().unflatten(1, (-1, 128))
@@ -134,12 +137,16 @@ def fp8_beside_deep_gemm(bandwidth: float) -> Iterator[Figure]:
             left = codes, deep_gemm.get_mn_major_tma_aligned_tensor(scales)
             right = values, ops.upload(weight.scales[::128].copy())
             ours.append(partial(ops.linear.linear, x, matrix))
+            tile = hopper_tile(ops.gpu, matrix, tokens, x.itemsize, fp8_inputs=True)
+            rounding.append(partial(stage_inputs, ops.gpu, x, tile))
             theirs.append(partial(deep_gemm.fp8_gemm_nt, left, right, out))
             theirs[-1]()
             check(work, ours[-1](), out, 2 * FP8_TOLERANCE)
-        times = seconds(*(lambda each=each: [run() for run in each] for each in (ours, theirs)))
-        beside = f"{times[0] / 2 * 1e6:.0f} and {times[1] / 2 * 1e6:.0f} µs a layer"
-        yield Figure(work, times[1] / times[0], "× DeepGEMM", beside)
+        lists = ours, theirs, theirs + rounding
+        time, peer, both = seconds(*(lambda each=each: [run() for run in each] for each in lists))
+        beside = f"{time / 2 * 1e6:.0f} and {peer / 2 * 1e6:.0f} µs a layer"
+        beside += f"; {both / time:.2f} × if the peer's time includes our rounding"
+        yield Figure(work, peer / time, "× DeepGEMM", beside)
 
 
 def layer_products(

@@ -394,8 +394,8 @@ def main(name):
 
 
 HOPPER_ONLY = {
-    f"hopper_{name}"
-    for name in ("prefill", "attend", "index_logits", "gemv", "gemm", "scan", "fp8_prefill")
+    *(f"hopper_{name}" for name in ("prefill", "fp8_prefill", "attend", "index_logits", "scan")),
+    *("hopper_gemv", "hopper_gemm", "hopper_skinny_gemm", "compact_tiles"),
 }
 
 if __name__ == "__main__":

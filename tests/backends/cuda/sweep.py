@@ -32,7 +32,8 @@ class Trial(NamedTuple):
 def border_sizes(case, most, gpu=H100, dtype="bfloat16", describe=lambda *launch: launch):
     """1, `most`, and each pair of neighbouring sizes that launch differently.
 
-    `describe` picks what counts from a kernel's name, its constants, and whether it is split.
+    `describe` picks what counts from a kernel's name, its constants, and whether it is split,
+    or returns `None` if nothing does.
     """
     launches = []
 
@@ -41,7 +42,8 @@ def border_sizes(case, most, gpu=H100, dtype="bfloat16", describe=lambda *launch
             named = dict(zip(kernel.arg_names, arguments, strict=False))
             constants = [value for name, value in named.items() if name.isupper()]
             is_split = named.get("splits", 1) > 1
-            launches.append(describe(kernel.fn.__name__, (constants, options), is_split))
+            if launch := describe(kernel.fn.__name__, (constants, options), is_split):
+                launches.append(launch)
 
     facts = {field.name: getattr(gpu, field.name) for field in fields(gpu)}
     trial = case(HostOnlyBackend(dtype, gpu=NotingGpu(**facts | {"device": H100.device})))

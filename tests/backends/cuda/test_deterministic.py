@@ -176,6 +176,8 @@ def test_no_size_changes_the_order_of_a_sum(name, sm):
     """Only the tiles of Hopper's GEMM may differ, since its source fixes that order."""
 
     def order(kernel, constants, splits):
+        if kernel == "compact_tiles":  # which adds nothing up
+            return None
         return kernel, kernel.startswith(("hopper_gemm", "stage_", "group_")) or constants, splits
 
     gpu = replace(H100, sm=sm, deterministic=True)

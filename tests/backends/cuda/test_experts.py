@@ -7,6 +7,7 @@ import pytest
 
 from tests.backends.cuda.weights import BASIC, PORTABLE, gate_and_up, random_weight
 from tests.support.gpu import assert_close, needs_gpu, on_gpu, strided
+from whimbrel.backends.cuda.moe.grouping import compact_tiles
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.ops.activation import RELU2, SILU
 from whimbrel.ops.moe import Routing
@@ -114,3 +115,13 @@ def test_experts_without_a_gate(half, name, tokens):
 def test_format_with_many_tokens(half, name):
     """FP8 rounds its inputs here, which `test_sweep` follows exactly."""
     check_experts(half, name, 150, hidden=256, inner=128, slack=15 if "fp8" in name else 3)
+
+
+@pytest.mark.parametrize("count", [1, 7, 2100])
+def test_empty_tiles_move_to_the_end(half, count):
+    tiles = np.random.default_rng(0).integers(0, 50, (count, 3), np.int32)
+    has_pairs = tiles[:, 1] < tiles[:, 2]
+    expected = np.concatenate([tiles[has_pairs], tiles[~has_pairs][::-1]])
+    np.testing.assert_array_equal(
+        half.read(compact_tiles(half.gpu, half.upload(tiles)))(), expected
+    )

@@ -58,10 +58,10 @@ def no_hazards(monkeypatch):
 def test_a_new_rule_makes_new_borders(monkeypatch):
     case = cases.product("dense", 960, 576)
     before = border_sizes(case, 300)
-    assert {1, 2, 16, 17, 32, 33, 300} <= set(before)
-    rule = dispatch.Rule({"dense"}, set(), range(5, 9), "gemm", lambda *_: tuning.Tile(16, 32, 32))
+    assert {1, 2, 8, 9, 16, 17, 32, 33, 300} <= set(before)
+    rule = dispatch.Rule({"dense"}, set(), range(4, 7), "gemm", lambda *_: tuning.Tile(16, 32, 32))
     monkeypatch.setitem(dispatch.TABLE, "linear", (rule, *dispatch.TABLE["linear"]))
-    assert set(border_sizes(case, 300)) - set(before) == {4, 5, 8, 9}
+    assert set(border_sizes(case, 300)) - set(before) == {3, 4, 6, 7}
 
 
 def test_the_sweeps_reach_every_rule(monkeypatch):
@@ -79,6 +79,7 @@ def test_the_sweeps_reach_every_rule(monkeypatch):
     sizes = sorted(ends - {0, max(ends)})
     assert sizes[-1] < MOST_TOKENS
     swept = [cases.product(name, 64, 256) for name in BASIC]
+    swept += [cases.product("dense", 2**15, 64, "logits")]
     swept += [cases.experts(name, 256, 256, 4, 2) for name in BASIC]
     swept += [cases.attention(cases.prompts, *HEADS[name]) for name in ("SmolLM2-135M", "gpt-oss")]
     swept += [cases.latent_attention(16), cases.index_logits(32, paged=True)]

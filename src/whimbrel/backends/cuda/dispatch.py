@@ -15,6 +15,7 @@ Trait = Literal[
     "half",  # 16-bit inputs
     "aligned",  # 16-bit inputs, each row of which starts and ends on a border of 16 bytes
     "aligned_scales",  # the weights' rows are a multiple of 32
+    "many_rows",  # they are as many as a vocabulary's
     "group_64",  # a scale covers at least so many columns
     "group_128",
     "paired",  # an int4 scale shares a word with its offset
@@ -65,11 +66,15 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
         Rule({"dense"}, _NONE, _rows(1, 1), "gemv", tuning.gemv_tile),
         Rule({"fp8"}, _FP8_GEMV, _rows(1, 1), "hopper_gemv", tuning.hopper_gemv_tile),
         Rule({"int4"}, _INT4_GEMV, _rows(1, 1), "hopper_gemv", tuning.hopper_gemv_tile),
+        Rule({"dense"}, {"many_rows"}, _rows(2, 8), "gemm", tuning.gemm_tile),
+        Rule({"dense"}, {"wgmma", "aligned"}, _rows(2, 8), "hopper_skinny_gemm",
+             tuning.skinny_tile),
         Rule({"fp8"}, {*_TMA, "group_128"}, _rows(33), "hopper_gemm",
              partial(tuning.hopper_tile, fp8_inputs=True)),
         Rule({"int4"}, _TMA, _rows(17), "hopper_gemm", tuning.hopper_tile),
         Rule(_HOPPER - {"int4"}, _TMA, _rows(2, 1024), "hopper_gemm", tuning.hopper_tile),
         Rule({"dense"}, {"plain_output"}, _rows(33), "cublas"),
+        Rule({"dense"}, {*_TMA, "many_rows"}, _rows(65), "hopper_gemm", tuning.hopper_tile),
         Rule(_QUANTISED, {"plain_output"}, _rows(257), "cublas"),
         Rule(_ALL, _NONE, _rows(), "gemm", tuning.gemm_tile),
     ),
@@ -87,7 +92,8 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
              tuning.hopper_gemv_tile),
         Rule({"fp8"}, {*_TMA, "in_order", "group_128"}, _rows(5), "hopper_gemm",
              partial(tuning.hopper_expert_tile, fp8_inputs=True)),
-        Rule(_HOPPER, {*_TMA, "in_order"}, _rows(65), "hopper_gemm", tuning.hopper_expert_tile),
+        Rule({"mxfp4"}, {*_TMA, "in_order"}, _rows(2), "hopper_gemm", tuning.hopper_expert_tile),
+        Rule(_HOPPER, {*_TMA, "in_order"}, _rows(33), "hopper_gemm", tuning.hopper_expert_tile),
         Rule(_ALL, _NONE, _rows(), "gemm", tuning.expert_tile),
     ),
     # The most new tokens of a request. A few fill Triton's tiles better, which span several heads.

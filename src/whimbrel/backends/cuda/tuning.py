@@ -61,6 +61,11 @@ def gemv_registers(weight: Matrix, once: bool) -> int:
     return 128 if not once else 80 if weight.format == "int4" else 64
 
 
+def skinny_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
+    """The tile for Hopper's skinny GEMM, in which a warp takes 128 columns in a step."""
+    return Tile(8, 16, 1024, 8)
+
+
 def l2_prefetch(gpu: Gpu, weight: Matrix, epilogue: Epilogue) -> L2Prefetch:
     """What a GEMV fetches into L2 before its input exists. Only mid-sized gated matrices gain."""
     if not (epilogue.activation and 2**25 <= weight.nbytes <= 2**27):
@@ -75,9 +80,13 @@ def expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
     dense, large = weight.format == "dense", "large_shared_memory" in gpu.features
     if size == 4:
         return Tile(16, 32, 32 if dense else PANEL, stages=2)
-    height = min(max(power_of_two(tokens), 16), 128 if large else 64)
+    # Half of the experts get more than the average, and should not read their weights twice.
+    most = 2 * tokens if weight.experts > 1 and tokens <= 16 else tokens
+    height = min(max(power_of_two(most), 16), 128 if large else 64)
     if height < 64:
         return Tile(height, 64, PANEL, 4, 4 if large else 3)
+    if dense and height == 128 and weight.experts > 1 and weight.rows % 256 == 0:
+        return Tile(height, 256, 64, 8, 4)
     stages = 3 if large or (dense and gpu.shared_memory > 2**16) else 2
     return Tile(height, 128, 64 if dense else PANEL, 8, stages)
 
@@ -116,12 +125,13 @@ def _few_int4_tokens(gpu: Gpu, weight: Matrix, height: int) -> Tile:
 
 def hopper_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int, fp8_inputs: bool = False) -> Tile:
     """The tile for Hopper's GEMM with one matrix. Only its last wave of tiles is split."""
-    steps = weight.width // PANEL
-    is_large = blocks(weight.rows, 256) * blocks(tokens, 128) * steps > 14 * gpu.processors
+    steps, is_alone = weight.width // PANEL, fp8_inputs and _has_few_tiles(gpu, weight, tokens)
+    work = blocks(weight.rows, 256) * blocks(tokens, 128) * steps
+    is_large = not is_alone and work > (16 if fp8_inputs else 14) * gpu.processors
     height = min(max(power_of_two(tokens), 16), 128 if is_large else 64)
-    tile = _hopper_tile(gpu, weight, height, fp8_inputs)
+    tile = _hopper_tile(gpu, weight, height, fp8_inputs, is_alone)
     # A split shortens a block's work, but the last block must then read one more part.
-    resident = 2 * gpu.processors * 4 // tile.warps
+    resident = hopper_blocks(gpu, weight, tile)
     left = blocks(weight.rows, tile.rows) * blocks(tokens, height) % resident
     best = round(math.sqrt(steps * (0.3 if fp8_inputs else 0.6)))
     return tile._replace(splits=max(min(resident // left, best, 8), 1) if left else 1)
@@ -133,23 +143,44 @@ def unsplit_hopper_tile(
     """A tile that takes all columns. Each such tile adds them in the same order."""
     fills = 3 * blocks(weight.rows, 256) * blocks(tokens, 128) > 2 * gpu.processors
     height = min(max(power_of_two(tokens), 16), 128 if fills else 64)
-    return _hopper_tile(gpu, weight, height, fp8_inputs)
+    return _hopper_tile(gpu, weight, height, fp8_inputs, _has_few_tiles(gpu, weight, tokens))
 
 
 def hopper_expert_tile(
     gpu: Gpu, weight: Matrix, tokens: int, size: int, fp8_inputs: bool = False
 ) -> Tile:
-    height = 32 if tokens <= 16 else 64 if tokens <= (128 if fp8_inputs else 64) else 128
+    height = 32 if tokens <= 16 else 64 if tokens <= 64 else 128
     return _hopper_tile(gpu, weight, height, fp8_inputs)
 
 
-def _hopper_tile(gpu: Gpu, weight: Matrix, height: int, fp8_inputs: bool = False) -> Tile:
-    """A tile of `height` tokens. Two consumers share an SM, with all the stages that fit."""
+def hopper_blocks(gpu: Gpu, weight: Matrix, tile: Tile) -> int:
+    """How many blocks of Hopper's GEMM run at once."""
+    is_alone = tile.warps > 4 or 2 * tile.stages * _stage_bytes(weight, tile) > gpu.shared_memory
+    return gpu.processors * (1 if is_alone else 2)
+
+
+def _has_few_tiles(gpu: Gpu, weight: Matrix, tokens: int) -> bool:
+    """Whether each tile can have an SM to itself. More stages then gain more than splits would."""
+    return blocks(weight.rows, 128) * blocks(tokens, 64) <= gpu.processors
+
+
+def _hopper_tile(
+    gpu: Gpu, weight: Matrix, height: int, fp8_inputs: bool = False, is_alone: bool = False
+) -> Tile:
+    """A tile of `height` tokens, with all the stages that fit.
+
+    Two consumers share an SM, in one block or in two, unless a block `is_alone` there.
+    """
     consumers, step = 2 if height == 128 else 1, 64 if weight.format == "dense" else PANEL
-    row_bytes = weight.nbytes * step // (weight.experts * weight.rows * weight.width)
-    stage = 128 * consumers * row_bytes + height * step * (1 if fp8_inputs else 2)
-    room = consumers * (gpu.shared_memory // 2 - 10 * 1024)  # the rest is for transposing sums
-    return Tile(height, 128 * consumers, step, 4 * consumers, min(room // stage, 8), 1, fp8_inputs)
+    tile = Tile(height, 128 * consumers, step, 4 * consumers, fp8_inputs=fp8_inputs)
+    half = gpu.shared_memory // 2 - 10 * 1024  # the rest is for transposing sums
+    room, most = (2 * half, 12) if is_alone else (consumers * half, 8)
+    return tile._replace(stages=min(room // _stage_bytes(weight, tile), most))
+
+
+def _stage_bytes(weight: Matrix, tile: Tile) -> int:
+    row_bytes = weight.nbytes * tile.columns // (weight.experts * weight.rows * weight.width)
+    return tile.rows * row_bytes + tile.tokens * tile.columns * (1 if tile.fp8_inputs else 2)
 
 
 def prefill_tile(gpu: Gpu, head_dim: int, size: int) -> AttentionTile:
@@ -212,7 +243,7 @@ def hopper_index_tile(gpu: Gpu, heads: int, tokens: int, run: int, exact: bool) 
     tiles = blocks(tokens, tile.tokens)
     most = 16 * gpu.processors // tiles
     splits = most if run > 8 else min(max(4 * gpu.processors // tiles, 8), most)
-    return tile._replace(stages=4, splits=splits)
+    return tile._replace(stages=4 if run > 8 else 2, splits=splits)
 
 
 def selection_warps(listed: int) -> int:

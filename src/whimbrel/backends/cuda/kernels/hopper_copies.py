@@ -17,7 +17,7 @@ def buffers_for(source, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     """So many barriers, each of which flips after so many arrivals."""
     memory = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for each in gl.static_range(COUNT):

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.linear.kernels import staging
 from whimbrel.backends.cuda.linear.kernels.hopper_gemm import HALF, Gemm, hopper_gemm
 from whimbrel.backends.cuda.linear.rotation import rotate_tiles
+from whimbrel.backends.cuda.moe.grouping import compact_tiles
 from whimbrel.backends.cuda.packing import PANEL, Matrix
 from whimbrel.backends.cuda.tma import describe
 from whimbrel.backends.cuda.tuning import Tile
@@ -33,6 +35,8 @@ def experts(
 ) -> None:
     """`[tokens, hidden]` → `terms` `[pairs, hidden]`. `groups` come from `group_by_expert`."""
     table, order = groups
+    if tile.warps > 4:  # two consumers, whose blocks are persistent
+        table = compact_tiles(gpu, table)
     inner = gpu.empty(len(table) * tile.tokens, down.columns, dtype=x.dtype)
     inputs = _in_tiles(gpu, x, gate_up, tile, table, order)
     _multiply(gpu, *inputs, gate_up, inner, tile, first, table)
@@ -82,7 +86,7 @@ def _multiply(
     order: Tensor | None = None,
 ) -> None:
     consumers, steps = tile.warps // 4, blocks(weight.width, tile.columns)
-    row_blocks, resident = blocks(weight.rows, tile.rows), gpu.processors * 2 // consumers
+    row_blocks, resident = blocks(weight.rows, tile.rows), tuning.hopper_blocks(gpu, weight, tile)
     tiles = row_blocks * (blocks(len(out), tile.tokens) if table is None else len(table))
     split_tiles = tiles % resident if tile.splits > 1 else 0
     jobs = tiles + split_tiles * (tile.splits - 1)

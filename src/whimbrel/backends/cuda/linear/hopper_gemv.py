@@ -1,4 +1,4 @@
-"""Launches Hopper's GEMV for quantised weights."""
+"""Launches Hopper's GEMV for quantised weights, and its skinny GEMM for dense ones."""
 
 from torch import Tensor
 
@@ -7,8 +7,20 @@ from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
 from whimbrel.backends.cuda.linear.kernels.hopper_gemv import PIECES, ROWS, Gemv, hopper_gemv
+from whimbrel.backends.cuda.linear.kernels.hopper_skinny_gemm import hopper_skinny_gemm
 from whimbrel.backends.cuda.packing import Matrix
 from whimbrel.backends.cuda.tuning import Tile
+
+
+def multiply_skinny(
+    gpu: Gpu, x: Tensor, weight: Matrix, out: Tensor, tile: Tile, epilogue: Epilogue
+) -> None:
+    """`[tokens, columns]` → `out` `[tokens, rows]`, for dense weights and one tile of tokens."""
+    gpu.launch(
+        hopper_skinny_gemm, (blocks(weight.rows, tile.rows),),
+        x, weight.values, weight.bias, out, len(x), weight.rows, weight.columns, x.stride(0),
+        epilogue, tile.tokens, tile.rows, tile.columns, num_warps=tile.warps, maxnreg=128,
+    )  # fmt: skip
 
 
 def multiply(

@@ -161,6 +161,7 @@ def choose_kernel(
         [weight.format for weight in matrices],
         aligned=is_aligned and all(weight.columns % 8 == 0 for weight in matrices),
         aligned_scales=all(weight.rows % 32 == 0 for weight in matrices),
+        many_rows=matrices[0].rows >= 30_000,
         group_64=group >= 64,
         group_128=group == PANEL,
         paired=all(weight.is_paired for weight in matrices),
@@ -203,6 +204,8 @@ def multiply(
 
         if rule.kernel == "hopper_gemm":
             hopper_gemm.linear(gpu, x, weight, out, tile, epilogue)
+        elif rule.kernel == "hopper_skinny_gemm":
+            hopper_gemv.multiply_skinny(gpu, x, weight, out, tile, epilogue)
         else:
             hopper_gemv.multiply(gpu, x, weight, out, tile, epilogue, experts)
 

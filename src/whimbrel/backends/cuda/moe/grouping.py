@@ -19,3 +19,10 @@ def group_by_expert(gpu: Gpu, ids: Tensor, experts: int, tokens: int) -> tuple[T
         256 if is_few else 4096, num_warps=8,
     )  # fmt: skip
     return table, order
+
+
+def compact_tiles(gpu: Gpu, table: Tensor) -> Tensor:
+    """The same tiles with the empty ones last, for blocks that each take a fixed share of them."""
+    out = torch.empty_like(table)
+    gpu.launch(routing.compact_tiles, (1,), table, out, len(table), 1024, num_warps=8)
+    return out

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from whimbrel.backends.cuda.attention.kernels.attention import LOG2_E, find_request
 from whimbrel.backends.cuda.kernels import pdl
-from whimbrel.backends.cuda.kernels.hopper_copies import barriers, buffers_for, copy_block
+from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block, new_barriers
 
 PAGE = gl.constexpr(64)
 SPAN = gl.constexpr(128)  # keys at a time, and queries in a tile
@@ -222,7 +222,7 @@ def _compute(out, scale, batch, rings, HEADS: gl.constexpr, HALF: gl.constexpr):
 @gluon.jit
 def ring_of(source, COUNT: gl.constexpr, READERS: gl.constexpr = 2):
     """Buffers, `full` and `free` for so many stages, each of which so many warpgroups read."""
-    return buffers_for(source, 2 * COUNT), barriers(COUNT, 1), barriers(COUNT, READERS)
+    return buffers_for(source, 2 * COUNT), new_barriers(COUNT, 1), new_barriers(COUNT, READERS)
 
 
 @gluon.jit(do_not_specialize=["first", "requests", "tiles"])

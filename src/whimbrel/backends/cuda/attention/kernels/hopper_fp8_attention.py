@@ -37,7 +37,7 @@ from whimbrel.backends.cuda.attention.kernels.hopper_attention import (
     store_half,
 )
 from whimbrel.backends.cuda.kernels import float8, pdl
-from whimbrel.backends.cuda.kernels.hopper_copies import barriers
+from whimbrel.backends.cuda.kernels.hopper_copies import new_barriers
 
 DIM = gl.constexpr(128)
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAGE.value, 32]))
@@ -181,7 +181,10 @@ def hopper_fp8_prefill(
     """`q` is a TMA descriptor of `[tokens, heads · dim]`, and `cache` of FP8 `[rows, dim]`."""
     rings = ring_of(q, 1), ring_of(cache, STAGES), ring_of(cache, STAGES, 1)
     buffers = gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, DIM, PAGE], _TRANSPOSED)
-    transposed, turns = (buffers, barriers(STAGES, 1), barriers(STAGES, 2)), barriers(2, 1)
+    transposed, turns = (
+        (buffers, new_barriers(STAGES, 1), new_barriers(STAGES, 2)),
+        new_barriers(2, 1),
+    )
     fence_async_shared()
     pdl.follow(SM)
     batch = query_starts, key_lengths, page_starts, first, requests, tiles

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from whimbrel.backends.cuda.indexer.kernels.indexer import from_mxfp4, next_request
 from whimbrel.backends.cuda.kernels import pdl
-from whimbrel.backends.cuda.kernels.hopper_copies import copy_block
+from whimbrel.backends.cuda.kernels.hopper_copies import copy_block, new_barriers
 from whimbrel.backends.cuda.kernels.key_ranges import locate, span
 
 KEYS = gl.constexpr(64)
@@ -80,10 +80,10 @@ def hopper_index_logits(
     COLUMNS: gl.constexpr = BLOCK_T * BLOCK_H
     PRODUCTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 32])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, PRODUCTS, 4)
+    # Paged keys pass through L2 once, and should not push out logits that are about to be read.
+    EVICTION: gl.constexpr = "evict_last" if PAGING.entries > 0 else ""
     buffers = gl.allocate_shared_memory(keys.dtype, [STAGES, 1, KEYS, PART], keys.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for each in gl.static_range(STAGES):
-        mbarrier.init(full.index(each), count=1)
+    full = new_barriers(STAGES, 1)
     pdl.follow(SM)
     first = (gl.cdiv(tokens, BLOCK_T) - 1 - gl.program_id(0)).to(gl.int64) * BLOCK_T
     column, head = _owner(gl.arange(0, COLUMNS, gl.SliceLayout(0, PRODUCTS)), BLOCK_T)
@@ -154,6 +154,6 @@ def hopper_index_logits(
                 count += 1
                 # Twice the ReLU: additions run at twice the rate of comparisons.
                 sums = _sum_heads((products + gl.abs(products)) * weight, BLOCK_T)
-                gl.store(targets, sums * scale[:, None], distance < seen)
+                gl.store(targets, sums * scale[:, None], distance < seen, eviction_policy=EVICTION)
                 targets, distance, start = targets + KEYS, distance + KEYS, start + KEYS
         lead = following

@@ -26,7 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from whimbrel.backends.cuda.kernels import epilogue, pdl
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block
+from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block, new_barriers
 from whimbrel.backends.cuda.linear.kernels import weights
 
 HALF = gl.constexpr(64)  # rows: those of the matrix instruction
@@ -165,37 +165,82 @@ def _widened(buffers, slot, sums, dtype: gl.constexpr, GEMM: gl.constexpr):
 
 
 @gluon.jit
-def _add_scaled(low, high, buffers, slot, inputs):
-    """Add one stage's FP8 products, for weights that have new scales at every step."""
-    values, scales = buffers[0], buffers[1]
-    ROWS: gl.constexpr = gl.SliceLayout(1, low.type.layout)
-    low_scale = scales.index(slot).reshape([HALF]).load(ROWS)
-    high_scale = scales.index(slot + 1).reshape([HALF]).load(ROWS)
-    zero = gl.zeros_like(low)
-    pending = warpgroup_mma(values.index(slot), inputs, zero, use_acc=False, is_async=True)
-    # The tensor cores can starve those loads, and a barrier does not hold a copy back until they
-    # have ended. Without the fence, they now and then read the scales of the stage's next use.
-    fence_async_shared()
-    low += warpgroup_mma_wait(0, [pending]) * low_scale[:, None]
-    pending = warpgroup_mma(values.index(slot + 1), inputs, zero, use_acc=False, is_async=True)
-    return low, high + warpgroup_mma_wait(0, [pending]) * high_scale[:, None]
+def _await_stage(barriers, count, GEMM: gl.constexpr, wanted=True):
+    mbarrier.wait(barriers[0].index(count % GEMM.stages), count // GEMM.stages & 1, pred=wanted)
 
 
 @gluon.jit
-def _step(low, high, buffers, slot, inputs, GEMM: gl.constexpr):
-    """Adds one stage's products to the sums `[64, tokens]` of both halves."""
-    if buffers[1] is None:
-        first = warpgroup_mma(buffers[0].index(slot), inputs, low, is_async=True)
-        second = warpgroup_mma(buffers[0].index(slot + 1), inputs, high, is_async=True)
-        low, high = warpgroup_mma_wait(0, [first, second])
-    elif inputs.dtype != gl.float8e4nv:
-        a = _widened(buffers, slot, low, inputs.dtype, GEMM)
-        first = warpgroup_mma(a, inputs, low, is_async=True)
-        b = _widened(buffers, slot + 1, high, inputs.dtype, GEMM)
-        second = warpgroup_mma(b, inputs, high, is_async=True)
-        low, high, a, b = warpgroup_mma_wait(0, [first, second, a, b])
-    else:
-        low, high = _add_scaled(low, high, buffers, slot, inputs)
+def _operands(x, count, CONSUMER: gl.constexpr, GEMM: gl.constexpr):
+    """The slot of a consumer's first half in step `count`, and the inputs `[columns, tokens]`."""
+    stage = count % GEMM.stages
+    return 2 * (stage * GEMM.consumers + CONSUMER), x.index(stage).permute((1, 0))
+
+
+@gluon.jit
+def _sum_steps(low, high, shared, done, steps, CONSUMER: gl.constexpr, GEMM: gl.constexpr):
+    """Add the products of so many `steps` to the sums `[64, tokens]` of both halves.
+
+    `done` must not be a bound of the loop: Triton 3.6 would then lose the caller's count.
+    """
+    matrix, x, barriers = shared
+    for step in range(steps):
+        count = done + step
+        _await_stage(barriers, count, GEMM)
+        slot, inputs = _operands(x, count, CONSUMER, GEMM)
+        if matrix[1] is None:
+            first = warpgroup_mma(matrix[0].index(slot), inputs, low, is_async=True)
+            second = warpgroup_mma(matrix[0].index(slot + 1), inputs, high, is_async=True)
+            low, high = warpgroup_mma_wait(0, [first, second])
+        else:
+            a = _widened(matrix, slot, low, inputs.dtype, GEMM)
+            first = warpgroup_mma(a, inputs, low, is_async=True)
+            b = _widened(matrix, slot + 1, high, inputs.dtype, GEMM)
+            second = warpgroup_mma(b, inputs, high, is_async=True)
+            low, high, a, b = warpgroup_mma_wait(0, [first, second, a, b])
+        mbarrier.arrive(barriers[1].index(count % GEMM.stages))
+    return low, high
+
+
+@gluon.jit
+def _free_scaled_stage(barriers, count, GEMM: gl.constexpr, wanted=True):
+    # The tensor cores can starve the loads of scales, and a barrier does not hold a copy back until
+    # they have ended. Without the fence, they now and then read the scales of the stage's next use.
+    fence_async_shared()
+    tl.debug_barrier()
+    mbarrier.arrive(barriers[1].index(count % GEMM.stages), pred=wanted)
+
+
+@gluon.jit
+def _pinned(sums):
+    """Have `sums` computed here. Any later, two products would be in registers at once."""
+    return gl.inline_asm_elementwise("", "=r,0", [sums], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _sum_scaled_steps(low, high, shared, done, steps, CONSUMER: gl.constexpr, GEMM: gl.constexpr):
+    """The same for FP8 inputs, and weights that have new scales at every step.
+
+    Scaling takes most of the time that the other consumer's product leaves. So a step frees the
+    last stage and awaits the next while its own products run.
+    """
+    matrix, x, barriers = shared
+    values, scales, _ = matrix
+    ROWS: gl.constexpr = gl.SliceLayout(1, low.type.layout)
+    zero = gl.zeros_like(low)
+    _await_stage(barriers, done, GEMM)
+    for step in range(steps):
+        count = done + step
+        slot, inputs = _operands(x, count, CONSUMER, GEMM)
+        pending = warpgroup_mma(values.index(slot), inputs, zero, use_acc=False, is_async=True)
+        low_scale = scales.index(slot).reshape([HALF]).load(ROWS)
+        high_scale = scales.index(slot + 1).reshape([HALF]).load(ROWS)
+        _free_scaled_stage(barriers, count + GEMM.stages - 1, GEMM, step > 0)
+        low += warpgroup_mma_wait(0, [pending]) * low_scale[:, None]
+        low = _pinned(low)
+        pending = warpgroup_mma(values.index(slot + 1), inputs, zero, use_acc=False, is_async=True)
+        _await_stage(barriers, count + 1, GEMM, step + 1 < steps)
+        high += warpgroup_mma_wait(0, [pending]) * high_scale[:, None]
+    _free_scaled_stage(barriers, done + steps - 1, GEMM)
     return low, high
 
 
@@ -277,8 +322,7 @@ def _write(low, high, outputs, rows, place, CONSUMER: gl.constexpr, GEMM: gl.con
 
 @gluon.jit
 def _consume(shared, sizes, table, outputs, scratch, rows, INDEX: gl.constexpr, GEMM: gl.constexpr):
-    matrix, x, barriers = shared
-    full, free = barriers
+    matrix, x, _ = shared
     TOKENS: gl.constexpr = GEMM.tokens
     DEPTH: gl.constexpr = 256 // x.dtype.primitive_bitwidth
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, DEPTH])
@@ -289,13 +333,11 @@ def _consume(shared, sizes, table, outputs, scratch, rows, INDEX: gl.constexpr, 
         if first < last:
             low = gl.zeros([HALF, TOKENS], gl.float32, SUMS)
             high = gl.zeros([HALF, TOKENS], gl.float32, SUMS)
-            for _index in range(first, last):
-                stage = count % GEMM.stages
-                mbarrier.wait(full.index(stage), count // GEMM.stages & 1)
-                slot, inputs = 2 * (stage * GEMM.consumers + INDEX), x.index(stage).permute((1, 0))
-                low, high = _step(low, high, matrix, slot, inputs, GEMM)
-                mbarrier.arrive(free.index(stage))
-                count += 1
+            if x.dtype == gl.float8e4nv and matrix[1] is not None:
+                low, high = _sum_scaled_steps(low, high, shared, count, last - first, INDEX, GEMM)
+            else:
+                low, high = _sum_steps(low, high, shared, count, last - first, INDEX, GEMM)
+            count += last - first
             is_whole = last - first == sizes[3]
             if table is None:  # noqa: SIM102 (known when compiling, as the next test is not)
                 if not is_whole:
@@ -332,14 +374,10 @@ def hopper_gemm(
         offsets if offsets is None else buffers_for(offsets, SLOTS),
     )
     inputs = buffers_for(x, STAGES)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=2)
-        mbarrier.init(free.index(stage), count=GEMM.consumers)
+    barriers = new_barriers(STAGES, 2), new_barriers(STAGES, GEMM.consumers)  # full and free
     fence_async_shared()
 
-    barriers, sources, scratch = (full, free), (values, scales, offsets), (partials, counters)
+    sources, scratch = (values, scales, offsets), (partials, counters)
     sizes, shared = (
         (jobs, split_tiles, splits, steps, row_blocks, tokens),
         (matrix, inputs, barriers),

@@ -37,16 +37,16 @@ class Gemv:
 
 
 @gluon.constexpr_function
-def _along(axis, layout, rank):
+def _slice_to(axis, layout, rank):
     for other in reversed(range(rank)):
         layout = layout if other == axis else gl.SliceLayout(other, layout)
     return layout
 
 
 @gluon.jit
-def _index(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
+def along(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
     """`arange(size)` along one of three axes."""
-    i = gl.arange(0, size, _along(AXIS, LAYOUT, 3))
+    i = gl.arange(0, size, _slice_to(AXIS, LAYOUT, 3))
     return i[:, None, None] if AXIS == 0 else i[None, :, None] if AXIS == 1 else i[None, None, :]
 
 
@@ -56,7 +56,7 @@ def _locate(experts, LAYOUT: gl.constexpr, GEMV: gl.constexpr):
 
     Where all warps have the same pair, the first two are scalars.
     """
-    warp = _index(gl.num_warps(), 0, LAYOUT)
+    warp = along(gl.num_warps(), 0, LAYOUT)
     if GEMV.terms == 1:
         pair = gl.program_id(1)
         expert = gl.to_tensor(0) if experts is None else gl.load(experts + pair)
@@ -71,7 +71,7 @@ def _locate(experts, LAYOUT: gl.constexpr, GEMV: gl.constexpr):
 def _own_rows(rows, LAYOUT: gl.constexpr, GEMV: gl.constexpr):
     """The block's rows of a matrix: `[1, rows, 1]`."""
     EPILOGUE: gl.constexpr = GEMV.epilogue
-    return weight_rows(gl.program_id(0) * ROWS + _index(ROWS, 1, LAYOUT), rows, EPILOGUE)
+    return weight_rows(gl.program_id(0) * ROWS + along(ROWS, 1, LAYOUT), rows, EPILOGUE)
 
 
 @gluon.jit
@@ -86,13 +86,13 @@ def _load_pieces(matrix, places, start, GEMV: gl.constexpr):
     stride, runs = width // (_RUN * PER_WORD) * _RUN, ()
     values += (expert * rows + _own_rows(rows, WORDS, GEMV)).to(gl.int64) * stride
     k = start // (_RUN * PER_WORD) * _RUN + piece * (GEMV.piece // PER_WORD)
-    k += _index(_RUN, 2, WORDS)
+    k += along(_RUN, 2, WORDS)
     for run in gl.static_range(0, PIECES * GEMV.piece // PER_WORD, _RUN):
         inside = (k + run < stride) & (expert >= 0)
         runs += (gl.load(values + k + run, inside, OTHER, eviction_policy="evict_first"),)
 
     _, expert, piece = places[1]
-    k = start + (piece + _index(PIECES, 2, SUMS)) * GEMV.piece
+    k = start + (piece + along(PIECES, 2, SUMS)) * GEMV.piece
     scales += (expert * width + k) // GEMV.group * rows + _own_rows(rows, SUMS, GEMV)
     return runs, gl.load(scales, (k < width) & (expert >= 0), 0)
 
@@ -140,7 +140,7 @@ def _products(runs, inputs, SUMS: gl.constexpr, GEMV: gl.constexpr):
         codes = codes.permute(0, 3, 1, 4, 6, 2, 5).reshape(WARPS, EACH * ROWS, GEMV.piece)
         codes = gl.convert_layout(codes, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
         every = mma_v2(codes, inputs, gl.zeros([WARPS, EACH * ROWS, PIECES], gl.float32, SUMS))
-        own = run * EACH + _index(EACH * ROWS, 1, SUMS) // ROWS == _index(PIECES, 2, SUMS)
+        own = run * EACH + along(EACH * ROWS, 1, SUMS) // ROWS == along(PIECES, 2, SUMS)
         kept = gl.sum(gl.where(own, every, 0.0).reshape(WARPS, EACH, ROWS, PIECES), 1)
         products += gl.convert_layout(kept, SUMS, assert_trivial=True)
     return products
@@ -165,7 +165,7 @@ def _multiply_pieces(source, place, start, runs, scales, GEMV: gl.constexpr):
     dtype: gl.constexpr = x.dtype.element_ty
     SUMS: gl.constexpr = scales.type.layout
     INPUTS: gl.constexpr = piece.type.layout
-    k = start + (piece + _index(PIECES, 2, INPUTS)) * GEMV.piece + _index(GEMV.piece, 1, INPUTS)
+    k = start + (piece + along(PIECES, 2, INPUTS)) * GEMV.piece + along(GEMV.piece, 1, INPUTS)
     inputs = gl.load(x + pair // GEMV.share * x_stride + k, (k < columns) & (expert >= 0), 0.0)
     if GEMV.format == "fp8":
         if dtype != gl.float16:  # the only type that FP8 converts to in one instruction
@@ -232,7 +232,7 @@ def hopper_gemv(
         sums += gl.where(piece == 0, gl.load(bias + expert * rows + own, expert >= 0, 0.0), 0.0)
     sums *= gain
     if shared is not None:
-        sums += gl.where(_index(WARPS, 0, SUMS) == 0, beside, 0.0)
+        sums += gl.where(along(WARPS, 0, SUMS) == 0, beside, 0.0)
 
     PAIRS: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [1, WARPS], [1, 0]))
     y = gl.convert_layout(gl.sum(gl.sum(sums, 2), 0), PAIRS)

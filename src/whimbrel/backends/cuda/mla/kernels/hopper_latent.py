@@ -23,7 +23,7 @@ from whimbrel.backends.cuda.attention.kernels.attention import LOG2_E, NO_SCORE,
 from whimbrel.backends.cuda.attention.kernels.hopper_attention import as_operand, per_row
 from whimbrel.backends.cuda.kernels import pdl
 from whimbrel.backends.cuda.kernels.entries import GROUP
-from whimbrel.backends.cuda.kernels.hopper_copies import barriers, copy_elements
+from whimbrel.backends.cuda.kernels.hopper_copies import copy_elements, new_barriers
 from whimbrel.backends.cuda.mla.kernels.latent import row_offsets, share
 
 TILE = gl.constexpr(64)  # heads, and keys
@@ -215,11 +215,11 @@ def hopper_attend(
     # FP8 widens to float16 in one instruction, and to bfloat16 in several.
     dtype: gl.constexpr = gl.float16 if IS_FP8 else q_plain.dtype.element_ty
     queries = _buffers(dtype, 1)
-    ring = _buffers(dtype, 2), barriers(2, 1 if IS_FP8 else 128), barriers(2, 2)
+    ring = _buffers(dtype, 2), new_barriers(2, 1 if IS_FP8 else 128), new_barriers(2, 2)
     handover = (
         gl.allocate_shared_memory(dtype, [TILE, TILE], _SHARED),
         gl.allocate_shared_memory(gl.float32, [TILE], _PLAIN_SHARED),
-        barriers(1, 1).index(0),
+        new_barriers(1, 1).index(0),
     )
     pdl.follow(SM)
     blocks, split = gl.cdiv(heads, TILE), gl.program_id(2)

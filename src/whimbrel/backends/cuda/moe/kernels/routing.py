@@ -136,3 +136,22 @@ def combine(
     if shared is not None:
         total += tl.load(shared + token * shared_stride + i, i < width, 0.0).to(tl.float32)
     tl.store(out + token * width + i, total, i < width)
+
+
+@triton.jit(do_not_specialize=["tile_count"])
+def compact_tiles(tiles, out, tile_count, BLOCK: tl.constexpr, SM: tl.constexpr):
+    """Copy the `tiles` that have pairs to the start of `out`, and the empty ones to its end."""
+    pdl.follow(SM)
+    lane, used = tl.arange(0, BLOCK), 0
+    for start in range(0, tile_count, BLOCK):
+        tile = start + lane
+        exists = tile < tile_count
+        expert, begin = tl.load(tiles + 3 * tile, exists), tl.load(tiles + 3 * tile + 1, exists, 0)
+        end = tl.load(tiles + 3 * tile + 2, exists, 0)
+        has_pairs = (begin < end).to(tl.int32)
+        before = used + tl.cumsum(has_pairs) - has_pairs
+        entry = out + 3 * tl.where(begin < end, before, tile_count - 1 - (tile - before))
+        tl.store(entry, expert, exists)
+        tl.store(entry + 1, begin, exists)
+        tl.store(entry + 2, end, exists)
+        used += tl.sum(has_pairs)

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from whimbrel.backends.cuda.attention.kernels.hopper_attention import as_operand, clear_unwritten
 from whimbrel.backends.cuda.kernels import pdl
-from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block
+from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block, new_barriers
 from whimbrel.backends.cuda.recurrent.kernels.chunked import CHUNK, FACTORS
 from whimbrel.backends.cuda.recurrent.kernels.stepwise import locate
 
@@ -133,11 +133,7 @@ def hopper_scan(
         buffers_for(scores, _STAGES),
         buffers_for(factors, _STAGES * FACTORS),
     )
-    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=1)
+    full, free = new_barriers(_STAGES, 1), new_barriers(_STAGES, 1)
     fence_async_shared()
     pdl.follow(SM)
 
