@@ -28,8 +28,8 @@ from tests.support.tiny import (
     tiny_model,
 )
 from whimbrel.backends.cuda import CudaBackend
-from whimbrel.backends.cuda.linear.ops import CudaLinear
 from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.backends.cuda.linear.ops import CudaLinear
 from whimbrel.checkpoint import open_checkpoint
 from whimbrel.core.errors import SettingsError
 from whimbrel.core.request import Request, TokenMask

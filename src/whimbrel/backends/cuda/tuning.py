@@ -243,7 +243,7 @@ def hopper_index_tile(gpu: Gpu, heads: int, tokens: int, run: int, exact: bool) 
     tiles = blocks(tokens, tile.tokens)
     most = 16 * gpu.processors // tiles
     splits = most if run > 8 else min(max(4 * gpu.processors // tiles, 8), most)
-    return tile._replace(stages=4 if run > 8 else 2, splits=splits)
+    return tile._replace(stages=4 if run > 8 or gpu.deterministic else 2, splits=splits)
 
 
 def selection_warps(listed: int) -> int:
