@@ -67,8 +67,11 @@ def test_a_config_counts_floats_as_they_are_stored(tmp_path, stored, size):
 def test_an_eagle_head_counts_by_its_layer_and_its_own_vocabulary(tmp_path):
     model = tiny_model("llama", num_hidden_layers=1, draft_vocab_size=48)
     model.config.save_pretrained(tmp_path)
-    counted = draft_bytes(EngineSettings(speculative=str(tmp_path)), ReferenceBackend("bfloat16"))
-    assert counted == 2 * (weights(model, "proj.weight") + 48 * model.config.hidden_size)
+    settings, ops = EngineSettings(speculative=str(tmp_path)), ReferenceBackend("bfloat16")
+    count = weights(model, "proj.weight") + 48 * model.config.hidden_size
+    assert draft_bytes(settings, ops) == 2 * count
+    ops.draft_head_quantization = "int8"
+    assert count <= draft_bytes(settings, ops) < 1.2 * count
 
 
 def test_a_gpu_refuses_with_the_numbers(tmp_path, monkeypatch):

@@ -81,6 +81,10 @@ class Scope:
         children = [self / name for name in spellings]
         return next((child for child in children if child.is_stored), children[0])
 
+    def for_draft_head(self) -> Self:
+        """The same, in the format that the back end gives such a head unless a flag names one."""
+        return replace(self, quantization=self.quantization or self.ops.draft_head_quantization)
+
     def without_adapters(self) -> Self:
         return replace(self, adapters=Adapters())
 

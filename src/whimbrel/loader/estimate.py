@@ -73,6 +73,7 @@ def check_room(checkpoint: Checkpoint, config: ModelConfig, settings: EngineSett
         return
     ops = ReferenceBackend(weight_dtype(settings, checkpoint))
     ops.moe.is_offloaded = settings.cpu_experts
+    ops.draft_head_quantization = "int8" if memory.is_gpu else None
     neighbours = 1 if memory.is_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", settings.tp))
     checkpoint.rename(config.tensor_name)
     scope = Scope(ops, checkpoint, settings.quantization, 1, ranks=_first_rank(settings))

@@ -71,6 +71,7 @@ def least_bytes(
     counter = _Counter(scope.ops.dtype)
     counter.on_gpu = on_gpu
     ops = ReferenceBackend(scope.ops.dtype, linear=counter)
+    ops.draft_head_quantization = scope.ops.draft_head_quantization
     ops.moe = _ExpertCounter(_Counter(ops.dtype) if offloaded else counter)
     own = Scope(
         ops, _sampled(scope.checkpoint.for_sizing()), scope.quantization, 1, ranks=scope.ranks

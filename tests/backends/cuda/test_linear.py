@@ -51,7 +51,7 @@ def test_a_lattice_is_held_in_four_bits(half, monkeypatch):
     check_products(half, parts, 3)
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 17, on_gpu(64), on_gpu(200), 300])
+@pytest.mark.parametrize("tokens", [0, 1, on_gpu(5), 17, on_gpu(64), on_gpu(200), 300])
 @pytest.mark.parametrize("name", BASIC)
 def test_token_counts_with_sizes_that_fill_no_tile(half, name, tokens):
     check_products(half, gate_and_up(name, 37, 160, bias=True), tokens)
@@ -60,7 +60,7 @@ def test_token_counts_with_sizes_that_fill_no_tile(half, name, tokens):
 @pytest.mark.parametrize("name", ["dense", "int4"])
 def test_split_columns_give_the_same_bits_each_time(half, name):
     weight = random_weight(name, 40, 2304)
-    packed, (x, host) = half.linear.pack([weight]), normal(half, 5, 2304)
+    packed, (x, host) = half.linear.pack([weight]), normal(half, 9, 2304)
     first, second = (half.linear.linear(x, packed) for _ in range(2))
     assert_close(half, first, host @ weight.dequantize().T)
     assert first.equal(second)
@@ -121,7 +121,9 @@ def test_weights_packed_in_float32_take_sixteen_bit_inputs(half):
     assert_close(half, y, host @ weight.dequantize().T)
 
 
-@pytest.mark.parametrize(("tokens", "cap"), [(0, None), (1, None), (1, 0.5), (70, None), (70, 0.5)])
+@pytest.mark.parametrize(
+    ("tokens", "cap"), [(0, None), (1, None), (1, 0.5), on_gpu(5, 0.5), (70, None), (70, 0.5)]
+)
 def test_logits_are_float32_scaled_and_capped(ops, tokens, cap):
     weight, (x, host) = random_weight("dense", 203, 72, bias=True), normal(ops, tokens, 72)
     logits = ops.read(ops.linear.logits(x, ops.linear.pack([weight]), 0.25, cap))()

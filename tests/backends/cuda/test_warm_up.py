@@ -1,15 +1,36 @@
 """A server compiles its kernels before it says that it is ready."""
 
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
+import torch
 
 from tests.backends.cuda import late_kernels
+from tests.backends.cuda.sweep import H100
 from tests.support.engine import open_engine, random_prompt, run
 from tests.support.gpu import HALF, on_gpu
 from tests.support.tiny import HYBRID, save, tiny_model
+from whimbrel.backends.cuda import tuning
+from whimbrel.backends.cuda.packing import Matrix
 from whimbrel.core.errors import SettingsError
-from whimbrel.runner.warm_up import warm_up
+from whimbrel.runner.warm_up import ladder, warm_up
+
+
+@pytest.mark.parametrize("fp8_inputs", [False, True])
+@pytest.mark.parametrize("choose", [tuning.hopper_tile, tuning.unsplit_hopper_tile])
+def test_it_meets_every_tile_of_hoppers_gemm(choose, fp8_inputs):
+    """Those depend on a matrix's size, and the models of the other tests are too small."""
+    warmed = {size - less for size in ladder(8192)[1:] for less in (0, 1)}
+    for processors, rows, steps in product((78, 114, 132), range(512, 8200, 512), (8, 40, 56)):
+        gpu, empty = replace(H100, processors=processors), partial(torch.empty, device="meta")
+        weight = Matrix("fp8", 128 * steps, empty(1, rows, 32 * steps), 128, empty(1, steps, rows))
+        tiles = {
+            tokens: choose(gpu, weight, tokens, 2, fp8_inputs)._replace(splits=1)
+            for tokens in {*warmed, *range(64, 2049, 64)}
+        }
+        assert {tiles[tokens] for tokens in warmed} == {*tiles.values()}, (processors, rows, steps)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,8 @@ class CudaBackend(Backend):
         self.description = self.hardware = gpu.name + ", deterministic" * gpu.deterministic
         self._graphs, self._transfers = Graphs(gpu.device), PageTransfers(gpu.device)
         self._graph_bytes = min(_SPARE_BYTES, gpu.memory // 32)
-        Thread(target=triton_key).start()  # hashes Triton's library for its cache, as weights load
+        # The first launch needs a hash of Triton's library, which can be made while weights load.
+        Thread(target=triton_key, name="whimbrel-triton-key").start()
         gpu.counters  # noqa: B018 (made now, since a recording must not own them)
 
         if self.dtype.itemsize == 2:  # the format whose GEMV is the faster

@@ -15,7 +15,7 @@ Trait = Literal[
     "half",  # 16-bit inputs
     "aligned",  # 16-bit inputs, each row of which starts and ends on a border of 16 bytes
     "aligned_scales",  # the weights' rows are a multiple of 32
-    "many_rows",  # they are as many as a vocabulary's
+    "many_rows",  # they are as many as a vocabulary's, or the widest MLPs'
     "group_64",  # a scale covers at least so many columns
     "group_128",
     "paired",  # an int4 scale shares a word with its offset
@@ -56,7 +56,8 @@ _INT4_GEMV: Set[Trait] = {"wgmma", "paired"}
 # same bits in any batch come first, and take any number of rows.
 # fmt: off
 TABLE: dict[Op, tuple[Rule, ...]] = {
-    # Tokens. For many, cuBLAS is faster even if the weights must first be expanded for it.
+    # Tokens. For many, cuBLAS is faster even if the weights must first be expanded for it. The
+    # skinny GEMM starts and ends sooner than Triton's, but reads more slowly in between.
     "linear": (
         Rule({"fp8"}, {*_SAME, *_TMA, "group_128"}, _rows(), "hopper_gemm",
              partial(tuning.unsplit_hopper_tile, fp8_inputs=True)),

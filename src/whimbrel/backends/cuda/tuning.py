@@ -125,8 +125,10 @@ def _few_int4_tokens(gpu: Gpu, weight: Matrix, height: int) -> Tile:
 
 def hopper_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int, fp8_inputs: bool = False) -> Tile:
     """The tile for Hopper's GEMM with one matrix. Only its last wave of tiles is split."""
-    steps, is_alone = weight.width // PANEL, fp8_inputs and _has_few_tiles(gpu, weight, tokens)
-    work = blocks(weight.rows, 256) * blocks(tokens, 128) * steps
+    # With FP8 inputs there are three tiles, and the warm-up must meet each at a power of two.
+    steps, most = weight.width // PANEL, power_of_two(tokens) if fp8_inputs else tokens
+    is_alone = fp8_inputs and _has_few_tiles(gpu, weight, most)
+    work = blocks(weight.rows, 256) * blocks(most, 128) * steps
     is_large = not is_alone and work > (16 if fp8_inputs else 14) * gpu.processors
     height = min(max(power_of_two(tokens), 16), 128 if is_large else 64)
     tile = _hopper_tile(gpu, weight, height, fp8_inputs, is_alone)
@@ -155,8 +157,8 @@ def hopper_expert_tile(
 
 def hopper_blocks(gpu: Gpu, weight: Matrix, tile: Tile) -> int:
     """How many blocks of Hopper's GEMM run at once."""
-    is_alone = tile.warps > 4 or 2 * tile.stages * _stage_bytes(weight, tile) > gpu.shared_memory
-    return gpu.processors * (1 if is_alone else 2)
+    two_fit = tile.warps == 4 and 2 * tile.stages * _stage_bytes(weight, tile) <= gpu.shared_memory
+    return gpu.processors * (2 if two_fit else 1)
 
 
 def _has_few_tiles(gpu: Gpu, weight: Matrix, tokens: int) -> bool:

@@ -29,9 +29,12 @@ def to_device(array: Array | Tensor, device: torch.device) -> Tensor:
         return host.to(device, copy=True)
     # The driver fills its pinned memory with one thread, and PyTorch with all.
     out, step = torch.empty_like(host, device=device), _MOST_STAGED // host.itemsize
+    stream = torch.cuda.current_stream(device)
     for target, source in zip(out.view(-1).split(step), host.view(-1).split(step), strict=True):
-        target.copy_(source.pin_memory(), non_blocking=True)
-    torch.cuda.current_stream(device).synchronize()
+        staged = source.pin_memory()
+        stream.synchronize()  # so that two pieces at most are pinned
+        target.copy_(staged, non_blocking=True)
+    stream.synchronize()
     return out
 
 

@@ -62,8 +62,7 @@ def load_draft(name: str, load_format: LoadFormat, config: ModelConfig, scope: S
             if head := dflash.recognize(checkpoint) or eagle.recognize(checkpoint):
                 if not isinstance(config, DecoderConfig):
                     raise CheckpointError("this model's residual streams fit no such head")
-                quantization = scope.quantization or scope.ops.draft_head_quantization
-                return head(config, replace(own, quantization=quantization))
+                return head(config, own.for_draft_head())
             return _load_smaller(config, scope.checkpoint, own)
     except CheckpointError as error:
         raise CheckpointError(f"the draft {name}: {error}") from error

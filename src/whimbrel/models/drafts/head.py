@@ -23,6 +23,7 @@ class HeadConfig(DecoderConfig, frozen=True, kw_only=True):
 
     def build_least(self, scope: Scope) -> None:
         """Build what every head with this config has. Only its tensors would tell the rest."""
+        scope = scope.for_draft_head()
         for index in range(self.num_hidden_layers):
             self.build_block(scope / "layers" / index, index)
         if (size := self.draft_vocab_size) and size != self.vocab_size:

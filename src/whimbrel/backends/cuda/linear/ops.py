@@ -23,6 +23,8 @@ from whimbrel.ops.deferred import DeferredRounding
 from whimbrel.ops.linear import LinearOps
 from whimbrel.ops.weights import Weight
 
+_MANY_ROWS = 30_000
+
 
 @dataclass
 class CudaLinear(LinearOps):
@@ -161,7 +163,7 @@ def choose_kernel(
         [weight.format for weight in matrices],
         aligned=is_aligned and all(weight.columns % 8 == 0 for weight in matrices),
         aligned_scales=all(weight.rows % 32 == 0 for weight in matrices),
-        many_rows=matrices[0].rows >= 30_000,
+        many_rows=matrices[0].rows >= _MANY_ROWS,
         group_64=group >= 64,
         group_128=group == PANEL,
         paired=all(weight.is_paired for weight in matrices),

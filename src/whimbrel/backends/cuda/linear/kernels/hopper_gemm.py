@@ -221,8 +221,9 @@ def _sum_scaled_steps(low, high, shared, done, steps, CONSUMER: gl.constexpr, GE
     """The same for FP8 inputs, and weights that have new scales at every step.
 
     Scaling takes most of the time that the other consumer's product leaves. So a step frees the
-    last stage and awaits the next while its own products run.
+    previous stage and awaits the next while its own products run.
     """
+    gl.static_assert(GEMM.stages > 1)
     matrix, x, barriers = shared
     values, scales, _ = matrix
     ROWS: gl.constexpr = gl.SliceLayout(1, low.type.layout)
@@ -234,7 +235,7 @@ def _sum_scaled_steps(low, high, shared, done, steps, CONSUMER: gl.constexpr, GE
         pending = warpgroup_mma(values.index(slot), inputs, zero, use_acc=False, is_async=True)
         low_scale = scales.index(slot).reshape([HALF]).load(ROWS)
         high_scale = scales.index(slot + 1).reshape([HALF]).load(ROWS)
-        _free_scaled_stage(barriers, count + GEMM.stages - 1, GEMM, step > 0)
+        _free_scaled_stage(barriers, count - 1, GEMM, step > 0)
         low += warpgroup_mma_wait(0, [pending]) * low_scale[:, None]
         low = _pinned(low)
         pending = warpgroup_mma(values.index(slot + 1), inputs, zero, use_acc=False, is_async=True)
