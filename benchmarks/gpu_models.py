@@ -62,6 +62,7 @@ CONFIGS["gpt-oss-20b"] = (
     | {"num_attention_heads": 64, "head_dim": 64, "num_local_experts": 32}
     | {"quantization_config": {"quant_method": "mxfp4"}}
 )
+CONFIGS["two layers of gpt-oss-20b"] = CONFIGS["gpt-oss-20b"] | {"num_hidden_layers": 2}
 CONFIGS["EAGLE-3"] = CONFIGS["Llama-3.1-8B"] | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
 _FIRST_TOKEN = """
 import pickle, sys, time
@@ -172,9 +173,19 @@ def throughput(
 
 
 def gpt_oss(bandwidth: float) -> Iterator[Figure]:
-    """The load for which TensorRT-LLM publishes a figure, with as many streams as a graph holds."""
-    with checked("gpt-oss-20b", kv_cache_dtype="fp8", max_num_seqs=512) as run:
-        run.warm_up(512, 1000, 32)
+    """The load for which TensorRT-LLM publishes a figure, with as many streams as a graph holds.
+
+    The check takes one layer of each kind. All 24 random ones amplify rounding until even a CPU's
+    logprobs in BF16 and in float16 are 1.7 apart, which would hide a fault.
+    """
+    flags = {"kv_cache_dtype": "fp8", "max_num_seqs": 512}
+    with checked("two layers of gpt-oss-20b", **flags) as run:
+        run.warm_up(512, 1000, 96)
+    with (
+        folder_of(CONFIGS["gpt-oss-20b"]) as folder,
+        LLM(folder, device="cuda", load_format="dummy", **flags) as llm,
+    ):
+        (run := Run(llm)).warm_up(512, 1000, 32)
         rate = run.rate(512, 1000, 1000)
     yield Figure("gpt-oss-20b MXFP4, 512 × (1000 + 1000)", rate, "tokens/s")
 
