@@ -132,6 +132,7 @@ void plan_attention(const AttentionArgs& args, int, std::byte*) {
   for (int request = 0; request < args.requests; ++request) {
     const int32_t* pages = check_request(args, request);
     const Span queries{args.query_starts[request], args.query_starts[request + 1]};
+    const AttentionPlan before = plan;
     for (int head = 0; head < args.cache.kv_heads; ++head) {
       for (int first = queries.begin; first < queries.end; first += args.tile) {
         const Span tokens{first, std::min(first + args.tile, queries.end)};
@@ -156,6 +157,11 @@ void plan_attention(const AttentionArgs& args, int, std::byte*) {
                                       pages,  partials,           shift};
         }
       }
+    }
+    if (plan.merges > before.merges) {  // in the order of memory, where a page's heads lie together
+      std::sort(args.items + before.items, args.items + plan.items, [](auto& a, auto& b) {
+        return std::pair(a.blocks.begin, a.head) < std::pair(b.blocks.begin, b.head);
+      });
     }
   }
   *args.plan = plan;

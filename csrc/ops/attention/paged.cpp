@@ -17,22 +17,36 @@ constexpr bool kCanPair = true;
 constexpr bool kCanPair = false;
 #endif
 
-// Prefetches the next key block. The keys and the values of each page are a stream, and the streams
-// are interleaved line by line. If the core prefers one stream, and a stream is a power of two of
-// lines, they are fetched one after another.
+// The places in its page table of the pages that an item reads.
+WHIMBREL_INLINE Span pages_of(const AttentionItem& item) {
+  const int end = min(item.blocks.end * kBlockPages, divide_up(item.keys, kPageSize));
+  return {item.blocks.begin * kBlockPages, end};
+}
+
+// Prefetches as many pages as a key block has, a whole block ahead of it, and on into the next
+// item. The keys and the values of each page are a stream, and the streams are interleaved line by
+// line. If the core prefers one stream, and a stream is a power of two of lines, they are fetched
+// one after another.
 class Prefetcher {
  public:
   template <class T>
-  void start(const AttentionArgs& args, const AttentionItem& item, int block) {
+  void start(const AttentionArgs& args, const AttentionItem& item, const AttentionItem* next,
+             int block) {
     const Cache& cache = args.cache;
-    const int keys = item.keys - block * kKeyBlock;
-    if (keys <= 0) return;
-    const int pages = min(divide_up(keys, kPageSize), kBlockPages);
+    const Span own = pages_of(item), later = next ? pages_of(*next) : Span{};
+    const int first = block * kBlockPages + min(own.size(), kBlockPages);
+    const int wanted = min(own.end - block * kBlockPages, kBlockPages);
+    const int pages = min(wanted, own.end + later.size() - first);
+    if (pages <= 0) return;
     for (int i = 0; i < kBlockPages; ++i) {
-      const int page = item.pages[block * kBlockPages + min(i, pages - 1)];
-      streams_[2 * i] = cache.keys<T>(page, item.head);
-      streams_[2 * i + 1] = cache.values<T>(page, item.head);
+      const int place = first + min(i, pages - 1);
+      const AttentionItem& owner = place < own.end ? item : *next;
+      const int page = owner.pages[place < own.end ? place : place - own.end + later.begin];
+      streams_[2 * i] = cache.keys<T>(page, owner.head);
+      streams_[2 * i + 1] = cache.values<T>(page, owner.head);
     }
+    // Such a core also reads faster into L1, but a block's second tile would push those lines out.
+    into_l1_ = args.prefers_one_stream && item.tokens.size() * args.group <= kTileRows;
     const int lines = divide_up(cache.head_dim * kRun * sizeof(T), kLine);
     const int shift = pages > 2 ? 3 : pages;  // log2 of the streams in use
     next_ = 0;
@@ -49,7 +63,9 @@ class Prefetcher {
     return {begin, next_ = min(end_, begin + count)};
   }
   WHIMBREL_INLINE void fetch(unsigned index) const {
-    prefetch_stream(streams_[stream_.of(index)], line_.of(index) * kLine);
+    const void* stream = streams_[stream_.of(index)];
+    const ptrdiff_t offset = line_.of(index) * kLine;
+    into_l1_ ? prefetch<1>(stream, offset) : prefetch_stream(stream, offset);
   }
   void fetch_rest() {
     for (; next_ < end_; ++next_) fetch(next_);
@@ -66,6 +82,7 @@ class Prefetcher {
   const void* streams_[2 * kBlockPages];
   Bits stream_{}, line_{};  // within an index
   int next_ = 0, end_ = 0;
+  bool into_l1_ = false;
 };
 
 // A register tile of `Height` rows by one pair of vectors.
@@ -210,11 +227,7 @@ class Attender {
     for_row_tiles<kTileRows>(rows_, [&](int row, int height) { gather_queries(row, height); });
     for (int row = 0; row < rows_; ++row) states_[row * stride_ + padded_] = -kInfinity;
     for (int block = item_.blocks.begin; block < item_.blocks.end; ++block) {
-      if (block + 1 < item_.blocks.end) {
-        prefetcher_.start<T>(args_, item_, block + 1);
-      } else if (next) {
-        prefetcher_.start<T>(args_, *next, next->blocks.begin);
-      }
+      prefetcher_.start<T>(args_, item_, next, block);
       for_row_tiles<kTileRows>(rows_, [&](int row, auto height) { tile<height>(block, row); });
       prefetcher_.fetch_rest();
     }
