@@ -125,6 +125,20 @@ Span blocks_seen(const AttentionArgs& args, const AttentionItem& item) {
   return {first / kKeyBlock, divide_up(item.keys, kKeyBlock)};
 }
 
+// Lists an item for each key block of one request's split heads, which are the merges from `first`
+// on. They are in the order of memory, where a page's heads lie together.
+void list_blocks(const AttentionArgs& args, int first, AttentionPlan& plan) {
+  if (first == plan.merges) return;
+  const Span blocks = args.merges[first].blocks;
+  for (int block = blocks.begin; block < blocks.end; ++block) {
+    for (int merge = first; merge < plan.merges; ++merge) {
+      AttentionItem& item = args.items[plan.items++] = args.merges[merge];
+      item.blocks = {block, block + 1};
+      item.partial += (block - blocks.begin) * item.tokens.size();
+    }
+  }
+}
+
 // Checks the batch and lists its items. One task.
 void plan_attention(const AttentionArgs& args, int, std::byte*) {
   AttentionPlan plan{};
@@ -132,7 +146,7 @@ void plan_attention(const AttentionArgs& args, int, std::byte*) {
   for (int request = 0; request < args.requests; ++request) {
     const int32_t* pages = check_request(args, request);
     const Span queries{args.query_starts[request], args.query_starts[request + 1]};
-    const AttentionPlan before = plan;
+    const int first_merge = plan.merges;
     for (int head = 0; head < args.cache.kv_heads; ++head) {
       for (int first = queries.begin; first < queries.end; first += args.tile) {
         const Span tokens{first, std::min(first + args.tile, queries.end)};
@@ -152,17 +166,10 @@ void plan_attention(const AttentionArgs& args, int, std::byte*) {
         }
         item.partial = partials;
         args.merges[plan.merges++] = item;
-        for (int block = blocks.begin; block < blocks.end; ++block, partials += tokens.size()) {
-          args.items[plan.items++] = {tokens, {block, block + 1}, head, keys,
-                                      pages,  partials,           shift};
-        }
+        partials += blocks.size() * tokens.size();
       }
     }
-    if (plan.merges > before.merges) {  // in the order of memory, where a page's heads lie together
-      std::sort(args.items + before.items, args.items + plan.items, [](auto& a, auto& b) {
-        return std::pair(a.blocks.begin, a.head) < std::pair(b.blocks.begin, b.head);
-      });
-    }
+    list_blocks(args, first_merge, plan);
   }
   *args.plan = plan;
 }

@@ -23,7 +23,7 @@ WHIMBREL_INLINE Span pages_of(const AttentionItem& item) {
   return {item.blocks.begin * kBlockPages, end};
 }
 
-// Prefetches as many pages as a key block has, a whole block ahead of it, and on into the next
+// Prefetches as many pages as a key block has, up to a block ahead of it, and on into the next
 // item. The keys and the values of each page are a stream, and the streams are interleaved line by
 // line. If the core prefers one stream, and a stream is a power of two of lines, they are fetched
 // one after another.
@@ -45,7 +45,7 @@ class Prefetcher {
       streams_[2 * i] = cache.keys<T>(page, owner.head);
       streams_[2 * i + 1] = cache.values<T>(page, owner.head);
     }
-    // Such a core also reads faster into L1, but a block's second tile would push those lines out.
+    // Such a core also reads faster into L1. With several tiles, the lines would not stay there.
     into_l1_ = args.prefers_one_stream && item.tokens.size() * args.group <= kTileRows;
     const int lines = divide_up(cache.head_dim * kRun * sizeof(T), kLine);
     const int shift = pages > 2 ? 3 : pages;  // log2 of the streams in use
