@@ -130,7 +130,7 @@ def checked(name: str, quantization: str | None = None, **flags: object) -> Iter
         with LLM(folder, **options, **flags) as llm:
             yield (run := Run(llm))
         torch.cuda.empty_cache()
-        error = check_model(folder, quantization, run.samples, flags.get("kv_cache_dtype") == "fp8")
+        error = check_model(folder, quantization, run.samples)
         gc.collect()
         print(f"{name}, {quantization or 'BF16'}: logprobs are off by {error:.3f} on average")
 

@@ -52,9 +52,7 @@ def _rotating_int4() -> AbstractContextManager[object]:
     return patch.object(Matrix, "expand", rotated)
 
 
-def check_model(
-    folder: str, quantization: str | None, results: Sequence[RequestOutput], fp8_cache: bool = False
-) -> float:
+def check_model(folder: str, quantization: str | None, results: Sequence[RequestOutput]) -> float:
     """Score greedy answers again on the PyTorch back end, and return the mean difference.
 
     Raises `WrongResult` if that is too large. The GPU must have room for the dummy model.
@@ -73,7 +71,7 @@ def check_model(
         answer, rows = result.outputs[0], exact.prompt_logprobs[len(result.prompt_token_ids) :]
         for token, ours, theirs in zip(answer.token_ids, answer.logprobs, rows, strict=True):
             errors.append(abs(ours[token].logprob - theirs[token].logprob))
-    tolerance = _FP8_LOGPROB_TOLERANCE if quantization == "fp8" or fp8_cache else _LOGPROB_TOLERANCE
+    tolerance = _FP8_LOGPROB_TOLERANCE if quantization == "fp8" else _LOGPROB_TOLERANCE
     if not (error := statistics.mean(errors)) <= tolerance:
         raise WrongResult(f"the result is wrong, with logprobs off by {error:.3g}")
     return error
