@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import triton
+import triton.language as tl
 
 from tests.support.gpu import HAS_GPU, on_gpu
+from whimbrel.backends.cuda.sampling.kernels.sampling import _gumbel
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.core.request import Request
 from whimbrel.core.sampling import SamplingParams
@@ -77,6 +80,20 @@ def test_a_row_that_is_not_finite_is_marked(half, value):
     assert all(0 <= token < 2500 for token in half.read(state.last_tokens)())
     logprobs = half.read(half.sampling.logprobs(logits, tokens, 2)[1])()
     assert np.isnan(logprobs[2:, 0]).tolist() == [value != -np.inf] * 2 + [False]
+
+
+@triton.jit
+def add_noise(values, SM: tl.constexpr):
+    values += tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    tl.store(values, _gumbel(tl.load(values), SM))
+
+
+def test_noise_is_exact_for_every_draw(half):
+    draws = np.arange(2**23) if HAS_GPU else np.r_[:4096, : 2**23 : 512, 2**23 - 4096 : 2**23]
+    uniform = (draws + 0.5) / 2**23
+    values = half.upload(uniform.astype(np.float32))
+    add_noise[(len(draws) // 4096,)](values, half.gpu.sm)
+    np.testing.assert_allclose(half.read(values)(), -np.log(-np.log(uniform)), rtol=0, atol=1e-5)
 
 
 def test_no_rows(half):

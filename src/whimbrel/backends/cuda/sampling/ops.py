@@ -30,10 +30,10 @@ class CudaSampling(SamplingOps):
         grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.floats, state.ints)
         winners = gpu.empty(rows, chunks, dtype=torch.int64)
         tokens = gpu.empty(rows, dtype=torch.int32)
-        scores, peaks, cutoffs, finite = self._filter(logits, req_indices, state)
+        adjusted, bounds, finite = self._filter(logits, req_indices, state)
         gpu.launch(
-            sampling.draw, grid, scores, peaks, cutoffs, winners, req_indices, positions, *settings,
-            vocab, _CHUNK, padded, num_warps=8,
+            sampling.draw, grid, adjusted, bounds, winners, req_indices, positions, *settings,
+            vocab, _CHUNK,
         )  # fmt: skip
         gpu.launch(
             sampling.choose, (rows,), winners, finite, tokens, req_indices, state.ints,
@@ -43,12 +43,12 @@ class CudaSampling(SamplingOps):
 
     def process_logits(self, logits: Tensor, req_indices: Tensor, state: SamplerState) -> Tensor:
         (rows, vocab), chunks = logits.shape, blocks(logits.shape[1], _CHUNK)
-        scores, peaks, cutoffs, _ = self._filter(logits, req_indices, state)
+        adjusted, bounds, _ = self._filter(logits, req_indices, state)
         self.gpu.launch(
-            sampling.apply_cutoff, (rows, chunks), scores, peaks, cutoffs, req_indices,
-            state.floats, vocab, _CHUNK, power_of_two(chunks),
+            sampling.apply_cutoff, (rows, chunks), adjusted, bounds, req_indices,
+            state.floats, state.ints, vocab, _CHUNK,
         )  # fmt: skip
-        return scores
+        return adjusted[2]
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         gpu, (rows, vocab) = self.gpu, logits.shape
@@ -68,26 +68,26 @@ class CudaSampling(SamplingOps):
 
     def _filter(
         self, logits: Tensor, req_indices: Tensor, state: SamplerState
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return the adjusted scores, their peaks, each row's cutoff, and the counts of finite."""
+    ) -> tuple[tuple[Tensor, int, Tensor], Tensor, Tensor]:
+        """Return what the kernels call `adjusted`, `bounds` and `finite`."""
         gpu, (rows, vocab) = self.gpu, logits.shape
         chunks = blocks(vocab, _CHUNK)
         grid, padded, settings = (rows, chunks), power_of_two(chunks), (state.floats, state.ints)
         scores, listed = gpu.empty(rows, vocab), gpu.empty(rows, vocab)
         peaks = gpu.empty(rows, chunks * _CHUNK // sampling.SEGMENT.value)
         tallies = gpu.empty(rows, 2, dtype=torch.int64)
-        cutoffs = gpu.empty(rows, dtype=torch.int32)
+        adjusted, bounds = (logits, logits.stride(0), scores), gpu.empty(rows, 2)
         finite = gpu.empty(rows, chunks, dtype=torch.int32)
         gpu.launch(
             sampling.adjust, grid, logits, scores, peaks, tallies, finite, req_indices, *settings,
             state.bias, state.counts, state.allowed, logits.stride(0), vocab, _CHUNK,
         )  # fmt: skip
         gpu.launch(
-            sampling.shortlist, grid, scores, peaks, tallies, listed, req_indices, *settings, vocab,
-            _CHUNK, padded,
+            sampling.shortlist, grid, adjusted, peaks, tallies, listed, req_indices, *settings,
+            vocab, _CHUNK, padded,
         )  # fmt: skip
         gpu.launch(
-            sampling.find_cutoff, (rows,), listed, tallies, cutoffs, req_indices, *settings, vocab,
-            _CHUNK, num_warps=16,
+            sampling.find_cutoff, (rows,), listed, peaks, tallies, bounds, req_indices, *settings,
+            vocab, _CHUNK, padded, num_warps=16,
         )  # fmt: skip
-        return scores, peaks, cutoffs, finite
+        return adjusted, bounds, finite

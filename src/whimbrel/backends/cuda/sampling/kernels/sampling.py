@@ -5,6 +5,8 @@ scores that could matter, and `find_cutoff` bisects them for the lowest that pas
 Gumbel noise and `choose` takes the largest. Rows are cut into chunks to fill the GPU.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -25,6 +27,7 @@ SEGMENT = tl.constexpr(128)
 
 # Probabilities are summed as integers, so that the order of the shortlist cannot matter.
 _UNIT = tl.constexpr(2.0**40)
+_LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -40,7 +43,10 @@ def adjust(
     logits, scores, peaks, tallies, finite, req_indices, floats, ints, bias, counts, allowed,
     stride, vocab, CHUNK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """Apply bias, penalties and masks. `finite` `[rows, chunks]` counts the finite logits."""
+    """Apply bias, penalties and masks. `finite` `[rows, chunks]` counts the finite logits.
+
+    A row that uses none of them gets no `scores`: its logits serve.
+    """
     pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     req_index = tl.load(req_indices + row).to(tl.int64)
@@ -65,12 +71,24 @@ def adjust(
     if uses & _ALLOWED:
         words = tl.load(allowed + req_index * tl.cdiv(vocab, 32) + token // 32, inside, 0)
         x = tl.where((words >> token % 32) & 1 != 0, x, -float("inf"))
-    tl.store(scores + row * vocab + token, x, inside)
+    if uses != 0:
+        tl.store(scores + row * vocab + token, x, inside)
     SEGMENTS: tl.constexpr = CHUNK // SEGMENT
     peaks += (row * tl.num_programs(1) + chunk) * SEGMENTS + tl.arange(0, SEGMENTS)
     tl.store(peaks, tl.max(x.reshape(SEGMENTS, SEGMENT), 1))
     if chunk == 0:
         tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
+
+
+@triton.jit
+def _load_scores(adjusted, row, req_index, ints, token, vocab):
+    """What `adjust` made of a row's logits. `adjusted` holds its `logits`, `stride`, `scores`."""
+    logits, stride, scores = adjusted
+    if tl.load(ints + req_index * _INTS + _USES) != 0:
+        x = tl.load(scores + row * vocab + token, token < vocab, -float("inf"))
+    else:
+        x = tl.load(logits + row * stride + token, token < vocab, -float("inf"))
+    return x
 
 
 @triton.jit
@@ -85,8 +103,8 @@ def _filters(req_index, floats, ints):
 
 
 @triton.jit
-def _load_peaks(peaks, row, CHUNK: tl.constexpr, CHUNKS: tl.constexpr):
-    count, i = tl.num_programs(1) * (CHUNK // SEGMENT), tl.arange(0, CHUNKS * CHUNK // SEGMENT)
+def _load_peaks(peaks, row, vocab, CHUNK: tl.constexpr, CHUNKS: tl.constexpr):
+    count, i = tl.cdiv(vocab, CHUNK) * (CHUNK // SEGMENT), tl.arange(0, CHUNKS * CHUNK // SEGMENT)
     return tl.load(peaks + row * count + i, i < count, -float("inf"))
 
 
@@ -97,7 +115,7 @@ def _mass(scores):
 
 @triton.jit
 def shortlist(
-    scores, peaks, tallies, listed, req_indices, floats, ints, vocab,
+    adjusted, peaks, tallies, listed, req_indices, floats, ints, vocab,
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """List the scores that may pass. `tallies` are the list's length and the mass above min-p."""
@@ -106,9 +124,9 @@ def shortlist(
     req_index = tl.load(req_indices + row)
     temperature, top_k, top_p, searches = _filters(req_index, floats, ints)
     if searches:
-        best = _load_peaks(peaks, row, CHUNK, CHUNKS)
+        best = _load_peaks(peaks, row, vocab, CHUNK, CHUNKS)
         token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-        x = tl.load(scores + row * vocab + token, token < vocab, -float("inf"))
+        x = _load_scores(adjusted, row, req_index, ints, token, vocab)
         scaled = tl.div_rn(x - tl.max(best), temperature)
         kept = (token < vocab) & (scaled >= tl.log(tl.load(floats + req_index * _FLOATS + _MIN_P)))
         tl.atomic_add(
@@ -156,49 +174,50 @@ def _bisect(listed, length, needed, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def find_cutoff(
-    listed,
-    tallies,
-    cutoffs,
-    req_indices,
-    floats,
-    ints,
-    vocab,
-    BLOCK: tl.constexpr,
-    SM: tl.constexpr,
-):
-    """The ordinal of the lowest scaled score that passes all the filters."""
+    listed, peaks, tallies, bounds, req_indices, floats, ints, vocab,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
+):  # fmt: skip
+    """A row's `bounds` are the lowest scaled score that passes the filters, and the best score."""
     pdl.follow(SM)
     row = tl.program_id(0).to(tl.int64)
     req_index = tl.load(req_indices + row)
     _, top_k, top_p, searches = _filters(req_index, floats, ints)
+    peak = tl.max(_load_peaks(peaks, row, vocab, CHUNK, CHUNKS))
     cutoff = ranking.ordinal(tl.log(tl.load(floats + req_index * _FLOATS + _MIN_P)))
     if searches:
         listed += row * vocab
         length, mass = tl.load(tallies + 2 * row).to(tl.int32), tl.load(tallies + 2 * row + 1)
         if top_k > 0:
-            cutoff = tl.maximum(cutoff, _bisect(listed, length, top_k, False, BLOCK))
-            mass = _weight_from(listed, length, cutoff, True, BLOCK)
+            cutoff = tl.maximum(cutoff, _bisect(listed, length, top_k, False, CHUNK))
+            mass = _weight_from(listed, length, cutoff, True, CHUNK)
         if top_p < 1:
             needed = (top_p.to(tl.float64) * mass.to(tl.float64)).to(tl.int64)
-            cutoff = tl.maximum(cutoff, _bisect(listed, length, needed, True, BLOCK))
-    tl.store(cutoffs + row, cutoff)
+            cutoff = tl.maximum(cutoff, _bisect(listed, length, needed, True, CHUNK))
+    tl.store(bounds + 2 * row, ranking.from_ordinal(cutoff))
+    tl.store(bounds + 2 * row + 1, peak)
+
+
+@triton.jit
+def _filtered(x, bounds, row, temperature):
+    """Scale scores, and set those that do not pass to −∞."""
+    x = tl.div_rn(x - tl.load(bounds + 2 * row + 1), temperature)
+    return tl.where(x >= tl.load(bounds + 2 * row), x, -float("inf"))
 
 
 @triton.jit
 def apply_cutoff(
-    scores, peaks, cutoffs, req_indices, floats, vocab,
-    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
-):  # fmt: skip
-    """Scale the scores in place, as `draw` does, and set those that do not pass to −∞."""
+    adjusted, bounds, req_indices, floats, ints, vocab, CHUNK: tl.constexpr, SM: tl.constexpr
+):
+    """Make the `scores` of every row those that `draw` adds its noise to."""
     pdl.follow(SM)
     row = tl.program_id(0).to(tl.int64)
+    req_index = tl.load(req_indices + row)
     token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    temperature = tl.load(floats + tl.load(req_indices + row) * _FLOATS + _TEMPERATURE)
+    x = _load_scores(adjusted, row, req_index, ints, token, vocab)
+    temperature = tl.load(floats + req_index * _FLOATS + _TEMPERATURE)
     if temperature != 0:
-        x = tl.load(scores + row * vocab + token, token < vocab, -float("inf"))
-        x = tl.div_rn(x - tl.max(_load_peaks(peaks, row, CHUNK, CHUNKS)), temperature)
-        x = tl.where(ranking.ordinal(x) >= tl.load(cutoffs + row), x, -float("inf"))
-        tl.store(scores + row * vocab + token, x, token < vocab)
+        x = _filtered(x, bounds, row, temperature)
+    tl.store(adjusted[2] + row * vocab + token, x, token < vocab)
 
 
 @triton.jit
@@ -210,28 +229,50 @@ def _mix(x):
 
 
 @triton.jit
+def _log(x, SM: tl.constexpr):
+    """The logarithm in one instruction. Near 1, its error is not relative but about 2⁻²²."""
+    if SM > 0:
+        x = tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        x = tl.log2(x)
+    return x * _LN_2
+
+
+@triton.jit
+def _gumbel(uniform, SM: tl.constexpr):
+    """`−ln(−ln(uniform))`. The winners come from near 1, where a series is more exact."""
+    gap = 1 - uniform
+    series = gap * (1 + gap * (1 / 2 + gap * (1 / 3 + gap * (1 / 4))))
+    return -_log(tl.where(gap < 1 / 32, series, -_log(uniform, SM)), SM)
+
+
+@triton.jit
 def draw(
-    scores, peaks, cutoffs, winners, req_indices, positions, floats, ints, vocab,
-    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, SM: tl.constexpr,
+    adjusted, bounds, winners, req_indices, positions, floats, ints, vocab,
+    CHUNK: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
     """Add Gumbel noise to the scores that pass, and store the key of each chunk's best token."""
     pdl.follow(SM)
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     req_index = tl.load(req_indices + row)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    x = tl.load(scores + row * vocab + token, token < vocab, -float("inf"))
+    x = _load_scores(adjusted, row, req_index, ints, token, vocab)
     temperature = tl.load(floats + req_index * _FLOATS + _TEMPERATURE)
     if temperature != 0:
-        x = tl.div_rn(x - tl.max(_load_peaks(peaks, row, CHUNK, CHUNKS)), temperature)
         seed = ints + req_index * _INTS
         position = _mix(tl.load(positions + row).to(tl.uint32) + 0x9E3779B9)
         first = _mix(tl.load(seed + _SEED_LOW).to(tl.uint32) ^ position)
         second = _mix(tl.load(seed + _SEED_HIGH).to(tl.uint32) + first)
         bits = _mix(_mix(token.to(tl.uint32) ^ first) + second)
-        noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
-        x = tl.where(ranking.ordinal(x) >= tl.load(cutoffs + row), x + noise, -float("inf"))
-    keys = tl.where(token < vocab, ranking.key(x, token), ranking.LOWEST)
-    tl.store(winners + row * tl.num_programs(1) + chunk, tl.max(keys))
+        noise = _gumbel(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23, SM)
+        x = _filtered(x, bounds, row, temperature) + noise
+    ordinals = ranking.ordinal(x)  # what lies past the vocabulary is −∞, and loses a tie
+    best = tl.max(ordinals)
+    winner = tl.minimum(tl.min(tl.where(ordinals == best, token, vocab)), vocab - 1)
+    key = ranking.key(ranking.from_ordinal(best), winner)
+    tl.store(winners + row * tl.num_programs(1) + chunk, key)
 
 
 @triton.jit
