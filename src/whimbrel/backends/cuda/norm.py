@@ -49,7 +49,9 @@ def rms_norm(
     With a residual, adds `scale · x` to it and normalises the rounded sum, as transformers does.
     """
     pdl.release(SM)
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    # Backwards: L2 still has the last rows of the product before, and the next wants the first.
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
+    column = tl.arange(0, BLOCK)[None, :]
     group = tl.program_id(1) * BLOCK_G + tl.arange(0, BLOCK_G)[:, None]
     i, inside = group * width + column, (group < groups) & (column < width)
     gain = tl.load(weight + i, inside)
