@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import cache
 from threading import Thread
 from types import SimpleNamespace
 from typing import Any
@@ -74,8 +75,7 @@ class CudaBackend(Backend):
         self.description = self.hardware = gpu.name + ", deterministic" * gpu.deterministic
         self._graphs, self._transfers = Graphs(gpu.device), PageTransfers(gpu.device)
         self._graph_bytes = min(_SPARE_BYTES, gpu.memory // 32)
-        # The first launch needs a hash of Triton's library, which can be made while weights load.
-        Thread(target=triton_key, name="whimbrel-triton-key").start()
+        _start_hashing_triton()
         gpu.counters  # noqa: B018 (made now, since a recording must not own them)
 
         if self.dtype.itemsize == 2:  # the format whose GEMV is the faster
@@ -249,6 +249,12 @@ class CudaBackend(Backend):
         self._transfers.finish()
         if self._host:
             self._host.close()
+
+
+@cache
+def _start_hashing_triton() -> None:
+    """The first launch needs a hash of Triton's library, which can be made while weights load."""
+    Thread(target=triton_key, name="whimbrel-triton-key").start()
 
 
 def _borrowed(result: Any) -> Any:
