@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from whimbrel.backends.cuda import CudaBackend
+from whimbrel.backends.cuda.linear.staging import stage_inputs
 from whimbrel.backends.cuda.probe import seconds
-from whimbrel.backends.cuda.tuning import hopper_tile
 from whimbrel.core.cache import CacheSpec
 from whimbrel.ops.activation import SILU
 from whimbrel.ops.batch import Batch
@@ -122,8 +122,6 @@ def fp8_beside_deep_gemm(bandwidth: float) -> Iterator[Figure]:
     """A layer's four products. Ours round their inputs, and the peer gets its own ready."""
     import deep_gemm
 
-    from whimbrel.backends.cuda.linear.hopper_gemm import stage_inputs
-
     ops, weights = CudaBackend("bfloat16"), [block_fp8(*shape) for shape in MATRICES] * 2
     packed = [ops.linear.pack([weight]) for weight in weights]
     for tokens in 128, 256, 512, 2048, 8192:
@@ -137,8 +135,7 @@ def fp8_beside_deep_gemm(bandwidth: float) -> Iterator[Figure]:
             left = codes, deep_gemm.get_mn_major_tma_aligned_tensor(scales)
             right = values, ops.upload(weight.scales[::128].copy())
             ours.append(partial(ops.linear.linear, x, matrix))
-            tile = hopper_tile(ops.gpu, matrix, tokens, x.itemsize, fp8_inputs=True)
-            rounding.append(partial(stage_inputs, ops.gpu, x, tile))
+            rounding.append(partial(stage_inputs, ops.gpu, x, fp8=True))
             theirs.append(partial(deep_gemm.fp8_gemm_nt, left, right, out))
             theirs[-1]()
             check(work, ours[-1](), out, 2 * FP8_TOLERANCE)

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.backends.cuda import cases
 from tests.backends.cuda.hazards import find_hazards
-from tests.backends.cuda.sweep import border_sizes
+from tests.backends.cuda.sweep import H100, border_sizes
 from tests.backends.cuda.weights import BASIC, PORTABLE, gate_and_up, random_weight
 from tests.support import lora
 from tests.support.gpu import HostOnlyBackend, normal, paged_batch
@@ -31,10 +31,10 @@ from whimbrel.backends.cpu import CpuBackend
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
-from whimbrel.backends.cuda.linear import hopper_gemm, rotation
+from whimbrel.backends.cuda.linear import rotation
 from whimbrel.backends.cuda.linear.kernels import products as product_kernels
 from whimbrel.backends.cuda.linear.ops import gemm
+from whimbrel.backends.cuda.linear.staging import stage_inputs
 from whimbrel.backends.cuda.mla import latent_attention
 from whimbrel.backends.cuda.moe.host import HostMoe
 from whimbrel.backends.cuda.targets import TARGETS, force_target
@@ -78,7 +78,7 @@ def open_compiler(name, dtype="bfloat16", deterministic=False, choices=None):
             assert needed <= self.shared_memory, f"{binary.name} needs {needed} bytes: {options}"
             assert binary.metadata.num_warps * binary.metadata.target.warp_size <= 1024
 
-    gpu = CompilingGpu(name, torch.device("cpu"), sm, 132, 2**36, shared)
+    gpu = CompilingGpu(name, torch.device("cpu"), sm, 132, 2**36, shared, bandwidth=H100.bandwidth)
     return HostOnlyBackend(dtype, gpu=replace(gpu, deterministic=deterministic)), compiled
 
 
@@ -180,7 +180,7 @@ def the_rest(ops):
     ops.activation.clamp(x, -1.0, 2.0)
     ops.tensor.scale_rows(x, logits[:, :1])
     ops.moe.route(logits[:, :256], Routing(8, True, "sigmoid", 2.5, 8, 4, logits[0]))
-    hopper_gemm.stage_inputs(ops.gpu, x, tuning.Tile(1, 1, 1, fp8_inputs=True))
+    stage_inputs(ops.gpu, x, fp8=True)
     ops.tensor.take_rows(x, ids)
     ops.linear.linear(x, ops.linear.pack([random_weight("int4-shuffled", 64, 4096)]))
     ops.linear.logits(
@@ -319,7 +319,9 @@ def the_deterministic_tiles():
     ops.linear.logits(normal(ops, 128, 64)[0], ops.linear.pack([random_weight("dense", 2**15, 64)]))
     experts(ops, ["dense", "int4"])
     attention(ops, [128, 256])
+    recurrent(ops)
     assert_no_hazards(compiled)
+    return compiled
 
 
 def index_logits_are_block_scaled(compiled):
@@ -354,10 +356,8 @@ def main(name):
     products(ops, PORTABLE, [16, 256])
     products(ops, ["int6", "int8-asymmetric"], [256])  # the most scales
     products(ops, ["int4"], [1], columns=8192)  # more than Hopper's kernel takes in one step
-    with patch.object(
-        tuning, "l2_prefetch", return_value=L2Prefetch(132, 32)
-    ):  # as if it were large
-        products(ops, ["dense", "int4"], [1])
+    with patch.object(tuning, "_HELD_BYTES", 0):  # as if it were large enough to be prefetched
+        products(ops, ["dense", "int4"], [1, 4], columns=2**14)
     experts(ops, ["dense", "int4", "nvfp4"])
     rotations(ops)
     host_experts(ops)
@@ -373,7 +373,7 @@ def main(name):
         every_tile(ops, [*BASIC, "fp8-channel"])
         cases.attention(cases.prompts, 8, 2, 128, fp8=True)(ops)(70).run()
         assert_no_hazards(compiled)
-        the_deterministic_tiles()
+        compiled += the_deterministic_tiles()
         other_targets_on_hopper()
         if triton.__version__.startswith("3.6."):  # the version that is known to make that race
             the_search_finds_a_race(ops, compiled)
@@ -396,6 +396,7 @@ def main(name):
 HOPPER_ONLY = {
     *(f"hopper_{name}" for name in ("prefill", "fp8_prefill", "attend", "index_logits", "scan")),
     *("hopper_gemv", "hopper_gemm", "hopper_skinny_gemm", "compact_tiles"),
+    *("hopper_stepwise", "prepare_tokens"),
 }
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ own, since its interpreter specialises nothing.
 import random
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ import torch
 import triton
 
 from tests.backends.cuda.cross_compile import pretend_driver
+from tests.backends.cuda.sweep import H100
 from tests.support import pooling
 from tests.support.drafts import random_head
 from tests.support.engine import open_engine
@@ -30,6 +32,8 @@ TEXT_CASES = {
     "dense": ("llama", WIDE, {}),
     "few at once": ("llama", WIDE, {"max_num_seqs": 3, "logprobs_mode": "processed_logprobs"}),
     "int4": ("llama", WIDE, {"quantization": "int4"}),
+    "dense fp8": ("llama", WIDE, {"quantization": "fp8"}),
+    "wide": ("llama", WIDE | {"intermediate_size": 8192}, {}),
     "fp8": ("qwen3_moe", {"head_dim": 128}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     "adapters": ("llama", {}, {"enable_lora": True}),
     "deterministic": ("gpt_oss", {}, {"deterministic": True}),
@@ -53,8 +57,8 @@ class NotingGpu(Gpu):
 
 
 def open_noting(settings, dtype, _):
-    facts = "H100", torch.device("cpu"), 90, 132, 2**35, 227 * 1024, settings.deterministic
-    return HostOnlyBackend(dtype, gpu=NotingGpu(*facts))
+    own = {"device": torch.device("cpu"), "memory": 2**35, "deterministic": settings.deterministic}
+    return HostOnlyBackend(dtype, gpu=NotingGpu(**asdict(H100) | own))
 
 
 def save_with_draft(family, sizes, flags, folder):
@@ -125,6 +129,10 @@ def serve(engine):
                 engine.step()
 
 
+def scaled_mm(a, b, *_, out_dtype, **__):
+    return torch.empty(len(a), b.shape[1], dtype=out_dtype)
+
+
 def late_kernels(case):
     seen = {}
 
@@ -137,6 +145,7 @@ def late_kernels(case):
         patch("whimbrel.loader.device._open_gpu", open_noting),
         patch.object(HostOnlyBackend, "cache_memory", lambda *_: 2**30),
         patch("torch.nn.functional.linear", lambda x, w, _: x.new_empty(len(x), len(w))),
+        patch("torch._scaled_mm", scaled_mm),
         patch("torch.bmm", lambda a, b, out=None: a.new_empty(*a.shape[:2], b.shape[2])),
         tempfile.TemporaryDirectory() as folder,
     ):

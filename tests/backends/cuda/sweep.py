@@ -17,7 +17,10 @@ from tests.support.gpu import HAS_GPU, HostOnlyBackend
 from whimbrel.backends.cuda.gpu import Gpu
 
 LAUNCHES = 50 if HAS_GPU else 1
-H100 = Gpu("H100", torch.device("meta"), 90, 132, 80 * 2**30, 227 * 1024)
+H100 = Gpu(
+    "H100", torch.device("meta"), 90, 132, 80 * 2**30, 227 * 1024,
+    bandwidth=3_352_320_000_000, cuda=(13, 0),
+)  # fmt: skip
 
 _TOLERANCE = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 2e-5}
 _EVERY_SIZE_UP_TO = 300  # past it, sizes are tried a few percent apart, and changes are bisected

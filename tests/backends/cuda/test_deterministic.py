@@ -165,6 +165,7 @@ CASES = {
     "prompts": cases.attention(cases.prompts, 32, 8, 128),
     "recurrent decodes": cases.recurrence(cases.decodes, "gated_delta_rule", 2, 16, 128, 128),
     "recurrent prompts": cases.recurrence(cases.prompts, "gated_delta_rule", 2, 16, 128, 128),
+    "Mamba-2": cases.recurrence(cases.prompts, "selective_scan", 2, 24, 64, 64),
     "latents": cases.latent_attention(16),
     "index logits": cases.index_logits(32, paged=True),
 }

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends.cuda.weights import BASIC, PORTABLE, gate_and_up, random_weight
-from tests.support.gpu import assert_close, needs_gpu, on_gpu, strided
+from tests.support.gpu import assert_close, needs_gpu, normal, on_gpu, strided
 from whimbrel.backends.cuda.moe.grouping import compact_tiles
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.ops.activation import RELU2, SILU
@@ -65,7 +65,7 @@ def check_experts(ops, name, tokens, count=4, top_k=2, hidden=64, inner=32, slac
     gate_up = [
         gate_and_up(name, inner, hidden, seed, bias=True)[: 1 + gated] for seed in range(count)
     ]
-    down = [[random_weight(name, hidden, inner, seed)] for seed in range(count)]
+    down = [[random_weight(name, hidden, inner, seed, bias=True)] for seed in range(count)]
     random = np.random.default_rng(0)
     # Expert 0 is crowded, expert 1 is idle, and some slots are empty.
     ids = random.choice([-1, 0, 0, 0, *range(2, count)], (tokens, top_k)).astype(np.int32)
@@ -100,6 +100,34 @@ def test_token_counts(ops, tokens):
 @pytest.mark.parametrize("name", ["int4", "fp8-block"])
 def test_few_tokens_of_any_number_of_experts(half, name, tokens, top_k, inner):
     check_experts(half, name, tokens, top_k + 2, top_k, hidden=200, inner=inner)
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "inner"), [(1, 3, 520), (2, 16, 136), (1, 17, 24)])
+def test_few_tokens_of_any_number_of_dense_experts(half, tokens, top_k, inner):
+    check_experts(half, "dense", tokens, top_k + 2, top_k, hidden=6, inner=inner)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["dense", "int4", "fp8-block"])
+def test_experts_wait_for_a_slow_router(half, name):
+    """Their second product starts early, and must not read the ids of the step before."""
+    moe, seeds = half.moe, range(8)
+    gate_up = moe.pack_experts(8, [gate_and_up(name, 128, 256, seed) for seed in seeds], gated=True)
+    down = moe.pack_experts(8, [[random_weight(name, 256, 128, seed)] for seed in seeds])
+    router = half.linear.pack([random_weight("dense", 8, 2**15)])
+    rows = normal(half, 20, 2**15)[0]
+
+    def step(x, between=lambda: None):
+        routes = moe.route(half.linear.logits(x, router), Routing(2, True))
+        between()
+        return moe.experts(x[:, :256], gate_up, down, *routes, SILU)
+
+    expected = [step(row[None], half.synchronize) for row in rows]
+    x = rows[:1].clone()
+    replay = half.record(lambda: step(x))
+    for row, own in zip(rows, expected, strict=True):
+        x.copy_(row)
+        assert replay().equal(own)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, on_gpu(400)])

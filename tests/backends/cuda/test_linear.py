@@ -8,9 +8,8 @@ from tests.backends.cuda.weights import BASIC, FORMATS, gate_and_up, random_weig
 from tests.support import weights
 from tests.support.gpu import HAS_GPU, assert_close, needs_gpu, normal, on_gpu, open_gpu, strided
 from whimbrel.backends.cuda import packing
-from whimbrel.backends.cuda.linear import hopper_gemm
 from whimbrel.backends.cuda.linear.ops import expand, rounds_inputs
-from whimbrel.backends.cuda.tuning import Tile
+from whimbrel.backends.cuda.linear.staging import stage_inputs
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.rounding import to_float8
 from whimbrel.ops.activation import SILU, Activation
@@ -74,12 +73,9 @@ def test_token_counts_with_aligned_sizes(half, name, tokens):
     check_products(half, gate_and_up(name, 208, 1024, bias=True), tokens)
 
 
-@needs_gpu
-@pytest.mark.parametrize(
-    ("name", "rows", "columns"), [("dense", 4100, 2048), ("int4", 8200, 4096), ("int4", 4100, 8192)]
-)
-def test_a_matrix_large_enough_to_be_prefetched(half, name, rows, columns):
-    check_products(half, gate_and_up(name, rows, columns), 1)
+@pytest.mark.parametrize("columns", [3, 1024, 2056, 4100])
+def test_one_token_by_dense_rows_of_several_steps(half, columns):
+    check_products(half, gate_and_up("dense", 3, columns, bias=True), 1)
 
 
 @needs_gpu
@@ -107,7 +103,7 @@ def test_another_activation(half, tokens):
 
 def test_inputs_are_rounded_to_fp8_in_the_order_of_the_weights(half):
     (x, host), weight = strided(half, 35, 200), random_weight("fp8-block", 16, 200)
-    codes, scales = hopper_gemm.stage_inputs(half.gpu, x, Tile(1, 1, 1, fp8_inputs=True))
+    codes, scales = stage_inputs(half.gpu, x, fp8=True)
     scaled = packing.Matrix("fp8", 200, codes.view(torch.int32)[None], 128, scales.repeat(1, 2, 1))
     rows = half.read(expand(half.gpu, scaled, torch.float32))()
     assert np.mean(np.isclose(rows, as_fp8(host), rtol=1e-6)) > 0.999  # ties apart

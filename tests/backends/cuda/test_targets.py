@@ -31,6 +31,8 @@ def pretend(monkeypatch):
 
     def pretend(facts, forced=""):
         common = {"name": "Card", "multi_processor_count": 100, "total_memory": 2**37}
+        if "gcnArchName" not in facts:
+            common |= {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
         properties = SimpleNamespace(**common, **facts)
         monkeypatch.setattr(os, "environ", os.environ | {"WHIMBREL_GPU_TARGET": forced})
         os.environ.pop("DISABLE_MMA_V3", None)
@@ -47,6 +49,14 @@ def test_a_rocm_build_takes_the_portable_kernels(pretend, kind):
     pretend(MI300X | {"gcnArchName": f"{kind}:sramecc+"})
     gpu = Gpu.current()
     assert (gpu.sm, gpu.shared_memory, gpu.features) == (0, TARGETS[kind].shared_memory, set())
+
+
+@pytest.mark.parametrize(("cuda", "scales_rows"), [("12.8", False), ("13.0", True)])
+def test_what_an_h100_tells_of_itself(pretend, monkeypatch, cuda, scales_rows):
+    pretend(H100)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert Gpu.current().bandwidth == pytest.approx(3.35e12, rel=1e-3)  # as NVIDIA rates it
+    assert ("cublas_row_scales" in Gpu.current().features) == scales_rows
 
 
 def test_an_amd_gpu_is_found_without_nvidias_driver(pretend, monkeypatch, tmp_path, capsys):

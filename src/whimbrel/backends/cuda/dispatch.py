@@ -16,11 +16,14 @@ Trait = Literal[
     "aligned",  # 16-bit inputs, each row of which starts and ends on a border of 16 bytes
     "aligned_scales",  # the weights' rows are a multiple of 32
     "many_rows",  # they are as many as a vocabulary's, or the widest MLPs'
+    "row_scales",  # all the scales of a row are equal
     "group_64",  # a scale covers at least so many columns
     "group_128",
     "paired",  # an int4 scale shares a word with its offset
     "in_order",  # the weights' columns are not permuted
     "plain_output",  # in the activations' type, with no scale or cap
+    "bare_bfloat16",  # a plain output in that type, with no activation either
+    "wide_gated",  # a large gated matrix, whose activation cuBLAS would leave to another kernel
     "specialised",  # the operands have the shapes and layout that the op's Gluon kernel takes
 ]
 """A fact about the GPU or about an op's operands, which a kernel may need."""
@@ -49,6 +52,7 @@ _QUANTISED = _HOPPER | {"int4-16", "table4", "nvfp4"}
 _ALL = _QUANTISED | {"dense"}
 _TMA: Set[Trait] = {"wgmma", "aligned", "aligned_scales"}
 _SAME: Set[Trait] = {"deterministic"}
+_CUBLAS_FP8: Set[Trait] = {*_TMA, "cublas_row_scales", "group_128", "row_scales", "bare_bfloat16"}
 _FP8_GEMV: Set[Trait] = {"wgmma", "aligned", "group_64"}
 _INT4_GEMV: Set[Trait] = {"wgmma", "paired"}
 
@@ -70,10 +74,12 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
         Rule({"dense"}, {"many_rows"}, _rows(2, 8), "gemm", tuning.gemm_tile),
         Rule({"dense"}, {"wgmma", "aligned"}, _rows(2, 8), "hopper_skinny_gemm",
              tuning.skinny_tile),
+        Rule({"fp8"}, _CUBLAS_FP8, _rows(513), "cublas_fp8"),
         Rule({"fp8"}, {*_TMA, "group_128"}, _rows(33), "hopper_gemm",
              partial(tuning.hopper_tile, fp8_inputs=True)),
         Rule({"int4"}, _TMA, _rows(17), "hopper_gemm", tuning.hopper_tile),
         Rule(_HOPPER - {"int4"}, _TMA, _rows(2, 1024), "hopper_gemm", tuning.hopper_tile),
+        Rule({"dense"}, {*_TMA, "wide_gated"}, _rows(1024), "hopper_gemm", tuning.hopper_tile),
         Rule({"dense"}, {"plain_output"}, _rows(33), "cublas"),
         Rule({"dense"}, {*_TMA, "many_rows"}, _rows(65), "hopper_gemm", tuning.hopper_tile),
         Rule(_QUANTISED, {"plain_output"}, _rows(257), "cublas"),
@@ -123,6 +129,7 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
     ),
     # The most new tokens of a request. The chunked form rounds its operands to 16 bits.
     "recurrence": (
+        Rule(_NONE, {*_SAME, "wgmma", "specialised"}, _rows(), "hopper_stepwise"),
         Rule(_NONE, _SAME, _rows(), "stepwise_scan"),
         Rule(_NONE, {"half", "wgmma", "specialised"}, _rows(FEW_QUERIES + 1), "hopper_scan",
              tuning.chunked_tile),

@@ -15,6 +15,7 @@ Feature = Literal[
     "wgmma",  # Hopper's asynchronous matrix instructions, and the TMA copies that feed them
     "large_shared_memory",  # about 227 KiB for a block, twice that of a desktop's GPU
     "block_scaled",  # the matrix instructions of desktop Blackwell, which take MX scales
+    "cublas_row_scales",  # cuBLAS multiplies FP8 with a scale for each row of both operands
     "deterministic",
 ]
 
@@ -32,6 +33,8 @@ class Gpu:
     memory: int  # bytes
     shared_memory: int  # the bytes that one block may use
     deterministic: bool = False  # whether a row's bits must not depend on the other rows
+    bandwidth: int = 0  # of memory as it is rated, in bytes a second; known from sm_90 on
+    cuda: tuple[int, ...] = ()  # the version that PyTorch was built with
 
     @classmethod
     def current(cls, index: int | None = None) -> Self:
@@ -48,7 +51,11 @@ class Gpu:
         name, (sm, shared) = facts.name, own_target(facts)
         if forced := os.environ.get("WHIMBREL_GPU_TARGET"):
             name, (sm, shared) = f"{name} as {forced}", force_target(forced, Target(sm, shared))
-        return cls(name, device, sm, facts.multi_processor_count, facts.total_memory, shared)
+        sizes = facts.multi_processor_count, facts.total_memory, shared
+        # The clock is in kHz, and each of its cycles moves two bits on each line.
+        bandwidth = 2000 * facts.memory_clock_rate * facts.memory_bus_width // 8 if sm >= 90 else 0
+        cuda = tuple(map(int, torch.version.cuda.split("."))) if torch.version.cuda else ()
+        return cls(name, device, sm, *sizes, bandwidth=bandwidth, cuda=cuda)
 
     @cached_property
     def features(self) -> frozenset[str]:
@@ -57,6 +64,7 @@ class Gpu:
             "wgmma": self.sm == 90,
             "large_shared_memory": self.shared_memory > 200 * 1024,
             "block_scaled": self.sm // 10 == 12,
+            "cublas_row_scales": self.sm == 90 and self.cuda >= (12, 9),
             "deterministic": self.deterministic,
         }
         return frozenset(feature for feature in has if has[feature])

@@ -7,11 +7,10 @@ import math
 from typing import NamedTuple
 
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
-from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
 from whimbrel.backends.cuda.packing import PANEL, Matrix
 
 MOST_GEMV_WARPS = 16
+_HELD_BYTES = 160 * 1024  # of weights, that the registers of an SM can hold
 
 
 class Tile(NamedTuple):
@@ -36,15 +35,25 @@ class AttentionTile(NamedTuple):
 
 
 def gemv_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
-    """The tile for a one-token GEMV with dense weights.
-
-    Blocks are small, so each loads its weights while the kernel before it still runs.
-    """
-    if weight.columns < 2048:
-        return Tile(1, 8, 256)
+    """The tile for a one-token GEMV with dense weights. Its blocks fill whole waves if they can."""
+    if weight.experts > 1:
+        return Tile(1, 2, 2048)
     if weight.columns > 4096:
-        return Tile(1, 8, 2048)
-    return Tile(1, 2, 1024 if weight.nbytes <= 2**25 else 2048)
+        return Tile(1, 2, 1024) if weight.rows <= 16 * gpu.processors else Tile(1, 4, 2048, 8)
+    if weight.columns <= 1024:
+        return Tile(1, 8, 256)
+    is_one_wave = weight.columns < weight.rows <= 24 * gpu.processors
+    return Tile(1, 2 if is_one_wave or not fits_registers(gpu, weight) else 4, 1024)
+
+
+def fits_registers(gpu: Gpu, weight: Matrix) -> bool:
+    """Whether one wave of a GEMV's blocks can hold all of a matrix."""
+    return weight.values.nbytes <= _HELD_BYTES * gpu.processors
+
+
+def held_steps(tile: Tile) -> int:
+    """The steps of the dense GEMV whose weights fit in registers: 128 for each thread."""
+    return 128 * 32 * tile.warps // (tile.rows * tile.columns)
 
 
 def hopper_gemv_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
@@ -64,15 +73,6 @@ def gemv_registers(weight: Matrix, once: bool) -> int:
 def skinny_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:
     """The tile for Hopper's skinny GEMM, in which a warp takes 128 columns in a step."""
     return Tile(8, 16, 1024, 8)
-
-
-def l2_prefetch(gpu: Gpu, weight: Matrix, epilogue: Epilogue) -> L2Prefetch:
-    """What a GEMV fetches into L2 before its input exists. Only mid-sized gated matrices gain."""
-    if not (epilogue.activation and 2**25 <= weight.nbytes <= 2**27):
-        return L2Prefetch()
-    if weight.format == "dense":
-        return L2Prefetch(2 * gpu.processors, 8)
-    return L2Prefetch(gpu.processors, 32)
 
 
 def expert_tile(gpu: Gpu, weight: Matrix, tokens: int, size: int) -> Tile:

@@ -5,18 +5,9 @@ next one start at once. That one may read what no kernel writes, such as weights
 and must `wait` before it touches anything else. One block at least must do so before it returns.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-
-class L2Prefetch(NamedTuple):
-    """How many of a GEMV's first blocks prefetch weights into L2 while attention still runs."""
-
-    blocks: int = 0
-    pieces: int = 0  # for each
 
 
 @triton.jit
@@ -41,6 +32,18 @@ def follow(SM: tl.constexpr):
 
 
 @triton.jit
+def begin_product(experts, gains, SM: tl.constexpr):
+    """Start a GEMV, so that it may then read `experts`.
+
+    The first of an expert's two products has no `gains`, and releases only once it has waited.
+    The second thus starts after `experts` were written, and can load weights before it waits.
+    """
+    if experts is not None and gains is None:
+        wait(SM)
+    release(SM)
+
+
+@triton.jit
 def prefetch(pointers, size, SM: tl.constexpr):
     """Ask L2 for `size` bytes at each pointer. Both are multiples of 16, and a size may be 0.
 
@@ -56,17 +59,6 @@ def prefetch(pointers, size, SM: tl.constexpr):
             is_pure=False,
             pack=1,
         )
-
-
-@triton.jit
-def prefetch_spread(values, count, block, lane, PREFETCH: tl.constexpr, SM: tl.constexpr):
-    """Ask L2 for this block's pieces of 4 KiB among `count` values. `lane` numbers its threads.
-
-    They are spread evenly: hits in a row would leave memory idle again.
-    """
-    gap = count // (PREFETCH.blocks * PREFETCH.pieces) // 8 * 8
-    size = 4096 * (lane < PREFETCH.pieces).to(tl.int32)
-    prefetch(values + (lane * PREFETCH.blocks + block) * gap, size, SM)
 
 
 @triton.jit

@@ -1,16 +1,16 @@
-"""Launches Hopper's GEMM, and lays out its inputs."""
+"""Launches Hopper's GEMM."""
 
 import torch
 from torch import Tensor
 
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
+from whimbrel.backends.cuda.gpu import Gpu, blocks
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.linear.kernels import staging
 from whimbrel.backends.cuda.linear.kernels.hopper_gemm import HALF, Gemm, hopper_gemm
 from whimbrel.backends.cuda.linear.rotation import rotate_tiles
+from whimbrel.backends.cuda.linear.staging import stage_inputs
 from whimbrel.backends.cuda.moe.grouping import compact_tiles
-from whimbrel.backends.cuda.packing import PANEL, Matrix
+from whimbrel.backends.cuda.packing import Matrix
 from whimbrel.backends.cuda.tma import describe
 from whimbrel.backends.cuda.tuning import Tile
 
@@ -19,7 +19,7 @@ def linear(
     gpu: Gpu, x: Tensor, weight: Matrix, out: Tensor, tile: Tile, epilogue: Epilogue
 ) -> None:
     """`[tokens, columns]` → `out` `[tokens, rows]`, with half the rows for a gated matrix."""
-    inputs = stage_inputs(gpu, x, tile) if tile.fp8_inputs else (x, None)
+    inputs = stage_inputs(gpu, x, fp8=True) if tile.fp8_inputs else (x, None)
     _multiply(gpu, *inputs, weight, out, tile, epilogue)
 
 
@@ -52,26 +52,7 @@ def _in_tiles(
         return rotate_tiles(gpu, x, weight.input_scales, tile.tokens, table, order), None
     if order is None and not tile.fp8_inputs:
         return x, None
-    return stage_inputs(gpu, x, tile, table, order)
-
-
-def stage_inputs(
-    gpu: Gpu, x: Tensor, tile: Tile, table: Tensor | None = None, order: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """The rows of `x` as the GEMM reads them, and their scales if they are rounded to FP8."""
-    rows, columns = len(x) if table is None else len(table) * tile.tokens, x.shape[1]
-    width = blocks(columns, PANEL) * PANEL
-    out = gpu.empty(rows, width, dtype=torch.uint8 if tile.fp8_inputs else x.dtype)
-    scales, block = gpu.empty(rows) if tile.fp8_inputs else None, power_of_two(width)
-    share = 1 if order is None else len(order) // len(x)
-    height = 1 if table is None else tile.tokens
-    together = min(max(8192 // block, 1), height)
-    gpu.launch(
-        staging.stage_inputs, (rows // together,), x, out, scales, table, order, columns, width,
-        x.stride(0), share, height, together, block,
-        num_warps=min(max(together * block // 1024, 1), 16),
-    )  # fmt: skip
-    return out, scales
+    return stage_inputs(gpu, x, tile.fp8_inputs, tile.tokens, table, order)
 
 
 def _multiply(

@@ -5,7 +5,7 @@ from torch import Tensor
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
+from whimbrel.backends.cuda.linear.head_starts import head_start
 from whimbrel.backends.cuda.linear.kernels.hopper_gemv import PIECES, ROWS, Gemv, hopper_gemv
 from whimbrel.backends.cuda.linear.kernels.hopper_skinny_gemm import hopper_skinny_gemm
 from whimbrel.backends.cuda.packing import Matrix
@@ -17,9 +17,10 @@ def multiply_skinny(
 ) -> None:
     """`[tokens, columns]` → `out` `[tokens, rows]`, for dense weights and one tile of tokens."""
     gpu.launch(
-        hopper_skinny_gemm, (blocks(weight.rows, tile.rows),),
+        hopper_skinny_gemm, (blocks(weight.rows, ROWS.value),),
         x, weight.values, weight.bias, out, len(x), weight.rows, weight.columns, x.stride(0),
-        epilogue, tile.tokens, tile.rows, tile.columns, num_warps=tile.warps, maxnreg=128,
+        epilogue, tile.tokens, tile.columns, head_start(gpu, weight, tile, epilogue),
+        num_warps=tile.warps, maxnreg=128,
     )  # fmt: skip
 
 
@@ -34,22 +35,18 @@ def multiply(
     gains: Tensor | None = None,
     shared: Tensor | None = None,
 ) -> None:
-    """`[tokens, columns]` → `out` `[tokens, rows]`, with half the rows for a gated matrix.
-
-    With `experts` `[tokens, top_k]`, `x` has a row for each token or for each pair, and `out` one
-    for each pair. With their `gains` too, a token's terms are summed, and added to `shared`.
-    """
+    """As `gemv.multiply`, for FP8 or int4."""
     pairs = len(x) if experts is None else experts.numel()
     terms = pairs // len(out)
     piece, slots = tile.columns // (tile.warps * PIECES.value), power_of_two(terms)
     warps = min(tile.warps, tuning.MOST_GEMV_WARPS // slots)
     once = warps * PIECES.value * piece >= weight.width
-    prefetch = tuning.l2_prefetch(gpu, weight, epilogue) if experts is None else L2Prefetch()
+    head = head_start(gpu, weight, tile, epilogue)
     sizes = weight.group, piece, warps, once, pairs // len(x), terms
     gpu.launch(
         hopper_gemv, (blocks(weight.rows, ROWS.value), len(out)),
         x, weight.values, weight.scales, weight.bias, out, experts, gains, shared,
         weight.rows, weight.columns, weight.width, x.stride(0),
-        0 if shared is None else shared.stride(0), Gemv(weight.format, *sizes, epilogue, prefetch),
+        0 if shared is None else shared.stride(0), Gemv(weight.format, *sizes, epilogue, head),
         num_warps=slots * warps, maxnreg=tuning.gemv_registers(weight, once),
     )  # fmt: skip

@@ -11,9 +11,10 @@ from whimbrel.backends.cuda.activation import launch_gate
 from whimbrel.backends.cuda.deferred import floats_on_host, pack
 from whimbrel.backends.cuda.gpu import Gpu, blocks
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
+from whimbrel.backends.cuda.linear import gemv
 from whimbrel.backends.cuda.linear.kernels import products, weights
 from whimbrel.backends.cuda.linear.rotation import rotate
+from whimbrel.backends.cuda.linear.staging import stage_inputs
 from whimbrel.backends.cuda.moe.grouping import group_by_expert
 from whimbrel.backends.cuda.packing import PANEL, Matrix
 from whimbrel.backends.cuda.tensor import PIECE, pieces
@@ -23,7 +24,7 @@ from whimbrel.ops.deferred import DeferredRounding
 from whimbrel.ops.linear import LinearOps
 from whimbrel.ops.weights import Weight
 
-_MANY_ROWS = 30_000
+_MANY_ROWS, _WIDE_GATED_ROWS = 30_000, 16_384
 
 
 @dataclass
@@ -96,12 +97,25 @@ class CudaLinear(LinearOps):
 def project(gpu: Gpu, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
     """`x` `[tokens, columns]` times `weight`, which is gated if there is an activation."""
     x, weight = inputs_for(gpu, x, weight), weight.paired(x.dtype)
-    rule = choose_kernel(gpu, "linear", len(x), x, [weight], plain_output=True)
-    if rule.kernel != "cublas":
+    rule = choose_kernel(
+        gpu, "linear", len(x), x, [weight], plain_output=True,
+        bare_bfloat16=activation is None and x.dtype == torch.bfloat16,
+        wide_gated=activation is not None and weight.rows >= _WIDE_GATED_ROWS,
+        row_scales=weight.has_row_scales,
+    )  # fmt: skip
+    if rule.kernel not in ("cublas", "cublas_fp8"):
         out = gpu.empty(len(x), weight.rows // (2 if activation else 1), dtype=x.dtype)
         multiply(gpu, rule, x, weight, out, Epilogue(activation))
         return out
     bias = None if weight.bias is None else weight.bias[0].to(x.dtype)
+    if rule.kernel == "cublas_fp8":
+        codes, scales = stage_inputs(gpu, x, fp8=True)
+        assert scales is not None and weight.scales is not None
+        a, b = codes.view(torch.float8_e4m3fn), weight.values[0].view(torch.float8_e4m3fn).T
+        return torch._scaled_mm(
+            a, b, scales[:, None], weight.scales[0, :1], bias, out_dtype=x.dtype,
+            use_fast_accum=True,  # within the tensor cores, as Hopper's GEMM sums such weights
+        )  # fmt: skip
     dense = weight.values[0] if weight.format == "dense" else expand(gpu, weight, x.dtype)
     y = torch.nn.functional.linear(x, dense, bias)
     if activation is None:
@@ -185,20 +199,14 @@ def multiply(
     weight: Matrix,
     out: Tensor,
     epilogue: Epilogue,
-    experts: Tensor | None = None,
-    share: int = 1,
+    *routes: Tensor | None,
 ) -> None:
-    """Launch the kernel of `rule`. A GEMV may multiply `x[m // share]` by `experts[m]`."""
+    """Launch the kernel of `rule`. A GEMV may have `routes`, the last arguments of its launcher."""
     if not len(x):
         return
     tile = rule.tile(gpu, weight, len(x), x.itemsize)
     if rule.kernel == "gemv":
-        prefetch = tuning.l2_prefetch(gpu, weight, epilogue) if experts is None else L2Prefetch()
-        gpu.launch(
-            products.gemv, (blocks(weight.rows, tile.rows), len(out)),
-            x, weight.values, weight.bias, out, experts, weight.rows, weight.columns, x.stride(0),
-            share, epilogue, tile.rows, tile.columns, prefetch, num_warps=tile.warps, num_stages=1,
-        )  # fmt: skip
+        gemv.multiply(gpu, x, weight, out, tile, epilogue, *routes)
     elif rule.kernel == "gemm":
         gemm(gpu, x, weight, out, tile, epilogue)
     else:
@@ -209,7 +217,7 @@ def multiply(
         elif rule.kernel == "hopper_skinny_gemm":
             hopper_gemv.multiply_skinny(gpu, x, weight, out, tile, epilogue)
         else:
-            hopper_gemv.multiply(gpu, x, weight, out, tile, epilogue, experts)
+            hopper_gemv.multiply(gpu, x, weight, out, tile, epilogue, *routes)
 
 
 def gemm(

@@ -79,17 +79,18 @@ class CudaMoe(MoeOps):
             return out
         epilogue = Epilogue(relu2=True) if activation == RELU2 else Epilogue(activation)
         rule, tiles = choose_expert_kernel(gpu, x, gate_up, down, ids.numel())
-        # A block of that kernel sums a token's terms itself, if it can have a warp for each.
-        if rule.kernel == "hopper_gemv" and ids.shape[1] <= MOST_GEMV_WARPS:
-            from whimbrel.backends.cuda.linear import hopper_gemv
-
+        if rule.kernel in ("gemm", "hopper_gemm"):
+            terms = _grouped_terms(gpu, rule, tiles, x, gate_up, down, ids, epilogue)
+        else:
             inner = gpu.empty(ids.numel(), down.columns, dtype=x.dtype)
-            x = inputs_for(gpu, x, gate_up, ids, ids.shape[1])
-            hopper_gemv.multiply(gpu, x, gate_up, inner, tiles[0], epilogue, ids)
+            rows = inputs_for(gpu, x, gate_up, ids, ids.shape[1])
+            multiply(gpu, rule, rows, gate_up, inner, epilogue, ids)
             inner = inputs_for(gpu, inner, down, ids)
-            hopper_gemv.multiply(gpu, inner, down, out, tiles[1], Epilogue(), ids, weights, shared)
-            return out
-        terms = _expert_terms(gpu, rule, tiles, x, gate_up, down, ids, epilogue)
+            if ids.shape[1] <= MOST_GEMV_WARPS:  # a block can then sum a token's terms itself
+                multiply(gpu, rule, inner, down, out, Epilogue(), ids, weights, shared)
+                return out
+            terms = gpu.empty(ids.numel(), down.rows, dtype=x.dtype)
+            multiply(gpu, rule, inner, down, terms, Epilogue(), ids)
         gpu.launch(
             kernels.combine, (len(x), blocks(down.rows, _BLOCK)), terms, weights, ids, shared, out,
             0 if shared is None else shared.stride(0), down.rows, ids.shape[1], _BLOCK,
@@ -112,7 +113,7 @@ def choose_expert_kernel(
     return rule, [rule.tile(gpu, weight, rows, x.itemsize) for weight in (gate_up, down)]
 
 
-def _expert_terms(
+def _grouped_terms(
     gpu: Gpu,
     rule: dispatch.Rule,
     tiles: list[Tile],
@@ -122,7 +123,7 @@ def _expert_terms(
     ids: Tensor,
     epilogue: Epilogue,
 ) -> Tensor:
-    """Run the chosen experts: `[tokens, hidden]` → `[tokens · top_k, hidden]`."""
+    """Run each expert on all its tokens: `[tokens, hidden]` → `[tokens · top_k, hidden]`."""
     pairs, top_k, count, (first, second) = ids.numel(), ids.shape[1], down.experts, tiles
     terms = gpu.empty(pairs, down.rows, dtype=x.dtype)
     if rule.kernel == "hopper_gemm":
@@ -134,12 +135,6 @@ def _expert_terms(
         return terms
 
     inner = gpu.empty(pairs, down.columns, dtype=x.dtype)
-    if rule.kernel != "gemm":
-        x = inputs_for(gpu, x, gate_up, ids, top_k)
-        multiply(gpu, rule, x, gate_up, inner, epilogue, experts=ids, share=pairs // len(x))
-        inner = inputs_for(gpu, inner, down, ids)
-        multiply(gpu, rule, inner, down, terms, Epilogue(), experts=ids)
-        return terms
     groups = group_by_expert(gpu, ids, count, first.tokens)
     x = inputs_for(gpu, x, gate_up, ids, top_k)
     gemm(gpu, x, gate_up, inner, first, epilogue, groups, share=pairs // len(x))

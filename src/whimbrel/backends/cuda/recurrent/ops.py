@@ -86,6 +86,11 @@ class CudaRecurrent(RecurrentOps):
         rule = dispatch.choose(
             gpu, "recurrence", batch.max_queries, half=v.itemsize == 2, specialised=fits
         )
+        if rule.kernel == "hopper_stepwise":
+            from whimbrel.backends.cuda.recurrent import hopper
+
+            hopper.stepwise(gpu, len(rest), operands, state, out, _tables(batch), keep, mixer)
+            return out
         for requests in (decodes, rest) if rule.kernel == "stepwise_scan" else (decodes,):
             tile = tuning.stepwise_tile(gpu, key_dim, len(requests) * heads * value_dim)
             gpu.launch(

@@ -270,7 +270,6 @@ def decode(
     A request of several runs is left for `merge`: in `parts`, `[tokens from first, heads, splits,
     dim]`, with their natural log-sum-exps in `part_lse`.
     """
-    pdl.release(SM)
     request, kv_head = first + tl.program_id(0) // LAYER.kv_heads, tl.program_id(0) % LAYER.kv_heads
     split, tile = tl.program_id(1), tl.program_id(2)
     batch = query_starts, key_lengths, masks
@@ -288,7 +287,7 @@ def decode(
         ahead = cache + (2 * page + lane) * (LAYER.kv_heads * LAYER.page * LAYER.dim)
         size = tl.minimum(end - start, LAYER.page) * KEY_BYTES
         pdl.prefetch(ahead, tl.where(lane < 2, size, 0), SM)
-    pdl.wait(SM)
+    pdl.follow(SM)  # only now, so that the next kernels' weights queue behind that page
     if tile * BLOCK_M >= count * LAYER.group:
         return
 

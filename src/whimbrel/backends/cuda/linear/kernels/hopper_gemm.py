@@ -28,6 +28,7 @@ from whimbrel.backends.cuda.kernels import epilogue, pdl
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.kernels.hopper_copies import buffers_for, copy_block, new_barriers
 from whimbrel.backends.cuda.linear.kernels import weights
+from whimbrel.backends.cuda.linear.kernels.products import compute_here
 
 HALF = gl.constexpr(64)  # rows: those of the matrix instruction
 _SM = gl.constexpr(90)
@@ -211,12 +212,6 @@ def _free_scaled_stage(barriers, count, GEMM: gl.constexpr, wanted=True):
 
 
 @gluon.jit
-def _pinned(sums):
-    """Have `sums` computed here. Any later, two products would be in registers at once."""
-    return gl.inline_asm_elementwise("", "=r,0", [sums], gl.float32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def _sum_scaled_steps(low, high, shared, done, steps, CONSUMER: gl.constexpr, GEMM: gl.constexpr):
     """The same for FP8 inputs, and weights that have new scales at every step.
 
@@ -237,7 +232,7 @@ def _sum_scaled_steps(low, high, shared, done, steps, CONSUMER: gl.constexpr, GE
         high_scale = scales.index(slot + 1).reshape([HALF]).load(ROWS)
         _free_scaled_stage(barriers, count - 1, GEMM, step > 0)
         low += warpgroup_mma_wait(0, [pending]) * low_scale[:, None]
-        low = _pinned(low)
+        low = compute_here(low)  # any later, two products would be in registers at once
         pending = warpgroup_mma(values.index(slot + 1), inputs, zero, use_acc=False, is_async=True)
         _await_stage(barriers, count + 1, GEMM, step + 1 < steps)
         high += warpgroup_mma_wait(0, [pending]) * high_scale[:, None]

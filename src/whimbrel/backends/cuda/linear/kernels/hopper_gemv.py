@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from whimbrel.backends.cuda.kernels import epilogue, pdl
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.kernels.pdl import L2Prefetch
+from whimbrel.backends.cuda.kernels.head_start import HeadStart, take_turns
 from whimbrel.backends.cuda.linear.kernels.products import weight_rows
 from whimbrel.backends.cuda.linear.kernels.weights import columns_per_element
 
@@ -33,7 +33,7 @@ class Gemv:
     share: int  # pairs to a row of `x`
     terms: int  # pairs to a row of `out`
     epilogue: Epilogue
-    prefetch: L2Prefetch
+    head: HeadStart
 
 
 @gluon.constexpr_function
@@ -48,6 +48,22 @@ def along(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
     """`arange(size)` along one of three axes."""
     i = gl.arange(0, size, _slice_to(AXIS, LAYOUT, 3))
     return i[:, None, None] if AXIS == 0 else i[None, :, None] if AXIS == 1 else i[None, None, :]
+
+
+@gluon.jit
+def thread_numbers():
+    WARPS: gl.constexpr = gl.num_warps()
+    return gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+
+
+@gluon.jit
+def store_sums(y, out, first, tokens, rows, EPILOGUE: gl.constexpr):
+    """Apply the epilogue to a block's sums `[tokens, 16]`, and store them from token `first` on."""
+    y = epilogue.apply(y, EPILOGUE)
+    width = rows // (ROWS // y.shape[1])
+    m = gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
+    n = gl.program_id(0) * y.shape[1] + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
+    gl.store(out + (first + m) * width + n[None, :], y, (m < tokens) & (n < width)[None, :])
 
 
 @gluon.jit
@@ -191,28 +207,24 @@ def hopper_gemv(
 ):  # fmt: skip
     """The term of pair `p` is `x[p // share]` times `experts[p]`, and times `gains[p]`.
 
-    A row of `out` is the sum of its `terms` and of `shared`. Without experts, a block loads its
-    first weights before `x` exists.
+    A row of `out` is the sum of its `terms` and of `shared`.
     """
-    pdl.release(SM)
+    pdl.begin_product(experts, gains, SM)
     EPILOGUE: gl.constexpr = GEMV.epilogue
-    PREFETCH: gl.constexpr = GEMV.prefetch
+    HEAD: gl.constexpr = GEMV.head
     WARPS: gl.constexpr = gl.num_warps()
     STEP: gl.constexpr = GEMV.warps * PIECES * GEMV.piece
     WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    if experts is not None:
-        pdl.wait(SM)
     places = _locate(experts, WORDS, GEMV), _locate(experts, SUMS, GEMV)
     place = _locate(experts, gl.DotOperandLayout(1, SUMS, 2), GEMV)
     source, matrix = (x, x_stride, columns), (values, scales, rows, width)
-    runs, factors = _load_pieces(matrix, places, 0, GEMV)
-    if PREFETCH.blocks > 0 and gl.program_id(0) < PREFETCH.blocks:
-        lane = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-        count = rows.to(gl.int64) * (width // columns_per_element(GEMV.format))
-        pdl.prefetch_spread(values, count, gl.program_id(0), lane, PREFETCH, SM)
-    if experts is None:
+    count = rows.to(gl.int64) * (width // columns_per_element(GEMV.format))
+    take_turns(values, count, gl.program_id(0), thread_numbers(), HEAD, SM)
+    if HEAD.steps == 0:
         pdl.wait(SM)
+    runs, factors = _load_pieces(matrix, places, 0, GEMV)
+    pdl.wait(SM)
 
     pair, expert, piece = places[1]
     m, own = gl.program_id(1), _own_rows(rows, SUMS, GEMV)
@@ -236,7 +248,4 @@ def hopper_gemv(
 
     PAIRS: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [1, WARPS], [1, 0]))
     y = gl.convert_layout(gl.sum(gl.sum(sums, 2), 0), PAIRS)
-    y = gl.ravel(epilogue.apply(y[None, :], EPILOGUE))
-    outputs = rows // (ROWS // y.shape[0])
-    n = gl.program_id(0) * y.shape[0] + gl.arange(0, y.shape[0], y.type.layout)
-    gl.store(out + m * outputs + n, y, n < outputs)
+    store_sums(y[None, :], out, m, 1, rows, EPILOGUE)

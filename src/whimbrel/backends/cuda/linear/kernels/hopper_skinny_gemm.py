@@ -8,17 +8,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from whimbrel.backends.cuda.kernels import epilogue, pdl
-from whimbrel.backends.cuda.linear.kernels.hopper_gemv import along
+from whimbrel.backends.cuda.kernels import pdl
+from whimbrel.backends.cuda.kernels.head_start import take_turns
+from whimbrel.backends.cuda.linear.kernels.hopper_gemv import (
+    ROWS,
+    along,
+    store_sums,
+    thread_numbers,
+)
 from whimbrel.backends.cuda.linear.kernels.products import weight_rows
 
 
 @gluon.jit(do_not_specialize=["tokens"])
 def hopper_skinny_gemm(
     x, values, bias, out, tokens, rows, columns, x_stride, EPILOGUE: gl.constexpr,
-    TOKENS: gl.constexpr, ROWS: gl.constexpr, STEP: gl.constexpr, SM: gl.constexpr,
+    TOKENS: gl.constexpr, STEP: gl.constexpr, HEAD: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
-    """`out = x · Wᵀ`. A block loads its first weights before `x` exists."""
+    """`out = x · Wᵀ`."""
     pdl.release(SM)
     WARPS: gl.constexpr = gl.num_warps()
     PIECE: gl.constexpr = STEP // WARPS  # a warp's columns in a step
@@ -29,6 +35,9 @@ def hopper_skinny_gemm(
     n = weight_rows(first + along(ROWS, 1, WEIGHTS), rows, EPILOGUE).to(gl.int64)
     k = along(WARPS, 0, WEIGHTS) * PIECE + along(PIECE, 2, WEIGHTS)
     own = values + n * columns + k
+    take_turns(values, rows.to(gl.int64) * columns, gl.program_id(0), thread_numbers(), HEAD, SM)
+    if HEAD.steps == 0:
+        pdl.wait(SM)
     weights = gl.load(own, k < columns, 0.0, eviction_policy="evict_first")
     pdl.wait(SM)
 
@@ -48,9 +57,4 @@ def hopper_skinny_gemm(
     if bias is not None:
         i = gl.arange(0, ROWS, gl.SliceLayout(0, y.type.layout))
         y += gl.load(bias + weight_rows(first + i, rows, EPILOGUE))[None, :]
-    y = epilogue.apply(y, EPILOGUE)
-    width = rows // (ROWS // y.shape[1])
-    token = gl.arange(0, TOKENS, gl.SliceLayout(1, y.type.layout))[:, None]
-    place = gl.program_id(0) * y.shape[1]
-    place += gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
-    gl.store(out + token * width + place, y, (token < tokens) & (place < width))
+    store_sums(y, out, 0, tokens, rows, EPILOGUE)

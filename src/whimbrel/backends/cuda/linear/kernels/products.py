@@ -4,10 +4,14 @@ A gated matrix holds its gate rows and then its up rows. A block reads them alte
 can apply the activation itself.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
 from whimbrel.backends.cuda.kernels import epilogue, pdl
+from whimbrel.backends.cuda.kernels.epilogue import Epilogue
+from whimbrel.backends.cuda.kernels.head_start import HeadStart, take_turns
 from whimbrel.backends.cuda.linear.kernels.weights import columns_per_element, load_weights
 from whimbrel.backends.cuda.tensor import piece
 
@@ -32,44 +36,79 @@ def _store(y, out, m, live, block, rows, EPILOGUE: tl.constexpr):
 
 
 @triton.jit
+def compute_here(sums):
+    """Return float32 `sums` unchanged. NVIDIA's compiler cannot put them off past this use."""
+    return tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _load_once(pointers, inside):
+    """Load weights that L2 need not keep."""
+    return tl.load(pointers, inside, 0.0, eviction_policy="evict_first")
+
+
+@dataclass(frozen=True)
+class Gemv:
+    """The settings that `gemv` is compiled for."""
+
+    rows: int  # of a block
+    step: int  # columns
+    steps: int
+    share: int  # pairs to a row of `x`
+    terms: int  # pairs to a row of `out`
+    slots: int  # the power of two that holds them
+    epilogue: Epilogue
+    head: HeadStart
+
+
+@triton.jit
 def gemv(
-    x, values, bias, out, experts, rows, columns, x_stride,
-    SHARE: tl.constexpr, EPILOGUE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr, SM: tl.constexpr,
+    x, values, bias, out, experts, gains, shared, rows, columns, x_stride, shared_stride,
+    GEMV: tl.constexpr, SM: tl.constexpr,
 ):  # fmt: skip
-    """The GEMV for dense weights: output `m` is `x[m // SHARE]` times `experts[m]`.
+    """The GEMV for dense weights. The term of pair `p` is `x[p // share]` times `experts[p]`.
 
-    No block waits for another, and each loads its first weights before its input exists.
+    A row of `out` is the sum of its terms times their `gains`, and of `shared`. No block waits for
+    another. Tiles are `[terms, rows, columns]`.
     """
-    pdl.release(SM)
+    pdl.begin_product(experts, gains, SM)
+    EPILOGUE: tl.constexpr = GEMV.epilogue
+    STEP: tl.constexpr = GEMV.step
+    STEPS: tl.constexpr = GEMV.steps
+    HEAD: tl.constexpr = GEMV.head
+    EARLY: tl.constexpr = HEAD.steps
     block, m = tl.program_id(0), tl.program_id(1)
-    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), rows, EPILOGUE).to(tl.int64)
+    own = weight_rows(block * GEMV.rows + tl.arange(0, GEMV.rows), rows, EPILOGUE)
+    slot, k = tl.arange(0, GEMV.slots)[:, None, None], tl.arange(0, STEP)[None, None, :]
+    n, pair, live = own[None, :, None].to(tl.int64), m * GEMV.terms + slot, slot < GEMV.terms
     if experts is not None:
-        pdl.wait(SM)
-        expert = tl.load(experts + m)
-        if expert < 0:
-            return
-        n += expert * rows
-    if PREFETCH.blocks > 0 and block < PREFETCH.blocks:
-        count = rows.to(tl.int64) * columns
-        pdl.prefetch_spread(values, count, block, tl.arange(0, 128), PREFETCH, SM)
-    k = tl.arange(0, BLOCK_K)[None, :]
-    values += n[:, None] * columns + k
-    weights = tl.load(values, k < columns, 0.0, eviction_policy="evict_first")
-    if experts is None:
-        pdl.wait(SM)
+        expert = tl.load(experts + pair, live, -1)
+        n, live = n + expert * rows, expert >= 0
+    take_turns(values, rows.to(tl.int64) * columns, block, tl.arange(0, 256), HEAD, SM)
+    values += n * columns + k
+    early = ()
+    for step in tl.static_range(EARLY):
+        inside = live if step + 1 < STEPS else live & (k < columns - step * STEP)
+        early += (_load_once(values + step * STEP, inside),)
+    pdl.wait(SM)
 
-    x += m // SHARE * x_stride + k
-    sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    for start in range(0, columns, BLOCK_K):
-        inputs = tl.load(x + start, k < columns - start, 0.0)
-        after = start + BLOCK_K
-        following = tl.load(values + after, k < columns - after, 0.0, eviction_policy="evict_first")
-        sums += weights.to(tl.float32) * inputs.to(tl.float32)
-        weights = following
-    y = tl.sum(sums, 1)
+    x += pair // GEMV.share * x_stride + k
+    gain = 1.0 if gains is None else tl.load(gains + pair, live, 0.0)
+    sums = tl.zeros((values.shape[0], values.shape[1], STEP // 8), tl.float32)  # of 16 bytes
+    for step in tl.static_range(STEPS):
+        inside = live if step + 1 < STEPS else live & (k < columns - step * STEP)
+        inputs = tl.load(x + step * STEP, inside, 0.0).to(tl.float32) * gain
+        weights = early[step] if step < EARLY else _load_once(values + step * STEP, inside)
+        products = weights.to(tl.float32) * inputs
+        sums += tl.sum(products.reshape(sums.shape[0], sums.shape[1], STEP // 8, 8), 3)
+        if SM > 0:  # any later, a long row would be in registers all at once
+            sums = compute_here(sums)
+    y = tl.sum(sums, 2, keep_dims=True)
     if bias is not None:
-        y += tl.load(bias + n)
+        y += tl.load(bias + n, live, 0.0) * gain
+    y = tl.ravel(tl.sum(y, 0))
+    if shared is not None:
+        y += tl.load(shared + m * shared_stride + own)
     token = m + tl.arange(0, 1)
     _store(y[None, :], out, token, token >= 0, block, rows, EPILOGUE)
 
@@ -102,9 +141,7 @@ def await_product(sums, SM: tl.constexpr):
     Triton leaves a loop's `wgmma` running into the next step, whose weights go into those same
     registers. A use of the sums within the step makes it wait, and costs no instruction.
     """
-    if SM == 90:
-        sums = tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, is_pure=False, pack=1)
-    return sums
+    return compute_here(sums) if SM == 90 else sums
 
 
 @triton.jit(do_not_specialize=["tokens", "splits"])
