@@ -90,6 +90,14 @@ def products(ops, formats, token_counts, columns=2048):
         ops.linear.embed(ops.zeros((3,), np.int32), weight)
 
 
+def products_with_one_row(ops):
+    """As a shared expert's gate has. Triton makes a constant of any argument that is 1."""
+    for name in "dense", "int4", "fp8-block":
+        weight = ops.linear.pack([random_weight(name, 1, 256)])
+        for tokens in 1, 4:
+            ops.linear.logits(normal(ops, tokens, 256)[0], weight)
+
+
 def every_tile(ops, formats):
     for name in formats:
         kind = "logits" if name == "int8" else "gated"
@@ -354,6 +362,7 @@ def main(name):
     ops, compiled = open_compiler(name)
     products(ops, BASIC, [1, 16, 32, 256])
     products(ops, PORTABLE, [16, 256])
+    products_with_one_row(ops)
     products(ops, ["int6", "int8-asymmetric"], [256])  # the most scales
     products(ops, ["int4"], [1], columns=8192)  # more than Hopper's kernel takes in one step
     with patch.object(tuning, "_HELD_BYTES", 0):  # as if it were large enough to be prefetched

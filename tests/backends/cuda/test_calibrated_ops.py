@@ -214,7 +214,8 @@ def _product(gpu, x, weight, expert, epilogue):
     return torch.nn.functional.silu(gate) * up if epilogue.activation else y
 
 
-def _plain_gemv(gpu, x, weight, out, tile, epilogue, experts, gains=None, shared=None):
+def _plain_gemv(gpu, x, weight, out, tile, epilogue, routes):
+    experts, gains, _ = routes
     ids, gains = experts.flatten().tolist(), torch.ones(experts.shape) if gains is None else gains
     terms = torch.zeros(len(ids), out.shape[1])
     for pair, expert in enumerate(ids):
@@ -232,16 +233,16 @@ def _plain_gemm(gpu, x, x_scales, weight, out, tile, epilogue, table, order=None
 
 
 @pytest.mark.parametrize(
-    ("kernel", "tokens", "warps"),
+    ("kernel", "tokens", "terms"),
     [("hopper_gemv", 2, 16), ("hopper_gemv", 2, 1), ("hopper_gemm", 30, 16)],
 )
 @pytest.mark.skipif(HAS_GPU, reason="a GPU runs the kernels themselves")
-def test_what_hoppers_kernels_are_given(half, monkeypatch, kernel, tokens, warps):
+def test_what_hoppers_kernels_are_given(half, monkeypatch, kernel, tokens, terms):
     """The interpreter cannot run Gluon, so PyTorch reads the rows that those kernels would."""
     layer, tile = Experts(half, True, hidden=64, **INT4), tuning.Tile(16, 128, 128)
     rule = dispatch.Rule(set(), set(), range(0), kernel, lambda *_: tile)
     monkeypatch.setattr(moe, "choose_expert_kernel", lambda *_: (rule, [tile, tile]))
-    monkeypatch.setattr(moe, "MOST_GEMV_WARPS", warps)
+    monkeypatch.setattr(moe, "MOST_GEMV_TERMS", terms)
     monkeypatch.setattr(hopper_gemv, "multiply", _plain_gemv)
     monkeypatch.setattr(hopper_gemm, "_multiply", _plain_gemm)
     layer.check(tokens)

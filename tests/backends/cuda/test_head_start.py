@@ -40,13 +40,13 @@ def head_starts(monkeypatch):
     return head_starts
 
 
-def test_prefetches_stay_inside_their_matrix(head_starts):
+def test_no_more_is_prefetched_than_a_matrix_holds(head_starts):
     shares = [it.blocks * it.pieces * PIECE_BYTES.value / size for size, it in head_starts(H100)]
     assert 0.9 < max(shares) <= 1
 
 
 def test_no_block_waits_for_long(head_starts):
-    waits = [it.blocks * max(it.pieces, 1) * it.turn * 1e-12 for _, it in head_starts(H100)]
+    waits = [it.blocks * max(it.pieces, 1) * it.interval * 1e-12 for _, it in head_starts(H100)]
     assert 5e-6 < max(waits) < 10e-6
 
 

@@ -137,6 +137,14 @@ def test_quantizing_at_load_picks_the_reference_codes(monkeypatch, scheme):
     assert_close(ops, rows, reference.linear.pack([weight], quantization=scheme).values)
 
 
+@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize("name", ["dense", "int4", "fp8-block"])
+def test_a_matrix_of_one_row(half, name, tokens):
+    weight, (x, host) = random_weight(name, 1, 256), normal(half, tokens, 256)
+    y = half.linear.logits(x, half.linear.pack([weight]))
+    np.testing.assert_allclose(half.read(y)(), host @ weight.dequantize().T, atol=0.02)
+
+
 def test_a_bias_in_only_some_parts(half):
     parts = [random_weight("dense", 16, 32, seed, bias=seed == 1) for seed in range(3)]
     x, host = normal(half, 2, 32)

@@ -10,6 +10,7 @@ from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.packing import PANEL, Matrix
 
 MOST_GEMV_WARPS = 16
+MOST_GEMV_TERMS = MOST_GEMV_WARPS  # of a token, that a block sums; on Hopper each needs a warp
 _HELD_BYTES = 160 * 1024  # of weights, that the registers of an SM can hold
 
 
@@ -52,7 +53,7 @@ def fits_registers(gpu: Gpu, weight: Matrix) -> bool:
 
 
 def held_steps(tile: Tile) -> int:
-    """The steps of the dense GEMV whose weights fit in registers: 128 for each thread."""
+    """The steps of the dense GEMV whose weights fit in registers: 128 weights for each thread."""
     return 128 * 32 * tile.warps // (tile.rows * tile.columns)
 
 

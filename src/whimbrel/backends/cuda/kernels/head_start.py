@@ -22,22 +22,24 @@ class HeadStart:
 
     steps: int = 1  # of its own weights, which each block loads into registers
     blocks: int = 0  # that first take turns
-    turn: int = 0  # picoseconds from one to the next
+    interval: int = 0  # picoseconds from one turn to the next
     pieces: int = 0  # of the matrix, which each of those prefetches into L2, one in each turn
 
 
 @triton.jit
-def take_turns(values, count, block, lane, HEAD: tl.constexpr, SM: tl.constexpr):
-    """Hold `block` until its last turn. The matrix has `count` `values`; `lane` numbers threads.
+def take_turns(values, rows, length, block, lane, HEAD: tl.constexpr, SM: tl.constexpr):
+    """Hold `block` until its last turn. `values` are `[rows, length]`; `lane` numbers all threads.
 
     Pieces are spread evenly over the matrix: hits in a row would leave memory idle again.
     """
     if HEAD.blocks > 0:  # noqa: SIM102 (known when compiling, as the next test is not)
         if block < HEAD.blocks:
             TURNS: tl.constexpr = HEAD.blocks * max(HEAD.pieces, 1)
-            start, gap = globaltimer(), count // TURNS // 8 * 8
+            start, gap = globaltimer(), tl.cast(rows, tl.int64) * length // TURNS // 8 * 8
             for turn in range(block, TURNS, HEAD.blocks):
-                while globaltimer() - start < turn * HEAD.turn // 1000:
+                due = (turn * HEAD.interval // 1000).to(tl.uint32)
+                # Unsigned, so that a clock which is set back ends the wait.
+                while (globaltimer() - start).to(tl.uint32) < due:
                     _doze()
                 if HEAD.pieces > 0:
                     size = tl.where(lane == 0, PIECE_BYTES, 0)

@@ -1,8 +1,9 @@
 """Programmatic dependent launch, by which kernels overlap on sm_90 and later.
 
-A step for one token is hundreds of kernels of a few microseconds each. So every kernel lets the
-next one start at once. That one may read what no kernel writes, such as weights and page tables,
-and must `wait` before it touches anything else. One block at least must do so before it returns.
+A step for one token is hundreds of kernels of a few microseconds each. So a kernel lets the next
+one start early, mostly at once. That one may read what no kernel writes, such as weights and page
+tables, and must `wait` before it touches anything else; `begin_product` makes the one exception.
+One block at least must wait before it returns.
 """
 
 import triton
@@ -35,8 +36,8 @@ def follow(SM: tl.constexpr):
 def begin_product(experts, gains, SM: tl.constexpr):
     """Start a GEMV, so that it may then read `experts`.
 
-    The first of an expert's two products has no `gains`, and releases only once it has waited.
-    The second thus starts after `experts` were written, and can load weights before it waits.
+    One without `gains` releases only once it has waited. One with `gains` always follows such a
+    launch. It thus starts after `experts` were written, and can load weights before it waits.
     """
     if experts is not None and gains is None:
         wait(SM)

@@ -5,9 +5,10 @@ from torch import Tensor
 from whimbrel.backends.cuda import tuning
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
-from whimbrel.backends.cuda.linear.head_starts import head_start
+from whimbrel.backends.cuda.linear.head_start_rules import head_start
 from whimbrel.backends.cuda.linear.kernels.hopper_gemv import PIECES, ROWS, Gemv, hopper_gemv
 from whimbrel.backends.cuda.linear.kernels.hopper_skinny_gemm import hopper_skinny_gemm
+from whimbrel.backends.cuda.linear.routes import Routes
 from whimbrel.backends.cuda.packing import Matrix
 from whimbrel.backends.cuda.tuning import Tile
 
@@ -31,22 +32,19 @@ def multiply(
     out: Tensor,
     tile: Tile,
     epilogue: Epilogue,
-    experts: Tensor | None = None,
-    gains: Tensor | None = None,
-    shared: Tensor | None = None,
+    routes: Routes,
 ) -> None:
-    """As `gemv.multiply`, for FP8 or int4."""
-    pairs = len(x) if experts is None else experts.numel()
-    terms = pairs // len(out)
+    """`[tokens, columns]` → `out` `[tokens, rows]`, with half the rows for a gated matrix."""
+    share, terms = routes.pairs_per_row(x, out)
     piece, slots = tile.columns // (tile.warps * PIECES.value), power_of_two(terms)
     warps = min(tile.warps, tuning.MOST_GEMV_WARPS // slots)
     once = warps * PIECES.value * piece >= weight.width
     head = head_start(gpu, weight, tile, epilogue)
-    sizes = weight.group, piece, warps, once, pairs // len(x), terms
+    sizes = weight.group, piece, warps, once, share, terms
     gpu.launch(
         hopper_gemv, (blocks(weight.rows, ROWS.value), len(out)),
-        x, weight.values, weight.scales, weight.bias, out, experts, gains, shared,
+        x, weight.values, weight.scales, weight.bias, out, *routes,
         weight.rows, weight.columns, weight.width, x.stride(0),
-        0 if shared is None else shared.stride(0), Gemv(weight.format, *sizes, epilogue, head),
+        routes.shared_stride, Gemv(weight.format, *sizes, epilogue, head),
         num_warps=slots * warps, maxnreg=tuning.gemv_registers(weight, once),
     )  # fmt: skip

@@ -14,6 +14,7 @@ from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.linear import gemv
 from whimbrel.backends.cuda.linear.kernels import products, weights
 from whimbrel.backends.cuda.linear.rotation import rotate
+from whimbrel.backends.cuda.linear.routes import UNROUTED, Routes
 from whimbrel.backends.cuda.linear.staging import stage_inputs
 from whimbrel.backends.cuda.moe.grouping import group_by_expert
 from whimbrel.backends.cuda.packing import PANEL, Matrix
@@ -199,14 +200,14 @@ def multiply(
     weight: Matrix,
     out: Tensor,
     epilogue: Epilogue,
-    *routes: Tensor | None,
+    routes: Routes = UNROUTED,
 ) -> None:
-    """Launch the kernel of `rule`. A GEMV may have `routes`, the last arguments of its launcher."""
+    """Launch the kernel of `rule`. Only a GEMV takes `routes`."""
     if not len(x):
         return
     tile = rule.tile(gpu, weight, len(x), x.itemsize)
     if rule.kernel == "gemv":
-        gemv.multiply(gpu, x, weight, out, tile, epilogue, *routes)
+        gemv.multiply(gpu, x, weight, out, tile, epilogue, routes)
     elif rule.kernel == "gemm":
         gemm(gpu, x, weight, out, tile, epilogue)
     else:
@@ -217,7 +218,7 @@ def multiply(
         elif rule.kernel == "hopper_skinny_gemm":
             hopper_gemv.multiply_skinny(gpu, x, weight, out, tile, epilogue)
         else:
-            hopper_gemv.multiply(gpu, x, weight, out, tile, epilogue, *routes)
+            hopper_gemv.multiply(gpu, x, weight, out, tile, epilogue, routes)
 
 
 def gemm(

@@ -12,10 +12,11 @@ from whimbrel.backends.cuda.deferred import floats_on_host, pack
 from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.linear.ops import choose_kernel, gemm, inputs_for, multiply, project
+from whimbrel.backends.cuda.linear.routes import Routes
 from whimbrel.backends.cuda.moe.grouping import group_by_expert
 from whimbrel.backends.cuda.moe.kernels import routing as kernels
 from whimbrel.backends.cuda.packing import Matrix
-from whimbrel.backends.cuda.tuning import MOST_GEMV_WARPS, Tile
+from whimbrel.backends.cuda.tuning import MOST_GEMV_TERMS, Tile
 from whimbrel.backends.pytorch.arrays import to_device
 from whimbrel.core.settings import Quantization
 from whimbrel.ops.activation import RELU2, MlpActivation
@@ -84,13 +85,13 @@ class CudaMoe(MoeOps):
         else:
             inner = gpu.empty(ids.numel(), down.columns, dtype=x.dtype)
             rows = inputs_for(gpu, x, gate_up, ids, ids.shape[1])
-            multiply(gpu, rule, rows, gate_up, inner, epilogue, ids)
+            multiply(gpu, rule, rows, gate_up, inner, epilogue, Routes(ids))
             inner = inputs_for(gpu, inner, down, ids)
-            if ids.shape[1] <= MOST_GEMV_WARPS:  # a block can then sum a token's terms itself
-                multiply(gpu, rule, inner, down, out, Epilogue(), ids, weights, shared)
+            if ids.shape[1] <= MOST_GEMV_TERMS:
+                multiply(gpu, rule, inner, down, out, Epilogue(), Routes(ids, weights, shared))
                 return out
             terms = gpu.empty(ids.numel(), down.rows, dtype=x.dtype)
-            multiply(gpu, rule, inner, down, terms, Epilogue(), ids)
+            multiply(gpu, rule, inner, down, terms, Epilogue(), Routes(ids))
         gpu.launch(
             kernels.combine, (len(x), blocks(down.rows, _BLOCK)), terms, weights, ids, shared, out,
             0 if shared is None else shared.stride(0), down.rows, ids.shape[1], _BLOCK,

@@ -48,7 +48,8 @@ class CudaSampling(SamplingOps):
             sampling.apply_cutoff, (rows, chunks), adjusted, bounds, req_indices,
             state.floats, state.ints, vocab, _CHUNK,
         )  # fmt: skip
-        return adjusted[2]
+        _, _, scores = adjusted
+        return scores
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
         gpu, (rows, vocab) = self.gpu, logits.shape

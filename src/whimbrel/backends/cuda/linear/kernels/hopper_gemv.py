@@ -219,8 +219,8 @@ def hopper_gemv(
     places = _locate(experts, WORDS, GEMV), _locate(experts, SUMS, GEMV)
     place = _locate(experts, gl.DotOperandLayout(1, SUMS, 2), GEMV)
     source, matrix = (x, x_stride, columns), (values, scales, rows, width)
-    count = rows.to(gl.int64) * (width // columns_per_element(GEMV.format))
-    take_turns(values, count, gl.program_id(0), thread_numbers(), HEAD, SM)
+    words = width // columns_per_element(GEMV.format)
+    take_turns(values, rows, words, gl.program_id(0), thread_numbers(), HEAD, SM)
     if HEAD.steps == 0:
         pdl.wait(SM)
     runs, factors = _load_pieces(matrix, places, 0, GEMV)

@@ -35,7 +35,7 @@ def hopper_skinny_gemm(
     n = weight_rows(first + along(ROWS, 1, WEIGHTS), rows, EPILOGUE).to(gl.int64)
     k = along(WARPS, 0, WEIGHTS) * PIECE + along(PIECE, 2, WEIGHTS)
     own = values + n * columns + k
-    take_turns(values, rows.to(gl.int64) * columns, gl.program_id(0), thread_numbers(), HEAD, SM)
+    take_turns(values, rows, columns, gl.program_id(0), thread_numbers(), HEAD, SM)
     if HEAD.steps == 0:
         pdl.wait(SM)
     weights = gl.load(own, k < columns, 0.0, eviction_policy="evict_first")

@@ -15,6 +15,8 @@ from whimbrel.backends.cuda.kernels.head_start import HeadStart, take_turns
 from whimbrel.backends.cuda.linear.kernels.weights import columns_per_element, load_weights
 from whimbrel.backends.cuda.tensor import piece
 
+_MOST_THREADS = tl.constexpr(256)  # of a block
+
 
 @triton.jit
 def weight_rows(i, rows, EPILOGUE: tl.constexpr):
@@ -48,7 +50,7 @@ def _load_once(pointers, inside):
 
 
 @dataclass(frozen=True)
-class Gemv:
+class DenseGemv:
     """The settings that `gemv` is compiled for."""
 
     rows: int  # of a block
@@ -84,7 +86,7 @@ def gemv(
     if experts is not None:
         expert = tl.load(experts + pair, live, -1)
         n, live = n + expert * rows, expert >= 0
-    take_turns(values, rows.to(tl.int64) * columns, block, tl.arange(0, 256), HEAD, SM)
+    take_turns(values, rows, columns, block, tl.arange(0, _MOST_THREADS), HEAD, SM)
     values += n * columns + k
     early = ()
     for step in tl.static_range(EARLY):
@@ -94,13 +96,14 @@ def gemv(
 
     x += pair // GEMV.share * x_stride + k
     gain = 1.0 if gains is None else tl.load(gains + pair, live, 0.0)
-    sums = tl.zeros((values.shape[0], values.shape[1], STEP // 8), tl.float32)  # of 16 bytes
+    sums = tl.zeros((values.shape[0], values.shape[1], STEP // 8), tl.float32)
     for step in tl.static_range(STEPS):
         inside = live if step + 1 < STEPS else live & (k < columns - step * STEP)
         inputs = tl.load(x + step * STEP, inside, 0.0).to(tl.float32) * gain
         weights = early[step] if step < EARLY else _load_once(values + step * STEP, inside)
         products = weights.to(tl.float32) * inputs
-        sums += tl.sum(products.reshape(sums.shape[0], sums.shape[1], STEP // 8, 8), 3)
+        runs = products.reshape(sums.shape[0], sums.shape[1], STEP // 8, 8)  # one thread's each
+        sums += tl.sum(runs, 3)
         if SM > 0:  # any later, a long row would be in registers all at once
             sums = compute_here(sums)
     y = tl.sum(sums, 2, keep_dims=True)
@@ -122,7 +125,7 @@ def _prefetch_rows(
     """Prefetch into L2 the first line of each of a block's rows, and their first scales."""
     place, start, end = span
     PER_WORD: tl.constexpr = columns_per_element(FORMAT)
-    lane = tl.arange(0, 256)
+    lane = tl.arange(0, _MOST_THREADS)
     row = weight_rows(place + lane, rows, EPILOGUE).to(tl.int64)
     size = (end - start) // PER_WORD * (values.dtype.element_ty.primitive_bitwidth // 8)
     size = tl.where(lane < BLOCK_N, tl.minimum(size, 128), 0)

@@ -92,7 +92,7 @@ def hopper_stepwise(
     vectors, factors, v, v_stride, skips, state, out, tables, keep,
     MIXER: gl.constexpr, SM: gl.constexpr,
 ):  # fmt: skip
-    """Run some rows of one head's state through the tokens of request `grid[1]`."""
+    """Run some rows of one head's state through the tokens of request `grid[1]`: one at least."""
     pdl.release(SM)
     DIM: gl.constexpr = MIXER.key_dim
     ROWS: gl.constexpr = MIXER.heads * MIXER.value_dim

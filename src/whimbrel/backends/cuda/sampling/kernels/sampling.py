@@ -217,7 +217,8 @@ def apply_cutoff(
     temperature = tl.load(floats + req_index * _FLOATS + _TEMPERATURE)
     if temperature != 0:
         x = _filtered(x, bounds, row, temperature)
-    tl.store(adjusted[2] + row * vocab + token, x, token < vocab)
+    _, _, scores = adjusted
+    tl.store(scores + row * vocab + token, x, token < vocab)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def head_start(
     size, is_dense = weight.values.nbytes, weight.format == "dense"
     if "pdl" not in gpu.features or not gpu.bandwidth or weight.experts > 1:
         return HeadStart()
-    if size <= _HARMLESS_BYTES:
+    if size <= _HARMLESS_BYTES or weight.values.data_ptr() % 16:  # as a prefetch must be aligned
         return HeadStart(most_steps)
     if tile.tokens == 1 and fits_registers(gpu, weight):
         return _in_turns(gpu, weight, tile, most_steps)
@@ -46,15 +46,15 @@ def _in_turns(gpu: Gpu, weight: Matrix, tile: Tile, steps: int) -> HeadStart:
     """The first wave of blocks loads so many `steps`, one block after another."""
     share = min(steps * tile.columns / weight.columns, 1) * tile.rows / weight.rows
     count = _FIRST_WAVE_ROWS[weight.format] * gpu.processors // tile.rows
-    return HeadStart(steps, count, _turn(gpu, share * weight.values.nbytes))
+    return HeadStart(steps, count, _interval(gpu, share * weight.values.nbytes))
 
 
 def _prefetching(gpu: Gpu, size: int, steps: int, pieces: int) -> HeadStart:
     """Two blocks to an SM prefetch up to so many `pieces` each, of a matrix of `size` bytes."""
     count, piece = 2 * gpu.processors, PIECE_BYTES.value
-    return HeadStart(steps, count, _turn(gpu, piece), min(pieces, size // (count * piece)))
+    return HeadStart(steps, count, _interval(gpu, piece), min(pieces, size // (count * piece)))
 
 
-def _turn(gpu: Gpu, size: float) -> int:
+def _interval(gpu: Gpu, size: float) -> int:
     """The picoseconds in which a head start loads `size` bytes."""
     return round(size / (_PACE * gpu.bandwidth) * 1e12)
