@@ -33,7 +33,6 @@ TEXT_CASES = {
     "few at once": ("llama", WIDE, {"max_num_seqs": 3, "logprobs_mode": "processed_logprobs"}),
     "int4": ("llama", WIDE, {"quantization": "int4"}),
     "dense fp8": ("llama", WIDE, {"quantization": "fp8"}),
-    "wide": ("llama", WIDE | {"intermediate_size": 8192}, {}),
     "fp8": ("qwen3_moe", {"head_dim": 128}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     "adapters": ("llama", {}, {"enable_lora": True}),
     "deterministic": ("gpt_oss", {}, {"deterministic": True}),

@@ -79,7 +79,7 @@ def test_the_sweeps_reach_every_rule(monkeypatch):
     sizes = sorted(ends - {0, max(ends)})
     assert sizes[-1] < MOST_TOKENS
     swept = [cases.product(name, 64, 256) for name in BASIC]
-    swept += [cases.product("dense", 2**15, 64, kind) for kind in ("logits", "gated")]
+    swept += [cases.product("dense", 2**15, 64, "logits")]
     swept += [cases.product("fp8-channel", 64, 256)]
     swept += [cases.experts(name, 256, 256, 4, 2) for name in BASIC]
     swept += [cases.attention(cases.prompts, *HEADS[name]) for name in ("SmolLM2-135M", "gpt-oss")]
@@ -111,8 +111,9 @@ def test_large_products(half, name, rows, columns, kind):
 
 
 @needs_gpu
-def test_a_wide_gated_product(half):
-    sweep(half, cases.product("dense", 16_448, 576, "gated"), 1100)
+@pytest.mark.parametrize("name", ["int4", "fp8-block"])
+def test_products_of_several_bands_of_tokens(half, name):
+    sweep(half, cases.product(name, 960, 576), 8500)
 
 
 @needs_gpu

@@ -23,7 +23,6 @@ Trait = Literal[
     "in_order",  # the weights' columns are not permuted
     "plain_output",  # in the activations' type, with no scale or cap
     "bare_bfloat16",  # a plain output in that type, with no activation either
-    "wide_gated",  # a large gated matrix, whose activation cuBLAS would leave to another kernel
     "specialised",  # the operands have the shapes and layout that the op's Gluon kernel takes
 ]
 """A fact about the GPU or about an op's operands, which a kernel may need."""
@@ -61,7 +60,8 @@ _INT4_GEMV: Set[Trait] = {"wgmma", "paired"}
 # fmt: off
 TABLE: dict[Op, tuple[Rule, ...]] = {
     # Tokens. For many, cuBLAS is faster even if the weights must first be expanded for it. The
-    # skinny GEMM starts and ends sooner than Triton's, but reads more slowly in between.
+    # skinny GEMM starts and ends sooner than Triton's, but reads more slowly in between. Time long
+    # products for seconds on end: the power limit then sets the clock, and cuBLAS draws the least.
     "linear": (
         Rule({"fp8"}, {*_SAME, *_TMA, "group_128"}, _rows(), "hopper_gemm",
              partial(tuning.unsplit_hopper_tile, fp8_inputs=True)),
@@ -79,7 +79,6 @@ TABLE: dict[Op, tuple[Rule, ...]] = {
              partial(tuning.hopper_tile, fp8_inputs=True)),
         Rule({"int4"}, _TMA, _rows(17), "hopper_gemm", tuning.hopper_tile),
         Rule(_HOPPER - {"int4"}, _TMA, _rows(2, 1024), "hopper_gemm", tuning.hopper_tile),
-        Rule({"dense"}, {*_TMA, "wide_gated"}, _rows(1024), "hopper_gemm", tuning.hopper_tile),
         Rule({"dense"}, {"plain_output"}, _rows(33), "cublas"),
         Rule({"dense"}, {*_TMA, "many_rows"}, _rows(65), "hopper_gemm", tuning.hopper_tile),
         Rule(_QUANTISED, {"plain_output"}, _rows(257), "cublas"),

@@ -25,7 +25,7 @@ from whimbrel.ops.deferred import DeferredRounding
 from whimbrel.ops.linear import LinearOps
 from whimbrel.ops.weights import Weight
 
-_MANY_ROWS, _WIDE_GATED_ROWS = 30_000, 16_384
+_MANY_ROWS = 30_000
 
 
 @dataclass
@@ -98,12 +98,9 @@ class CudaLinear(LinearOps):
 def project(gpu: Gpu, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
     """`x` `[tokens, columns]` times `weight`, which is gated if there is an activation."""
     x, weight = inputs_for(gpu, x, weight), weight.paired(x.dtype)
-    rule = choose_kernel(
-        gpu, "linear", len(x), x, [weight], plain_output=True,
-        bare_bfloat16=activation is None and x.dtype == torch.bfloat16,
-        wide_gated=activation is not None and weight.rows >= _WIDE_GATED_ROWS,
-        row_scales=weight.has_row_scales,
-    )  # fmt: skip
+    is_bare = activation is None and x.dtype == torch.bfloat16
+    facts = {"plain_output": True, "bare_bfloat16": is_bare, "row_scales": weight.has_row_scales}
+    rule = choose_kernel(gpu, "linear", len(x), x, [weight], **facts)
     if rule.kernel not in ("cublas", "cublas_fp8"):
         out = gpu.empty(len(x), weight.rows // (2 if activation else 1), dtype=x.dtype)
         multiply(gpu, rule, x, weight, out, Epilogue(activation))

@@ -32,7 +32,7 @@ from whimbrel.backends.cuda.linear.kernels.products import compute_here
 
 HALF = gl.constexpr(64)  # rows: those of the matrix instruction
 _SM = gl.constexpr(90)
-_BAND = gl.constexpr(8)  # tiles of tokens that run side by side, and so stay in L2
+_BAND = gl.constexpr(32)  # tiles of tokens that run side by side, and share one read of weights
 
 
 @dataclass(frozen=True)
