@@ -61,7 +61,7 @@ _INT4_GEMV: Set[Trait] = {"wgmma", "paired"}
 TABLE: dict[Op, tuple[Rule, ...]] = {
     # Tokens. For many, cuBLAS is faster even if the weights must first be expanded for it. The
     # skinny GEMM starts and ends sooner than Triton's, but reads more slowly in between. Time long
-    # products for seconds on end: the power limit then sets the clock, and cuBLAS draws the least.
+    # products for seconds on end: the power limit then sets the clock, which favours cuBLAS.
     "linear": (
         Rule({"fp8"}, {*_SAME, *_TMA, "group_128"}, _rows(), "hopper_gemm",
              partial(tuning.unsplit_hopper_tile, fp8_inputs=True)),
