@@ -147,6 +147,17 @@ def test_tags_are_not_sound(kind, size):
     assert seconds(data + data) == pytest.approx(2 * SECONDS, abs=0.3)
 
 
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame"), ("ipod", "aac")],
+)
+def test_a_tag_that_is_not_utf8_changes_nothing(container, codec):
+    clean = muxed(noisy_tone(), container, codec, title="Cafe noir")
+    latin = clean.replace(b"Cafe noir", "Café noir".encode("latin-1"))
+    assert latin != clean
+    np.testing.assert_array_equal(read_sound(latin), read_sound(clean))
+
+
 def test_a_track_that_starts_late_keeps_its_place():
     samples = read_sound(muxed(tone(1), "matroska", "flac", delay=4, video_seconds=5))
     assert np.flatnonzero(samples)[0] / RATE == pytest.approx(4, abs=0.11)

@@ -44,11 +44,15 @@ class _Pipe(io.BytesIO):
         return -1
 
 
-def muxed(samples, container, codec, rate=48_000, *, piped=False, delay=0, video_seconds=0):
+def muxed(
+    samples, container, codec, rate=48_000, *, piped=False, delay=0, video_seconds=0, title=None
+):
     """A file written by FFmpeg. `piped` leaves out the lengths that it would go back to write."""
     file = _Pipe() if piped else io.BytesIO()
     with av.open(file, "w", format=container) as output:
         sound = output.add_stream(codec, rate=rate, layout="mono")
+        if title:
+            output.metadata["title"] = title
         if video_seconds:
             video = output.add_stream("mpeg4", rate=1, width=16, height=16)
             black = np.zeros((16, 16, 3), np.uint8)

@@ -96,7 +96,7 @@ def _open(part: Part) -> "InputContainer":
     options = _OPTIONS | {"codec_whitelist": _audio_decoders()}
     if part.open_ended:
         options["ignore_length"] = "1"
-    return av.open(io.BytesIO(part.data), "r", container_options=options, metadata_errors="replace")
+    return av.open(io.BytesIO(part.data), "r", container_options=options)
 
 
 @cache
