@@ -29,7 +29,7 @@ from tests.support.recurrent import Conv, Delta, Mamba
 from whimbrel.backends import cuda
 from whimbrel.backends.cpu import CpuBackend
 from whimbrel.backends.cuda import tuning
-from whimbrel.backends.cuda.gpu import Gpu
+from whimbrel.backends.cuda.gpu import Gpu, launch_key
 from whimbrel.backends.cuda.kernels.epilogue import Epilogue
 from whimbrel.backends.cuda.linear import rotation
 from whimbrel.backends.cuda.linear.kernels import products as product_kernels
@@ -65,14 +65,25 @@ def pretend_driver(name):
     )
 
 
+def holds_tensor(value):
+    if isinstance(value, tuple):
+        return any(map(holds_tensor, value))
+    return isinstance(value, torch.Tensor)
+
+
 def open_compiler(name, dtype="bfloat16", deterministic=False, choices=None):
     """A back end, and the list that gets each kernel that it compiles."""
-    (sm, shared), compiled = choices or TARGETS[name], []
+    (sm, shared), compiled, by_key = choices or TARGETS[name], [], {}
     pretend_driver(name)
 
     class CompilingGpu(Gpu):
         def _run(self, kernel, grid, *arguments, **options):
             binary = kernel.warmup(*arguments, grid=grid, **options)
+            assert kernel.arg_names[len(arguments) :] == ["SM"], binary.name
+            if self.sm:  # `Gpu.launch` would take the kernel of an earlier launch with this key
+                key = launch_key(kernel, arguments, options)
+                assert by_key.setdefault(key, binary.hash) == binary.hash, key
+                assert not holds_tensor(key), key
             compiled.append(binary)
             needed = binary.metadata.shared
             assert needed <= self.shared_memory, f"{binary.name} needs {needed} bytes: {options}"

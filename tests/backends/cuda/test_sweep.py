@@ -46,6 +46,7 @@ def no_hazards(monkeypatch):
     def run(_, kernel, grid, *arguments, **options):
         binary = kernel.run(*arguments, grid=grid, warmup=False, **options)
         binaries[binary.hash] = binary
+        return binary
 
     monkeypatch.setattr(Gpu, "_run", run)
     torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """One GPU: what kernels need to know of it, and the one way to launch them."""
 
 import os
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -20,6 +21,7 @@ Feature = Literal[
 ]
 
 _COUNTERS = 4096
+_MOST_LAUNCH_KEYS = 4096  # they hold sizes, so each new size of step adds some
 
 
 @dataclass(frozen=True)
@@ -78,16 +80,52 @@ class Gpu:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        """Run a Triton kernel, which must wait for its inputs as `kernels.pdl` says."""
-        if 0 not in grid:
-            if "pdl" in self.features:
-                options["launch_pdl"] = True
-            # The compiler may fuse a multiplication and an addition in one tile but not in another.
-            options.setdefault("enable_fp_fusion", not self.deterministic)
-            self._run(kernel, grid, *arguments, SM=self.sm, **options)
+        """Run a Triton kernel, which must wait for its inputs as `kernels.pdl` says.
 
-    def _run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        kernel.run(*arguments, grid=grid, warmup=False, **options)
+        `arguments` are all of its parameters but the last, which is `SM`.
+        """
+        if 0 in grid:
+            return
+        key = launch_key(kernel, arguments, options)
+        if compiled := self._compiled.get(key):
+            compiled[*grid, 1, 1](*arguments, self.sm)
+            return
+        if "pdl" in self.features:
+            options["launch_pdl"] = True
+        # The compiler may fuse a multiplication and an addition in one tile but not in another.
+        options.setdefault("enable_fp_fusion", not self.deterministic)
+        compiled = self._run(kernel, grid, *arguments, SM=self.sm, **options)
+        if len(self._compiled) >= _MOST_LAUNCH_KEYS:
+            self._compiled.clear()
+        if self.sm:  # AMD's kernels are also specialised by the size of a tensor's storage
+            self._compiled[key] = compiled
+
+    @cached_property
+    def _compiled(self) -> dict[Hashable, Any]:
+        """The kernels of recent launches. Layers repeat those, and Triton's look-up is slow."""
+        return {}
+
+    def _run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Any:
+        """Launch through Triton's look-up. The result is the compiled kernel, or `None`."""
+        return kernel.run(*arguments, grid=grid, warmup=False, **options)
+
+
+def launch_key(kernel: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Hashable:
+    """All that Triton could specialise a launch for on an NVIDIA GPU. It holds no tensor."""
+    return kernel.fn, *options.items(), _traits(arguments)
+
+
+def _traits(values: Sequence[Any]) -> tuple[Hashable, ...]:
+    traits: list[Hashable] = [*map(type, values)]  # since 1, 1.0 and True are equal
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            value = value.dtype, value.data_ptr() % 16
+        elif isinstance(value, tuple):
+            value = _traits(value)
+        elif hasattr(value, "block_shape"):  # a TMA descriptor, whose class is slow to import
+            value = value.base.dtype, value.layout, *value.block_shape
+        traits.append(value)
+    return tuple(traits)
 
 
 def blocks(count: int, size: int) -> int:
