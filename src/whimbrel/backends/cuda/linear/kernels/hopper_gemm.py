@@ -33,6 +33,8 @@ from whimbrel.backends.cuda.linear.kernels.products import compute_here
 HALF = gl.constexpr(64)  # rows: those of the matrix instruction
 _SM = gl.constexpr(90)
 _BAND = gl.constexpr(32)  # tiles of tokens that run side by side, and share one read of weights
+_PART = gl.constexpr(64)  # tokens whose sums pass through shared memory at a time
+_STORED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes to a store
 
 
 @dataclass(frozen=True)
@@ -203,12 +205,12 @@ def _sum_steps(low, high, shared, done, steps, CONSUMER: gl.constexpr, GEMM: gl.
 
 
 @gluon.jit
-def _free_scaled_stage(barriers, count, GEMM: gl.constexpr, wanted=True):
+def _free_scaled_stage(barriers, count, GEMM: gl.constexpr):
     # The tensor cores can starve the loads of scales, and a barrier does not hold a copy back until
     # they have ended. Without the fence, they now and then read the scales of the stage's next use.
     fence_async_shared()
     tl.debug_barrier()
-    mbarrier.arrive(barriers[1].index(count % GEMM.stages), pred=wanted)
+    mbarrier.arrive(barriers[1].index(count % GEMM.stages))
 
 
 @gluon.jit
@@ -230,7 +232,8 @@ def _sum_scaled_steps(low, high, shared, done, steps, CONSUMER: gl.constexpr, GE
         pending = warpgroup_mma(values.index(slot), inputs, zero, use_acc=False, is_async=True)
         low_scale = scales.index(slot).reshape([HALF]).load(ROWS)
         high_scale = scales.index(slot + 1).reshape([HALF]).load(ROWS)
-        _free_scaled_stage(barriers, count - 1, GEMM, step > 0)
+        if step > 0:  # with a predicate in place of this branch, long products take 8% longer
+            _free_scaled_stage(barriers, count - 1, GEMM)
         low += warpgroup_mma_wait(0, [pending]) * low_scale[:, None]
         low = compute_here(low)  # any later, two products would be in registers at once
         pending = warpgroup_mma(values.index(slot + 1), inputs, zero, use_acc=False, is_async=True)
@@ -287,33 +290,65 @@ def _complete(sums, terms, first_row, rows, place):
 
 
 @gluon.jit
-def _store(sums, out, order, first_row, width, place):
-    """Store `sums` `[64, tokens]` into `out` `[tokens, width]`."""
+def _targets(order, place, TOKENS: gl.constexpr, PART: gl.constexpr, LAYOUT: gl.constexpr):
+    """Each token's row of the output, or −1 if it is padding, as a tuple of `[PART, 1]`."""
     _, _, token, begin, end = place
-    # Float32 fills whole sectors as it lies, and a transpose of it would not fit shared memory.
-    WIDE: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
-    ROWS: gl.constexpr = sums.type.layout if out.dtype.element_ty == gl.float32 else WIDE
-    y = gl.convert_layout(sums.to(out.dtype.element_ty), ROWS)
-    n = first_row + gl.arange(0, HALF, gl.SliceLayout(1, ROWS))
-    i = gl.arange(0, sums.shape[1], gl.SliceLayout(0, ROWS))
-    m = token + i if order is None else gl.load(order + begin + i, begin + i < end, 0)
-    inside = (n < width)[:, None] & (begin + i < end)[None, :]
-    gl.store(out + m[None, :].to(gl.int64) * width + n[:, None], y, inside)
+    targets = ()
+    for first in gl.static_range(0, TOKENS, PART):
+        i = first + gl.arange(0, PART, gl.SliceLayout(1, LAYOUT))[:, None]
+        if order is None:
+            targets += (gl.where(begin + i < end, token + i, -1),)
+        else:
+            targets += (gl.load(order + begin + i, begin + i < end, -1),)
+    return targets
+
+
+@gluon.jit
+def _store(sums, out, buffer, targets, first_row, width):
+    """Store `sums` `[64, tokens]` into `out` `[tokens, width]`, through a `buffer` if given.
+
+    `convert_layout` would transpose them too, but in eight rounds that each wait at two barriers.
+    """
+    y = sums.to(out.dtype.element_ty).permute(1, 0)
+    parts = (y,) if len(targets) == 1 else gl.split(y.reshape(2, _PART, HALF).permute(1, 2, 0))
+    n = first_row + gl.arange(0, HALF, gl.SliceLayout(0, targets[0].type.layout))[None, :]
+    for part in gl.static_range(len(targets)):
+        m, values = targets[part], parts[part]
+        if buffer is not None:
+            buffer.store(values)
+            values = buffer.load(_STORED)
+        gl.store(out + m.to(gl.int64) * width + n, values, (m >= 0) & (n < width))
 
 
 @gluon.jit
 def _write(low, high, outputs, rows, place, CONSUMER: gl.constexpr, GEMM: gl.constexpr):
     EPILOGUE: gl.constexpr = GEMM.epilogue
-    out, order, terms = outputs
+    TOKENS: gl.constexpr = GEMM.tokens
+    out, buffers, order, terms = outputs
+    if buffers is None:
+        buffer: gl.constexpr = None
+        BY_TOKEN: gl.constexpr = low.permute(1, 0).type.layout
+        targets = _targets(order, place, TOKENS, TOKENS, BY_TOKEN)
+    else:
+        buffer = buffers.index(CONSUMER)
+        targets = _targets(order, place, TOKENS, buffer.shape[0], _STORED)
     low_row = _first_row(place, rows, 2 * CONSUMER, GEMM)
     high_row = _first_row(place, rows, 2 * CONSUMER + 1, GEMM)
     low = _complete(low, terms, low_row, rows, place)
     high = _complete(high, terms, high_row, rows, place)
     if EPILOGUE.activation is None:
-        _store(epilogue.apply(low, EPILOGUE), out, order, low_row, rows, place)
-        _store(epilogue.apply(high, EPILOGUE), out, order, high_row, rows, place)
+        _store(epilogue.apply(low, EPILOGUE), out, buffer, targets, low_row, rows)
+        _store(epilogue.apply(high, EPILOGUE), out, buffer, targets, high_row, rows)
     else:
-        _store(epilogue.activate(low, high, EPILOGUE), out, order, low_row, rows // 2, place)
+        _store(epilogue.activate(low, high, EPILOGUE), out, buffer, targets, low_row, rows // 2)
+
+
+@gluon.jit
+def _output_buffers(out, GEMM: gl.constexpr):
+    """Shared memory in which each consumer transposes its sums."""
+    SHAPE: gl.constexpr = [GEMM.consumers, min(GEMM.tokens, _PART), HALF]
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
+    return gl.allocate_shared_memory(out.dtype.element_ty, SHAPE, LAYOUT)
 
 
 @gluon.jit
@@ -378,7 +413,9 @@ def hopper_gemm(
         (jobs, split_tiles, splits, steps, row_blocks, tokens),
         (matrix, inputs, barriers),
     )
-    outputs = out, order, (x_scales, row_scales, scale_stride, bias)
+    IS_DIRECT: gl.constexpr = out.dtype.element_ty == gl.float32  # it fills sectors as it lies
+    terms = x_scales, row_scales, scale_stride, bias
+    outputs = out, None if IS_DIRECT else _output_buffers(out, GEMM), order, terms
     if GEMM.consumers == 1:
         gl.warp_specialize(
             [

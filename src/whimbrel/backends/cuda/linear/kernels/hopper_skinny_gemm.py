@@ -36,8 +36,6 @@ def hopper_skinny_gemm(
     k = along(WARPS, 0, WEIGHTS) * PIECE + along(PIECE, 2, WEIGHTS)
     own = values + n * columns + k
     take_turns(values, rows, columns, gl.program_id(0), thread_numbers(), HEAD, SM)
-    if HEAD.steps == 0:
-        pdl.wait(SM)
     weights = gl.load(own, k < columns, 0.0, eviction_policy="evict_first")
     pdl.wait(SM)
 
