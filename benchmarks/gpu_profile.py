@@ -3,7 +3,8 @@
     python benchmarks/gpu_profile.py MODEL [--quantization FORMAT]
 
 The models and their check are those of gpu.py. Idle time shows a GPU that waits for its host.
-Tracing slows the host, so each load's time is also given without it.
+Tracing slows the host, so each load's whole time is also given without it. A trace runs only from
+the first kernel to the last.
 """
 
 import argparse
