@@ -179,6 +179,8 @@ def test_no_size_changes_the_order_of_a_sum(name, sm):
     def order(kernel, constants, splits):
         if kernel == "compact_tiles":  # which adds nothing up
             return None
+        if kernel == "stage_inputs" and "experts" in name and constants[0][1] == 1:
+            return None  # it has no tiles, and rounds as the launch that fills them would
         return kernel, kernel.startswith(("hopper_gemm", "stage_", "group_")) or constants, splits
 
     gpu = replace(H100, sm=sm, deterministic=True)

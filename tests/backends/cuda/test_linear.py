@@ -10,6 +10,7 @@ from tests.support.gpu import HAS_GPU, assert_close, needs_gpu, normal, on_gpu, 
 from whimbrel.backends.cuda import packing
 from whimbrel.backends.cuda.linear.ops import expand, rounds_inputs
 from whimbrel.backends.cuda.linear.staging import stage_inputs
+from whimbrel.backends.cuda.moe.grouping import group_by_expert
 from whimbrel.backends.reference import ReferenceBackend
 from whimbrel.backends.reference.rounding import to_float8
 from whimbrel.ops.activation import SILU, Activation
@@ -109,6 +110,24 @@ def test_inputs_are_rounded_to_fp8_in_the_order_of_the_weights(half):
     assert np.mean(np.isclose(rows, as_fp8(host), rtol=1e-6)) > 0.999  # ties apart
     if HAS_GPU:
         check_products(half, [weight, weight], 301)
+
+
+@pytest.mark.parametrize("height", [32, 128])
+def test_experts_inputs_are_the_same_rows_in_tiles_of_any_height(half, height):
+    """Those of tall tiles are rounded first, and gathered by another launch."""
+    x, ids = strided(half, 90, 200)[0], np.random.default_rng(0).integers(-1, 2, (90, 5), np.int32)
+    table, order = group_by_expert(half.gpu, half.upload(ids), 2, height)
+    plain, tiled = (
+        stage_inputs(half.gpu, x, True),
+        stage_inputs(half.gpu, x, True, height, table, order),
+    )
+    seen = 0
+    for tile, (_, begin, end) in enumerate(table.tolist()):
+        tokens = order[begin:end][:height].long() // 5
+        seen += len(tokens)
+        for rows, in_tiles in zip(plain, tiled, strict=True):  # codes, and scales
+            assert torch.equal(in_tiles[tile * height :][: len(tokens)], rows[tokens])
+    assert seen == np.sum(ids >= 0)
 
 
 def test_weights_packed_in_float32_take_sixteen_bit_inputs(half):
