@@ -176,7 +176,7 @@ def _hopper_tile(
     """
     consumers, step = 2 if height == 128 else 1, 64 if weight.format == "dense" else PANEL
     tile = Tile(height, 128 * consumers, step, 4 * consumers, fp8_inputs=fp8_inputs)
-    half = gpu.shared_memory // 2 - 10 * 1024  # the rest is for transposing sums
+    half = gpu.shared_memory // 2 - 10 * 1024  # a consumer transposes sums in 8 KiB of the rest
     room, most = (2 * half, 12) if is_alone else (consumers * half, 8)
     return tile._replace(stages=min(room // _stage_bytes(weight, tile), most))
 

@@ -47,7 +47,7 @@ def experts(
 def _in_tiles(
     gpu: Gpu, x: Tensor, weight: Matrix, tile: Tile, table: Tensor, order: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The inputs of a stack, from one kernel at most. Without `order`, `x` is in tiles already."""
+    """The inputs of a stack, as its GEMM reads them. Without `order`, `x` is in tiles already."""
     if weight.input_scales is not None:
         return rotate_tiles(gpu, x, weight.input_scales, tile.tokens, table, order), None
     if order is None and not tile.fp8_inputs:

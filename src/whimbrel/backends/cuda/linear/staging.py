@@ -7,7 +7,7 @@ from whimbrel.backends.cuda.gpu import Gpu, blocks, power_of_two
 from whimbrel.backends.cuda.linear.kernels import staging
 from whimbrel.backends.cuda.packing import PANEL
 
-_TALL = 128  # tokens of a tile, when there are thousands
+_TALL = 128  # tokens of the tile that long prompts get
 
 
 def stage_inputs(
